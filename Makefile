@@ -1,0 +1,26 @@
+PYTHON ?= python3
+# Extra pip arguments for torch alone, such as your vendor's --index-url.
+TORCH_PIP_ARGS ?=
+BIN := .venv/bin
+
+.PHONY: setup test lint demo
+
+setup: .venv/.installed
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet $(TORCH_PIP_ARGS) torch==2.13.0
+	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable '.[dev]'
+	touch $@
+
+test: setup
+	$(BIN)/python -m pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: setup
+	$(BIN)/python examples/demo.py

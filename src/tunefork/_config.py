@@ -1,0 +1,199 @@
+"""Every setting, declared once for flags, YAML files and Python keywords."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import yaml
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from tunefork._errors import RefusedError, did_you_mean
+
+
+def _absolute(path: Path) -> Path:
+    return path.expanduser().absolute()
+
+
+def _absolute_if_local(name: object) -> object:
+    if not isinstance(name, str | os.PathLike):
+        return name
+    path = _absolute(Path(name))
+    return str(path) if name and path.exists() else os.fspath(name)
+
+
+def _column_pairs(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    pairs = [[word.strip() for word in pair.split("=", 1)] for pair in value.split(",")]
+    if not all(len(pair) == 2 and all(pair) for pair in pairs) or len({pair[0] for pair in pairs}) < len(pairs):
+        raise ValueError("expected each role once, as in prompt=question,completion=answer")
+    return dict(pairs)
+
+
+# Paths are kept absolute, so that a run's config.yaml repeats the run from any folder.
+AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
+PrecisionName = Literal["fp32", "bf16", "fp16"]
+Schedule = Literal["cosine", "linear", "constant"]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class DataSettings(Settings):
+    """Model and data"""
+
+    model: Annotated[str, BeforeValidator(_absolute_if_local), Field(min_length=1)]
+    """A hub name, a model folder or an earlier run's folder."""
+    data: AbsolutePath
+    """A JSON or JSON Lines file."""
+    columns: Annotated[dict[str, str] | None, BeforeValidator(_column_pairs)] = None
+    """Which column plays which role, as in prompt=question,completion=answer."""
+    chat_template: AbsolutePath | None = None
+    """A Jinja file to use in place of the model's own chat template."""
+    max_length: int | None = Field(None, ge=2)
+    """Longer records are cut on the right, and counted. Default: the model's context length."""
+    trust_remote_code: bool = False
+    """Let the model's repository run its own Python code."""
+
+
+class LearningSettings(Settings):
+    """Learning"""
+
+    batch_size: int = Field(8, ge=1)
+    """Records in one optimizer step."""
+    epochs: float = Field(1, gt=0)
+    """Passes over the data."""
+    steps: int | None = Field(None, ge=1)
+    """Optimizer steps to take, in place of --epochs."""
+    lr: float | None = Field(None, ge=0)
+    """Peak learning rate. Default: 2e-4 with an adapter, 2e-5 without."""
+    schedule: Schedule = "cosine"
+    """How the learning rate falls after the warm-up."""
+    warmup: int | None = Field(None, ge=0)
+    """Steps over which the learning rate rises from 0. Default: 3 in every 100."""
+    weight_decay: float = Field(0, ge=0)
+    """AdamW's weight decay, on matrices only."""
+    max_grad_norm: float = Field(1, ge=0)
+    """Clip the gradient to this norm; 0 turns clipping off."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Decides the order of the records and the adapter's first weights."""
+    shuffle: bool = True
+    """Take the records in a new random order in each epoch."""
+
+
+class AdapterSettings(Settings):
+    """Adapter"""
+
+    adapter: Literal["lora", "none"] = "lora"
+    """LoRA on all linear layers but the head, or none to train every weight."""
+    rank: int = Field(16, ge=1)
+    """LoRA's rank."""
+    alpha: float = Field(32, gt=0)
+    """LoRA's update is scaled by alpha / rank."""
+
+
+class HardwareSettings(Settings):
+    """Hardware"""
+
+    device: str = "auto"
+    """auto, cpu, cuda, rocm, xpu, npu, mps or a plug-in's name; add an index as in cuda:1."""
+    precision: Literal["auto", PrecisionName] = "auto"
+    """auto is bf16 where it is native, else fp16 where loss scaling works, else fp32."""
+    micro_tokens: int | None = Field(None, ge=1)
+    """Tokens in one forward pass; changes speed and memory only. Default: from the device and its free memory."""
+    recompute: bool | None = None
+    """Recompute activations in the backward pass. Default: only when memory calls for it."""
+    plain: bool = False
+    """Use no fast path: each record goes alone through the model's own forward."""
+
+
+class KeepingSettings(Settings):
+    """Evaluation and keeping"""
+
+    eval_data: AbsolutePath | None = None
+    """Held-out records, evaluated before the first step and after the last."""
+    eval_every: int | None = Field(None, ge=1)
+    """Also evaluate every so many steps."""
+    out: AbsolutePath | None = None
+    """The run's folder. Default: a new one under runs/."""
+    # Never written to config.yaml: repeating a run must not delete it.
+    overwrite: bool = Field(False, exclude=True)
+    """Replace the run that --out holds."""
+
+    @model_validator(mode="after")
+    def _evaluation_has_data(self) -> Self:
+        if self.eval_every and not self.eval_data:
+            raise ValueError("--eval-every needs records to evaluate: add --eval-data FILE")
+        return self
+
+
+class TrainSettings(KeepingSettings, HardwareSettings, AdapterSettings, LearningSettings, DataSettings):
+    pass
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def read_settings(kind: type[S], given: Mapping[str, Any], config: str | os.PathLike[str] | None = None) -> S:
+    """The settings in the YAML file `config`, overridden by those `given`."""
+    _refuse_unknown(kind, given, "")
+    stored = _read_yaml(Path(config)) if config else {}
+    # A training run's file also serves a command that takes only some of its settings.
+    _refuse_unknown(TrainSettings, stored, f" in {config}")
+    stored = {name: value for name, value in stored.items() if name in kind.model_fields}
+    if "epochs" in given:
+        stored.pop("steps", None)  # It would outrank the epochs that were just asked for.
+    try:
+        return kind.model_validate({**stored, **given})
+    except ValidationError as error:
+        raise RefusedError(" ".join(_explain(problem) for problem in error.errors())) from None
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        stored = yaml.safe_load(path.read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise RefusedError(f"Cannot read the settings in {path}: {error}") from None
+    if not isinstance(stored, dict):
+        raise RefusedError(f"{path} must hold one `name: value` line for each setting.")
+    return {str(name).strip().lower().replace("-", "_"): value for name, value in stored.items()}
+
+
+# What other trainers call our settings: no spelling is near enough to find these.
+_NAMES_ELSEWHERE = {
+    "learning_rate": "lr",
+    "output_dir": "out",
+    "max_steps": "steps",
+    "lr_scheduler_type": "schedule",
+    "gradient_checkpointing": "recompute",
+    "gradient_accumulation_steps": "batch_size",
+    "lora_r": "rank",
+}
+
+
+def nearest_setting(name: str, kind: type[Settings], as_flag: bool = False) -> str:
+    """A sentence that offers the setting most likely meant by the unknown `name`."""
+    spell = flag if as_flag else str
+    return did_you_mean(spell(_NAMES_ELSEWHERE.get(name, name)), map(spell, kind.model_fields))
+
+
+def _refuse_unknown(kind: type[Settings], values: Mapping[str, Any], where: str) -> None:
+    for name in values:
+        if name not in kind.model_fields:
+            raise RefusedError(f"Unknown setting {name!r}{where}.{nearest_setting(name, kind)}")
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    cause = problem["msg"].removeprefix("Value error, ")
+    if not problem["loc"]:
+        return f"{cause}."
+    name = flag(problem["loc"][0])
+    if problem["type"] == "missing":
+        return f"{name} is required."
+    return f"{name} cannot be {problem['input']!r:.80}: {cause[0].lower()}{cause[1:]}."

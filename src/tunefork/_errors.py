@@ -1,0 +1,31 @@
+"""The two ways in which a command ends badly, and the exit status of each."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class TuneforkError(Exception):
+    """A problem whose message is the whole story: the cause and the way out."""
+
+    exit_status = 1
+
+
+class RefusedError(TuneforkError):
+    """The request or its input cannot be served."""
+
+    exit_status = 2
+
+
+class RunFailedError(TuneforkError):
+    """A run or a check began and did not end well."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the nearest known word; empty if there is none."""
+    nearest = get_close_matches(word, list(known), n=1, cutoff=0.0)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's error says, short enough to stand inside one of our messages."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
