@@ -1,0 +1,91 @@
+"""Chat messages and tools, checked and put in the form that chat templates expect."""
+
+from typing import Any
+
+from tunefork._data.columns import plain_name
+from tunefork._data.json_files import parse_embedded_json
+from tunefork._data.problems import BadRecordError, kind_of
+
+Message = dict[str, Any]
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+
+def as_text(value: object, what: str) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise BadRecordError(f"{what} is {kind_of(value)}, but must be text.")
+    return str(value)
+
+
+def read_messages(value: object, column: str) -> list[Message]:
+    if not isinstance(value, list):
+        raise BadRecordError(f"{column!r} is {kind_of(value)}, but must be a list of messages.")
+    return [_message(item, f"message {number} of {column!r}") for number, item in enumerate(value, 1)]
+
+
+def read_history(value: object, column: str) -> list[Message]:
+    """Earlier exchanges, given as [prompt, reply] pairs."""
+    if not isinstance(value, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in value):
+        raise BadRecordError(f"{column!r} must be a list of [prompt, reply] pairs.")
+    return [
+        {"role": role, "content": as_text(text, f"an entry of {column!r}")}
+        for pair in value
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def read_tools(value: object, column: str) -> list[dict[str, Any]]:
+    tools = parse_embedded_json(value, repr(column)) if isinstance(value, str) else value
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise BadRecordError(f"{column!r} must be a list of objects, one for each tool.")
+    return tools
+
+
+def _message(value: object, what: str) -> Message:
+    if not isinstance(value, dict):
+        raise BadRecordError(f'{what} is {kind_of(value)}, but must be an object with "role" and "content".')
+    message = {plain_name(key): item for key, item in value.items() if item is not None}
+    if "role" not in message:
+        raise BadRecordError(f'{what} has no "role". Give each message a "role" and a "content".')
+    role = message["role"] = plain_name(as_text(message["role"], f"the role of {what}"))
+    if role not in ROLES:
+        raise BadRecordError(f"{what} has the unknown role {role!r:.60}. The roles are {', '.join(ROLES)}.")
+    if "function_call" in message:
+        raise BadRecordError(f'{what} has a "function_call", which templates do not read. Use "tool_calls".')
+    if message.get("weight", 1) not in (0, 1):
+        raise BadRecordError(f"the weight of {what} must be 0 (not trained) or 1.")
+    # Some templates take the mere presence of the key for a call.
+    if calls := message.pop("tool_calls", None):
+        if role != "assistant" or not isinstance(calls, list):
+            raise BadRecordError(f'"tool_calls" in {what} must be a list, in a message of the assistant.')
+        message["tool_calls"] = [_tool_call(call, what) for call in calls]
+    elif "content" not in message and not (role == "assistant" and "content" in map(plain_name, value)):
+        raise BadRecordError(f'{what} has no "content".')
+    message["content"] = _content(message.get("content", ""), what)
+    for key in REASONING_KEYS:
+        if key in message:
+            message[key] = as_text(message[key], f"{key!r} in {what}")
+    return message
+
+
+def _content(value: object, what: str) -> str:
+    if not isinstance(value, list):
+        return as_text(value, f"the content of {what}")
+    if not all(isinstance(part, dict) and part.get("type", "text") == "text" for part in value):
+        raise BadRecordError(f'{what} has a part that is not {{"type": "text", ...}}. Only text can be trained.')
+    return "".join(as_text(part.get("text"), f"the text of a part of {what}") for part in value)
+
+
+def _tool_call(call: object, what: str) -> dict[str, Any]:
+    if isinstance(call, dict) and "function" not in call:
+        call = {**call, "function": {key: call[key] for key in ("name", "arguments") if key in call}}
+    function = call["function"] if isinstance(call, dict) else None
+    if not (isinstance(call, dict) and isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise BadRecordError(f'a tool call in {what} has no "function" with a "name".')
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):  # Left as a string, it would be quoted a second time by the template.
+        arguments = parse_embedded_json(arguments, f'"arguments" in {what}')
+    if not isinstance(arguments, dict):
+        raise BadRecordError(f'"arguments" in {what} is {kind_of(arguments)}, but must be an object.')
+    return {"type": "function", **call, "function": {**function, "arguments": arguments}}

@@ -1,0 +1,69 @@
+"""A record as the texts to train: each reply under the prompt that the model would see."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from tunefork._data.messages import REASONING_KEYS, Message
+from tunefork._data.problems import BadRecordError
+from tunefork._data.records import Conversation, Document, Record
+from tunefork._data.stops import StopTokens
+from tunefork._data.template import ChatTemplate
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """`reply` and then the token `stop_id` are trained; `prompt` is not."""
+
+    prompt: str
+    reply: str
+    stop_id: int
+    is_templated: bool
+    """A chat template wrote the prompt, so it holds whatever opening tokens the model expects."""
+
+
+class TurnWriter:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", stop_ids: Collection[int]) -> None:
+        self._tokenizer = tokenizer
+        self._stops = StopTokens(tokenizer, stop_ids)
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self._tokenizer, self._stops)
+
+    def turns(self, record: Record) -> list[Turn]:
+        """One turn for each reply that has something to train."""
+        if isinstance(record, Document):
+            return self._plain("", record.text)
+        if self._tokenizer.chat_template:
+            return self._templated(record)
+        if record.plain_prompt is None:
+            raise BadRecordError(
+                "messages, system prompts and tools need a chat template, and the model has none. "
+                "Give one with --chat-template FILE."
+            )
+        return self._plain(record.plain_prompt, record.messages[-1]["content"])
+
+    def _plain(self, prompt: str, reply: str) -> list[Turn]:
+        stop_id = self._stops.end_of_text()
+        eos = self._tokenizer.convert_ids_to_tokens(stop_id)
+        if reply.rstrip().endswith(eos):
+            reply = reply.rstrip().removesuffix(eos)
+        return [Turn(prompt, reply, stop_id, is_templated=False)] if reply.strip() else []
+
+    def _templated(self, record: Conversation) -> list[Turn]:
+        turns = []
+        for index in record.replies:
+            # No model is ever asked for the first message, so a greeting there has no prompt to be trained under.
+            if index > 0 and not _is_empty(record.messages[index]):
+                prompt, reply, stop_id = self._template.split(record.messages[: index + 1], record.tools)
+                turns.append(Turn(prompt, reply, stop_id, is_templated=True))
+        return turns
+
+
+def _is_empty(reply: Message) -> bool:
+    return "tool_calls" not in reply and not any(reply.get(key, "").strip() for key in ("content", *REASONING_KEYS))

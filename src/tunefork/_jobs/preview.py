@@ -1,0 +1,81 @@
+"""Showing what would be trained."""
+
+import json
+from collections.abc import Iterator
+from itertools import islice
+from os.path import commonprefix
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from rich.text import Text
+
+from tunefork._config import DataSettings
+from tunefork._data import Dataset
+from tunefork._errors import RefusedError
+from tunefork._jobs.inputs import read_inputs
+from tunefork._sequences import TokenSequence
+from tunefork._terminal import printable, say, stdout
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_DEFAULT_ROWS = 5
+_OPEN, _CLOSE = "⟦", "⟧"
+
+
+def preview_sequences(settings: DataSettings) -> list[dict[str, Any]]:
+    """Every sequence as `{"row", "ids", "trained"}`."""
+    return list(_sequence_lines(read_inputs(settings).dataset, None))
+
+
+def run_preview(settings: DataSettings, as_json: bool, rows: int | None) -> None:
+    """Print the first `rows` records: by default all of them as JSON, or a few as text."""
+    if rows is not None and rows < 1:
+        raise RefusedError(f"--rows cannot be {rows}: it must be at least 1.")
+    inputs = read_inputs(settings)
+    if as_json:
+        for line in _sequence_lines(inputs.dataset, rows):
+            print(json.dumps(line))
+    else:
+        print_preview(inputs.dataset, inputs.source.tokenizer, rows or _DEFAULT_ROWS)
+
+
+def print_preview(dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", rows: int) -> None:
+    has_colour = stdout.color_system is not None and not stdout.no_color
+    # Not every encoding that a pipe may have can write the brackets.
+    marks = (_OPEN, _CLOSE) if stdout.encoding.startswith("utf") else ("[[", "]]")
+    say("Trained tokens are green." if has_colour else f"Trained tokens stand between {marks[0]} and {marks[1]}.")
+    for example in islice(dataset, min(rows, len(dataset))):
+        for number, sequence in enumerate(example.sequences, 1):
+            part = f", sequence {number} of {len(example.sequences)}" if len(example.sequences) > 1 else ""
+            stdout.print(
+                f"--- row {example.row}{part}: {len(sequence)} tokens, {sequence.target_count} trained", style="bold"
+            )
+            shown = Text()
+            for text, is_trained in _stretches(sequence, tokenizer):
+                text = printable(text).encode(stdout.encoding, "backslashreplace").decode(stdout.encoding)
+                if is_trained:
+                    shown.append(text if has_colour else text.join(marks), style="green")
+                else:
+                    shown.append(text, style="dim")
+            stdout.print(shown, end="\n\n")
+
+
+def _sequence_lines(dataset: Dataset, rows: int | None) -> Iterator[dict[str, Any]]:
+    for example in islice(dataset, min(rows or len(dataset), len(dataset))):
+        for sequence in example.sequences:
+            yield {"row": example.row, "ids": sequence.ids.tolist(), "trained": sequence.trained.tolist()}
+
+
+def _stretches(sequence: TokenSequence, tokenizer: "PreTrainedTokenizerBase") -> Iterator[tuple[str, bool]]:
+    """The sequence's text, divided where training starts or stops."""
+
+    def decode(end: int) -> str:
+        return tokenizer.decode(sequence.ids[:end].tolist(), clean_up_tokenization_spaces=False)
+
+    # Always decoded from the start: a stretch alone could lose its first space or begin inside a character.
+    text, shown_to = decode(len(sequence)), 0
+    for end in [*(np.flatnonzero(np.diff(sequence.trained)) + 1), len(sequence)]:
+        reach = max(shown_to, len(commonprefix([text, decode(end)])))  # noqa: RUF071 (these are not paths)
+        yield text[shown_to:reach], bool(sequence.trained[end - 1])
+        shown_to = reach
