@@ -53,8 +53,9 @@ def _message(value: object, what: str) -> Message:
         raise BadRecordError(f"{what} has the unknown role {role!r:.60}. The roles are {', '.join(ROLES)}.")
     if "function_call" in message:
         raise BadRecordError(f'{what} has a "function_call", which templates do not read. Use "tool_calls".')
-    if message.get("weight", 1) not in (0, 1):
-        raise BadRecordError(f"the weight of {what} must be 0 (not trained) or 1.")
+    if (weight := message.get("weight", 1)) not in (0, 1, "0", "1"):
+        raise BadRecordError(f"the weight of {what} is {weight!r:.60}, but must be 0 (not trained) or 1.")
+    message["weight"] = int(weight)
     # Some templates take the mere presence of the key for a call.
     if calls := message.pop("tool_calls", None):
         if role != "assistant" or not isinstance(calls, list):

@@ -41,12 +41,14 @@ class StopTokens:
 
     def written_in(self, closing: str) -> Ending | None:
         """The ending in `closing`, the text that a template writes after a reply's content."""
-        match = self._marker.search(closing)
-        if match is None:
+        first = match = self._marker.search(closing)
+        if first is None or match is None:
             return None
         # Of adjacent markers, those before the stop token close a part of the reply, as Cohere's END_RESPONSE does.
         while self._ids[match[0]] not in self._declared and (following := self._marker.match(closing, match.end())):
             match = following
+        if self._ids[match[0]] not in self._declared and closing[match.end() :].strip():
+            match = first  # Words follow, so the later markers open the next turn.
         return Ending(self._ids[match[0]], closing[match.start() :])
 
     def at_end_of(self, reply: str) -> Ending | None:
