@@ -1,0 +1,124 @@
+"""What every device offers, built on `torch.accelerator` so that it serves any plug-in as it is."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tunefork._errors import first_line
+
+
+class Device:
+    """One device. A vendor's subclass holds only what differs.
+
+    A method named `why_no_…` returns None where the device has the capability, and otherwise the reason.
+    A reading that the device cannot give is None, never zero.
+    """
+
+    vendor: ClassVar[str] = "unknown"
+    # Tokens in a pass that keep the device busy; more would only cost memory.
+    saturating_tokens: ClassVar[int] = 8192
+    # Short sequences share one masked attention call up to this many tokens: a launch costs more than masked work.
+    attention_span: ClassVar[int] = 1024
+    # The most logits that exist at once.
+    head_chunk_elements: ClassVar[int] = 2**27
+    trusts_causal_flag: ClassVar[bool] = True
+    needs_boolean_mask: ClassVar[bool] = False
+    # Elsewhere, fewer key heads than query heads can send SDPA to its quadratic-memory kernel.
+    attends_with_grouped_keys: ClassVar[bool] = False
+    fused_adamw: ClassVar[bool] = False
+
+    def __init__(self, type: str, index: int | None = None) -> None:
+        self.type = type
+        self.torch = torch.device(type) if index is None else torch.device(type, index)
+
+    def __str__(self) -> str:
+        return f"{self.torch} ({self.name})"
+
+    @property
+    def module(self) -> ModuleType:
+        return torch.get_device_module(self.type)
+
+    @property
+    def name(self) -> str:
+        return self._ask(lambda: self.module.get_device_name(self.torch.index)) or self.type
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Make this the current device for the length of a job."""
+        with torch.accelerator.device_index(self.torch.index):
+            yield
+
+    def synchronize(self) -> None:
+        torch.accelerator.synchronize(self.torch)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`x @ weight.T + bias` by the device's fastest route. It need not record gradients."""
+        return functional.linear(x, weight, bias)
+
+    def why_no_bf16(self) -> str | None:
+        return self._why_no_autocast(torch.bfloat16)
+
+    def why_no_native_bf16(self) -> str | None:
+        if not self._ask(lambda: self.module.is_bf16_supported()):
+            return "the plug-in does not report native bf16"
+        return None
+
+    def why_no_fp16(self) -> str | None:
+        """fp16 needs loss scaling, which finds too large a scale by the infinities that it causes."""
+        if reason := self._why_no_autocast(torch.float16):
+            return reason
+        if torch.full((8,), 12.0, dtype=torch.float16, device=self.torch).exp().isfinite().any():
+            return "an overflow saturates instead of giving infinity, so loss scaling cannot work"
+        return None
+
+    def why_no_native_fp16(self) -> str | None:
+        return None
+
+    def free_memory(self) -> int | None:
+        """Bytes that this process could still allocate, those idle in its cache included."""
+        self.empty_cache()
+        return self._ask(
+            lambda: self.module.mem_get_info(self.torch.index)[0],
+            lambda: torch.accelerator.get_memory_info(self.torch)[0],
+        )
+
+    def peak_memory(self) -> int | None:
+        return self._ask(
+            lambda: self.module.max_memory_allocated(self.torch.index),
+            lambda: torch.accelerator.max_memory_allocated(self.torch),
+        )
+
+    def empty_cache(self) -> None:
+        self._ask(lambda: self.module.empty_cache(), torch.accelerator.empty_cache)
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        """Some backends raise a plain RuntimeError, so the message counts as well as the type."""
+        phrases = ("out of memory", "can't allocate memory", "not enough memory", "PT_DEVMEM Allocation failed")
+        if isinstance(error, torch.OutOfMemoryError | MemoryError):
+            return True
+        return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+
+    def _why_no_autocast(self, dtype: torch.dtype) -> str | None:
+        # Given a dtype that it lacks, autocast may only warn and turn itself off: the product's dtype tells.
+        try:
+            square = torch.ones(8, 8, device=self.torch)
+            with torch.autocast(self.type, dtype):
+                product = square @ square
+        except (RuntimeError, TypeError, AssertionError) as error:
+            return f"a matrix product fails in it ({first_line(error)})"
+        return None if product.dtype == dtype else "autocast does not apply it"
+
+    @staticmethod
+    def _ask(*queries: Callable[[], Any]) -> Any:
+        """The answer to the first query that this backend implements. The vendor's own goes before torch's."""
+        for query in queries:
+            try:
+                return query()
+            except (AttributeError, RuntimeError):
+                continue
+        return None

@@ -1,0 +1,86 @@
+"""The host's processor, which `torch.accelerator` does not cover."""
+
+import ctypes
+import platform
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from tunefork._devices.base import Device
+
+_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+class Cpu(Device):
+    vendor = "CPU"
+    saturating_tokens = 512
+    attention_span = 128
+    head_chunk_elements = 2**23
+    attends_with_grouped_keys = True
+    fused_adamw = True
+
+    def __init__(self) -> None:
+        super().__init__("cpu")
+
+    @cached_property
+    def _features(self) -> Mapping[str, Any]:
+        return self._ask(lambda: torch.cpu.get_capabilities()) or {}
+
+    @property
+    def name(self) -> str:
+        return self._features.get("cpu_name") or platform.machine()
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        # glibc hands large blocks back to the kernel, and every pass then pays a page fault for each of their pages.
+        if platform.libc_ver()[0] == "glibc":
+            libc = ctypes.CDLL(None)
+            libc.mallopt(_M_MMAP_MAX, 0)
+            libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        yield
+
+    def synchronize(self) -> None:
+        """The CPU's operators return when they are done."""
+
+    @cached_property
+    def _prefers_onednn(self) -> bool:
+        # MKL, torch's fp32 default, leaves AVX-512 unused on AMD, where oneDNN is about twice as fast.
+        return "AMD" in self.name and bool(self._features.get("avx512_f")) and torch.backends.mkldnn.is_available()
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self._prefers_onednn and x.dtype == torch.float32 and x.numel():
+            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return super().linear(x, weight, bias)
+
+    def why_no_native_bf16(self) -> str | None:
+        if any(self._features.get(feature) for feature in ("amx_bf16", "avx512_bf16", "bf16")):
+            return None
+        return "this CPU has no bf16 instructions"
+
+    def why_no_native_fp16(self) -> str | None:
+        return "fp16 is slower than fp32 on a CPU"
+
+    def free_memory(self) -> int:
+        free = psutil.virtual_memory().available
+        # In a container the host's figure is not ours to spend.
+        if _CGROUP_LIMIT.exists() and (limit := _CGROUP_LIMIT.read_text().strip()).isdigit():
+            free = min(free, int(limit) - psutil.Process().memory_info().rss)
+        return free
+
+    def peak_memory(self) -> int:
+        if sys.platform == "win32":
+            return psutil.Process().memory_info().peak_wset
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def empty_cache(self) -> None:
+        """torch keeps no cache of host memory."""

@@ -1,0 +1,51 @@
+"""Finding the devices that this torch can use, and picking one."""
+
+import re
+
+import torch
+from torch.torch_version import TorchVersion
+
+from tunefork._choices import ASKED_FOR, Choice
+from tunefork._devices.amd import Amd
+from tunefork._devices.apple import Apple
+from tunefork._devices.ascend import Ascend
+from tunefork._devices.base import Device
+from tunefork._devices.cpu import Cpu
+from tunefork._devices.intel import Intel
+from tunefork._devices.nvidia import Nvidia
+from tunefork._errors import RefusedError
+
+_OLDEST_TORCH = "2.11.0a0"  # Vendors ship pre-release builds.
+_VENDORS: dict[str, type[Device]] = {"cuda": Nvidia, "xpu": Intel, "npu": Ascend, "mps": Apple}
+
+
+def find_accelerators() -> list[Device]:
+    # Without the check, torch names what it was built for even where no such device is present.
+    found = torch.accelerator.current_accelerator(check_available=True)
+    if found is None:
+        return []
+    vendor = Amd if found.type == "cuda" and torch.version.hip else _VENDORS.get(found.type, Device)
+    return [vendor(found.type, index) for index in range(torch.accelerator.device_count())]
+
+
+def choose_device(request: str) -> Choice[Device]:
+    if TorchVersion(torch.__version__) < _OLDEST_TORCH:
+        raise RefusedError(f"tunefork needs torch 2.11 or later, and found {torch.__version__}. Install a newer build.")
+    request = request.strip().lower()
+    if request == "cpu":
+        return Choice(Cpu(), ASKED_FOR)
+    accelerators = find_accelerators()
+    if request == "auto":
+        if accelerators:
+            return Choice(accelerators[0], "the first accelerator that torch can use")
+        return Choice(Cpu(), f"torch {torch.__version__} finds no accelerator")
+    if match := re.fullmatch(r"(\w+)(?::(\d+))?", request):
+        for device in accelerators:
+            names = {device.type, "rocm"} if isinstance(device, Amd) else {device.type}
+            if match[1] in names and device.torch.index == int(match[2] or 0):
+                return Choice(device, ASKED_FOR)
+    found = ", ".join(map(str, [*accelerators, Cpu()]))
+    raise RefusedError(
+        f"There is no device {request!r}: torch {torch.__version__} finds {found}. "
+        "Pass one of those to --device, or install your vendor's build of torch."
+    )

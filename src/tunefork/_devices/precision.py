@@ -1,0 +1,58 @@
+"""The number format of a run's matrix products."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from tunefork._choices import ASKED_FOR, Choice
+from tunefork._config import PrecisionName
+from tunefork._devices.base import Device
+from tunefork._errors import RefusedError
+from tunefork._terminal import warn
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: PrecisionName
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.name]
+
+    @property
+    def needs_loss_scaling(self) -> bool:
+        return self.name == "fp16"
+
+    def autocast(self, device: Device) -> AbstractContextManager[Any]:
+        # A plug-in need not have autocast at all to run in fp32.
+        return nullcontext() if self.name == "fp32" else torch.autocast(device.type, self.dtype)
+
+
+def choose_precision(request: PrecisionName | Literal["auto"], device: Device) -> Choice[Precision]:
+    if request == "auto":
+        return _fastest_safe_precision(device)
+    if request == "fp32":
+        return Choice(Precision("fp32"), ASKED_FOR)
+    if absent := device.why_no_bf16() if request == "bf16" else device.why_no_fp16():
+        best = _fastest_safe_precision(device).value
+        raise RefusedError(f"{device} cannot train in {request}: {absent}. It can in {best}: pass --precision {best}.")
+    if slow := device.why_no_native_bf16() if request == "bf16" else device.why_no_native_fp16():
+        warn(f"{request} may be very slow here: {slow}.")
+    return Choice(Precision(request), ASKED_FOR)
+
+
+def _fastest_safe_precision(device: Device) -> Choice[Precision]:
+    no_bf16 = device.why_no_native_bf16() or device.why_no_bf16()
+    if not no_bf16:
+        return Choice(Precision("bf16"), "the device has it natively")
+    no_fp16 = device.why_no_native_fp16() or device.why_no_fp16()
+    if not no_fp16:
+        return Choice(Precision("fp16"), f"loss scaling works, and bf16 is out: {no_bf16}")
+    return Choice(Precision("fp32"), f"{no_bf16}; {no_fp16}")

@@ -1,0 +1,99 @@
+"""Sequences merged into tries, so that a shared prefix is computed once and nothing is padded."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunefork._sequences import TokenSequence
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Forest:
+    """The tries' tokens in depth-first order. Node `i` sees node `j` when `j <= i < end[j]`."""
+
+    tokens: Indices
+    positions: Indices
+    end: Indices
+    # Each sequence adds one unbranched run of nodes, unless it is a prefix of another. These are (start, stop).
+    runs: list[tuple[int, int]]
+    # For each sequence, in the order given, the node of each of its tokens.
+    paths: list[Indices]
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def ancestors(self, node: int) -> Indices:
+        return np.flatnonzero(self.end[:node] > node)
+
+
+def grow_forest(sequences: Sequence[TokenSequence]) -> Forest:
+    # In sorted order a sequence shares most with the one before it, and new nodes come out depth-first.
+    order = sorted(range(len(sequences)), key=lambda index: _sort_key(sequences[index]))
+    tokens, positions, end = np.zeros((3, sum(map(len, sequences))), dtype=np.int64)
+    paths = [tokens[:0]] * len(sequences)
+    runs = []
+    size, previous = 0, None
+    for index in order:
+        ids = sequences[index].ids
+        shared = 0 if previous is None else _shared_length(sequences[previous], sequences[index])
+        start, size = size, size + len(ids) - shared
+        tokens[start:size] = ids[shared:]
+        positions[start:size] = np.arange(shared, len(ids))
+        paths[index] = np.concatenate([paths[previous or 0][:shared], np.arange(start, size)])
+        end[paths[index]] = size
+        if size > start:
+            runs.append((start, size))
+        previous = index
+    return Forest(tokens[:size], positions[:size], end[:size], runs, paths)
+
+
+def cut_micro_batches(
+    groups: Sequence[Sequence[TokenSequence]], budget: int, regime: Callable[[int], Hashable]
+) -> list[list[int]]:
+    """Share out the groups' indices so that each forest has at most `budget` nodes.
+
+    A group is never split, so one that is over the budget goes alone. Groups share a micro-batch only
+    where `regime` gives the same value for their lengths.
+    """
+    batches: list[list[int]] = []
+    size = 0
+    regimes = [regime(max(map(len, group))) for group in groups]
+    for kind in dict.fromkeys(regimes):
+        members = [index for index, other in enumerate(regimes) if other == kind]
+        previous = None
+        for index in sorted(members, key=lambda index: _sort_key(groups[index][0])):
+            first, nodes = groups[index][0], count_nodes(groups[index])
+            shared = 0 if previous is None else _shared_length(previous, first)
+            if previous is None or size + nodes - shared > budget:
+                batches.append([index])
+                size = nodes
+            else:
+                batches[-1].append(index)
+                size += nodes - shared
+            previous = first
+    return batches
+
+
+def count_nodes(sequences: Sequence[TokenSequence]) -> int:
+    """The size of the sequences' forest, without growing it."""
+    return sum(map(len, sequences)) - sum(shared_lengths(sequences))
+
+
+def shared_lengths(sequences: Sequence[TokenSequence]) -> list[int]:
+    """How many tokens each sequence after the first finds already in the forest."""
+    return [_shared_length(*pair) for pair in pairwise(sorted(sequences, key=_sort_key))]
+
+
+def _sort_key(sequence: TokenSequence) -> bytes:
+    return sequence.ids.astype(">u4").tobytes()
+
+
+def _shared_length(one: TokenSequence, other: TokenSequence) -> int:
+    length = min(len(one), len(other))
+    differences = np.flatnonzero(one.ids[:length] != other.ids[:length])
+    return int(differences[0]) if len(differences) else length

@@ -1,0 +1,1 @@
+"""The commands' work: the only layer where settings become objects."""

@@ -1,0 +1,60 @@
+"""Deciding which weights train. peft does the method and owns the file format."""
+
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers.pytorch_utils import Conv1D
+
+from tunefork._config import TrainSettings
+from tunefork._devices import Precision
+from tunefork._errors import RefusedError
+from tunefork._models.loading import load_base_model
+from tunefork._models.source import ModelSource, refusing_unreadable
+
+
+def inherited_settings(source: ModelSource, settings: TrainSettings) -> dict[str, Any]:
+    """An adapter that goes on training keeps its rank and alpha."""
+    if not source.adapter or settings.adapter == "none":
+        return {}
+    if (method := source.adapter_config.get("peft_type")) != "LORA":
+        raise RefusedError(f"{source.adapter} is a {method} adapter, and only LoRA can go on training.")
+    inherited = {"rank": source.adapter_config["r"], "alpha": source.adapter_config["lora_alpha"]}
+    for name, value in inherited.items():
+        if name in settings.model_fields_set and getattr(settings, name) != value:
+            raise RefusedError(
+                f"The adapter in {source.adapter} has {name} {value}. Leave out --{name} to train it on."
+            )
+    return inherited
+
+
+def load_trainable_model(source: ModelSource, settings: TrainSettings, precision: Precision) -> Any:
+    """The model on the host. Weights that train are fp32, where small updates are not rounded away."""
+    model = load_base_model(source, torch.float32 if settings.adapter == "none" else precision.dtype)
+    if source.adapter:
+        with refusing_unreadable(source.adapter):
+            model = PeftModel.from_pretrained(model, source.adapter, is_trainable=True, torch_device="cpu")
+        if settings.adapter == "none":
+            model = model.merge_and_unload().requires_grad_()
+    elif settings.adapter == "lora":
+        model = _with_new_lora(model, settings)
+    # Evaluation mode is what turns dropout off; gradients flow all the same.
+    return model.eval()
+
+
+def _with_new_lora(model: Any, settings: TrainSettings) -> Any:
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        target_modules="all-linear",
+        r=settings.rank,
+        lora_alpha=int(settings.alpha) if settings.alpha == int(settings.alpha) else settings.alpha,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+    )
+    model = get_peft_model(model, config)
+    # peft's own draw is rounded to the frozen weights' dtype, which would make it depend on the precision.
+    generator = torch.Generator().manual_seed(settings.seed)
+    for name, weight in model.named_parameters():
+        if ".lora_A." in name:
+            bound = weight[0].numel() ** -0.5
+            torch.nn.init.uniform_(weight, -bound, bound, generator=generator)
+    return model

@@ -1,0 +1,112 @@
+"""Log-probabilities at targets only, in chunks, so that the tokens-by-vocabulary matrix never exists."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tunefork._devices import Device
+
+
+@dataclass(frozen=True)
+class ChunkedHead:
+    device: Device
+    dtype: torch.dtype
+    # Some families scale their logits after the head, and some then squash them into (-cap, cap).
+    scale: float
+    cap: float | None
+
+    @classmethod
+    def of(cls, config: Any, device: Device, dtype: torch.dtype) -> "ChunkedHead":
+        config = config.get_text_config()
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        return cls(device, dtype, scale, getattr(config, "final_logit_softcapping", None))
+
+    def __call__(self, layer: nn.Linear, hidden: Tensor, targets: Tensor) -> Tensor:
+        hidden, weight = hidden.to(self.dtype), layer.weight.to(self.dtype)
+        bias = None if layer.bias is None else layer.bias.to(self.dtype)
+        is_frozen = not any(part.requires_grad for part in layer.parameters())
+        # In fp16 small probabilities survive only when multiplied by the loss scale, which arrives later.
+        if is_frozen and hidden.requires_grad and self.dtype != torch.float16:
+            return _FrozenHead.apply(hidden, weight, bias, targets, self)
+        return _RecomputedHead.apply(hidden, weight, bias, targets, self)
+
+    def chunks(self, hidden: Tensor, weight: Tensor) -> Iterator[slice]:
+        most_rows = max(1, self.device.head_chunk_elements // len(weight))
+        rows = math.ceil(len(hidden) / math.ceil(len(hidden) / most_rows))
+        return (slice(start, start + rows) for start in range(0, len(hidden), rows))
+
+    def logprobs(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+        return self._logits(hidden, weight, bias).log_softmax(dim=1).gather(1, targets[:, None])[:, 0]
+
+    def logprobs_and_slope(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The targets' log-probabilities, and their derivative by the head's raw output."""
+        logits = self._logits(hidden, weight, bias)
+        logprobs = logits.log_softmax(dim=1).gather(1, targets[:, None])
+        slope = logits.softmax(dim=1).mul_(-self.scale)
+        slope.scatter_(1, targets[:, None], logprobs.expm1() * -self.scale)
+        if self.cap:
+            slope *= 1 - logits.div_(self.cap).square_()
+        return logprobs[:, 0], slope
+
+    def _logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        logits = self.device.linear(hidden, weight, bias).float()
+        if self.scale != 1:
+            logits *= self.scale
+        return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
+
+
+class _FrozenHead(torch.autograd.Function):
+    """Two products: a log-probability's derivative by its hidden state does not depend on the loss."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: ChunkedHead
+    ) -> Tensor:
+        logprobs = torch.empty_like(targets, dtype=torch.float32)
+        directions = torch.empty_like(hidden)
+        for rows in head.chunks(hidden, weight):
+            logprobs[rows], slope = head.logprobs_and_slope(hidden[rows], weight, bias, targets[rows])
+            directions[rows] = head.device.linear(slope.to(head.dtype), weight.T)
+        ctx.save_for_backward(directions)
+        return logprobs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (directions,) = ctx.saved_tensors
+        return directions * grad[:, None], None, None, None, None
+
+
+class _RecomputedHead(torch.autograd.Function):
+    """The general case: the backward pass computes each chunk's logits again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: ChunkedHead
+    ) -> Tensor:
+        ctx.head = head
+        ctx.save_for_backward(hidden, weight, bias, targets)
+        chunks = head.chunks(hidden, weight)
+        return torch.cat([head.logprobs(hidden[rows], weight, bias, targets[rows]) for rows in chunks])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        head: ChunkedHead = ctx.head
+        hidden, weight, bias, targets = ctx.saved_tensors
+        hidden_grad = torch.empty_like(hidden)
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        for rows in head.chunks(hidden, weight):
+            _, slope = head.logprobs_and_slope(hidden[rows], weight, bias, targets[rows])
+            logit_grad = slope.mul_(grad[rows, None]).to(head.dtype)
+            hidden_grad[rows] = head.device.linear(logit_grad, weight.T)
+            if weight_grad is not None:
+                weight_grad += head.device.linear(logit_grad.T, hidden[rows].T)
+            if bias_grad is not None:
+                bias_grad += slope.sum(0)
+        return hidden_grad, weight_grad, bias_grad, None, None

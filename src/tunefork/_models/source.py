@@ -1,0 +1,107 @@
+"""Finding a model, and reading all of it but the weights."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
+from transformers.utils import cached_file
+
+from tunefork._config import DataSettings
+from tunefork._errors import RefusedError, first_line
+from tunefork._run_folder import MODEL_FOLDER, holds_run
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    # The hub name or folder that holds the whole weights.
+    base: str
+    # Where an adapter on top of them is, with its settings.
+    adapter: str | None
+    adapter_config: dict[str, Any]
+    config: Any
+    tokenizer: Any
+    stop_ids: frozenset[int]
+    trust_remote_code: bool
+
+    @property
+    def context_length(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self.config.get_text_config().vocab_size
+
+
+def open_source(settings: DataSettings) -> ModelSource:
+    name = _model_folder_of_run(settings.model)
+    # An explicit False keeps transformers from asking at the terminal.
+    trust = {"trust_remote_code": settings.trust_remote_code}
+    with refusing_unreadable(name):
+        adapter_config = _read_json(name, "adapter_config.json")
+        base = adapter_config["base_model_name_or_path"] if adapter_config else name
+        config = AutoConfig.from_pretrained(base, **trust)
+        has_own_tokenizer = _read_json(name, "tokenizer_config.json")
+        tokenizer = AutoTokenizer.from_pretrained(name if has_own_tokenizer else base, **trust)
+        generation = GenerationConfig.from_dict(_read_json(base, "generation_config.json"))
+    remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if config.is_encoder_decoder or not (remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
+        raise RefusedError(f"{name} is a {config.model_type} model. tunefork trains decoder-only language models.")
+    if not tokenizer.encode("a", add_special_tokens=False):
+        raise RefusedError(f"{name} has no tokenizer files. Save the model's tokenizer into the same folder.")
+    if settings.chat_template:
+        tokenizer.chat_template = _read_template(settings.chat_template)
+    stop = generation.eos_token_id
+    if stop is None:
+        stop = getattr(config.get_text_config(), "eos_token_id", None)
+    return ModelSource(
+        base=base,
+        adapter=name if adapter_config else None,
+        adapter_config=adapter_config,
+        config=config,
+        tokenizer=tokenizer,
+        stop_ids=frozenset([stop] if isinstance(stop, int) else stop or []),
+        trust_remote_code=settings.trust_remote_code,
+    )
+
+
+@contextmanager
+def refusing_unreadable(name: str) -> Iterator[None]:
+    """Turn the ways in which transformers reports a missing or broken model into a refusal."""
+    try:
+        yield
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        if "trust_remote_code" in str(error):
+            raise RefusedError(f"{name} runs its own Python code. If you trust it, pass --trust-remote-code.") from None
+        raise RefusedError(
+            f"Cannot load the model {name}: {first_line(error).rstrip('.')}. "
+            "--model takes a hub name, a model folder or a run's folder."
+        ) from None
+
+
+def _model_folder_of_run(name: str) -> str:
+    if not holds_run(Path(name)):
+        return name
+    folder = Path(name, MODEL_FOLDER)
+    if not folder.is_dir():
+        raise RefusedError(f"The run in {name} did not finish, so it has no model to start from.")
+    return str(folder)
+
+
+def _read_json(name: str, filename: str) -> dict[str, Any]:
+    """One of the model's files; empty where the model has no such file."""
+    path = cached_file(
+        name, filename, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+    )
+    return json.loads(Path(path).read_bytes()) if path else {}
+
+
+def _read_template(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise RefusedError(f"Cannot read the chat template {path}: {error}") from None

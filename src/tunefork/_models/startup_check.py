@@ -1,0 +1,128 @@
+"""Choosing fast paths: each is used only where it agrees with the plain forward on this device and model."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tunefork._choices import Choice
+from tunefork._errors import RefusedError, first_line
+from tunefork._models.attention import UnsupportedAttentionError, why_no_forest
+from tunefork._models.policy import FastPath, Policy
+from tunefork._sequences import TokenSequence
+
+# The largest relative gaps, in log-probabilities and in gradients, that rounding explains in a deep model.
+_TOLERANCES = {"fp32": (1e-4, 2e-3), "fp16": (5e-3, 5e-2), "bf16": (3e-2, 3e-1)}
+_SHARED_PREFIX = 6
+_GRADIENT_SAMPLE = 4096
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    logprobs: Tensor
+    gradients: Tensor
+
+
+def choose_fast_paths(policy: Policy, text: np.ndarray) -> dict[FastPath, Choice[bool]]:
+    """Leaves the policy on the paths that pass. `text` is tokens of real data, from which the probe is made."""
+    probe = _make_probe(text)
+    with _adapter_awake(policy):
+        plain = _run(policy, [], probe)
+        _refuse_if_not_causal(policy, plain, probe)
+        reasons = {path: _ruled_out(policy, path) for path in FastPath}
+        hopeful = [path for path in FastPath if not reasons[path]]
+        if _disagreement(policy, hopeful, probe, plain):
+            passed: list[FastPath] = []
+            for path in hopeful:
+                if path is FastPath.FOREST and FastPath.HEAD not in passed:
+                    reasons[path] = "it needs the chunked head"
+                else:
+                    reasons[path] = _disagreement(policy, [*passed, path], probe, plain)
+                if not reasons[path]:
+                    passed.append(path)
+    policy.use([path for path in FastPath if not reasons[path]])
+    return {path: Choice(not reason, reason or "it agrees with the plain forward") for path, reason in reasons.items()}
+
+
+def _ruled_out(policy: Policy, path: FastPath) -> str | None:
+    model = policy.language_model
+    if path is not FastPath.LAYERS and type(model.get_output_embeddings()) is not nn.Linear:
+        return "the model's head is not a plain linear layer"
+    if path is FastPath.FOREST and (reason := why_no_forest(model)):
+        return f"the model cannot take it: {reason}"
+    return None
+
+
+def _make_probe(text: np.ndarray) -> list[TokenSequence]:
+    """Two sequences that share a prefix, and one apart."""
+    ids = np.resize(text, 40).astype(np.int32)
+    branch = np.concatenate([ids[:_SHARED_PREFIX], ids[20:32]])
+    return [TokenSequence(each, np.arange(len(each)) > 0) for each in (ids[:18], branch, ids[27:])]
+
+
+@contextmanager
+def _adapter_awake(policy: Policy) -> Iterator[None]:
+    """A new LoRA's B is zero, which would hide any fault in its half of the arithmetic."""
+    asleep = [weight for name, weight in policy.trainable().items() if ".lora_B." in name and not weight.any()]
+    generator = torch.Generator().manual_seed(0)
+    for weight in asleep:
+        weight.detach().copy_(torch.randn(weight.shape, generator=generator) * 0.01)
+    try:
+        yield
+    finally:
+        for weight in asleep:
+            weight.detach().zero_()
+
+
+def _run(policy: Policy, paths: Collection[FastPath], probe: list[TokenSequence]) -> _Outcome:
+    policy.use(paths)
+    try:
+        logprobs = policy(probe)
+        logprobs.mean().backward()
+        gradients = [_sample_of_gradient(weight) for weight in policy.trainable().values()]
+        return _Outcome(logprobs.detach().cpu(), torch.cat(gradients).cpu())
+    finally:
+        policy.zero_grad()
+
+
+def _sample_of_gradient(weight: Tensor) -> Tensor:
+    """Keeping every gradient of a full fine-tune twice could take more memory than training does."""
+    gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
+    return gradient.flatten()[:: weight.numel() // _GRADIENT_SAMPLE | 1]
+
+
+def _disagreement(
+    policy: Policy, paths: Collection[FastPath], probe: list[TokenSequence], plain: _Outcome
+) -> str | None:
+    try:
+        fast = _run(policy, paths, probe)
+    except UnsupportedAttentionError as error:
+        return f"the model cannot take it: {error}"
+    except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
+        if policy.device.is_out_of_memory(error):
+            raise
+        return f"it fails on this model and device: {first_line(error)}"
+    gaps = {
+        "log-probabilities": _gap(fast.logprobs, plain.logprobs),
+        "gradients": _gap(fast.gradients, plain.gradients),
+    }
+    for (what, gap), tolerance in zip(gaps.items(), _TOLERANCES[policy.precision.name], strict=True):
+        if not gap <= tolerance:
+            return f"its {what} differ from the plain forward's by {gap:.1e}, over the limit of {tolerance:.0e}"
+    return None
+
+
+def _refuse_if_not_causal(policy: Policy, plain: _Outcome, probe: list[TokenSequence]) -> None:
+    first, second, _ = plain.logprobs.split([sequence.target_count for sequence in probe])
+    if _gap(first[: _SHARED_PREFIX - 1], second[: _SHARED_PREFIX - 1]) > _TOLERANCES[policy.precision.name][0]:
+        raise RefusedError(
+            "This model's predictions change with later tokens, so it would learn to copy its targets. "
+            "Use a causal language model."
+        )
+
+
+def _gap(found: Tensor, expected: Tensor) -> float:
+    return float((found - expected).norm() / expected.norm().clamp(min=1e-20))
