@@ -40,7 +40,7 @@ def _tokenise(label: str, records: Records, source: "ModelSource", settings: Dat
             f"The {label} has a record of {dataset.longest:,} tokens, and the model takes {context:,}. "
             "Lower --max-length, or leave it out."
         )
-    highest = max(int(sequence.ids.max()) for row in range(len(dataset)) for sequence in dataset[row].sequences)
+    highest = max(int(sequence.ids.max()) for example in dataset for sequence in example.sequences)
     if highest >= source.vocabulary_size:
         raise RefusedError(
             f"The {label} has the token {source.tokenizer.convert_ids_to_tokens(highest)!r}, which the tokenizer knows "

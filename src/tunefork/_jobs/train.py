@@ -61,7 +61,7 @@ def train(method: str, objective: Objective, settings: TrainSettings, inputs: In
                     micro_tokens=choices["micro_tokens"].value,
                     log=partial(_log, writer, progress),
                 ).run()
-            writer.save_model(partial(_save, policy, inputs.source.tokenizer))
+            writer.save_model(partial(_save, policy, inputs))
     return writer.run
 
 
@@ -129,10 +129,13 @@ def _log(writer: RunWriter, progress: ProgressDisplay, metrics: Metrics) -> None
     progress.show(metrics)
 
 
-def _save(policy: Policy, tokenizer: Any, folder: Path) -> None:
+def _save(policy: Policy, inputs: Inputs, folder: Path) -> None:
     policy.use([])
+    # A base model need not know the stop token of the template that it was just taught.
+    stop_ids = sorted({*inputs.source.stop_ids, *inputs.dataset.stop_ids})
+    policy.language_model.generation_config.eos_token_id = stop_ids if len(stop_ids) > 1 else stop_ids[0]
     policy.model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    inputs.source.tokenizer.save_pretrained(folder)
 
 
 @contextmanager

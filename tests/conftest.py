@@ -1,0 +1,35 @@
+import os
+
+# Tiny models gain nothing from threads, and threads that spin for a busy core lose a great deal.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+from hypothesis import settings
+from tiny import save_tiny_model, uneven_records, write_jsonl
+
+import tunefork
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """The folder of a tiny Llama with tied embeddings."""
+    return save_tiny_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def records(tmp_path_factory):
+    return write_jsonl(tmp_path_factory.mktemp("data") / "records.jsonl", uneven_records(13))
+
+
+@pytest.fixture
+def sft(llama, records, tmp_path_factory):
+    """Runs `tunefork.sft` into a new folder; on the CPU in fp32 unless told otherwise."""
+
+    def run(**settings):
+        defaults = {"model": llama, "data": records, "device": "cpu", "precision": "fp32", "lr": 1e-3}
+        return tunefork.sft(**{**defaults, "out": tmp_path_factory.mktemp("run"), **settings})
+
+    return run
