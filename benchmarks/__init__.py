@@ -1,0 +1,1 @@
+"""tunefork beside TRL. Only the modules in `children` may import torch; `process` says why."""

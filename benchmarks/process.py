@@ -1,0 +1,74 @@
+"""Run a Python module as a child process, and read its wall time and peak resident memory.
+
+Linux starts a child's peak at that of its parent, so the parent must stay small: it never imports torch.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+
+import psutil
+
+# A child is ended before the machine swaps, or the kernel picks a process to kill.
+_LEAST_FREE_SHARE = 0.03
+_POLL_SECONDS = 0.05
+_MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
+OUT_OF_MEMORY = "out of memory"
+
+
+class BenchmarkError(Exception):
+    """The benchmark cannot go on."""
+
+
+@dataclass(frozen=True)
+class Child:
+    status: int
+    """The exit status, or minus the signal that ended it."""
+    stdout: str
+    stderr: str
+    seconds: float
+    peak_resident_bytes: int
+
+    @property
+    def failure(self) -> str | None:
+        if self.status == 0:
+            return None
+        if self.status == -signal.SIGALRM:
+            return "stopped: slower than the best so far"
+        last_line = self.stderr.strip().rpartition("\n")[2]
+        if self.status == -signal.SIGKILL or OUT_OF_MEMORY in last_line.lower():
+            return OUT_OF_MEMORY
+        return f"failed with status {self.status}: {last_line}"
+
+    def checked(self, name: str) -> "Child":
+        if self.failure:
+            raise BenchmarkError(f"{self.stderr}\n{name}: {self.failure}".strip())
+        return self
+
+
+def run_module(module: str, *arguments: object, threads: int | None = None) -> Child:
+    limits = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(threads)) if threads else {}
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        started = time.perf_counter()
+        with subprocess.Popen(command, stdout=stdout, stderr=stderr, env=os.environ | limits) as process:
+            process.returncode, peak = _wait(process.pid)
+        seconds = time.perf_counter() - started
+        stdout.seek(0)
+        stderr.seek(0)
+        return Child(process.returncode, stdout.read(), stderr.read(), seconds, peak)
+
+
+def _wait(pid: int) -> tuple[int, int]:
+    while True:
+        ended, status, usage = os.wait4(pid, os.WNOHANG)
+        if ended:
+            return os.waitstatus_to_exitcode(status), usage.ru_maxrss * _MAXRSS_UNIT
+        memory = psutil.virtual_memory()
+        if memory.available < _LEAST_FREE_SHARE * memory.total:
+            os.kill(pid, signal.SIGKILL)
+        time.sleep(_POLL_SECONDS)

@@ -1,0 +1,121 @@
+"""A benchmark's results as Markdown, which also reads well in a terminal."""
+
+import platform
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.metadata import version
+from statistics import median
+from typing import Any
+
+import psutil
+
+from benchmarks.contest import TRL_BEST, TRL_DEFAULTS, TUNEFORK, Contest
+from benchmarks.flops import FORMULA
+from benchmarks.search import TrlSettings, fastest
+from benchmarks.trial import Trial
+
+_LIBRARIES = ("tunefork", "trl", "torch", "transformers", "peft")
+
+
+def machine(device: Mapping[str, Any], threads: int) -> dict[str, str]:
+    memory = psutil.virtual_memory().total / 1e9
+    return {
+        "Device": f"{device['name']} ({device['type']}), {threads} threads",
+        "Host": f"{platform.system()} {platform.machine()}, {psutil.cpu_count()} CPUs, {memory:.0f} GB",
+        "Libraries": ", ".join([f"Python {platform.python_version()}", *(f"{n} {version(n)}" for n in _LIBRARIES)]),
+    }
+
+
+def facts(named: Mapping[str, object]) -> str:
+    return "\n".join(f"- {name}: {value}" for name, value in named.items())
+
+
+def search_table(tried: Mapping[TrlSettings, Trial]) -> str:
+    best = fastest(tried)
+    rows = [
+        [
+            str(settings),
+            "" if trial.failure else f"{trial.seconds:.2f}",
+            _spread(_gigabytes([trial])),
+            trial.problem or ("chosen" if settings == best else ""),
+        ]
+        for settings, trial in tried.items()
+    ]
+    return _table(["TRL's settings", "Training, s", "Peak memory, GB", "Outcome"], rows)
+
+
+def timing_table(contest: Contest, tokens: int) -> str:
+    ours = contest.trials[TUNEFORK]
+    rows = []
+    for name, trials in contest.trials.items():
+        if problem := next((trial.problem for trial in trials if trial.problem), None):
+            rows.append([name, problem, "", "", "", "", ""])
+            continue
+        whole = [trial.process_seconds for trial in trials]
+        figures = [_spread(_seconds(trials)), f"{tokens / median(_seconds(trials)):.0f}", _spread(whole)]
+        ratios = [_ratio(_seconds(trials), _seconds(ours)), _ratio(_gigabytes(ours), _gigabytes(trials))]
+        rows.append([name, *figures, _spread(_gigabytes(trials)), *(["", ""] if name == TUNEFORK else ratios)])
+    header = ["Trainer", "Training, s", "Tokens/s", "Process, s", "Peak memory, GB", "Our speed", "Our memory"]
+    note = f"Median (least-most) of {len(ours)}. The spread of a ratio is over the rounds."
+    if _defaults_won(contest):
+        note += " TRL's defaults beat its best settings, so those are not its best: search again on a quiet machine."
+    return f"{_table(header, rows)}\n\n{note}"
+
+
+def _defaults_won(contest: Contest) -> bool:
+    best, defaults = (contest.trials.get(name, []) for name in (TRL_BEST, TRL_DEFAULTS))
+    if not best or not defaults or any(trial.problem for trial in best + defaults):
+        return False
+    return median(_seconds(defaults)) < median(_seconds(best))
+
+
+def loss_table(contest: Contest) -> str:
+    """The first round's losses. Those of every round are checked."""
+    first = {name: trials[0] for name, trials in contest.trials.items() if not trials[0].failure}
+    steps = zip(*(trial.steps for trial in first.values()), strict=False)
+    rows = [
+        [str(lines[0]["step"]), *(f"{line['loss']:.6f} ({line['trained_tokens']})" for line in lines)]
+        for lines in steps
+    ]
+    return _table(["Step", *(f"{name}: loss (trained tokens)" for name in first)], rows)
+
+
+def matmul_share(contest: Contest, flops: int) -> str:
+    best = max(contest.matmul_rates, key=lambda rate: rate["flops_per_second"])
+    rates = [flops / seconds for seconds in _seconds(contest.trials[TUNEFORK])]
+    shares = [100 * rate / best["flops_per_second"] for rate in rates]
+    return facts(
+        {
+            "Useful work": f"{flops / 1e9:.1f} GFLOP = {FORMULA}",
+            "Best measured matmul rate": f"{best['flops_per_second'] / 1e9:.0f} GFLOP/s ({best['how']})",
+            "tunefork": f"{median(rates) / 1e9:.0f} GFLOP/s, {_spread(shares, '.0f')} percent of that rate",
+        }
+    )
+
+
+def _seconds(trials: Iterable[Trial]) -> list[float]:
+    return [trial.seconds for trial in trials]
+
+
+def _gigabytes(trials: Iterable[Trial]) -> list[float]:
+    return [trial.peak_memory_bytes / 1e9 for trial in trials if trial.peak_memory_bytes]
+
+
+def _spread(values: Sequence[float], style: str = ".2f") -> str:
+    return f"{median(values):{style}}{_extremes(values, style)}" if values else ""
+
+
+def _ratio(above: Sequence[float], below: Sequence[float]) -> str:
+    if not above or not below:
+        return ""
+    rounds = [top / bottom for top, bottom in zip(above, below, strict=True)]
+    return f"{median(above) / median(below):.2f}x{_extremes(rounds, '.2f')}"
+
+
+def _extremes(values: Sequence[float], style: str) -> str:
+    return f" ({min(values):{style}}-{max(values):{style}})" if len(values) > 1 else ""
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = [header, ["-" * width for width in widths], *rows]
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
