@@ -12,7 +12,7 @@ from tiny import FAMILIES, VOCABULARY, WINDOW, tiny_model
 from tunefork import RefusedError
 from tunefork._devices import Cpu, Precision
 from tunefork._forest import cut_micro_batches
-from tunefork._models import attention, fused
+from tunefork._models import attention, fused, head
 from tunefork._models.attention import ForestAttention
 from tunefork._models.head import ChunkedHead
 from tunefork._models.policy import FastPath, Policy
@@ -98,6 +98,7 @@ def test_logprobs_and_gradients_equal_the_eager_forward(family, adapt, budget):
 )
 def test_a_devices_traits_change_nothing(family, traits, monkeypatch):
     monkeypatch.setattr(attention, "_LONGEST_MASKED_BLOCK", 11)
+    monkeypatch.setattr(head, "_FEWEST_ROWS", 1)
     device = type("Other", (Cpu,), traits)()
     assert max(gaps(tiny_model(family), unchecked, device=device)) < EQUAL
     assert max(gaps(with_lora(tiny_model(family)), unchecked, device=device)) < EQUAL
@@ -146,6 +147,13 @@ def without_the_mask(monkeypatch):
     monkeypatch.setattr(ForestAttention, "_mask", lambda _, asking, keys, *__: torch.tensor(keys <= asking[:, None]))
 
 
+def with_a_leaking_causal_flag(monkeypatch):
+    attend = torch.nn.functional.scaled_dot_product_attention
+    leaking = lambda *tensors, is_causal, **options: attend(*tensors, **options)  # noqa: E731
+    monkeypatch.setattr(attention.functional, "scaled_dot_product_attention", leaking)
+    monkeypatch.setattr(Cpu, "attention_span", 50)
+
+
 def without_the_window(monkeypatch):
     lay_out = ForestAttention._lay_out
     monkeypatch.setattr(ForestAttention, "_lay_out", lambda self, _, dtype: lay_out(self, None, dtype))
@@ -173,6 +181,7 @@ def with_a_wrong_adapter_gradient(monkeypatch):
     ("family", "break_it", "broken_path"),
     [
         ("llama", without_the_mask, FastPath.FOREST),
+        ("llama", with_a_leaking_causal_flag, FastPath.FOREST),
         ("mistral", without_the_window, FastPath.FOREST),
         ("gemma3_text", without_the_window, FastPath.FOREST),
         ("gemma2", without_the_attention_cap, FastPath.FOREST),
@@ -220,3 +229,15 @@ def test_the_check_leaves_a_new_adapter_as_it_found_it():
 def test_a_model_that_sees_later_tokens_is_refused():
     with pytest.raises(RefusedError, match="later tokens"):
         checked(Policy(tiny_model("bert"), Cpu(), Precision("fp32")))
+
+
+def test_a_small_update_is_not_rounded_away_in_bf16():
+    torch.manual_seed(0)
+    model = get_peft_model(torch.nn.Sequential(torch.nn.Linear(64, 512, bias=False)), LoraConfig(target_modules=["0"]))
+    layer, x = model.base_model.model[0], torch.randn(512, 64)
+    project = fused.fused_forwards(model, Cpu(), torch.bfloat16)[layer]
+    with torch.no_grad():
+        before = project(x).float()
+        torch.nn.init.normal_(layer.lora_B["default"].weight, std=1e-4)
+        update, found = layer(x) - layer.base_layer(x), project(x).float() - before
+    assert float((found * update).sum() / update.square().sum()) == pytest.approx(1, abs=0.05)

@@ -14,6 +14,7 @@ import tunefork
 from tunefork._config import TrainSettings
 from tunefork._devices import Cpu, Precision
 from tunefork._loop import Loop
+from tunefork._models.head import ChunkedHead
 from tunefork._models.policy import Policy
 from tunefork._objectives.sft import Sft
 from tunefork._optimizer import LossScale, Optimizer
@@ -108,6 +109,34 @@ def test_a_run_can_start_from_an_earlier_one(sft, records, earlier_adapter, adap
     assert before == pytest.approx(column(earlier, "loss", "eval")[-1], rel=1e-5)
     assert after == pytest.approx(mean_loss(load(later), tunefork.preview(model=later, data=records)).item(), rel=1e-5)
     assert after < before
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama4_text", {"num_local_experts": 2, "intermediate_size_mlp": 48, "head_dim": 8}),
+        ("mamba", {"state_size": 4}),
+    ],
+)
+def test_lora_leaves_out_the_layers_that_cannot_take_it(sft, records, tmp_path, family, changes):
+    before, after = column(sft(model=save_tiny_model(tmp_path, family, **changes), eval_data=records), "loss", "eval")
+    assert after < before
+
+
+@pytest.mark.parametrize("adapter", ["lora", "none"])
+def test_the_trained_stop_token_is_saved_beside_a_published_generation_config(sft, tmp_path, adapter):
+    save_tiny_model(tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 0, "temperature": 0.6}')
+    saved = json.loads((sft(model=tmp_path, adapter=adapter).model_path / "generation_config.json").read_text())
+    assert saved == {"eos_token_id": [0, 2], "temperature": 0.6}
+
+
+def test_a_model_that_overflows_fp16_is_refused_before_training(sft, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(save_tiny_model(tmp_path))
+    model.model.layers[0].mlp.down_proj.weight.data *= 1e5
+    model.save_pretrained(tmp_path)
+    with pytest.raises(tunefork.RefusedError, match="not finite in fp16"):
+        sft(model=tmp_path, precision="fp16", plain=True)
 
 
 class TableOfLosses(torch.nn.Module):
@@ -225,7 +254,7 @@ def test_fault_33_several_nan_steps_in_a_row_fail_the_run(sft, poison, tmp_path)
 
 
 def test_memory_decides_the_budget_first_and_recomputation_only_then(sft, monkeypatch):
-    monkeypatch.setattr(Cpu, "head_chunk_elements", 1000)
+    monkeypatch.setattr(ChunkedHead, "rows_at_once", lambda *_: 3)
     seen = []
     for free in (10**9, 3_000_000, 500_000):
         monkeypatch.setattr(Cpu, "free_memory", lambda _, free=free: free)

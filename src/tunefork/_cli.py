@@ -41,8 +41,6 @@ def _sft(**given: Any) -> None:
 def _preview(json: bool, rows: int | None, config: str | None = None, **given: Any) -> None:
     from tunefork._jobs.preview import run_preview
 
-    if rows is not None and rows < 1:
-        raise RefusedError("--rows must be 1 or more.")
     run_preview(read_settings(DataSettings, given, config), json, rows)
 
 

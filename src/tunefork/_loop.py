@@ -81,7 +81,7 @@ class Loop:
             share = self._loss(self.objective.sums(self.policy, groups), counts)
             (share * scale).backward()
             shares.append(share.detach())
-        # The step's only wait for the device.
+        # The step's only read from the device.
         loss, scaled_norm = torch.stack([torch.stack(shares).sum(), self.optimizer.gradient_norm()]).tolist()
         return loss, scaled_norm / scale
 

@@ -60,6 +60,11 @@ class Device:
         """`x @ weight.T + bias` by the device's fastest route. It need not record gradients."""
         return functional.linear(x, weight, bias)
 
+    def add_linear(self, total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        """`total + x @ weight.T`, rounded once. It may write into `total`, which is contiguous."""
+        total.view(-1, total.shape[-1]).addmm_(x.reshape(-1, x.shape[-1]), weight.T)
+        return total
+
     def why_no_bf16(self) -> str | None:
         return self._why_no_autocast(torch.bfloat16)
 

@@ -60,6 +60,11 @@ class Cpu(Device):
             return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return super().linear(x, weight, bias)
 
+    def add_linear(self, total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        if self._prefers_onednn and x.dtype == torch.float32:
+            return total.add_(self.linear(x, weight))
+        return super().add_linear(total, x, weight)
+
     def why_no_native_bf16(self) -> str | None:
         if any(self._features.get(feature) for feature in ("amx_bf16", "avx512_bf16", "bf16")):
             return None

@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tunefork._choices import ASKED_FOR, Choice
+from tunefork._choices import Choice
 from tunefork._config import TrainSettings
 from tunefork._data import Dataset
 from tunefork._devices import Device, Precision, choose_device, choose_precision
@@ -21,7 +20,8 @@ from tunefork._loop import Loop, Metrics
 from tunefork._models.adapters import inherited_settings, load_trainable_model
 from tunefork._models.loading import move_to, quiet_transformers
 from tunefork._models.memory import plan_memory
-from tunefork._models.policy import FastPath, Policy
+from tunefork._models.policy import Policy
+from tunefork._models.saving import save_model
 from tunefork._models.startup_check import choose_fast_paths
 from tunefork._objectives.base import Objective
 from tunefork._optimizer import LossScale, Optimizer
@@ -61,7 +61,8 @@ def train(method: str, objective: Objective, settings: TrainSettings, inputs: In
                     micro_tokens=choices["micro_tokens"].value,
                     log=partial(_log, writer, progress),
                 ).run()
-            writer.save_model(partial(_save, policy, inputs))
+            policy.use([])
+            writer.save_model(partial(save_model, policy.model, inputs.source, inputs.dataset.stop_ids))
     return writer.run
 
 
@@ -76,13 +77,16 @@ def _fill_in_defaults(settings: TrainSettings, inputs: Inputs) -> tuple[TrainSet
     choices = {name: choice for name, choice in defaults.items() if getattr(settings, name) is None}
     for name, value in inherited_settings(inputs.source, settings).items():
         choices[name] = Choice(value, "that of the adapter which goes on training")
+    if settings.adapter != "none" and (new := sorted(set(inputs.dataset.stop_ids) - inputs.source.stop_ids)):
+        tokens = ", ".join(inputs.source.tokenizer.convert_ids_to_tokens(new))
+        warn(f"Replies end with {tokens}, where the base model does not stop. Give generate() eos_token_id={new}.")
     if schedule.warmup >= schedule.steps:
         warn(f"The warm-up of {schedule.warmup:,} steps outlasts the run's {schedule.steps:,}: --lr is never reached.")
     return settings.model_copy(update={name: choice.value for name, choice in choices.items()}), choices
 
 
 def _load_policy(settings: TrainSettings, inputs: Inputs, device: Device, precision: Precision) -> Policy:
-    model = load_trainable_model(inputs.source, settings, precision)
+    model = load_trainable_model(inputs.source, settings, device, precision)
     move_to(model, device)
     return Policy(model, device, precision)
 
@@ -91,13 +95,11 @@ def _tune(policy: Policy, settings: TrainSettings, inputs: Inputs) -> Choices:
     """Pick what changes the speed and never the result."""
     data = inputs.dataset
     sample = [data[row].sequences[0] for row in range(0, len(data), max(1, len(data) // 8))]
-    if settings.plain:
-        paths = dict.fromkeys(FastPath, Choice(False, f"--plain was {ASKED_FOR}"))
-    else:
-        paths = choose_fast_paths(policy, np.concatenate([sequence.ids[-40:] for sequence in sample]))
-        for path, choice in paths.items():
-            if not choice.value:
-                say(f"{path.replace('_', ' ')} is off: {choice.reason}")
+    policy.recompute_activations(bool(settings.recompute))
+    paths = choose_fast_paths(policy, np.concatenate([sequence.ids[-40:] for sequence in sample]), settings.plain)
+    for path, choice in paths.items():
+        if not choice.value and not settings.plain:
+            say(f"{path.replace('_', ' ')} is off: {choice.reason}")
     plan = plan_memory(policy, settings, data.longest, sample)
     return {**{path.value: choice for path, choice in paths.items()}, **vars(plan)}
 
@@ -127,15 +129,6 @@ def _describe_choice(choice: Choice[Any]) -> Mapping[str, Any]:
 def _log(writer: RunWriter, progress: ProgressDisplay, metrics: Metrics) -> None:
     writer.log(metrics)
     progress.show(metrics)
-
-
-def _save(policy: Policy, inputs: Inputs, folder: Path) -> None:
-    policy.use([])
-    # A base model need not know the stop token of the template that it was just taught.
-    stop_ids = sorted({*inputs.source.stop_ids, *inputs.dataset.stop_ids})
-    policy.language_model.generation_config.eos_token_id = stop_ids if len(stop_ids) > 1 else stop_ids[0]
-    policy.model.save_pretrained(folder)
-    inputs.source.tokenizer.save_pretrained(folder)
 
 
 @contextmanager

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from tunefork._config import TrainSettings
-from tunefork._devices import Precision
+from tunefork._devices import Device, Precision
 from tunefork._errors import RefusedError
 from tunefork._models.loading import load_base_model
 from tunefork._models.source import ModelSource, refusing_unreadable
@@ -28,9 +29,9 @@ def inherited_settings(source: ModelSource, settings: TrainSettings) -> dict[str
     return inherited
 
 
-def load_trainable_model(source: ModelSource, settings: TrainSettings, precision: Precision) -> Any:
+def load_trainable_model(source: ModelSource, settings: TrainSettings, device: Device, precision: Precision) -> Any:
     """The model on the host. Weights that train are fp32, where small updates are not rounded away."""
-    model = load_base_model(source, torch.float32 if settings.adapter == "none" else precision.dtype)
+    model = load_base_model(source, torch.float32 if settings.adapter == "none" else precision.dtype, device)
     if source.adapter:
         with refusing_unreadable(source.adapter):
             model = PeftModel.from_pretrained(model, source.adapter, is_trainable=True, torch_device="cpu")
@@ -42,10 +43,22 @@ def load_trainable_model(source: ModelSource, settings: TrainSettings, precision
     return model.eval()
 
 
+def _linear_layers(model: Any) -> list[str]:
+    """The names of the text decoder's linear layers.
+
+    peft's "all-linear" would add a vision tower that no text reaches, routers, and stacks of experts, of which it
+    keeps a merged copy for the backward pass.
+    """
+    # A state-space mixer's kernels read its output weight directly, past any adapter.
+    unreachable = {getattr(module, "out_proj", None) for module in model.modules() if hasattr(module, "A_log")}
+    wanted = set(model.get_decoder().modules()) - unreachable - {model.get_output_embeddings()}
+    return [name for name, module in model.named_modules() if module in wanted and type(module) in (nn.Linear, Conv1D)]
+
+
 def _with_new_lora(model: Any, settings: TrainSettings) -> Any:
     config = LoraConfig(
         task_type="CAUSAL_LM",
-        target_modules="all-linear",
+        target_modules=_linear_layers(model),
         r=settings.rank,
         lora_alpha=int(settings.alpha) if settings.alpha == int(settings.alpha) else settings.alpha,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
@@ -56,5 +69,5 @@ def _with_new_lora(model: Any, settings: TrainSettings) -> Any:
     for name, weight in model.named_parameters():
         if ".lora_A." in name:
             bound = weight[0].numel() ** -0.5
-            torch.nn.init.uniform_(weight, -bound, bound, generator=generator)
+            nn.init.uniform_(weight, -bound, bound, generator=generator)
     return model

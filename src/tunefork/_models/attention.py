@@ -43,7 +43,8 @@ class _Layout:
 class ForestAttention:
     """One micro-batch's attention. All layers with the same window share a layout."""
 
-    def __init__(self, forest: Forest, device: Device) -> None:
+    def __init__(self, forest: Forest, device: Device, span: int) -> None:
+        self._span = span
         self._forest = forest
         self._device = device
         self._layouts: dict[int | None, _Layout] = {}
@@ -100,7 +101,7 @@ class ForestAttention:
         """Each block's start and stop, and whether the causal flag can stand in for its mask."""
         merged: list[list[tuple[int, int]]] = []
         for run in self._forest.runs:
-            if merged and run[1] - merged[-1][0][0] <= self._device.attention_span:
+            if merged and run[1] - merged[-1][0][0] <= self._span:
                 merged[-1].append(run)
             else:
                 merged.append([run])

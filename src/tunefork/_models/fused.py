@@ -88,11 +88,16 @@ class _Projection(torch.autograd.Function):
         device: Device,
     ) -> Tensor:
         inputs = x if gate is None else functional.silu(gate).mul_(x)
-        output = device.linear(inputs, weight, bias).contiguous()
         narrow = None
-        if down is not None and up is not None:
-            narrow = _rows(inputs) @ down.T
-            _rows(output).addmm_(narrow, up.T, alpha=scale)
+        if down is None or up is None:
+            output = device.linear(inputs, weight, bias)
+        else:
+            narrow = functional.linear(inputs, down).mul_(scale)
+            # In this order the sum is rounded once. Added to a half-precision product that is already rounded,
+            # a young adapter's small update would be lost.
+            output = device.add_linear(functional.linear(narrow, up), inputs, weight)
+            if bias is not None:
+                output += bias
         # The gated input is not kept: it is cheap to compute again, and the widest tensor of the layer.
         needs_input = gate is not None or down is not None or ctx.needs_input_grad[2]
         ctx.save_for_backward(x if needs_input else None, gate, weight, down, up, narrow)
@@ -108,13 +113,13 @@ class _Projection(torch.autograd.Function):
             opened = functional.silu(gate)
         inputs = x if gate is None else opened * x
         rows = _rows(grad)
-        if wants_x or wants_gate:
-            x_grad = ctx.device.linear(grad, weight.T).contiguous()
         if down is not None:
-            narrow_grad = (rows @ up).mul_(ctx.scale)
-            down_grad, up_grad = narrow_grad.T @ _rows(inputs), (rows.T @ narrow).mul_(ctx.scale)
-            if x_grad is not None:
-                _rows(x_grad).addmm_(narrow_grad, down)
+            narrow_grad = (grad @ up).mul_(ctx.scale)
+            down_grad, up_grad = _rows(narrow_grad).T @ _rows(inputs), rows.T @ _rows(narrow)
+        if (wants_x or wants_gate) and down is not None:
+            x_grad = ctx.device.add_linear(narrow_grad @ down, grad, weight.T)
+        elif wants_x or wants_gate:
+            x_grad = ctx.device.linear(grad, weight.T)
         weight_grad = ctx.device.linear(rows.T, _rows(inputs).T) if wants_weight else None
         if gate is not None and x_grad is not None:
             gate_grad = torch.ops.aten.silu_backward(x_grad * x, gate)

@@ -10,6 +10,9 @@ from torch import Tensor, nn
 
 from tunefork._devices import Device
 
+# Each chunk reads the whole head, so with fewer rows the product waits for memory.
+_FEWEST_ROWS = 128
+
 
 @dataclass(frozen=True)
 class ChunkedHead:
@@ -34,8 +37,11 @@ class ChunkedHead:
             return _FrozenHead.apply(hidden, weight, bias, targets, self)
         return _RecomputedHead.apply(hidden, weight, bias, targets, self)
 
+    def rows_at_once(self, vocabulary: int) -> int:
+        return max(_FEWEST_ROWS, self.device.head_chunk_elements // vocabulary)
+
     def chunks(self, hidden: Tensor, weight: Tensor) -> Iterator[slice]:
-        most_rows = max(1, self.device.head_chunk_elements // len(weight))
+        most_rows = self.rows_at_once(len(weight))
         rows = math.ceil(len(hidden) / math.ceil(len(hidden) / most_rows))
         return (slice(start, start + rows) for start in range(0, len(hidden), rows))
 

@@ -28,14 +28,17 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def load_base_model(source: ModelSource, dtype: torch.dtype) -> Any:
-    # SDPA cannot cap attention scores, so such a model is only right with its own eager attention.
-    capped = getattr(source.config.get_text_config(), "attn_logit_softcapping", None)
+def load_base_model(source: ModelSource, dtype: torch.dtype, device: Device) -> Any:
+    """The model on the host, ready for `device`."""
+    if getattr(source.config, "quantization_config", None):
+        raise RefusedError(f"{source.base} holds quantised weights, which cannot be trained. Use the original model.")
+    # transformers' SDPA attention relies on the causal flag, and cannot cap attention scores.
+    eager = not device.trusts_causal_flag or getattr(source.config.get_text_config(), "attn_logit_softcapping", None)
     with refusing_unreadable(source.base):
         model, report = AutoModelForCausalLM.from_pretrained(
             source.base,
             dtype=dtype,
-            attn_implementation="eager" if capped else None,
+            attn_implementation="eager" if eager else None,
             trust_remote_code=source.trust_remote_code,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # So that they are reported here, not raised.

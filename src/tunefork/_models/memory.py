@@ -64,7 +64,10 @@ def _room_for_activations(policy: Policy) -> float | None:
     if free is None:
         return None
     state = _STATE_BYTES * sum(weight.numel() for weight in policy.trainable().values())
-    return (free - state) * _USABLE_SHARE - _LOGIT_BYTES * policy.device.head_chunk_elements
+    head = policy.language_model.get_output_embeddings().weight
+    chunk = _LOGIT_BYTES * len(head) * policy.head.rows_at_once(len(head))
+    # A head that trains sums its gradient over the chunks in a tensor of its own.
+    return (free - state) * _USABLE_SHARE - chunk - (8 * head.numel() if head.requires_grad else 0)
 
 
 def _fitting_tokens(policy: Policy, room: float | None) -> int | None:

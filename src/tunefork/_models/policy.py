@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tunefork._devices import Device, Precision
+from tunefork._errors import RefusedError
 from tunefork._forest import count_nodes, grow_forest
 from tunefork._models.attention import (
     FOREST_ATTENTION,
@@ -44,8 +45,9 @@ class Policy(nn.Module):
         self.device = device
         self.precision = precision
         self.fast_paths: frozenset[FastPath] = frozenset()
+        self.attention_span = device.attention_span
         self._own_attention = model.config._attn_implementation
-        self._head = ChunkedHead.of(model.config, device, precision.dtype)
+        self.head = ChunkedHead.of(model.config, device, precision.dtype)
         self._fused = fused_forwards(model, device, precision.dtype)
         self._rope_thresholds = rope_thresholds(model.config)
 
@@ -70,6 +72,10 @@ class Policy(nn.Module):
 
     def recompute_activations(self, enabled: bool) -> None:
         """transformers' own switch works only in training mode, which would turn dropout on."""
+        if enabled and not self.layers:
+            raise RefusedError(
+                "This model marks no layers to recompute. Pass --no-recompute, with a lower --max-length."
+            )
         for layer in self.layers:
             own = partial(type(layer).forward, layer)
             recomputed = partial(checkpoint, own, use_reentrant=False, preserve_rng_state=False)
@@ -92,7 +98,7 @@ class Policy(nn.Module):
             else:
                 hidden = torch.cat([self._hidden_alone(sequence) for sequence in sequences])
             targets = self._tensor(np.concatenate([sequence.ids[sequence.trained] for sequence in sequences]))
-            return self._head(self.language_model.get_output_embeddings(), hidden, targets)
+            return self.head(self.language_model.get_output_embeddings(), hidden, targets)
 
     def _plain_logprobs(self, sequence: TokenSequence) -> Tensor:
         logits = self.model(input_ids=self._tensor(sequence.ids)[None], use_cache=False).logits[0]
@@ -106,7 +112,7 @@ class Policy(nn.Module):
 
     def _hidden_in_forest(self, sequences: Sequence[TokenSequence]) -> Tensor:
         forest = grow_forest(sequences)
-        attention = ForestAttention(forest, self.device)
+        attention = ForestAttention(forest, self.device, self.attention_span)
         hidden = self._backbone(
             forest.tokens, position_ids=self._tensor(forest.positions)[None], forest_attention=attention
         )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 from transformers.utils import cached_file
 
 from tunefork._config import DataSettings
@@ -24,6 +24,7 @@ class ModelSource:
     adapter: str | None
     adapter_config: dict[str, Any]
     config: Any
+    generation_config: dict[str, Any]
     tokenizer: Any
     stop_ids: frozenset[int]
     trust_remote_code: bool
@@ -47,15 +48,18 @@ def open_source(settings: DataSettings) -> ModelSource:
         config = AutoConfig.from_pretrained(base, **trust)
         has_own_tokenizer = _read_json(name, "tokenizer_config.json")
         tokenizer = AutoTokenizer.from_pretrained(name if has_own_tokenizer else base, **trust)
-        generation = GenerationConfig.from_dict(_read_json(base, "generation_config.json"))
+        generation = _read_json(name, "generation_config.json") or _read_json(base, "generation_config.json")
     remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     if config.is_encoder_decoder or not (remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
-        raise RefusedError(f"{name} is a {config.model_type} model. tunefork trains decoder-only language models.")
+        raise RefusedError(
+            f"{name} is a {config.model_type} model, which AutoModelForCausalLM cannot load as a decoder alone. "
+            "Use a causal language model, or a text-only copy of this one."
+        )
     if not tokenizer.encode("a", add_special_tokens=False):
         raise RefusedError(f"{name} has no tokenizer files. Save the model's tokenizer into the same folder.")
     if settings.chat_template:
         tokenizer.chat_template = _read_template(settings.chat_template)
-    stop = generation.eos_token_id
+    stop = generation.get("eos_token_id")
     if stop is None:
         stop = getattr(config.get_text_config(), "eos_token_id", None)
     return ModelSource(
@@ -63,6 +67,7 @@ def open_source(settings: DataSettings) -> ModelSource:
         adapter=name if adapter_config else None,
         adapter_config=adapter_config,
         config=config,
+        generation_config=generation,
         tokenizer=tokenizer,
         stop_ids=frozenset([stop] if isinstance(stop, int) else stop or []),
         trust_remote_code=settings.trust_remote_code,
@@ -92,12 +97,17 @@ def _model_folder_of_run(name: str) -> str:
     return str(folder)
 
 
-def _read_json(name: str, filename: str) -> dict[str, Any]:
-    """One of the model's files; empty where the model has no such file."""
+def find_file(name: str, filename: str) -> Path | None:
+    """One of a model's files, if it has it."""
     path = cached_file(
         name, filename, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
     )
-    return json.loads(Path(path).read_bytes()) if path else {}
+    return Path(path) if path else None
+
+
+def _read_json(name: str, filename: str) -> dict[str, Any]:
+    path = find_file(name, filename)
+    return json.loads(path.read_bytes()) if path else {}
 
 
 def _read_template(path: Path) -> str:

@@ -26,15 +26,15 @@ class _Outcome:
     gradients: Tensor
 
 
-def choose_fast_paths(policy: Policy, text: np.ndarray) -> dict[FastPath, Choice[bool]]:
+def choose_fast_paths(policy: Policy, text: np.ndarray, plain_only: bool = False) -> dict[FastPath, Choice[bool]]:
     """Leaves the policy on the paths that pass. `text` is tokens of real data, from which the probe is made."""
     probe = _make_probe(text)
     with _adapter_awake(policy):
         plain = _run(policy, [], probe)
-        _refuse_if_not_causal(policy, plain, probe)
-        reasons = {path: _ruled_out(policy, path) for path in FastPath}
+        _refuse_if_unsound(policy, plain, probe)
+        reasons = {path: "--plain was asked for" if plain_only else _ruled_out(policy, path) for path in FastPath}
         hopeful = [path for path in FastPath if not reasons[path]]
-        if _disagreement(policy, hopeful, probe, plain):
+        if hopeful and _disagreement(policy, hopeful, probe, plain):
             passed: list[FastPath] = []
             for path in hopeful:
                 if path is FastPath.FOREST and FastPath.HEAD not in passed:
@@ -98,13 +98,23 @@ def _disagreement(
     policy: Policy, paths: Collection[FastPath], probe: list[TokenSequence], plain: _Outcome
 ) -> str | None:
     try:
-        fast = _run(policy, paths, probe)
+        outcomes = [_run(policy, paths, probe)]
+        if FastPath.FOREST in paths:
+            # Long records each get an attention call of their own, through other kernels than short ones.
+            policy.attention_span = 0
+            outcomes.append(_run(policy, paths, probe))
     except UnsupportedAttentionError as error:
         return f"the model cannot take it: {error}"
     except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
         if policy.device.is_out_of_memory(error):
             raise
         return f"it fails on this model and device: {first_line(error)}"
+    finally:
+        policy.attention_span = policy.device.attention_span
+    return next(filter(None, (_excess(policy, fast, plain) for fast in outcomes)), None)
+
+
+def _excess(policy: Policy, fast: _Outcome, plain: _Outcome) -> str | None:
     gaps = {
         "log-probabilities": _gap(fast.logprobs, plain.logprobs),
         "gradients": _gap(fast.gradients, plain.gradients),
@@ -115,7 +125,12 @@ def _disagreement(
     return None
 
 
-def _refuse_if_not_causal(policy: Policy, plain: _Outcome, probe: list[TokenSequence]) -> None:
+def _refuse_if_unsound(policy: Policy, plain: _Outcome, probe: list[TokenSequence]) -> None:
+    if not plain.logprobs.isfinite().all():
+        way_out = "Its weights may be damaged." if policy.precision.name == "fp32" else "Pass --precision fp32."
+        raise RefusedError(
+            f"This model's own forward is not finite in {policy.precision} on {policy.device}. {way_out}"
+        )
     first, second, _ = plain.logprobs.split([sequence.target_count for sequence in probe])
     if _gap(first[: _SHARED_PREFIX - 1], second[: _SHARED_PREFIX - 1]) > _TOLERANCES[policy.precision.name][0]:
         raise RefusedError(

@@ -1,0 +1,29 @@
+"""Writing the trained model so that transformers and peft alone can load it."""
+
+import json
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from tunefork._errors import RunFailedError
+from tunefork._models.source import ModelSource, find_file
+
+# What a multimodal checkpoint needs beside its tokenizer.
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+
+
+def save_model(model: Any, source: ModelSource, stop_ids: Collection[int], folder: Path) -> None:
+    try:
+        model.save_pretrained(folder)
+        source.tokenizer.save_pretrained(folder)
+        for name in _PROCESSOR_FILES:
+            if path := find_file(source.base, name):
+                shutil.copyfile(path, folder / name)
+        # Written as plain JSON: transformers refuses to save many a published config once anything in it changes.
+        generation = {**source.generation_config, "eos_token_id": sorted({*source.stop_ids, *stop_ids})}
+        (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
+    except (OSError, SafetensorError) as error:
+        raise RunFailedError(f"Cannot save the model in {folder.parent}: {error}") from None
