@@ -90,11 +90,11 @@ def test_logprobs_and_gradients_equal_the_eager_forward(family, adapt, budget):
     [
         {"attention_span": 0},
         {"attention_span": 30, "attends_with_grouped_keys": False},
-        {"attention_span": 0, "trusts_causal_flag": False, "needs_boolean_mask": True},
+        {"attention_span": 0, "why_no_causal_flag": lambda _: "no", "needs_boolean_mask": True},
         {"head_chunk_elements": 7 * VOCABULARY},
         {"_prefers_onednn": False},
     ],
-    ids=str,
+    ids="+".join,
 )
 def test_a_devices_traits_change_nothing(family, traits, monkeypatch):
     monkeypatch.setattr(attention, "_LONGEST_MASKED_BLOCK", 11)

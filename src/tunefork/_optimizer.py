@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tunefork._config import TrainSettings
-from tunefork._devices import Device, Precision
+from tunefork._devices import Capability, Device, Precision
 
 
 class LossScale:
@@ -42,7 +42,7 @@ class Optimizer:
             {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": settings.weight_decay},
             {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
         ]
-        fused = device.fused_adamw and not settings.plain
+        fused = not settings.plain and not device.lacks(Capability.FUSED_ADAMW)
         self._adamw = torch.optim.AdamW(groups, betas=(0.9, 0.999), eps=1e-8, fused=fused or None)
 
     def clear_gradients(self) -> None:

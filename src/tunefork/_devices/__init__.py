@@ -1,8 +1,9 @@
 """The one home of vendor code. Callers ask a `Device` for a capability, never for its vendor."""
 
 from tunefork._devices.base import Device
+from tunefork._devices.capabilities import Capability
 from tunefork._devices.cpu import Cpu
 from tunefork._devices.detection import choose_device, find_accelerators
 from tunefork._devices.precision import Precision, choose_precision
 
-__all__ = ["Cpu", "Device", "Precision", "choose_device", "choose_precision", "find_accelerators"]
+__all__ = ["Capability", "Cpu", "Device", "Precision", "choose_device", "choose_precision", "find_accelerators"]

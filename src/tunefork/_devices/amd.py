@@ -1,28 +1,28 @@
 """AMD GPUs, which torch's ROCm build presents as `cuda`."""
 
-from time import perf_counter
+from typing import ClassVar
 
 import torch
 
 from tunefork._devices.base import Device
+from tunefork._devices.host import kernel_module_version
 
 
 class Amd(Device):
     vendor = "AMD"
-    fused_adamw = True
+    # An MI250X card is two devices.
+    published_tflops: ClassVar = {
+        "MI250X": 191.5, "MI300A": 980.6, "MI300X": 1307, "MI325X": 1307, "MI350X": 2300, "MI355X": 2500,
+    }  # fmt: skip
+
+    @property
+    def driver(self) -> str:
+        return f"ROCm {torch.version.hip}, {kernel_module_version('amdgpu')}"
+
+    def why_no_fused_adamw(self) -> None:
+        return None
 
     def why_no_native_bf16(self) -> str | None:
         # torch's own query says yes on every card, so only a measurement tells.
-        slowdown = self._matmul_seconds(torch.bfloat16) / self._matmul_seconds(torch.float16)
+        slowdown = self.measured_flops(torch.float16) / self.measured_flops(torch.bfloat16)
         return f"a bf16 product takes {slowdown:.1f} times as long as an fp16 one" if slowdown > 1.5 else None
-
-    def _matmul_seconds(self, dtype: torch.dtype) -> float:
-        square = torch.randn(2048, 2048, dtype=dtype, device=self.torch)
-        timings = []
-        for _ in range(5):
-            self.synchronize()
-            start = perf_counter()
-            torch.mm(square, square)
-            self.synchronize()
-            timings.append(perf_counter() - start)
-        return min(timings)

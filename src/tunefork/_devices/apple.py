@@ -1,5 +1,7 @@
 """Apple GPUs, through Metal. Before torch 2.13 the memory calls of `torch.accelerator` fail on them."""
 
+import platform
+
 import torch
 
 from tunefork._devices.base import Device
@@ -10,19 +12,30 @@ class Apple(Device):
     # The GPU shares the host's memory, and is small beside a data-centre card.
     saturating_tokens = 2048
     head_chunk_elements = 2**25
-    # In half precision `is_causal=True` has let tokens see up to three later ones. An explicit mask does not.
-    trusts_causal_flag = False
     _highest_reading = 0
 
     @property
     def name(self) -> str:
         return self._ask(lambda: torch.backends.mps.get_name()) or "Apple GPU"
 
+    @property
+    def driver(self) -> str:
+        return f"macOS {platform.mac_ver()[0]}"
+
     def why_no_bf16(self) -> str | None:
         return self.why_no_native_bf16() or super().why_no_bf16()
 
     def why_no_native_bf16(self) -> str | None:
         return None if torch.backends.mps.is_macos_or_newer(14, 0) else "bf16 needs macOS 14 or later"
+
+    def why_no_causal_flag(self) -> str:
+        return "in half precision, Metal's has let tokens see up to three later ones"
+
+    def why_no_event_timing(self) -> str:
+        return "reading a Metal event's time can hang"
+
+    def total_memory(self) -> int:
+        return torch.mps.recommended_max_memory()
 
     def free_memory(self) -> int:
         self.empty_cache()

@@ -1,7 +1,9 @@
 """What every device offers, built on `torch.accelerator` so that it serves any plug-in as it is."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from time import perf_counter
 from types import ModuleType
 from typing import Any, ClassVar
 
@@ -9,13 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tunefork._devices.capabilities import Capability
 from tunefork._errors import first_line
 
 
 class Device:
     """One device. A vendor's subclass holds only what differs.
 
-    A method named `why_no_…` returns None where the device has the capability, and otherwise the reason.
+    A method named `why_no_…` returns None where the device has that capability, and otherwise the reason.
     A reading that the device cannot give is None, never zero.
     """
 
@@ -26,15 +29,16 @@ class Device:
     attention_span: ClassVar[int] = 1024
     # The most logits that exist at once.
     head_chunk_elements: ClassVar[int] = 2**27
-    trusts_causal_flag: ClassVar[bool] = True
     needs_boolean_mask: ClassVar[bool] = False
     # Elsewhere, fewer key heads than query heads can send SDPA to its quadratic-memory kernel.
     attends_with_grouped_keys: ClassVar[bool] = False
-    fused_adamw: ClassVar[bool] = False
+    # Dense half-precision TFLOP/s by a part of the device's name. The longest match counts.
+    published_tflops: ClassVar[Mapping[str, float]] = {}
 
     def __init__(self, type: str, index: int | None = None) -> None:
         self.type = type
         self.torch = torch.device(type) if index is None else torch.device(type, index)
+        self._lacking: dict[Capability, str | None] = {}
 
     def __str__(self) -> str:
         return f"{self.torch} ({self.name})"
@@ -46,6 +50,21 @@ class Device:
     @property
     def name(self) -> str:
         return self._ask(lambda: self.module.get_device_name(self.torch.index)) or self.type
+
+    @property
+    def driver(self) -> str | None:
+        """The versions of what lies between torch and the hardware."""
+        return self._ask(lambda: str(self.module.get_device_properties(self.torch.index).driver_version))
+
+    def lacks(self, capability: Capability) -> str | None:
+        """Why the device cannot do this; None if it can."""
+        if capability not in self._lacking:
+            self._lacking[capability] = getattr(self, f"why_no_{capability}")()
+        return self._lacking[capability]
+
+    def withdraw(self, capability: Capability, reason: str) -> None:
+        """Stop offering what a probe has shown to be wrong."""
+        self._lacking[capability] = reason
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -84,6 +103,53 @@ class Device:
     def why_no_native_fp16(self) -> str | None:
         return None
 
+    def why_no_float64(self) -> str | None:
+        try:
+            doubled = torch.ones(1, device=self.torch).double() * 2
+        except (RuntimeError, TypeError) as error:
+            return first_line(error)
+        return None if doubled.dtype == torch.float64 else "a tensor converted to float64 stays float32"
+
+    def why_no_sdpa(self) -> str | None:
+        return None
+
+    def why_no_causal_flag(self) -> str | None:
+        return None
+
+    def why_no_fused_adamw(self) -> str | None:
+        return "it is not known to be sound on this kind of device"
+
+    def why_no_event_timing(self) -> str | None:
+        return None if self._ask(lambda: torch.Event(self.torch, enable_timing=True)) else "the backend has no events"
+
+    def why_no_free_memory(self) -> str | None:
+        return "the backend does not report it" if self.free_memory() is None else None
+
+    def why_no_peak_memory(self) -> str | None:
+        return "the backend does not report it" if self.peak_memory() is None else None
+
+    def published_flops(self) -> float | None:
+        """The maker's figure for half precision. Never a guess: a wrong one would misstate utilisation."""
+        known = [part for part in self.published_tflops if re.search(rf"\b{part}(?![0-9])", self.name)]
+        return self.published_tflops[max(known, key=len)] * 1e12 if known else None
+
+    def measured_flops(self, dtype: torch.dtype) -> float:
+        """The best rate of square products, which grow until one takes long enough to time."""
+        best = 0.0
+        for size in (256, 512, 1024, 2048, 4096):
+            square = torch.randn(size, size, generator=torch.Generator()).to(self.torch, dtype)
+            seconds = min(self._time_product(square) for _ in range(3))
+            best = max(best, 2 * size**3 / seconds)
+            if seconds > 1e-3:
+                break
+        return best
+
+    def total_memory(self) -> int | None:
+        return self._ask(
+            lambda: self.module.get_device_properties(self.torch.index).total_memory,
+            lambda: torch.accelerator.get_memory_info(self.torch)[1],
+        )
+
     def free_memory(self) -> int | None:
         """Bytes that this process could still allocate, those idle in its cache included."""
         self.empty_cache()
@@ -107,6 +173,13 @@ class Device:
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
             return True
         return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+
+    def _time_product(self, square: Tensor) -> float:
+        self.synchronize()
+        start = perf_counter()
+        self.linear(square, square)
+        self.synchronize()
+        return perf_counter() - start
 
     def _why_no_autocast(self, dtype: torch.dtype) -> str | None:
         # Given a dtype that it lacks, autocast may only warn and turn itself off: the product's dtype tells.

@@ -25,7 +25,6 @@ class Cpu(Device):
     attention_span = 128
     head_chunk_elements = 2**23
     attends_with_grouped_keys = True
-    fused_adamw = True
 
     def __init__(self) -> None:
         super().__init__("cpu")
@@ -72,6 +71,15 @@ class Cpu(Device):
 
     def why_no_native_fp16(self) -> str | None:
         return "fp16 is slower than fp32 on a CPU"
+
+    def why_no_fused_adamw(self) -> None:
+        return None
+
+    def why_no_event_timing(self) -> str:
+        return "a CPU needs none: its operators return when they are done"
+
+    def total_memory(self) -> int:
+        return psutil.virtual_memory().total
 
     def free_memory(self) -> int:
         free = psutil.virtual_memory().available

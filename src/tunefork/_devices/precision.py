@@ -9,6 +9,7 @@ import torch
 from tunefork._choices import ASKED_FOR, Choice
 from tunefork._config import PrecisionName
 from tunefork._devices.base import Device
+from tunefork._devices.capabilities import Capability
 from tunefork._errors import RefusedError
 from tunefork._terminal import warn
 
@@ -40,19 +41,19 @@ def choose_precision(request: PrecisionName | Literal["auto"], device: Device) -
         return _fastest_safe_precision(device)
     if request == "fp32":
         return Choice(Precision("fp32"), ASKED_FOR)
-    if absent := device.why_no_bf16() if request == "bf16" else device.why_no_fp16():
+    if absent := device.lacks(Capability.BF16) if request == "bf16" else device.lacks(Capability.FP16):
         best = _fastest_safe_precision(device).value
         raise RefusedError(f"{device} cannot train in {request}: {absent}. It can in {best}: pass --precision {best}.")
-    if slow := device.why_no_native_bf16() if request == "bf16" else device.why_no_native_fp16():
+    if slow := device.lacks(Capability.NATIVE_BF16) if request == "bf16" else device.lacks(Capability.NATIVE_FP16):
         warn(f"{request} may be very slow here: {slow}.")
     return Choice(Precision(request), ASKED_FOR)
 
 
 def _fastest_safe_precision(device: Device) -> Choice[Precision]:
-    no_bf16 = device.why_no_native_bf16() or device.why_no_bf16()
+    no_bf16 = device.lacks(Capability.NATIVE_BF16) or device.lacks(Capability.BF16)
     if not no_bf16:
         return Choice(Precision("bf16"), "the device has it natively")
-    no_fp16 = device.why_no_native_fp16() or device.why_no_fp16()
+    no_fp16 = device.lacks(Capability.NATIVE_FP16) or device.lacks(Capability.FP16)
     if not no_fp16:
         return Choice(Precision("fp16"), f"loss scaling works, and bf16 is out: {no_bf16}")
     return Choice(Precision("fp32"), f"{no_bf16}; {no_fp16}")

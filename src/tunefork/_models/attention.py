@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface
 
-from tunefork._devices import Device
+from tunefork._devices import Capability, Device
 from tunefork._forest import Forest, Indices
 
 FOREST_ATTENTION = "tunefork_forest"
@@ -105,11 +105,12 @@ class ForestAttention:
                 merged[-1].append(run)
             else:
                 merged.append([run])
+        trusts_flag = not self._device.lacks(Capability.CAUSAL_FLAG)
         for runs in merged:
             start, stop = runs[0][0], runs[-1][1]
             depth = int(self._forest.positions[start])
             within_window = not window or depth + stop - start <= window
-            if len(runs) == 1 and depth < stop - start and within_window and self._device.trusts_causal_flag:
+            if len(runs) == 1 and depth < stop - start and within_window and trusts_flag:
                 yield start, stop, True
             else:
                 for first in range(start, stop, _LONGEST_MASKED_BLOCK):

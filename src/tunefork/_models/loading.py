@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
-from tunefork._devices import Device
+from tunefork._devices import Capability, Device
 from tunefork._errors import RefusedError
 from tunefork._models.source import ModelSource, refusing_unreadable
 from tunefork._terminal import stderr
@@ -33,7 +33,8 @@ def load_base_model(source: ModelSource, dtype: torch.dtype, device: Device) -> 
     if getattr(source.config, "quantization_config", None):
         raise RefusedError(f"{source.base} holds quantised weights, which cannot be trained. Use the original model.")
     # transformers' SDPA attention relies on the causal flag, and cannot cap attention scores.
-    eager = not device.trusts_causal_flag or getattr(source.config.get_text_config(), "attn_logit_softcapping", None)
+    is_capped = getattr(source.config.get_text_config(), "attn_logit_softcapping", None)
+    eager = is_capped or device.lacks(Capability.SDPA) or device.lacks(Capability.CAUSAL_FLAG)
     with refusing_unreadable(source.base):
         model, report = AutoModelForCausalLM.from_pretrained(
             source.base,

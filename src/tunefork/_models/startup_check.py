@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tunefork._choices import Choice
+from tunefork._devices import Capability
 from tunefork._errors import RefusedError, first_line
 from tunefork._models.attention import UnsupportedAttentionError, why_no_forest
 from tunefork._models.policy import FastPath, Policy
@@ -51,6 +52,8 @@ def _ruled_out(policy: Policy, path: FastPath) -> str | None:
     model = policy.language_model
     if path is not FastPath.LAYERS and type(model.get_output_embeddings()) is not nn.Linear:
         return "the model's head is not a plain linear layer"
+    if path is FastPath.FOREST and (reason := policy.device.lacks(Capability.SDPA)):
+        return f"it needs SDPA: {reason}"
     if path is FastPath.FOREST and (reason := why_no_forest(model)):
         return f"the model cannot take it: {reason}"
     return None

@@ -1,0 +1,22 @@
+"""What a device may or may not be able to do."""
+
+from enum import StrEnum
+
+
+class Capability(StrEnum):
+    """`Device.lacks` answers for each, through the method named `why_no_<value>`."""
+
+    BF16 = "bf16"
+    NATIVE_BF16 = "native_bf16"
+    # With loss scaling.
+    FP16 = "fp16"
+    NATIVE_FP16 = "native_fp16"
+    FLOAT64 = "float64"
+    # Without it, attention is the model's own eager one.
+    SDPA = "sdpa"
+    # SDPA's `is_causal`. Without it, the forest uses masks and the plain forward eager attention.
+    CAUSAL_FLAG = "causal_flag"
+    FUSED_ADAMW = "fused_adamw"
+    EVENT_TIMING = "event_timing"
+    FREE_MEMORY = "free_memory"
+    PEAK_MEMORY = "peak_memory"
