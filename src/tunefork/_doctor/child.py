@@ -1,0 +1,46 @@
+"""The process in which probes run. It reads one request from stdin, and announces each probe and its result."""
+
+import json
+import sys
+from dataclasses import asdict
+from importlib import import_module
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from tunefork._devices import Capability, Device, choose_device
+from tunefork._doctor.catalogue import STEP_PROBES, run_probe
+from tunefork._doctor.protocol import MARK, SURVEY, Result, Subject, Task, Widths
+
+
+def main() -> None:
+    request = json.load(sys.stdin)
+    subject = Subject(**{**request["subject"], "widths": Widths(**request["subject"]["widths"])})
+    device = choose_device(subject.device).value
+    with device.in_use():
+        for task in map(Task._make, request["tasks"]):
+            _get_ready(task, device)
+            _send({"begins": task})
+            _send(asdict(_survey(device) if task == SURVEY else run_probe(task, device, subject)))
+
+
+def _get_ready(task: Task, device: Device) -> None:
+    """What fails or takes long here is not the probe's doing. An earlier one may have lost the device, say."""
+    torch.zeros(1).to(device.torch).cpu()
+    if task.name in STEP_PROBES:
+        import_module("tunefork._doctor.steps")
+
+
+def _survey(device: Device) -> Result:
+    began = perf_counter()
+    lacking = {capability.value: device.lacks(capability) for capability in Capability}
+    return Result(*SURVEY, "passed", seconds=perf_counter() - began, lacking=lacking)
+
+
+def _send(message: dict[str, Any]) -> None:
+    print(f"\n{MARK}{json.dumps(message)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

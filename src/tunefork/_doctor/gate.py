@@ -1,0 +1,107 @@
+"""The quick probes that a run on an accelerator passes before its weights load."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+from tunefork._choices import Choice
+from tunefork._devices import Capability, Cpu, Device, Precision
+from tunefork._doctor.memo import Memo
+from tunefork._doctor.protocol import Result, Subject, Task
+from tunefork._doctor.supervisor import NoStartError, run_probes
+from tunefork._errors import RunFailedError
+from tunefork._terminal import say, warn
+
+# The probes behind each capability that has a plain twin.
+_BEHIND = {
+    Capability.SDPA: (
+        "masked SDPA",
+        "grouped SDPA",
+        "SDPA, many keys",
+        "SDPA, strided values",
+        "SDPA, expanded keys",
+        "SDPA, narrow values",
+    ),
+    Capability.CAUSAL_FLAG: ("causal SDPA", "long causal SDPA"),
+    Capability.FUSED_ADAMW: ("fused AdamW",),
+    Capability.EVENT_TIMING: ("event timing",),
+}
+_TWINS = {
+    Capability.SDPA: "the model's own eager attention",
+    Capability.CAUSAL_FLAG: "explicit attention masks",
+    Capability.FUSED_ADAMW: "plain AdamW",
+    Capability.EVENT_TIMING: "the host's clock",
+}
+_WITHOUT_TWIN = ("copy", "matmul", "large matmul", "device linear", "softmax", "indexing", "clipping")
+# A run does these in fp32 whatever its precision.
+_ALWAYS_FP32 = {"softmax", "clipping", "AdamW", "fused AdamW", "event timing"}
+
+
+def vet(device: Device, precision: Precision, plain: bool, time_limit: float = 60) -> dict[str, Choice[Any]]:
+    """Withdraw from `device` what it gets wrong, or stop the run if nothing can stand in for that."""
+    if isinstance(device, Cpu):
+        return {}
+
+    def task(name: str) -> Task:
+        return Task(name, "fp32" if name in _ALWAYS_FP32 else precision.name)
+
+    offered = [capability for capability in _BEHIND if not device.lacks(capability)]
+    if plain and Capability.FUSED_ADAMW in offered:
+        offered.remove(Capability.FUSED_ADAMW)
+    # Plain AdamW is probed with the rest, since it would take a second process once the fused one has failed.
+    names = [*_WITHOUT_TWIN, "AdamW", *(name for capability in offered for name in _BEHIND[capability])]
+    memo = Memo(device, precision)
+    results = memo.read()
+    unknown = [task(name) for name in names if task(name) not in results]
+    if unknown:
+        say(f"Probing {device} in {precision}; the result is remembered.")
+        results |= {result.task: result for result in _probe(device, unknown, time_limit)}
+        memo.write(results.values())
+    outcomes = {name: results[task(name)] for name in names if task(name) in results}
+    failures = {name: result for name, result in outcomes.items() if result.status == "failed"}
+
+    uses_fused = Capability.FUSED_ADAMW in offered and "fused AdamW" not in failures
+    for name in _WITHOUT_TWIN if uses_fused else (*_WITHOUT_TWIN, "AdamW"):
+        if name in failures:
+            raise RunFailedError(_explain_stop(device, failures[name], memo))
+    choices: dict[str, Choice[Any]] = {"probes": _summarise(list(outcomes.values()), was_remembered=not unknown)}
+    for capability in offered:
+        if failure := next((failures[name] for name in _BEHIND[capability] if name in failures), None):
+            reason = f"the probe of {failure.task} failed ({failure.detail})"
+            device.withdraw(capability, reason)
+            warn(f"On {device} {reason}. This run uses {_TWINS[capability]}.")
+            choices[capability.value] = Choice(False, reason)
+    return choices
+
+
+def _probe(device: Device, tasks: list[Task], time_limit: float) -> Iterator[Result]:
+    """Stops at a hang that ends the run: on a broken device, each further probe could wait out its limit."""
+    done = 0
+    try:
+        with closing(run_probes(Subject(str(device.torch)), tasks, time_limit)) as results:
+            for result in results:
+                done += 1
+                yield result
+                if result.status == "failed" and result.name in _WITHOUT_TWIN and not result.repeatable:
+                    return
+    except NoStartError as error:
+        # That shows no fault: a device in exclusive mode serves only the process that already has it.
+        yield from (Result(*task, "skipped", str(error), repeatable=False) for task in tasks[done:])
+
+
+def _summarise(results: list[Result], was_remembered: bool) -> Choice[str]:
+    if missed := [result for result in results if result.status == "skipped" and not result.repeatable]:
+        reason = f"{len(missed)} could not run, first {missed[0].task}: {missed[0].detail}"
+        warn(f"Of the device's probes {reason}. The run goes on without them; `tunefork doctor` tests the device.")
+    else:
+        reason = "remembered for this device, driver and torch" if was_remembered else "run before the weights loaded"
+    return Choice(f"{sum(result.status == 'passed' for result in results)} of {len(results)} passed", reason)
+
+
+def _explain_stop(device: Device, failure: Result, memo: Memo) -> str:
+    way_out = "--device cpu" if failure.precision == "fp32" else "--precision fp32"
+    forget = f" To probe again, delete {memo.path}." if failure.repeatable else ""
+    return (
+        f"{device} fails the probe of {failure.task} ({failure.detail}), and training cannot do without that. "
+        f"Try {way_out}, or another driver or torch. `tunefork doctor` gives the full report.{forget}"
+    )

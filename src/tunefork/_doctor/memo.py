@@ -1,0 +1,62 @@
+"""Remembering the quick probes' results, so that only the first run on a device waits for them."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from uuid import uuid4
+
+import torch
+
+from tunefork._cache import cache_folder
+from tunefork._devices import Device, Precision
+from tunefork._doctor.protocol import Result, Task
+from tunefork._terminal import warn
+
+
+class Memo:
+    """One file for each setup, so that runs on different devices never write over each other."""
+
+    def __init__(self, device: Device, precision: Precision) -> None:
+        self._setup = {
+            "type": device.type,
+            "name": device.name,
+            "driver": device.driver,
+            "torch": str(torch.__version__),
+            "precision": precision.name,
+            "probes": _digest_of_probes(),
+        }
+        self.path = cache_folder() / "probes" / f"{_digest(json.dumps(self._setup).encode())}.json"
+
+    def read(self) -> dict[Task, Result]:
+        """A file that is absent or damaged holds nothing: the probes then run again."""
+        try:
+            results = [Result(**fields) for fields in json.loads(self.path.read_bytes())["results"]]
+            return {result.task: result for result in results if result.status in ("passed", "failed", "skipped")}
+        except (OSError, ValueError, TypeError, KeyError):
+            return {}
+
+    def write(self, results: Iterable[Result]) -> None:
+        kept = [asdict(result) for result in results if result.repeatable]
+        draft = self.path.with_suffix(f".{uuid4().hex}.tmp")
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(json.dumps({"setup": self._setup, "results": kept}, indent=1))
+            draft.replace(self.path)
+        except OSError as error:
+            warn(f"The probes will run again next time: {error}. Set TUNEFORK_CACHE to a folder that can be written.")
+            with suppress(OSError):
+                draft.unlink()
+
+
+def _digest_of_probes() -> str:
+    """Their source, with that of the device methods which they call."""
+    package = Path(__file__).parents[1]
+    files = sorted([*package.glob("_doctor/*.py"), *package.glob("_devices/*.py")])
+    return _digest(b"".join(file.read_bytes() for file in files))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -1,0 +1,101 @@
+"""Probes of products, softmax, indexing and sampling."""
+
+from functools import partial
+from time import perf_counter
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tunefork._doctor.trial import Trial
+
+_TOKENS = 40
+
+
+def matmul(trial: Trial) -> None:
+    _check_linear(trial, 64, 64, 64)
+    trial.check("4 products of 33x64 by 64x65", torch.bmm, trial.random(4, 33, 64), trial.random(4, 64, 65))
+
+
+def large_matmul(trial: Trial) -> None:
+    _check_linear(trial, 512, 512, 512)
+
+
+def long_matmul(trial: Trial) -> None:
+    _check_linear(trial, _TOKENS, 2048, 8192)
+
+
+def layer_matmul(trial: Trial) -> None:
+    widths = trial.widths
+    _check_linear(trial, _TOKENS, widths.hidden, widths.heads * widths.head_size)
+    _check_linear(trial, _TOKENS, widths.hidden, widths.intermediate)
+    _check_linear(trial, _TOKENS, widths.intermediate, widths.hidden)
+
+
+def head_matmul(trial: Trial) -> None:
+    _check_linear(trial, _TOKENS, trial.widths.hidden, trial.widths.vocabulary)
+
+
+def device_linear(trial: Trial) -> None:
+    """The routes that the fused layers and the chunked head take. Their backward passes use transposed weights."""
+    inner, outer = trial.widths.hidden, trial.widths.intermediate
+    trial.need_speed_for(_TOKENS * inner * outer)
+    x, bias, total = trial.random(_TOKENS, inner), trial.random(outer), trial.random(_TOKENS, outer)
+    weight = trial.random(outer, inner)
+    for case, placed in (("plain", trial.place(weight)), ("transposed", trial.place(weight.T.contiguous()).T)):
+        found = trial.device.linear(trial.place(x), placed, trial.place(bias))
+        trial.compare(f"linear with a {case} weight", found, x @ weight.T + bias)
+        found = trial.device.add_linear(trial.place(total), trial.place(x), placed)
+        trial.compare(f"add_linear with a {case} weight", found, x @ weight.T + total)
+
+
+def one_output_linear(trial: Trial) -> None:
+    # The sum hands the layer a gradient that is one number expanded.
+    x, weight = trial.random(3840, 33).abs(), trial.random(1, 33).abs() / 16
+    trial.check("3840x33 to one output, summed", lambda x, weight: functional.linear(x, weight).sum(), x, weight)
+
+
+def baddbmm(trial: Trial) -> None:
+    def ignoring_nan(left: Tensor, right: Tensor) -> Tensor:
+        return torch.baddbmm(left.new_full((2, 16, 24), torch.nan), left, right, beta=0)
+
+    trial.check("NaN under beta=0", ignoring_nan, trial.random(2, 16, 32), trial.random(2, 32, 24), reference=torch.bmm)
+
+
+def softmax(trial: Trial) -> None:
+    # Kernels change just past a power of two.
+    for width in dict.fromkeys((64, 257, 513, 1025, 1400, trial.widths.vocabulary)):
+        for operation in (torch.softmax, torch.log_softmax):
+            trial.check(f"{operation.__name__} of width {width}", partial(operation, dim=1), trial.random(8, width))
+
+
+def indexing(trial: Trial) -> None:
+    rows, width = trial.widths.vocabulary, trial.widths.hidden
+    # Each index comes twice, so that the backward pass must add, and the table's last row is among them.
+    ids = torch.cat([torch.randint(rows, (_TOKENS,), generator=trial.generator), torch.tensor([0, rows - 1])]).repeat(2)
+    trial.check(f"embedding of {rows}x{width}", functional.embedding, ids, trial.random(rows, width))
+    states = trial.random(1, 4, 50, 16)
+    trial.check("index_select", lambda x, nodes: x.transpose(1, 2).index_select(1, nodes), states, ids % 50)
+    logits, targets = trial.random(len(ids), rows), ids[:, None]
+    trial.check("gather", lambda x, index: x.gather(1, index), logits, targets)
+    trial.check("scatter", lambda x, index, new: x.scatter(1, index, new), logits, targets, trial.random(len(ids), 1))
+
+
+def multinomial(trial: Trial) -> None:
+    vocabulary, draws, rows = 151_936, 2000, 16
+    certain = torch.zeros(vocabulary)
+    certain[vocabulary // 3] = 1
+    chances = trial.place(certain)
+    drawn = [torch.multinomial(chances, draws, replacement=True)]
+    # One draw for each row is another kernel. An accelerator finishes them all; a CPU would need many seconds.
+    deadline = perf_counter() + 0.5
+    while len(drawn) * rows <= draws and perf_counter() < deadline:
+        drawn.append(torch.multinomial(chances.repeat(rows, 1), 1)[:, 0])
+    wrong = torch.cat(drawn).cpu() != vocabulary // 3
+    trial.require(not wrong.any(), f"{int(wrong.sum())} of {len(wrong)} draws picked a token of probability 0")
+
+
+def _check_linear(trial: Trial, rows: int, inner: int, outer: int) -> None:
+    trial.need_speed_for(rows * inner * outer)
+    x, weight = trial.random(rows, inner), trial.random(outer, inner)
+    trial.check(f"{rows}x{inner} by {inner}x{outer}", functional.linear, x, weight)

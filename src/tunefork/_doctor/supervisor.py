@@ -1,0 +1,110 @@
+"""Running probes in child processes, so that a hang or a crash costs one probe and not the command."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import asdict
+from queue import Empty, SimpleQueue
+from tempfile import TemporaryFile
+from threading import Thread
+from time import perf_counter
+from typing import Any
+
+from tunefork._doctor.protocol import MARK, Result, Subject, Task
+from tunefork._errors import RunFailedError
+
+# Imports from a cold network drive, and a driver's first call, can take minutes.
+_SECONDS_TO_GET_READY = 300.0
+_SECONDS_TO_END = 10.0
+# The kernel ends a process with SIGKILL when the host is out of memory.
+_KILLED = -9
+
+
+class NoStartError(RunFailedError):
+    """A new process did not get as far as its first probe."""
+
+
+class _LostError(Exception):
+    def __init__(self, message: str, repeatable: bool) -> None:
+        super().__init__(message)
+        self.repeatable = repeatable
+
+
+def run_probes(subject: Subject, tasks: Sequence[Task], time_limit: float) -> Generator[Result, None, None]:
+    """Each task's result, in order. After a child is lost, a new one takes the tasks that are left."""
+    left = deque(tasks)
+    while left:
+        with closing(_Child(subject, list(left))) as child:
+            for result in child.results(time_limit):
+                left.popleft()
+                yield result
+
+
+class _Child:
+    def __init__(self, subject: Subject, tasks: list[Task]) -> None:
+        self._tasks = tasks
+        self._messages: SimpleQueue[dict[str, Any] | None] = SimpleQueue()
+        self._last_words = ""
+        with TemporaryFile("w+") as request:
+            json.dump({"subject": asdict(subject), "tasks": tasks}, request)
+            request.seek(0)
+            # A new interpreter: drivers do not survive a fork, and multiprocessing would run the user's script again.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "tunefork._doctor.child"],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                stdin=request,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
+            )
+        Thread(target=self._listen, daemon=True).start()
+
+    def results(self, time_limit: float) -> Iterator[Result]:
+        """At least one, and no more once the process is lost."""
+        for number, task in enumerate(self._tasks):
+            try:
+                self._receive(_SECONDS_TO_GET_READY)
+            except _LostError as error:
+                if number == 0:
+                    raise NoStartError(f"a new process cannot reach the device: {error}") from None
+                return
+            began = perf_counter()
+            try:
+                yield Result(**self._receive(time_limit))
+            except _LostError as error:
+                yield Result(*task, "failed", str(error), seconds=perf_counter() - began, repeatable=error.repeatable)
+                return
+
+    def close(self) -> None:
+        self._process.kill()
+        # A process stuck inside a driver cannot be ended, and waiting for it would hang this one too.
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_SECONDS_TO_END)
+
+    def _listen(self) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as lines:
+            for line in lines:
+                if line.startswith(MARK):
+                    self._last_words = ""
+                    self._messages.put(json.JSONDecoder().raw_decode(line, len(MARK))[0])
+                elif line.strip():
+                    self._last_words = line.strip()[:300]
+        self._messages.put(None)
+
+    def _receive(self, seconds: float) -> dict[str, Any]:
+        try:
+            if (message := self._messages.get(timeout=seconds)) is not None:
+                return message
+            status = self._process.wait(_SECONDS_TO_END)
+        except (Empty, subprocess.TimeoutExpired):
+            raise _LostError(f"it hung: no answer in {seconds:g} s", repeatable=False) from None
+        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        words = f", after writing: {self._last_words}" if self._last_words else ""
+        raise _LostError(f"it ended its process ({cause}){words}", repeatable=status != _KILLED)
