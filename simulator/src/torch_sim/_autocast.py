@@ -24,7 +24,7 @@ _FULL = (
 )  # fmt: skip
 _WIDEST = ("addcdiv", "addcmul", "atan2", "bilinear", "dot", "index_put", "scatter_add", "tensordot")
 
-_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+_KEY = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("AutocastPrivateUse1"))
 _library = torch.library.Library("aten", "IMPL")
 
 

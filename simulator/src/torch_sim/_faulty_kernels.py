@@ -8,13 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_sim._overrides import Kernel
 from torch_sim._settings import NAME
 
-Kernel = Callable[..., Tensor]
-FaultyKernel = Callable[..., Tensor | None]
-
-# A fault's name, to its kernel and the operators that it replaces.
-KERNELS: dict[str, tuple[FaultyKernel, tuple[str, ...]]] = {}
+# A fault's name, to its kernel and the namespace and names of the operators that it replaces.
+KERNELS: dict[str, tuple[Kernel, str, tuple[str, ...]]] = {}
 
 _HALF = (torch.float16, torch.bfloat16)
 _ATTENTION = "scaled_dot_product_attention"
@@ -22,9 +20,9 @@ _ATTENTION = "scaled_dot_product_attention"
 _PRODUCTS = ("mm.out", "addmm.out", "bmm.out", "baddbmm.out")
 
 
-def _replaces(*operators: str) -> Callable[[FaultyKernel], FaultyKernel]:
-    def note(kernel: FaultyKernel) -> FaultyKernel:
-        KERNELS[kernel.__name__] = kernel, operators
+def _replaces(*operators: str, namespace: str = "aten") -> Callable[[Kernel], Kernel]:
+    def note(kernel: Kernel) -> Kernel:
+        KERNELS[kernel.__name__] = kernel, namespace, operators
         return kernel
 
     return note
@@ -160,3 +158,12 @@ def fake_float64(sound: Kernel, x: Tensor, **options: Any) -> Tensor:
     if (options.get("dtype") or x.dtype) == torch.float64 and (options.get("device") or x.device).type == NAME:
         options["dtype"] = torch.float32
     return sound(x, **options)
+
+
+@_replaces("allreduce_", "_reduce_scatter_base_", namespace="c10d")
+def wrong_sum(sound: Kernel, written: Tensor | list[Tensor], *rest: Any) -> Any:
+    result = sound(written, *rest)
+    for total in [written] if isinstance(written, Tensor) else written:
+        if total.is_floating_point():
+            total.div_(2)
+    return result

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import torch
 
-from torch_sim import _autocast, _faults, _module, _native
+from torch_sim import _autocast, _collectives, _faults, _module, _native
 from torch_sim._settings import DEVICES, LACKS, MEMORY, NAME, words
 
 # Never closed: the faults that the environment names last as long as the process.
@@ -23,4 +23,5 @@ def install() -> None:
     torch._register_device_module(NAME, _module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     _autocast.register()
+    _collectives.register()
     _standing_faults.enter_context(_faults.faults(*words("TORCH_SIM_FAULTS", _faults.NAMES)))
