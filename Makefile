@@ -15,14 +15,17 @@ setup: .venv/.installed
 	TORCH_SIM=sim $(BIN)/python -c 'import torch'  # compiles the simulator
 	touch $@
 
+# A process has one kind of accelerator: first any real one, then the simulator.
 test: setup
 	$(BIN)/python -m pytest
+	TORCH_SIM=sim $(BIN)/python -m pytest -m accelerator
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/tunefork audit $(filter-out %/_devices,$(sort $(wildcard src/tunefork/*.py src/tunefork/_[a-z]*)))
 
 demo: setup
 	$(BIN)/python examples/demo.py

@@ -9,8 +9,17 @@ from tiny import save_tiny_model, uneven_records, write_jsonl
 
 import tunefork
 
+pytest_plugins = ["tunefork.testing", "pytester"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TUNEFORK_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(scope="session")

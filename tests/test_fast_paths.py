@@ -10,11 +10,12 @@ from peft import LoraConfig, get_peft_model
 from tiny import FAMILIES, VOCABULARY, WINDOW, tiny_model
 
 from tunefork import RefusedError
-from tunefork._devices import Cpu, Precision
+from tunefork._devices import Cpu, Precision, choose_device
 from tunefork._forest import cut_micro_batches
 from tunefork._models import attention, fused, head
 from tunefork._models.attention import ForestAttention
 from tunefork._models.head import ChunkedHead
+from tunefork._models.loading import move_to
 from tunefork._models.policy import FastPath, Policy
 from tunefork._models.startup_check import choose_fast_paths
 
@@ -48,6 +49,7 @@ def gaps(model, prepare, budget=10_000, device=None):
     expected = [eager_logprobs(oracle, each.ids, each.trained) for each in SEQUENCES]
     torch.cat(expected).square().sum().backward()
 
+    move_to(model, device or Cpu())
     policy = Policy(model, device or Cpu(), Precision("fp32"))
     prepare(policy)
     found, order = [], []
@@ -75,13 +77,13 @@ def unchecked(policy):
 @pytest.mark.parametrize("budget", [1, 48, 10_000])
 @pytest.mark.parametrize("adapt", [with_lora, lambda model: model], ids=["lora", "full"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logprobs_and_gradients_equal_the_eager_forward(family, adapt, budget):
+def test_logprobs_and_gradients_equal_the_eager_forward(family, adapt, budget, device):
     def prepare(policy):
         checked(policy)
         falls_back = {FastPath.FOREST} if family in ("gemma2", "lfm2") else set()
         assert policy.fast_paths == set(FastPath) - falls_back
 
-    assert max(gaps(adapt(tiny_model(family)), prepare, budget)) < EQUAL
+    assert max(gaps(adapt(tiny_model(family)), prepare, budget, choose_device(str(device)).value)) < EQUAL
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])

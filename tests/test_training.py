@@ -2,11 +2,12 @@
 
 import json
 import math
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 from oracles import assert_same_training, column, eager_logprobs, flat, relative_gap, saved_weights, sequence
-from peft import AutoPeftModelForCausalLM, get_peft_model_state_dict
+from peft import PeftConfig, PeftModel, get_peft_model_state_dict
 from tiny import FAMILIES, save_tiny_model, uneven_records, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 
@@ -23,8 +24,12 @@ from tunefork._sequences import Example
 
 
 def load(run, **options):
-    kind = AutoModelForCausalLM if run.config["adapter"] == "none" else AutoPeftModelForCausalLM
-    return kind.from_pretrained(run.model_path, attn_implementation="eager", **options).eval()
+    if run.config["adapter"] == "none":
+        return AutoModelForCausalLM.from_pretrained(run.model_path, attn_implementation="eager").eval()
+    base = AutoModelForCausalLM.from_pretrained(
+        PeftConfig.from_pretrained(run.model_path).base_model_name_or_path, attn_implementation="eager"
+    )
+    return PeftModel.from_pretrained(base, run.model_path, torch_device="cpu", **options).eval()
 
 
 def mean_loss(model, rows):
@@ -33,10 +38,10 @@ def mean_loss(model, rows):
 
 @pytest.mark.parametrize("schedule", ["cosine", "linear", "constant"])
 @pytest.mark.parametrize("adapter", ["lora", "none"])
-def test_a_run_equals_a_plain_loop(sft, llama, records, adapter, schedule):
+def test_a_run_equals_a_plain_loop(sft, llama, records, adapter, schedule, device):
     start = sft(adapter=adapter, lr=0, steps=1)
     settings = {"batch_size": 5, "epochs": 2, "warmup": 2, "weight_decay": 0.5, "max_grad_norm": 0.7}
-    run = sft(adapter=adapter, schedule=schedule, shuffle=False, micro_tokens=60, **settings)
+    run = sft(adapter=adapter, schedule=schedule, shuffle=False, micro_tokens=60, device=str(device), **settings)
 
     model = load(start, is_trainable=True) if adapter == "lora" else load(start)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
@@ -61,14 +66,14 @@ def test_a_run_equals_a_plain_loop(sft, llama, records, adapter, schedule):
 
 
 @pytest.mark.parametrize("change", [{"micro_tokens": 1}, {"plain": True}, {"recompute": True}], ids=str)
-def test_hardware_options_do_not_change_the_run(sft, change):
-    assert_same_training(sft(epochs=2, **change), sft(epochs=2), saved_weights(sft(lr=0, steps=1)))
+def test_hardware_options_do_not_change_the_run(sft, change, device):
+    assert_same_training(sft(epochs=2, device=str(device), **change), sft(epochs=2), saved_weights(sft(lr=0, steps=1)))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_trains_and_its_adapter_loads_with_peft_alone(sft, records, tmp_path, family):
+def test_every_family_trains_and_its_adapter_loads_with_peft_alone(sft, records, tmp_path, family, device):
     model = save_tiny_model(tmp_path, family)
-    run = sft(model=model, eval_data=records, steps=3, lr=3e-3)
+    run = sft(device=str(device), model=model, eval_data=records, steps=3, lr=3e-3)
     before, after = column(run, "loss", "eval")
     rows = tunefork.preview(model=model, data=records)
     assert after == pytest.approx(mean_loss(load(run), rows).item(), rel=1e-5)
@@ -154,15 +159,13 @@ class TableOfLosses(torch.nn.Module):
     def regime(self, length):
         return None
 
-    def computed_tokens(self, sequences):
-        return 0
-
 
 def test_fault_1_micro_batches_are_weighted_by_their_targets():
     data = [Example(0, (sequence([9, 4]),)), Example(1, (sequence([8, 1, 1, 1]),))]
     settings, policy, lines = TrainSettings(model="m", data="d"), TableOfLosses(), []
     optimizer, scale = Optimizer([policy.weight], settings, Cpu()), LossScale(Precision("fp32"))
-    Loop(policy, Sft(), optimizer, scale, Schedule(settings, 2), data, None, 1, lines.append).run()
+    meter = MagicMock(read=dict)
+    Loop(policy, Sft(), optimizer, scale, Schedule(settings, 2), data, None, 1, meter, lines.append).run()
     assert [(line["loss"], line["grad_norm"]) for line in lines] == [(1.75, 1.75)]
 
 
@@ -193,9 +196,15 @@ def test_fault_9_a_record_with_no_target_left_is_counted_and_the_loss_stays_fini
 
 
 @pytest.mark.parametrize("adapter", ["lora", "none"])
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 2e-3), ("bf16", 2e-2)])
-def test_fault_32_half_precision_trains_fp32_weights(sft, adapter, precision, tolerance):
-    run, exact = sft(adapter=adapter, precision=precision, epochs=2), sft(adapter=adapter, epochs=2)
+@pytest.mark.parametrize(
+    ("precision", "tolerance"),
+    [
+        pytest.param("fp16", 2e-3, marks=pytest.mark.needs("fp16")),
+        pytest.param("bf16", 2e-2, marks=pytest.mark.needs("bf16")),
+    ],
+)
+def test_fault_32_half_precision_trains_fp32_weights(sft, adapter, precision, tolerance, device):
+    run, exact = sft(device=str(device), adapter=adapter, precision=precision, epochs=2), sft(adapter=adapter, epochs=2)
     assert {weight.dtype for weight in saved_weights(run).values()} == {torch.float32}
     assert column(run, "loss") != column(exact, "loss")
     assert column(run, "loss") == pytest.approx(column(exact, "loss"), rel=tolerance)
@@ -203,9 +212,10 @@ def test_fault_32_half_precision_trains_fp32_weights(sft, adapter, precision, to
     assert all(run.info["choices"][path]["value"] for path in ("chunked_head", "fused_layers", "prefix_forest"))
 
 
-def test_an_fp16_overflow_redoes_the_step_with_a_lower_scale(sft, monkeypatch):
+@pytest.mark.needs("fp16")
+def test_an_fp16_overflow_redoes_the_step_with_a_lower_scale(sft, monkeypatch, device):
     monkeypatch.setattr(LossScale, "_FIRST", 2.0**40)
-    assert column(sft(precision="fp16"), "loss") == pytest.approx(column(sft(), "loss"), rel=2e-3)
+    assert column(sft(precision="fp16", device=str(device)), "loss") == pytest.approx(column(sft(), "loss"), rel=2e-3)
 
 
 @pytest.fixture
@@ -233,9 +243,9 @@ def poison(monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_fault_33_a_nan_gradient_changes_no_weight_and_is_reported(sft, poison, capsys, precision):
+def test_fault_33_a_nan_gradient_changes_no_weight_and_is_reported(sft, poison, capsys, precision, device):
     before = poison({2, 3, 5})
-    run = sft(steps=6, weight_decay=0.1, precision=precision)
+    run = sft(steps=6, weight_decay=0.1, precision=precision, device=str(device))
     assert [torch.equal(before[step - 1], before[step]) for step in range(1, 6)] == [False, True, True, False, True]
     assert [line["step"] for line in run.metrics if line.get("skipped") and line["grad_norm"] is None] == [2, 3, 5]
     assert "Step 2 changed no weight" in capsys.readouterr().err

@@ -1,7 +1,33 @@
 """Fine-tune a language model on any accelerator, fast, and prove that the result is right."""
 
-from tunefork._api import preview, sft
+from typing import TYPE_CHECKING, Any
+
+from tunefork._api import audit, compare, devices, doctor, preview, sft
 from tunefork._errors import RefusedError, RunFailedError, TuneforkError
 from tunefork._run_folder import Run
 
-__all__ = ["RefusedError", "Run", "RunFailedError", "TuneforkError", "preview", "sft"]
+if TYPE_CHECKING:
+    from tunefork._tracer import Tracer
+
+__all__ = [
+    "RefusedError",
+    "Run",
+    "RunFailedError",
+    "Tracer",
+    "TuneforkError",
+    "audit",
+    "compare",
+    "devices",
+    "doctor",
+    "preview",
+    "sft",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Late, since it imports torch.
+    if name == "Tracer":
+        from tunefork._tracer import Tracer
+
+        return Tracer
+    raise AttributeError(f"module 'tunefork' has no attribute {name!r}")

@@ -1,12 +1,14 @@
 """The commands as Python functions. Each imports its job late, so that `--help` needs no torch."""
 
 import os
+from pathlib import Path
 from typing import Any
 
-from tunefork._config import DataSettings, TrainSettings, read_settings
+from tunefork._config import DataSettings, DoctorSettings, TrainSettings, read_settings
 from tunefork._run_folder import Run, choose_folder
 
-ConfigFile = str | os.PathLike[str] | None
+FilePath = str | os.PathLike[str]
+ConfigFile = FilePath | None
 
 
 def sft(*, config: ConfigFile = None, **settings: Any) -> Run:
@@ -35,3 +37,33 @@ def preview(*, config: ConfigFile = None, **settings: Any) -> list[dict[str, Any
     from tunefork._jobs.preview import preview_sequences
 
     return preview_sequences(read_settings(DataSettings, settings, config))
+
+
+def devices() -> dict[str, Any]:
+    """Each device with its capabilities, and any accelerator that torch cannot use: what `--json` prints."""
+    from tunefork._jobs.devices import describe_devices
+
+    return describe_devices()
+
+
+def doctor(*, config: ConfigFile = None, **settings: Any) -> dict[str, Any]:
+    """Test a device against the CPU. Returns what `--json` prints; `["ok"]` is the verdict."""
+    parsed = read_settings(DoctorSettings, settings, config)
+
+    from tunefork._doctor.command import run_doctor
+
+    return run_doctor(**parsed.model_dump(exclude_none=True))
+
+
+def compare(a: FilePath, b: FilePath) -> dict[str, Any]:
+    """Judge whether two runs agree. Returns what `--json` prints; `["agree"]` is the verdict."""
+    from tunefork._compare import compare_runs
+
+    return compare_runs(Path(a), Path(b))
+
+
+def audit(*paths: FilePath) -> dict[str, Any]:
+    """Find vendor-bound code in Python files and notebooks. Returns what `--json` prints."""
+    from tunefork._audit import audit_paths
+
+    return audit_paths([Path(path) for path in paths])

@@ -1,7 +1,7 @@
 """Every setting, declared once for flags, YAML files and Python keywords."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -33,6 +33,7 @@ def _column_pairs(value: object) -> object:
 
 # Paths are kept absolute, so that a run's config.yaml repeats the run from any folder.
 AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
+ModelName = Annotated[str, BeforeValidator(_absolute_if_local), Field(min_length=1)]
 PrecisionName = Literal["fp32", "bf16", "fp16"]
 Schedule = Literal["cosine", "linear", "constant"]
 
@@ -44,7 +45,7 @@ class Settings(BaseModel):
 class DataSettings(Settings):
     """Model and data"""
 
-    model: Annotated[str, BeforeValidator(_absolute_if_local), Field(min_length=1)]
+    model: ModelName
     """A hub name, a model folder or an earlier run's folder."""
     data: AbsolutePath
     """A JSON or JSON Lines file."""
@@ -118,6 +119,8 @@ class KeepingSettings(Settings):
     """Also evaluate every so many steps."""
     out: AbsolutePath | None = None
     """The run's folder. Default: a new one under runs/."""
+    profile: bool = False
+    """Write a torch profiler trace of a few steps into the run's folder."""
     # Never written to config.yaml: repeating a run must not delete it.
     overwrite: bool = Field(False, exclude=True)
     """Replace the run that --out holds."""
@@ -131,6 +134,19 @@ class KeepingSettings(Settings):
 
 class TrainSettings(KeepingSettings, HardwareSettings, AdapterSettings, LearningSettings, DataSettings):
     pass
+
+
+class DoctorSettings(Settings):
+    """Checks"""
+
+    device: str = "auto"
+    """The device to test, as for training."""
+    model: ModelName | None = None
+    """Use this model's widths and vocabulary. Only its config is read."""
+    trust_remote_code: bool = False
+    """Let the model's repository run its own Python code."""
+    time_limit: float | None = Field(None, gt=0)
+    """Seconds after which a probe counts as hung."""
 
 
 S = TypeVar("S", bound=Settings)
@@ -177,16 +193,16 @@ _NAMES_ELSEWHERE = {
 }
 
 
-def nearest_setting(name: str, kind: type[Settings], as_flag: bool = False) -> str:
-    """A sentence that offers the setting most likely meant by the unknown `name`."""
-    spell = flag if as_flag else str
-    return did_you_mean(spell(_NAMES_ELSEWHERE.get(name, name)), map(spell, kind.model_fields))
+def nearest_setting(word: str, known: Iterable[str], spell: Callable[[str], str] = str) -> str:
+    """A sentence that offers the setting most likely meant by the unknown `word`."""
+    name = word.lstrip("-").replace("-", "_")
+    return did_you_mean(spell(_NAMES_ELSEWHERE.get(name, name)), known)
 
 
 def _refuse_unknown(kind: type[Settings], values: Mapping[str, Any], where: str) -> None:
     for name in values:
         if name not in kind.model_fields:
-            raise RefusedError(f"Unknown setting {name!r}{where}.{nearest_setting(name, kind)}")
+            raise RefusedError(f"Unknown setting {name!r}{where}.{nearest_setting(name, kind.model_fields)}")
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 from tunefork._data import Dataset
 from tunefork._errors import RunFailedError
 from tunefork._forest import cut_micro_batches
+from tunefork._meter import Meter
 from tunefork._models.policy import FastPath, Policy
 from tunefork._objectives.base import Batch, Group, Objective
 from tunefork._optimizer import LossScale, Optimizer
@@ -35,14 +35,16 @@ class Loop:
     data: Dataset
     eval_data: Dataset | None
     micro_tokens: int
+    meter: Meter
     log: Callable[[Metrics], None]
 
     def run(self) -> None:
         eval_every = self.schedule.settings.eval_every
         skips = 0
+        self.meter.restart()
         self._log_evaluation(0)
         for step in range(1, self.schedule.steps + 1):
-            metrics = self._timed(step, "train", self._step, step)
+            metrics = self._report(step, "train", self._step(step))
             skips = skips + 1 if metrics.get("skipped") else 0
             if skips:
                 warn(f"Step {step} changed no weight: its loss or gradient is not finite.")
@@ -55,16 +57,19 @@ class Loop:
                 self._log_evaluation(step)
 
     def _step(self, step: int) -> Metrics:
-        batch = self._prepare(self.data, self.schedule.rows(step))
-        micro_batches = self._cut(batch)
+        with self.meter.phase("data"):
+            batch = self._prepare(self.data, self.schedule.rows(step))
+            micro_batches = self._cut(batch)
         lr = self.schedule.lr(step)
         for scale in self.loss_scale.candidates():
             loss, norm = self._accumulate_gradients(micro_batches, batch.counts, scale)
             if math.isfinite(norm) or not math.isfinite(loss):
                 break
-        metrics = {"loss": loss, "grad_norm": norm, "lr": lr, **self._count_tokens(micro_batches)}
+        metrics = {"loss": loss, "grad_norm": norm, "lr": lr}
+        self.meter.count(micro_batches, trains=True)
         if math.isfinite(loss) and math.isfinite(norm):
-            self.optimizer.update(lr, norm, scale)
+            with self.meter.phase("optimizer"):
+                self.optimizer.update(lr, norm, scale)
             self.loss_scale.note_success(scale)
         else:
             metrics["skipped"] = True
@@ -78,8 +83,10 @@ class Loop:
         self.optimizer.clear_gradients()
         shares = []
         for groups in micro_batches:
-            share = self._loss(self.objective.sums(self.policy, groups), counts)
-            (share * scale).backward()
+            with self.meter.phase("forward"):
+                share = self._loss(self.objective.sums(self.policy, groups), counts)
+            with self.meter.phase("backward"):
+                (share * scale).backward()
             shares.append(share.detach())
         # The step's only read from the device.
         loss, scaled_norm = torch.stack([torch.stack(shares).sum(), self.optimizer.gradient_norm()]).tolist()
@@ -87,22 +94,21 @@ class Loop:
 
     def _log_evaluation(self, step: int) -> None:
         if self.eval_data is not None:
-            self._timed(step, "eval", self._evaluate, self.eval_data)
+            self._report(step, "eval", self._evaluate(self.eval_data))
 
     @torch.no_grad()
     def _evaluate(self, data: Dataset) -> Metrics:
         sums: dict[str, Tensor] = {}
         counts: Counter[str] = Counter()
-        tokens: Counter[str] = Counter()
         for rows in _in_chunks(range(len(data)), _EVALUATED_AT_ONCE):
             batch = self._prepare(data, rows)
             micro_batches = self._cut(batch)
             counts.update(batch.counts)
-            tokens.update(self._count_tokens(micro_batches))
+            self.meter.count(micro_batches, trains=False)
             for groups in micro_batches:
                 for term, value in self.objective.sums(self.policy, groups).items():
                     sums[term] = sums.get(term, 0) + value
-        return {"loss": float(self._loss(sums, counts)), "records": len(data), **tokens}
+        return {"loss": float(self._loss(sums, counts)), "records": len(data)}
 
     @torch.no_grad()
     def _prepare(self, data: Dataset, rows: Sequence[int]) -> Batch:
@@ -118,22 +124,10 @@ class Loop:
         terms = [sums[term] * (weight / counts[term]) for term, weight in self.objective.weights.items()]
         return torch.stack(terms).sum()
 
-    def _count_tokens(self, micro_batches: Sequence[Sequence[Group]]) -> dict[str, int]:
-        passes = [[sequence for group in groups for sequence in group] for groups in micro_batches]
-        return {
-            "tokens": sum(len(sequence) for each in passes for sequence in each),
-            "trained_tokens": sum(sequence.target_count for each in passes for sequence in each),
-            "computed_tokens": sum(map(self.policy.computed_tokens, passes)),
-        }
-
-    def _timed(self, step: int, split: str, work: Callable[[Any], Metrics], argument: Any) -> Metrics:
-        start = perf_counter()
-        metrics = {"step": step, "split": split, **work(argument)}
-        self.policy.device.synchronize()
-        metrics["seconds"] = perf_counter() - start
-        if (peak := self.policy.device.peak_memory()) is not None:
-            metrics["peak_memory_bytes"] = peak
+    def _report(self, step: int, split: str, results: Metrics) -> Metrics:
+        metrics = {"step": step, "split": split, **results, **self.meter.read()}
         self.log(metrics)
+        self.meter.restart()
         return metrics
 
 

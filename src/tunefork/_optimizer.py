@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from tunefork._config import TrainSettings
 from tunefork._devices import Capability, Device, Precision
 
+_SAMPLE_SIZE = 2**14
+
 
 class LossScale:
     """Keeps fp16 gradients from underflowing. It lives on the host, since torch's GradScaler needs float64."""
@@ -42,6 +44,7 @@ class Optimizer:
             {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": settings.weight_decay},
             {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
         ]
+        self._first_values = [_sample(weight).clone() for weight in weights]
         fused = not settings.plain and not device.lacks(Capability.FUSED_ADAMW)
         self._adamw = torch.optim.AdamW(groups, betas=(0.9, 0.999), eps=1e-8, fused=fused or None)
 
@@ -60,5 +63,17 @@ class Optimizer:
             group["lr"] = lr
         self._adamw.step()
 
+    def update_norm(self) -> float:
+        """How far the weights have moved since the optimizer was made. Of a large tensor a sample stands for all."""
+        squares = [
+            (_sample(weight) - first).square().sum() * (weight.numel() / len(first))
+            for weight, first in zip(self._weights, self._first_values, strict=True)
+        ]
+        return float(torch.stack(squares).sum().sqrt())
+
     def _gradients(self) -> list[Tensor]:
         return [weight.grad for weight in self._weights if weight.grad is not None]
+
+
+def _sample(weight: Tensor) -> Tensor:
+    return weight.detach().flatten()[:: weight.numel() // _SAMPLE_SIZE | 1].cpu()

@@ -18,7 +18,8 @@ from tunefork._errors import RefusedError
 FORMAT = 1
 MODEL_FOLDER = "model"
 _CONFIG, _RECORD, _METRICS = "config.yaml", "run.json", "metrics.jsonl"
-_ENTRIES = (MODEL_FOLDER, _CONFIG, _METRICS, _RECORD)
+TRACE = "trace.json"
+_ENTRIES = (MODEL_FOLDER, TRACE, _CONFIG, _METRICS, _RECORD)
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ class RunWriter:
             self.update()
             if self.run.model_path.exists():
                 shutil.rmtree(self.run.model_path)
+            (folder / TRACE).unlink(missing_ok=True)
             self._write(_CONFIG, yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True))
             self._write(_METRICS, "")
         except OSError as error:

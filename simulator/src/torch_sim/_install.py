@@ -1,14 +1,17 @@
 """Makes the simulator this process's accelerator."""
 
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 
 from torch_sim import _autocast, _collectives, _faults, _module, _native
+from torch_sim._overrides import Kernel, override
 from torch_sim._settings import DEVICES, LACKS, MEMORY, NAME, words
 
 # Never closed: the faults that the environment names last as long as the process.
 _standing_faults = ExitStack()
+_library = torch.library.Library("aten", "IMPL")
 
 
 def install() -> None:
@@ -24,4 +27,10 @@ def install() -> None:
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     _autocast.register()
     _collectives.register()
+    override(_library, "histc", _histc)
     _standing_faults.enter_context(_faults.faults(*words("TORCH_SIM_FAULTS", _faults.NAMES)))
+
+
+def _histc(kernel: Kernel, values: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Accelerators count integers, as mixtures of experts ask them to, and the CPU's kernel does not."""
+    return kernel(values.float(), *args, **kwargs).to(values.dtype)

@@ -4,6 +4,17 @@ from tunefork._devices.base import Device
 from tunefork._devices.capabilities import Capability
 from tunefork._devices.cpu import Cpu
 from tunefork._devices.detection import choose_device, find_accelerators
-from tunefork._devices.precision import Precision, choose_precision
+from tunefork._devices.precision import Precision, choose_peak_flops, choose_precision
+from tunefork._devices.unusable import unusable_accelerators
 
-__all__ = ["Capability", "Cpu", "Device", "Precision", "choose_device", "choose_precision", "find_accelerators"]
+__all__ = [
+    "Capability",
+    "Cpu",
+    "Device",
+    "Precision",
+    "choose_device",
+    "choose_peak_flops",
+    "choose_precision",
+    "find_accelerators",
+    "unusable_accelerators",
+]

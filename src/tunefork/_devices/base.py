@@ -75,6 +75,11 @@ class Device:
     def synchronize(self) -> None:
         torch.accelerator.synchronize(self.torch)
 
+    def record_event(self) -> torch.Event:
+        event = torch.Event(self.torch, enable_timing=True)
+        event.record(torch.accelerator.current_stream(self.torch))
+        return event
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """`x @ weight.T + bias` by the device's fastest route. It need not record gradients."""
         return functional.linear(x, weight, bias)
@@ -120,7 +125,7 @@ class Device:
         return "it is not known to be sound on this kind of device"
 
     def why_no_event_timing(self) -> str | None:
-        return None if self._ask(lambda: torch.Event(self.torch, enable_timing=True)) else "the backend has no events"
+        return None if self._ask(self.record_event) else "the backend cannot record events"
 
     def why_no_free_memory(self) -> str | None:
         return "the backend does not report it" if self.free_memory() is None else None

@@ -19,13 +19,16 @@ _OLDEST_TORCH = "2.11.0a0"  # Vendors ship pre-release builds.
 _VENDORS: dict[str, type[Device]] = {"cuda": Nvidia, "xpu": Intel, "npu": Ascend, "mps": Apple}
 
 
+def vendor_of(device_type: str) -> type[Device]:
+    return Amd if device_type == "cuda" and torch.version.hip else _VENDORS.get(device_type, Device)
+
+
 def find_accelerators() -> list[Device]:
     # Without the check, torch names what it was built for even where no such device is present.
     found = torch.accelerator.current_accelerator(check_available=True)
     if found is None:
         return []
-    vendor = Amd if found.type == "cuda" and torch.version.hip else _VENDORS.get(found.type, Device)
-    return [vendor(found.type, index) for index in range(torch.accelerator.device_count())]
+    return [vendor_of(found.type)(found.type, index) for index in range(torch.accelerator.device_count())]
 
 
 def choose_device(request: str) -> Choice[Device]:

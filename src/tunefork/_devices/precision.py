@@ -49,6 +49,13 @@ def choose_precision(request: PrecisionName | Literal["auto"], device: Device) -
     return Choice(Precision(request), ASKED_FOR)
 
 
+def choose_peak_flops(device: Device, precision: Precision) -> Choice[float]:
+    """The rate that utilisation is a share of."""
+    if precision.name != "fp32" and (published := device.published_flops()):
+        return Choice(published, "the maker's figure for dense half-precision products")
+    return Choice(device.measured_flops(precision.dtype), f"measured: square products in {precision}")
+
+
 def _fastest_safe_precision(device: Device) -> Choice[Precision]:
     no_bf16 = device.lacks(Capability.NATIVE_BF16) or device.lacks(Capability.BF16)
     if not no_bf16:

@@ -1,7 +1,7 @@
 """A training run, from its settings to its finished folder."""
 
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -13,10 +13,19 @@ import numpy as np
 from tunefork._choices import Choice
 from tunefork._config import TrainSettings
 from tunefork._data import Dataset
-from tunefork._devices import Device, Precision, choose_device, choose_precision
+from tunefork._devices import (
+    Device,
+    Precision,
+    choose_device,
+    choose_peak_flops,
+    choose_precision,
+    unusable_accelerators,
+)
+from tunefork._doctor.gate import vet
 from tunefork._errors import RunFailedError, first_line
 from tunefork._jobs.inputs import Inputs
 from tunefork._loop import Loop, Metrics
+from tunefork._meter import Meter
 from tunefork._models.adapters import inherited_settings, load_trainable_model
 from tunefork._models.loading import move_to, quiet_transformers
 from tunefork._models.memory import plan_memory
@@ -25,8 +34,9 @@ from tunefork._models.saving import save_model
 from tunefork._models.startup_check import choose_fast_paths
 from tunefork._objectives.base import Objective
 from tunefork._optimizer import LossScale, Optimizer
+from tunefork._profiling import profiling
 from tunefork._progress import ProgressDisplay
-from tunefork._run_folder import Run, RunWriter, choose_folder
+from tunefork._run_folder import TRACE, Run, RunWriter, choose_folder
 from tunefork._schedule import Schedule
 from tunefork._terminal import say, warn
 
@@ -36,12 +46,17 @@ Choices = dict[str, Choice[Any]]
 def train(method: str, objective: Objective, settings: TrainSettings, inputs: Inputs) -> Run:
     device_choice = choose_device(settings.device)
     device = device_choice.value
+    if settings.device == "auto":
+        for advice in unusable_accelerators():
+            warn(advice)
     with device.in_use(), quiet_transformers(), _explaining_out_of_memory(device):
         precision = choose_precision(settings.precision, device)
         settings, choices = _fill_in_defaults(settings, inputs)
         say(f"device: {device} in {precision.value}")
+        choices |= vet(device, precision.value, settings.plain)
         policy = _load_policy(settings, inputs, device, precision.value)
         choices |= {"device": device_choice, "precision": precision, **_tune(policy, settings, inputs)}
+        choices["peak_flops"] = choose_peak_flops(device, precision.value)
 
         # Only now, with nothing left to refuse, is a run that --overwrite gave up removed.
         folder = choose_folder(settings)
@@ -49,18 +64,22 @@ def train(method: str, objective: Objective, settings: TrainSettings, inputs: In
         writer = RunWriter(folder, settings.model_copy(update={"out": folder}), info)
         schedule = Schedule(settings, len(inputs.dataset))
         with _recording_status(writer):
-            with ProgressDisplay(schedule.steps) as progress:
+            optimizer = Optimizer(policy.trainable().values(), settings, device)
+            trace = folder / TRACE if settings.profile else None
+            with ProgressDisplay(schedule.steps) as progress, profiling(trace, schedule.steps) as end_step:
                 Loop(
                     policy=policy,
                     objective=objective,
-                    optimizer=Optimizer(policy.trainable().values(), settings, device),
+                    optimizer=optimizer,
                     loss_scale=LossScale(precision.value),
                     schedule=schedule,
                     data=inputs.dataset,
                     eval_data=inputs.eval_dataset,
                     micro_tokens=choices["micro_tokens"].value,
-                    log=partial(_log, writer, progress),
+                    meter=Meter(policy, choices["peak_flops"].value),
+                    log=partial(_log, writer, progress, end_step),
                 ).run()
+            writer.update(update_norm=optimizer.update_norm())
             policy.use([])
             writer.save_model(partial(save_model, policy.model, inputs.source, inputs.dataset.stop_ids))
     return writer.run
@@ -126,9 +145,11 @@ def _describe_choice(choice: Choice[Any]) -> Mapping[str, Any]:
     return {"value": choice.value if is_plain else str(choice.value), "reason": choice.reason}
 
 
-def _log(writer: RunWriter, progress: ProgressDisplay, metrics: Metrics) -> None:
+def _log(writer: RunWriter, progress: ProgressDisplay, end_step: Callable[[], None], metrics: Metrics) -> None:
     writer.log(metrics)
     progress.show(metrics)
+    if metrics["split"] == "train":
+        end_step()
 
 
 @contextmanager

@@ -1,0 +1,29 @@
+"""The command line."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from tunefork._cli.commands import COMMANDS
+from tunefork._cli.parsing import parse
+from tunefork._errors import TuneforkError
+from tunefork._terminal import say
+
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        status = parse(sys.argv[1:] if argv is None else argv, COMMANDS, sys.modules["tunefork"].__doc__)()
+        sys.stdout.flush()
+    except TuneforkError as error:
+        say(f"error: {error}", style="red")
+        return error.exit_status
+    except KeyboardInterrupt:
+        say("Stopped.")
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # The reader has had enough, as in `| head`. Python would complain again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    return status

@@ -1,0 +1,80 @@
+"""What each command calls, prints and exits with."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from tunefork import _api
+from tunefork._cli.parsing import Command
+from tunefork._config import DataSettings, DoctorSettings, TrainSettings, read_settings
+from tunefork._terminal import printable, stdout
+
+
+def _sft(**given: Any) -> int:
+    """Fine-tune a model on example replies."""
+    stdout.print(printable(str(_api.sft(**given).path)))
+    return 0
+
+
+def _preview(as_json: bool, rows: int | None, config: str | None, **given: Any) -> int:
+    """Show which tokens would be trained."""
+    from tunefork._jobs.preview import run_preview
+
+    run_preview(read_settings(DataSettings, given, config), as_json, rows)
+    return 0
+
+
+def _devices(as_json: bool) -> int:
+    """List the hardware, and what each device can do."""
+    from tunefork._jobs.devices import print_devices
+
+    _show(_api.devices(), as_json, print_devices)
+    return 0
+
+
+def _doctor(as_json: bool, **given: Any) -> int:
+    """Test a device's arithmetic against the CPU's."""
+    from tunefork._doctor.command import print_report
+
+    return int(not _show(_api.doctor(**given), as_json, print_report)["ok"])
+
+
+def _compare(as_json: bool, a: str, b: str) -> int:
+    """Judge whether two runs agree."""
+    from tunefork._compare import print_comparison
+
+    return int(not _show(_api.compare(a, b), as_json, print_comparison)["agree"])
+
+
+def _audit(as_json: bool, paths: list[str]) -> int:
+    """Find vendor-bound code in Python files and notebooks."""
+    from tunefork._audit import print_audit
+
+    report = _show(_api.audit(*paths), as_json, print_audit)
+    return int(bool(report["findings"] or report["unreadable"]))
+
+
+def _show(result: dict[str, Any], as_json: bool, print_for_people: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
+    if as_json:
+        stdout.print(json.dumps(result, indent=2))
+    else:
+        print_for_people(result)
+    return result
+
+
+_Arguments = dict[str, dict[str, Any]]
+_JSON: _Arguments = {"--json": {"dest": "as_json", "action": "store_true", "help": "Print JSON."}}
+_CONFIG: _Arguments = {"--config": {"metavar": "FILE", "help": "A YAML file of settings; flags override it."}}
+_ROWS: _Arguments = {"--rows": {"type": int, "metavar": "N", "help": "Records to show. Default: 5, or all as JSON."}}
+_MODEL_AND_DATA = "--model MODEL --data DATA"
+
+COMMANDS = {
+    "sft": Command(_sft, _MODEL_AND_DATA, TrainSettings, _CONFIG),
+    "preview": Command(_preview, _MODEL_AND_DATA, DataSettings, _CONFIG | _JSON | _ROWS),
+    "devices": Command(_devices, arguments=_JSON),
+    "doctor": Command(_doctor, settings=DoctorSettings, arguments=_JSON),
+    "compare": Command(
+        _compare, "A B", arguments={"a": {"help": "A run's folder."}, "b": {"help": "Another."}, **_JSON}
+    ),
+    "audit": Command(_audit, "PATH...", arguments={"paths": {"nargs": "+", "help": "Files or folders."}, **_JSON}),
+}

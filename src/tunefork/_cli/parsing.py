@@ -1,0 +1,79 @@
+"""Turning words into a call. Flags are made from the settings, which alone check the values."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.metadata import version
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from tunefork._config import Settings, flag, nearest_setting
+from tunefork._errors import RefusedError, did_you_mean
+
+
+@dataclass(frozen=True)
+class Command:
+    """`run` returns the exit status, and its docstring is the command's help."""
+
+    run: Callable[..., int]
+    usage: str = ""
+    settings: type[Settings] | None = None
+    # What is no setting, as argparse takes it.
+    arguments: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise RefusedError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse(argv: Sequence[str], commands: dict[str, Command], description: str | None) -> Callable[[], int]:
+    parser = _Parser(prog="tunefork", description=description, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"tunefork {version('tunefork')}")
+    parsers = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
+    for name, command in commands.items():
+        summary, usage = command.run.__doc__, f"%(prog)s {command.usage}".rstrip() + " [options]"
+        own = parsers.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
+        for argument, options in command.arguments.items():
+            own.add_argument(argument, **options)
+        if command.settings:
+            _add_settings(own, command.settings)
+
+    if argv and not argv[0].startswith("-") and argv[0] not in commands:
+        raise RefusedError(f"Unknown command {argv[0]!r}.{did_you_mean(argv[0], commands)}")
+    parsed, unknown = parser.parse_known_args(argv or ["--help"])
+    given = vars(parsed)
+    command = commands[given.pop("command")]
+    if unknown:
+        _refuse_unknown(unknown[0], command)
+    return partial(command.run, **given)
+
+
+def _refuse_unknown(word: str, command: Command) -> NoReturn:
+    if not word.startswith("-"):
+        raise RefusedError(f"Unexpected {word!r}: the command takes {command.usage or 'only options'}.")
+    option = word.partition("=")[0]
+    known = [*command.arguments, *map(flag, command.settings.model_fields if command.settings else ())]
+    raise RefusedError(f"Unknown option {option}.{nearest_setting(option, known, flag)}")
+
+
+def _add_settings(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:
+    """One group of flags for each class that declares settings, titled by its docstring."""
+    for part in reversed(kind.__mro__):
+        if names := [name for name in vars(part).get("__annotations__", {}) if name in kind.model_fields]:
+            group = parser.add_argument_group(part.__doc__)
+            for name in names:
+                # Flags that are not given stay absent, so that a config file's values show through.
+                group.add_argument(flag(name), default=argparse.SUPPRESS, **_describe(kind.model_fields[name]))
+
+
+def _describe(field: FieldInfo) -> dict[str, Any]:
+    text = (field.description or "").replace("%", "%%")
+    if field.annotation in (bool, bool | None):
+        return {"help": text, "action": argparse.BooleanOptionalAction}
+    if not field.is_required() and field.default is not None:
+        text += f" Default: {field.default}."
+    is_choice = get_origin(field.annotation) is Literal
+    return {"help": text, "metavar": "|".join(get_args(field.annotation)) if is_choice else None}

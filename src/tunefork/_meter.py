@@ -1,0 +1,39 @@
+"""What a step cost: its tokens, operations, time and memory."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from tunefork._models.flops import FlopCounter
+from tunefork._models.policy import Policy
+from tunefork._objectives.base import Group
+from tunefork._tracer import Tracer
+
+
+class Meter:
+    def __init__(self, policy: Policy, peak_flops: float) -> None:
+        self._policy = policy
+        self._peak_flops = peak_flops
+        self._flops_of = FlopCounter(policy)
+        self._tracer = Tracer(policy.device)
+        self.phase = self._tracer.phase
+        self.restart()
+
+    def restart(self) -> None:
+        """Time since the last reading, such as that of writing files, counts for no step."""
+        self._tokens: Counter[str] = Counter()
+        self._flops = 0.0
+        self._tracer.reset()
+
+    def count(self, micro_batches: Sequence[Sequence[Group]], trains: bool) -> None:
+        for groups in micro_batches:
+            sequences = [sequence for group in groups for sequence in group]
+            self._tokens.update(
+                tokens=sum(map(len, sequences)),
+                trained_tokens=sum(sequence.target_count for sequence in sequences),
+                computed_tokens=self._policy.computed_tokens(sequences),
+            )
+            self._flops += self._flops_of(sequences) if trains else 0
+
+    def read(self) -> dict[str, Any]:
+        return {**self._tokens, **self._tracer.collect(self._flops or None, self._peak_flops)}
