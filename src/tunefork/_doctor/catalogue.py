@@ -9,7 +9,7 @@ from typing import get_args
 from tunefork._config import PrecisionName
 from tunefork._devices import Capability, Device, Precision
 from tunefork._doctor import attention, operators, runtime, updates
-from tunefork._doctor.protocol import Result, Status, Subject, Task
+from tunefork._doctor.protocol import FOUNDATION, Result, Status, Subject, Task
 from tunefork._doctor.trial import DisagreementError, SkipError, Trial
 from tunefork._errors import first_line
 
@@ -22,6 +22,11 @@ class Probe:
     run: Callable[[Trial], None]
     precisions: tuple[PrecisionName, ...] = PRECISIONS
     needs: Capability | None = None
+
+
+def _query(capability: Capability) -> Probe:
+    about = tuple(precision for precision in PRECISIONS if capability.endswith(precision))
+    return Probe(partial(Trial.need, capability=capability), about or _FP32)
 
 
 def _training_step(trial: Trial, lora: bool, fast: bool) -> None:
@@ -37,12 +42,15 @@ STEP_PROBES = {
     "full step, plain": Probe(partial(_training_step, lora=False, fast=False)),
     "full step, fast paths": Probe(partial(_training_step, lora=False, fast=True)),
 }
+# Asking a device what it can do runs kernels too, so each question is put in the child, like any probe.
+QUERIES = {f"{capability} query": capability for capability in Capability}
 PROBES = {
+    FOUNDATION: Probe(operators.matmul),
+    **{name: _query(capability) for name, capability in QUERIES.items()},
     "copy": Probe(runtime.copies),
     "non-blocking copy": Probe(runtime.non_blocking_copies),
     "overflow": Probe(runtime.overflow),
     "float64": Probe(runtime.float64, _FP32),
-    "matmul": Probe(operators.matmul),
     "autocast": Probe(runtime.autocast, ("bf16", "fp16")),
     "large matmul": Probe(operators.large_matmul),
     "long matmul": Probe(operators.long_matmul),

@@ -4,14 +4,13 @@ import json
 import sys
 from dataclasses import asdict
 from importlib import import_module
-from time import perf_counter
 from typing import Any
 
 import torch
 
-from tunefork._devices import Capability, Device, choose_device
+from tunefork._devices import Device, choose_device
 from tunefork._doctor.catalogue import STEP_PROBES, run_probe
-from tunefork._doctor.protocol import MARK, SURVEY, Result, Subject, Task, Widths
+from tunefork._doctor.protocol import MARK, Subject, Task, Widths
 
 
 def main() -> None:
@@ -22,7 +21,7 @@ def main() -> None:
         for task in map(Task._make, request["tasks"]):
             _get_ready(task, device)
             _send({"begins": task})
-            _send(asdict(_survey(device) if task == SURVEY else run_probe(task, device, subject)))
+            _send(asdict(run_probe(task, device, subject)))
 
 
 def _get_ready(task: Task, device: Device) -> None:
@@ -30,12 +29,6 @@ def _get_ready(task: Task, device: Device) -> None:
     torch.zeros(1).to(device.torch).cpu()
     if task.name in STEP_PROBES:
         import_module("tunefork._doctor.steps")
-
-
-def _survey(device: Device) -> Result:
-    began = perf_counter()
-    lacking = {capability.value: device.lacks(capability) for capability in Capability}
-    return Result(*SURVEY, "passed", seconds=perf_counter() - began, lacking=lacking)
 
 
 def _send(message: dict[str, Any]) -> None:

@@ -8,8 +8,8 @@ from time import perf_counter
 from typing import Any
 
 from tunefork._devices import choose_device
-from tunefork._doctor.catalogue import all_tasks
-from tunefork._doctor.protocol import SURVEY, Result, Subject, Task
+from tunefork._doctor.catalogue import QUERIES, all_tasks
+from tunefork._doctor.protocol import Result, Subject, Task
 from tunefork._doctor.report import print_report
 from tunefork._doctor.supervisor import NoStartError, run_probes
 from tunefork._errors import RefusedError
@@ -33,8 +33,9 @@ def run_doctor(
     chosen = choose_device(device).value
     subject = _subject(str(chosen.torch), model, trust_remote_code)
     say(f"Testing {chosen} against the CPU in fp32.")
-    results = list(_with_progress(_results(subject, [SURVEY, *all_tasks()], time_limit)))
-    lacking = results[0].lacking or {}
+    results = list(_with_progress(_results(subject, all_tasks(), time_limit)))
+    answers = {QUERIES[result.name].value: result for result in results if result.name in QUERIES}
+    probes = [result for result in results if result.name not in QUERIES or result.status == "failed"]
     return {
         "ok": all(result.status != "failed" for result in results),
         "device": {"type": chosen.type, "index": chosen.torch.index, "vendor": chosen.vendor, "name": chosen.name},
@@ -43,10 +44,14 @@ def run_doctor(
         "versions": {"python": platform.python_version(), **{library: version(library) for library in _LIBRARIES}},
         "model": model,
         "widths": asdict(subject.widths),
-        "capabilities": {name: {"available": reason is None, "reason": reason} for name, reason in lacking.items()},
-        "probes": [{field: getattr(result, field) for field in _REPORTED} for result in results],
+        "capabilities": {name: _describe_capability(name, answer) for name, answer in answers.items()},
+        "probes": [{field: getattr(result, field) for field in _REPORTED} for result in probes],
         "seconds": perf_counter() - began,
     }
+
+
+def _describe_capability(name: str, answer: Result) -> dict[str, Any]:
+    return {"available": answer.status == "passed", "reason": answer.detail.removeprefix(f"no {name}: ") or None}
 
 
 def _subject(device: str, model: str | None, trust_remote_code: bool) -> Subject:
@@ -60,19 +65,17 @@ def _subject(device: str, model: str | None, trust_remote_code: bool) -> Subject
 
 
 def _results(subject: Subject, tasks: list[Task], time_limit: float) -> Iterator[Result]:
-    done = 0
     try:
-        for result in run_probes(subject, tasks, time_limit):
-            done += 1
-            yield result
+        yield from run_probes(subject, tasks, time_limit)
     except NoStartError as error:
-        yield Result(*tasks[done], "failed", str(error))
-        yield from (Result(*task, "skipped", "no process could be started for it") for task in tasks[done + 1 :])
+        first, *others = error.tasks_left
+        yield Result(*first, "failed", str(error))
+        yield from (Result(*task, "skipped", "no process could be started for it") for task in others)
 
 
 def _with_progress(results: Iterator[Result]) -> Iterator[Result]:
     for result in results:
-        if result.status != "skipped":
+        if result.status == "failed" or (result.status == "passed" and result.name not in QUERIES):
             say(
                 f"{result.task}: {result.status}, {result.seconds:.1f} s", "red" if result.status == "failed" else "dim"
             )

@@ -1,13 +1,12 @@
 """The quick probes that a run on an accelerator passes before its weights load."""
 
 from collections.abc import Iterator
-from contextlib import closing
 from typing import Any
 
 from tunefork._choices import Choice
 from tunefork._devices import Capability, Cpu, Device, Precision
 from tunefork._doctor.memo import Memo
-from tunefork._doctor.protocol import Result, Subject, Task
+from tunefork._doctor.protocol import FOUNDATION, Result, Subject, Task
 from tunefork._doctor.supervisor import NoStartError, run_probes
 from tunefork._errors import RunFailedError
 from tunefork._terminal import say, warn
@@ -32,7 +31,7 @@ _TWINS = {
     Capability.FUSED_ADAMW: "plain AdamW",
     Capability.EVENT_TIMING: "the host's clock",
 }
-_WITHOUT_TWIN = ("copy", "matmul", "large matmul", "device linear", "softmax", "indexing", "clipping")
+_WITHOUT_TWIN = (FOUNDATION, "copy", "large matmul", "device linear", "softmax", "indexing", "clipping")
 # A run does these in fp32 whatever its precision.
 _ALWAYS_FP32 = {"softmax", "clipping", "AdamW", "fused AdamW", "event timing"}
 
@@ -75,18 +74,11 @@ def vet(device: Device, precision: Precision, plain: bool, time_limit: float = 6
 
 
 def _probe(device: Device, tasks: list[Task], time_limit: float) -> Iterator[Result]:
-    """Stops at a hang that ends the run: on a broken device, each further probe could wait out its limit."""
-    done = 0
     try:
-        with closing(run_probes(Subject(str(device.torch)), tasks, time_limit)) as results:
-            for result in results:
-                done += 1
-                yield result
-                if result.status == "failed" and result.name in _WITHOUT_TWIN and not result.repeatable:
-                    return
+        yield from run_probes(Subject(str(device.torch)), tasks, time_limit)
     except NoStartError as error:
         # That shows no fault: a device in exclusive mode serves only the process that already has it.
-        yield from (Result(*task, "skipped", str(error), repeatable=False) for task in tasks[done:])
+        yield from (Result(*task, "skipped", str(error), repeatable=False) for task in error.tasks_left)
 
 
 def _summarise(results: list[Result], was_remembered: bool) -> Choice[str]:

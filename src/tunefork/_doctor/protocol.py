@@ -7,6 +7,8 @@ from tunefork._config import PrecisionName
 
 # Drivers write to the same stream, so the child's own lines begin with this.
 MARK = "tunefork-probe: "
+# The first probe in each precision. Even asking whether a device has the precision takes a product.
+FOUNDATION = "matmul"
 Status = Literal["passed", "failed", "skipped"]
 
 
@@ -16,10 +18,6 @@ class Task(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.name} in {self.precision}"
-
-
-# Asking a device what it can do runs kernels too, so that is a task like any probe.
-SURVEY = Task("capability queries", "fp32")
 
 
 @dataclass(frozen=True)
@@ -59,8 +57,6 @@ class Result:
     module: str | None = None
     # A time-out or a lack of memory may be the doing of another process.
     repeatable: bool = True
-    # The survey's answer: for each capability, why the device lacks it, or None.
-    lacking: dict[str, str | None] | None = None
 
     @property
     def task(self) -> Task:

@@ -68,8 +68,6 @@ def check_step(trial: Trial, lora: bool, fast: bool) -> None:
         _check_pass(trial, reference, policy, logprobs, scale)
     except DisagreementError as error:
         raise _locate(error, reference, policy, scale) from None
-    expected_norm = float(nn.utils.get_total_norm(list(reference.gradients.values())))
-    trial.judge("the gradients' norm", abs(norm / expected_norm - 1), _LIMITS[trial.precision.name].gradient)
     _check_update(trial, reference, policy, optimizer, norm, scale)
 
 
@@ -187,4 +185,4 @@ def _random_model(subject: Subject, lora: bool) -> Any:
 
 def _settings(plain: bool) -> TrainSettings:
     """A run's defaults, but for what these steps need. They read no model and no data."""
-    return TrainSettings.model_construct(plain=plain, weight_decay=0.1)  # type: ignore[call-arg]
+    return TrainSettings.model_construct(plain=plain, weight_decay=0.1)

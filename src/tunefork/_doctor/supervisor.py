@@ -5,8 +5,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict
 from queue import Empty, SimpleQueue
@@ -15,7 +14,7 @@ from threading import Thread
 from time import perf_counter
 from typing import Any
 
-from tunefork._doctor.protocol import MARK, Result, Subject, Task
+from tunefork._doctor.protocol import FOUNDATION, MARK, Result, Subject, Task
 from tunefork._errors import RunFailedError
 
 # Imports from a cold network drive, and a driver's first call, can take minutes.
@@ -28,6 +27,10 @@ _KILLED = -9
 class NoStartError(RunFailedError):
     """A new process did not get as far as its first probe."""
 
+    def __init__(self, message: str, tasks: list[Task]) -> None:
+        super().__init__(message)
+        self.tasks_left = tasks
+
 
 class _LostError(Exception):
     def __init__(self, message: str, repeatable: bool) -> None:
@@ -35,14 +38,19 @@ class _LostError(Exception):
         self.repeatable = repeatable
 
 
-def run_probes(subject: Subject, tasks: Sequence[Task], time_limit: float) -> Generator[Result, None, None]:
-    """Each task's result, in order. After a child is lost, a new one takes the tasks that are left."""
-    left = deque(tasks)
+def run_probes(subject: Subject, tasks: Sequence[Task], time_limit: float) -> Iterator[Result]:
+    """Each task's result. After a child is lost, a new one takes the tasks that are left."""
+    left = list(tasks)
     while left:
         with closing(_Child(subject, list(left))) as child:
             for result in child.results(time_limit):
-                left.popleft()
+                left.remove(result.task)
                 yield result
+        if child.was_lost_in_probe and result.name == FOUNDATION:
+            # Each of them would be lost in the same way, and take a new process or a whole time limit to show it.
+            for task in [task for task in left if task.precision == result.precision]:
+                left.remove(task)
+                yield Result(*task, "skipped", f"{result.task} gives no answer", repeatable=result.repeatable)
 
 
 class _Child:
@@ -50,6 +58,7 @@ class _Child:
         self._tasks = tasks
         self._messages: SimpleQueue[dict[str, Any] | None] = SimpleQueue()
         self._last_words = ""
+        self.was_lost_in_probe = False
         with TemporaryFile("w+") as request:
             json.dump({"subject": asdict(subject), "tasks": tasks}, request)
             request.seek(0)
@@ -72,12 +81,13 @@ class _Child:
                 self._receive(_SECONDS_TO_GET_READY)
             except _LostError as error:
                 if number == 0:
-                    raise NoStartError(f"a new process cannot reach the device: {error}") from None
+                    raise NoStartError(f"a new process cannot reach the device: {error}", self._tasks) from None
                 return
             began = perf_counter()
             try:
                 yield Result(**self._receive(time_limit))
             except _LostError as error:
+                self.was_lost_in_probe = True
                 yield Result(*task, "failed", str(error), seconds=perf_counter() - began, repeatable=error.repeatable)
                 return
 

@@ -1,0 +1,321 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from tiny import tiny_model
+
+from tunefork import RefusedError, RunFailedError
+from tunefork._choices import Choice
+from tunefork._devices import Capability, Cpu, Device, Precision
+from tunefork._doctor import command, gate
+from tunefork._doctor.catalogue import run_probe
+from tunefork._doctor.command import print_report, run_doctor
+from tunefork._doctor.configs import read_config, step_config, widths_of
+from tunefork._doctor.protocol import Result, Subject, Task
+from tunefork._doctor.supervisor import NoStartError
+
+BF16 = Precision("bf16")
+
+
+def simulate(patch, faults=""):
+    """Processes started from now on have the simulator."""
+    for name in [name for name in os.environ if name.startswith("TORCH_SIM")]:
+        patch.delenv(name)
+    patch.setenv("TORCH_SIM", "sim")
+    patch.setenv("TORCH_SIM_FAULTS", faults)
+
+
+class Remote(Device):
+    """Stands in this process for a simulated device that only its children have."""
+
+    name = "Simulator"
+    driver = "1.0"
+
+    def __init__(self):
+        super().__init__("cpu")
+        self.type, self.torch = "sim", type("Address", (), {"index": 0, "__str__": lambda _: "sim:0"})()
+
+    def why_no_event_timing(self):
+        return None
+
+    def why_no_fused_adamw(self):
+        return None
+
+
+def with_status(report, status):
+    return {(probe["name"], probe["precision"]): probe for probe in report["probes"] if probe["status"] == status}
+
+
+def test_the_cpu_passes(capsys):
+    report = run_doctor("cpu")
+    assert report["ok"], with_status(report, "failed")
+    assert json.loads(json.dumps(report, allow_nan=False)) == report
+    assert report["capabilities"]["event_timing"] == {"available": False, "reason": Cpu().why_no_event_timing()}
+    assert ("event timing", "fp32") in with_status(report, "skipped")
+    assert ("full step, fast paths", "fp16") in with_status(report, "passed")
+    assert not capsys.readouterr().out
+    print_report(report)
+    assert capsys.readouterr().out.endswith("agrees with the CPU.\n")
+
+
+def test_the_sound_simulator_passes(monkeypatch):
+    simulate(monkeypatch)
+    done = subprocess.run([sys.executable, "-m", "tunefork", "doctor", "--json"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert report["device"]["type"] == "sim"
+    assert set(with_status(report, "skipped")) <= {("fused AdamW", "fp32")}
+
+
+# Each fault, and the probe that is the first to fail under it.
+FIRST_TO_FAIL = {
+    "large_matmul": ("large matmul", "bf16"),
+    "wide_matmul": ("head matmul", "fp32"),
+    "one_output_linear": ("one-output linear", "fp32"),
+    "baddbmm_nan": ("baddbmm", "fp32"),
+    "softmax_width": ("softmax", "fp32"),
+    "multinomial": ("multinomial", "fp32"),
+    "long_keys": ("SDPA, many keys", "bf16"),
+    "strided_value": ("SDPA, strided values", "fp32"),
+    "masked_row_nan": ("SDPA, empty row", "fp32"),
+    "causal_leak": ("causal SDPA", "bf16"),
+    "causal_backward_nan": ("causal SDPA", "fp32"),
+    "strided_addcdiv": ("AdamW", "fp32"),
+    "fused_adamw": ("fused AdamW", "fp32"),
+    "silu_backward": ("LoRA step, plain", "fp32"),
+}
+# A fault and a training step, and the module that the step must name.
+DEPARTURES = {
+    ("silu_backward", "LoRA step, plain", "fp32"): "model.layers.1.mlp.act_fn",
+    ("silu_backward", "full step, fast paths", "fp32"): "model.layers.1.mlp",
+    ("causal_leak", "full step, plain", "bf16"): "model.layers.0.self_attn",
+    ("causal_backward_nan", "LoRA step, fast paths", "fp16"): "model.layers.1.self_attn",
+    ("fused_adamw", "LoRA step, fast paths", "fp32"): None,
+}
+# A fault that the device's own queries find, so that it is not offered.
+NOT_OFFERED = {"saturate": ("overflow", "fp16"), "fake_float64": ("float64", "fp32")}
+# One process tries all the faults, since starting one costs more than its probes.
+TRY_FAULTS = """
+import json, sys
+from dataclasses import asdict
+import torch
+from tunefork._devices import choose_device
+from tunefork._doctor.catalogue import all_tasks, run_probe
+from tunefork._doctor.command import _subject
+from tunefork._doctor.protocol import Task
+
+for fault, task, model in json.loads(sys.argv[1]):
+    device, subject = choose_device("sim").value, _subject("sim", model, False)
+    device.why_no_fused_adamw = lambda: None
+    slow = {"long matmul", "multinomial"} - {fault}
+    tasks = [Task(*task)] if task else [t for t in all_tasks() if t.precision != "fp16" and t.name not in slow]
+    with torch.sim.faults(fault):
+        for task in tasks:
+            if (result := run_probe(task, device, subject)).status == "failed":
+                break
+    print(json.dumps(asdict(result)))
+"""
+
+
+@pytest.fixture(scope="module")
+def under_fault(tmp_path_factory):
+    """By fault and probe, its result; with None for the probe, the first failure among all."""
+    wide = tmp_path_factory.mktemp("wide")
+    tiny_model(vocab_size=50_000).config.save_pretrained(wide)
+    cases = [
+        *((fault, None, str(wide) if fault == "wide_matmul" else None) for fault in FIRST_TO_FAIL),
+        *((fault, (name, precision), None) for fault, name, precision in DEPARTURES),
+        *((fault, task, None) for fault, task in NOT_OFFERED.items()),
+        ("wide_matmul", ("head matmul", "fp32"), None),
+        ("wide_matmul", ("LoRA step, plain", "fp32"), str(wide)),
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        simulate(patch)
+        done = subprocess.run([sys.executable, "-c", TRY_FAULTS, json.dumps(cases)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    results = [Result(**json.loads(line)) for line in done.stdout.splitlines()]
+    return {(fault, task): result for (fault, task, _), result in zip(cases, results, strict=True)}
+
+
+@pytest.mark.parametrize("fault", FIRST_TO_FAIL)
+def test_a_fault_is_caught_by_its_own_probe(under_fault, fault):
+    result = under_fault[fault, None]
+    assert (result.task, result.status) == (FIRST_TO_FAIL[fault], "failed"), result.detail
+    assert "it raised" not in result.detail
+
+
+def test_a_fault_of_the_backward_pass_is_called_so(under_fault):
+    assert "gradient" in under_fault["causal_backward_nan", None].detail
+    assert "backward" in under_fault["silu_backward", None].detail
+
+
+@pytest.mark.parametrize(("fault", "name", "precision"), DEPARTURES)
+def test_a_step_names_the_module_that_departs(under_fault, fault, name, precision):
+    result = under_fault[fault, (name, precision)]
+    assert (result.status, result.module) == ("failed", DEPARTURES[fault, name, precision]), result.detail
+    assert (result.module or "AdamW's update") in result.detail
+
+
+def test_only_the_real_vocabulary_shows_a_fault_of_wide_products(under_fault):
+    assert under_fault["wide_matmul", ("head matmul", "fp32")].status == "passed"
+    assert under_fault["wide_matmul", ("LoRA step, plain", "fp32")].module == "lm_head"
+
+
+@pytest.mark.parametrize(("fault", "reason"), [("saturate", "saturates"), ("fake_float64", "stays float32")])
+def test_what_a_device_does_not_offer_is_skipped_with_the_reason(under_fault, fault, reason):
+    result = under_fault[fault, NOT_OFFERED[fault]]
+    assert result.status == "skipped"
+    assert reason in result.detail
+
+
+def test_an_abort_and_a_hang_each_cost_one_probe(monkeypatch, capsys):
+    simulate(monkeypatch, "matmul_abort,event_hang")
+    tasks = [("matmul", "bf16"), ("event timing", "fp32"), ("softmax", "bf16"), ("copy", "fp32")]
+    monkeypatch.setattr(command, "all_tasks", lambda: [Task(*task) for task in tasks])
+    monkeypatch.setattr(command, "choose_device", lambda _: Choice(Remote(), ""))
+    report = run_doctor(time_limit=4)
+    failed = with_status(report, "failed")
+    assert not report["ok"]
+    assert list(failed) == tasks[:2]
+    assert "ended its process" in failed[tasks[0]]["detail"]
+    assert "hung" in failed[tasks[1]]["detail"]
+    assert list(with_status(report, "skipped")) == [tasks[2]]
+    assert list(with_status(report, "passed")) == [tasks[3]]
+    print_report(report)
+    assert capsys.readouterr().out.splitlines()[-1].startswith("First to disagree: matmul in bf16")
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "qwen3_moe", "lfm2"])
+def test_a_step_is_built_from_a_config_alone(tmp_path, family):
+    tiny_model(family).config.save_pretrained(tmp_path)
+    subject = Subject("cpu", widths_of(read_config(str(tmp_path), False)), str(tmp_path))
+    for task in (Task("LoRA step, fast paths", "bf16"), Task("full step, fast paths", "fp32")):
+        result = run_probe(task, Cpu(), subject)
+        assert result.status == "passed", result.detail
+
+
+def test_a_deep_model_keeps_one_layer_of_each_kind(tmp_path):
+    kinds = ["sliding_attention"] * 3 + ["full_attention"]
+    tiny_model("gemma3_text", num_hidden_layers=8, layer_types=kinds * 2).config.save_pretrained(tmp_path)
+    config = step_config(Subject("cpu", model=str(tmp_path)))
+    assert (config.num_hidden_layers, config.layer_types) == (2, kinds[2:])
+
+
+def test_a_bad_request_is_refused(tmp_path):
+    with pytest.raises(RefusedError, match="Cannot load the model"):
+        run_doctor("cpu", model=str(tmp_path))
+    with pytest.raises(RefusedError, match="--time-limit"):
+        run_doctor("cpu", time_limit=0)
+
+
+@pytest.fixture
+def cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("TUNEFORK_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+class Scripted:
+    """In place of the child: every probe passes, but for those that are given another result."""
+
+    def __init__(self, patch, **others):
+        self.asked, self._others = [], others
+        patch.setattr(gate, "run_probes", self)
+
+    def __call__(self, subject, tasks, time_limit):
+        self.asked.append([task.name for task in tasks])
+        return [Result(*task, **self._others.get(task.name, {"status": "passed"})) for task in tasks]
+
+
+def test_the_gate_withdraws_what_has_a_twin_and_remembers(monkeypatch, cache, capsys):
+    simulate(monkeypatch, "causal_leak,multinomial,baddbmm_nan,one_output_linear,masked_row_nan")
+    first, second = Remote(), Remote()
+    gate.vet(first, BF16, plain=False)
+    assert "explicit attention masks" in capsys.readouterr().err
+    child = Scripted(monkeypatch)
+    assert set(gate.vet(second, BF16, plain=False)) == {"probes", "causal_flag"}
+    for device in (first, second):
+        assert "causal SDPA in bf16" in device.lacks(Capability.CAUSAL_FLAG)
+        assert not device.lacks(Capability.SDPA)
+    assert not child.asked
+
+
+def test_the_gate_stops_a_run_that_has_no_twin(monkeypatch, cache):
+    simulate(monkeypatch, "large_matmul")
+    with pytest.raises(RunFailedError, match=r"large matmul in bf16.*--precision fp32.*tunefork doctor"):
+        gate.vet(Remote(), BF16, plain=True)
+    child = Scripted(monkeypatch)
+    with pytest.raises(RunFailedError, match="To probe again"):
+        gate.vet(Remote(), BF16, plain=True)
+    assert not child.asked
+
+
+def test_the_gate_leaves_the_cpu_alone(monkeypatch, cache):
+    child = Scripted(monkeypatch)
+    assert gate.vet(Cpu(), BF16, plain=False) == {}
+    assert not child.asked
+
+
+def test_plain_adamw_matters_only_where_it_runs(monkeypatch, cache):
+    failed = {"status": "failed"}
+    Scripted(monkeypatch, AdamW=failed)
+    gate.vet(Remote(), BF16, plain=False)
+    with pytest.raises(RunFailedError, match=r"AdamW in fp32.*--device cpu"):
+        gate.vet(Remote(), BF16, plain=True)
+    Scripted(monkeypatch, **{"fused AdamW": failed})
+    gate.vet(device := Remote(), Precision("fp16"), plain=False)
+    assert device.lacks(Capability.FUSED_ADAMW)
+
+
+def test_another_driver_or_precision_is_probed_anew(monkeypatch, cache):
+    child = Scripted(monkeypatch)
+    for driver, precision in [("1.0", "bf16"), ("1.0", "bf16"), ("1.1", "bf16"), ("1.1", "fp32")]:
+        monkeypatch.setattr(Remote, "driver", driver)
+        gate.vet(Remote(), Precision(precision), plain=False)
+    assert len(child.asked) == 3
+
+
+def test_a_time_out_or_a_lack_of_memory_is_not_remembered(monkeypatch, cache):
+    passing = {"repeatable": False, "detail": "for now"}
+    others = {"large matmul": {"status": "skipped", **passing}, "event timing": {"status": "failed", **passing}}
+    child = Scripted(monkeypatch, **others)
+    for _ in range(2):
+        assert "could not run" in gate.vet(Remote(), BF16, plain=False)["probes"].reason
+    assert child.asked[1] == list(others)
+
+
+def test_a_child_that_cannot_reach_the_device_does_not_stop_the_run(cache, monkeypatch, capsys):
+    monkeypatch.delenv("TORCH_SIM", raising=False)
+    assert "cannot reach the device" in gate.vet(Remote(), BF16, plain=False)["probes"].reason
+    assert "warning" in capsys.readouterr().err
+
+
+def test_a_child_that_cannot_reach_the_device_fails_the_doctor(monkeypatch):
+    def refuse(subject, tasks, time_limit):
+        raise NoStartError("no way in", tasks)
+
+    monkeypatch.setattr(command, "run_probes", refuse)
+    assert not run_doctor("cpu")["ok"]
+
+
+@pytest.mark.parametrize("damage", ["", "[]", '{"results": [{"name": 1}]}', '{"results": 3}'])
+def test_a_damaged_cache_is_ignored(monkeypatch, cache, damage):
+    child = Scripted(monkeypatch)
+    gate.vet(Remote(), BF16, plain=False)
+    (file,) = cache.rglob("*.*")
+    file.write_text(damage)
+    gate.vet(Remote(), BF16, plain=False)
+    assert child.asked[0] == child.asked[1]
+
+
+def test_a_cache_that_cannot_be_written_only_warns(monkeypatch, cache, capsys):
+    Scripted(monkeypatch)
+    cache.write_text("a file where the folder should be")
+    gate.vet(Remote(), BF16, plain=False)
+    assert "TUNEFORK_CACHE" in capsys.readouterr().err
+
+
+def test_operator_probes_need_no_transformers():
+    code = "import sys, tunefork._doctor.child; sys.exit('transformers' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
