@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tunefork._config import DataSettings, DoctorSettings, TrainSettings, read_settings
+from tunefork._config import DataSettings, DoctorSettings, LaunchSettings, TrainSettings, read_settings
 from tunefork._run_folder import Run, choose_folder
 
 FilePath = str | os.PathLike[str]
@@ -52,7 +52,7 @@ def doctor(*, config: ConfigFile = None, **settings: Any) -> dict[str, Any]:
 
     from tunefork._doctor.command import run_doctor
 
-    return run_doctor(**parsed.model_dump(exclude_none=True))
+    return run_doctor(**parsed.model_dump(exclude_none=True, exclude=set(LaunchSettings.model_fields)))
 
 
 def compare(a: FilePath, b: FilePath) -> dict[str, Any]:

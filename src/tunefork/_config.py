@@ -31,6 +31,13 @@ def _column_pairs(value: object) -> object:
     return dict(pairs)
 
 
+def _device_list(value: object) -> object:
+    indices = value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value
+    if isinstance(indices, list | tuple) and not 0 < len({str(index).strip() for index in indices}) == len(indices):
+        raise ValueError("expected each device once, as in 2,3")
+    return indices
+
+
 # Paths are kept absolute, so that a run's config.yaml repeats the run from any folder.
 AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
 ModelName = Annotated[str, BeforeValidator(_absolute_if_local), Field(min_length=1)]
@@ -95,6 +102,50 @@ class AdapterSettings(Settings):
     """LoRA's update is scaled by alpha / rank."""
 
 
+class LaunchSettings(Settings):
+    """Several devices and hosts"""
+
+    nproc: int | None = Field(None, ge=1)
+    """Start this many ranks on this host, each on a device that no other job holds."""
+    devices: Annotated[list[Annotated[int, Field(ge=0)]] | None, BeforeValidator(_device_list)] = None
+    """Start one rank on each of these devices, as in 2,3. They count within any mask that is already set."""
+    nodes: int = Field(1, ge=1)
+    """Hosts in the job. Give the same command on each."""
+    node_rank: int | None = Field(None, ge=0)
+    """This host's number, from 0. Host 0 writes the run's folder."""
+    rendezvous: str | None = None
+    """HOST:PORT where the hosts meet: host 0's address, and a free port."""
+
+    @model_validator(mode="after")
+    def _launch_is_whole(self) -> Self:
+        if self.devices and self.nproc not in (None, len(self.devices)):
+            raise ValueError(f"--devices names {len(self.devices)} devices and --nproc is {self.nproc}: give one of them")
+        if self.nodes > 1 and (self.node_rank is None or not self.rendezvous):
+            raise ValueError("--nodes needs --node-rank and --rendezvous HOST:PORT")
+        if (self.node_rank or 0) >= self.nodes:
+            raise ValueError(f"--node-rank counts from 0, and must be under --nodes, which is {self.nodes}")
+        return self
+
+
+class ParallelSettings(LaunchSettings):
+    """Sharing the work"""
+
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    """ddp keeps the whole model on each device; fsdp shards it."""
+    shard_size: int | None = Field(None, ge=1)
+    """With fsdp, shard over groups of this many ranks and replicate across the groups. Default: all ranks."""
+    offload: bool = False
+    """With fsdp, keep the shards and the optimizer in host memory."""
+    reduce_precision: Literal["fp32", "bf16"] = "fp32"
+    """The format in which ranks sum their gradients."""
+
+    @model_validator(mode="after")
+    def _options_suit_the_parallelism(self) -> Self:
+        if self.parallel != "fsdp" and (self.shard_size or self.offload):
+            raise ValueError("--shard-size and --offload need --parallel fsdp")
+        return self
+
+
 class HardwareSettings(Settings):
     """Hardware"""
 
@@ -119,6 +170,14 @@ class KeepingSettings(Settings):
     """Also evaluate every so many steps."""
     out: AbsolutePath | None = None
     """The run's folder. Default: a new one under runs/."""
+    save_every: int | None = Field(None, ge=1)
+    """Write a checkpoint every so many steps."""
+    save_minutes: float = Field(15, gt=0)
+    """Also write one when this long has passed since the last."""
+    keep_last: int = Field(2, ge=1)
+    """Checkpoints to keep, beside the one with the lowest held-out loss."""
+    dry_run: bool = Field(False, exclude=True)
+    """Show the steps, tokens and memory that the run would take, and train nothing."""
     profile: bool = False
     """Write a torch profiler trace of a few steps into the run's folder."""
     # Never written to config.yaml: repeating a run must not delete it.
@@ -132,11 +191,11 @@ class KeepingSettings(Settings):
         return self
 
 
-class TrainSettings(KeepingSettings, HardwareSettings, AdapterSettings, LearningSettings, DataSettings):
+class TrainSettings(KeepingSettings, ParallelSettings, HardwareSettings, AdapterSettings, LearningSettings, DataSettings):
     pass
 
 
-class DoctorSettings(Settings):
+class DoctorSettings(LaunchSettings):
     """Checks"""
 
     device: str = "auto"

@@ -1,4 +1,4 @@
-"""The two ways in which a command ends badly, and the exit status of each."""
+"""The ways in which a command ends badly, and the exit status of each."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -18,6 +18,14 @@ class RefusedError(TuneforkError):
 
 class RunFailedError(TuneforkError):
     """A run or a check began and did not end well."""
+
+
+class RunStoppedError(TuneforkError):
+    """Ctrl-C or SIGTERM ended a run, which saved a checkpoint first."""
+
+    def __init__(self, message: str, signal_number: int = 2) -> None:
+        super().__init__(message)
+        self.exit_status = 128 + signal_number
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -34,6 +34,9 @@ class Apple(Device):
     def why_no_event_timing(self) -> str:
         return "reading a Metal event's time can hang"
 
+    def why_no_collectives(self) -> str:
+        return "no collective backend takes Metal tensors"
+
     def total_memory(self) -> int:
         return torch.mps.recommended_max_memory()
 

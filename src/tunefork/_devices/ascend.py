@@ -13,3 +13,6 @@ class Ascend(Device):
 
     def why_no_native_bf16(self) -> str | None:
         return None if self.module.is_bf16_supported() else "Ascend has bf16 from the 910B on"
+
+    def why_no_fsdp(self) -> str | None:
+        return "torch_npu does not support it on the 950DT" if "950DT" in self.name else super().why_no_fsdp()

@@ -56,6 +56,10 @@ class Device:
         """The versions of what lies between torch and the hardware."""
         return self._ask(lambda: str(self.module.get_device_properties(self.torch.index).driver_version))
 
+    @property
+    def collective_backend(self) -> str:
+        return torch.distributed.get_default_backend_for_device(self.type)
+
     def lacks(self, capability: Capability) -> str | None:
         """Why the device cannot do this; None if it can."""
         if capability not in self._lacking:
@@ -127,6 +131,15 @@ class Device:
     def why_no_event_timing(self) -> str | None:
         return None if self._ask(self.record_event) else "the backend cannot record events"
 
+    def why_no_collectives(self) -> str | None:
+        if not torch.distributed.is_available():
+            return "this build of torch has no torch.distributed"
+        known = torch.distributed.Backend.default_device_backend_map
+        return None if self.type in known else "the backend registers no collectives"
+
+    def why_no_fsdp(self) -> str | None:
+        return self.lacks(Capability.COLLECTIVES) or self.why_no_event_timing()
+
     def why_no_free_memory(self) -> str | None:
         return "the backend does not report it" if self.free_memory() is None else None
 
@@ -193,6 +206,8 @@ class Device:
             with torch.autocast(self.type, dtype):
                 product = square @ square
         except (RuntimeError, TypeError, AssertionError) as error:
+            if self.is_out_of_memory(error):
+                raise
             return f"a matrix product fails in it ({first_line(error)})"
         return None if product.dtype == dtype else "autocast does not apply it"
 

@@ -18,5 +18,7 @@ class Capability(StrEnum):
     CAUSAL_FLAG = "causal_flag"
     FUSED_ADAMW = "fused_adamw"
     EVENT_TIMING = "event_timing"
+    COLLECTIVES = "collectives"
+    FSDP = "fsdp"
     FREE_MEMORY = "free_memory"
     PEAK_MEMORY = "peak_memory"

@@ -78,6 +78,9 @@ class Cpu(Device):
     def why_no_event_timing(self) -> str:
         return "a CPU needs none: its operators return when they are done"
 
+    def why_no_fsdp(self) -> str | None:
+        return self.why_no_collectives()
+
     def total_memory(self) -> int:
         return psutil.virtual_memory().total
 

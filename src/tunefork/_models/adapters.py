@@ -38,7 +38,7 @@ def load_trainable_model(source: ModelSource, settings: TrainSettings, device: D
         if settings.adapter == "none":
             model = model.merge_and_unload().requires_grad_()
     elif settings.adapter == "lora":
-        model = _with_new_lora(model, settings)
+        model = with_new_lora(model, settings)
     # Evaluation mode is what turns dropout off; gradients flow all the same.
     return model.eval()
 
@@ -55,7 +55,7 @@ def _linear_layers(model: Any) -> list[str]:
     return [name for name, module in model.named_modules() if module in wanted and type(module) in (nn.Linear, Conv1D)]
 
 
-def _with_new_lora(model: Any, settings: TrainSettings) -> Any:
+def with_new_lora(model: Any, settings: TrainSettings) -> Any:
     config = LoraConfig(
         task_type="CAUSAL_LM",
         target_modules=_linear_layers(model),

@@ -37,7 +37,7 @@ class FlopCounter:
             keys = grow_forest(sequences).positions + 1
         else:
             keys = np.concatenate([np.arange(len(sequence)) + 1 for sequence in sequences])
-        pairs = sum(layers * int(keys.clip(max=window).sum()) for window, layers in self._attention_layers)
+        pairs = sum(layers * int(np.minimum(keys, window or keys).sum()) for window, layers in self._attention_layers)
         targets = sum(sequence.target_count for sequence in sequences)
         return len(keys) * self._per_token + targets * self._per_target + pairs * self._per_pair
 

@@ -1,0 +1,93 @@
+"""The processes of one job, and how they talk. Reductions are sums and maxima: some backends get averages wrong."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tunefork._devices import Capability, Device
+from tunefork._errors import RefusedError
+
+T = TypeVar("T")
+
+# The others wait this long for rank 0 to read a model or to write a checkpoint.
+_PATIENCE = timedelta(hours=2)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """By default, one process alone."""
+
+    rank: int = 0
+    size: int = 1
+    # Those on this host.
+    local_size: int = 1
+    # A gloo group, for host values: a device's backend may take neither CPU tensors nor every dtype.
+    hosts: Any = None
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """In place, on the device."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """Rank 0's values; in place, on the device."""
+        if self.size > 1:
+            dist.broadcast(tensor, src=0)
+        return tensor
+
+    def highest(self, numbers: Sequence[int]) -> list[int]:
+        tensor = torch.tensor(numbers, dtype=torch.int64)
+        if self.size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, self.hosts)
+        return tensor.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.hosts)
+        return values
+
+    def share(self, value: T) -> T:
+        """Rank 0's value."""
+        return self.gather(value)[0]
+
+    def any_reason(self, reason: str | None) -> str | None:
+        """What one rank cannot do, none does: all must make the same passes."""
+        return next(filter(None, self.gather(reason)), None)
+
+
+def local_rank() -> int | None:
+    """This process's number on its host, if it is one of several ranks."""
+    return int(os.environ.get("LOCAL_RANK", 0)) if int(os.environ.get("WORLD_SIZE", 1)) > 1 else None
+
+
+@contextmanager
+def join_ranks(device: Device, even_alone: bool = False) -> Iterator[Ranks]:
+    """Meet the ranks that torchrun's variables describe. `even_alone` makes a process group of one, as FSDP needs."""
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    if size == 1 and not even_alone:
+        yield Ranks()
+        return
+    if reason := device.lacks(Capability.COLLECTIVES):
+        raise RefusedError(f"{device} cannot train on several ranks: {reason}. Use one process.")
+    is_ours = not dist.is_initialized()
+    if is_ours:
+        alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if size == 1 else {}
+        dist.init_process_group(device.collective_backend, **alone)
+    hosts = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    yield Ranks(dist.get_rank(), size, int(os.environ.get("LOCAL_WORLD_SIZE", size)), hosts)
+    # Not after an error: a backend may wait here for ranks that are stuck in another collective.
+    dist.barrier(hosts)
+    dist.destroy_process_group(None if is_ours else hosts)
