@@ -36,7 +36,9 @@ _WITHOUT_TWIN = (FOUNDATION, "copy", "large matmul", "device linear", "softmax",
 _ALWAYS_FP32 = {"softmax", "clipping", "AdamW", "fused AdamW", "event timing"}
 
 
-def vet(device: Device, precision: Precision, plain: bool, time_limit: float = 60) -> dict[str, Choice[Any]]:
+def vet(
+    device: Device, precision: Precision, plain: bool, time_limit: float = 60, *, config: Any = None
+) -> dict[str, Choice[Any]]:
     """Withdraw from `device` what it gets wrong, or stop the run if nothing can stand in for that."""
     if isinstance(device, Cpu):
         return {}
