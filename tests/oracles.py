@@ -1,10 +1,16 @@
 """Answers worked out without tunefork's code, and what "equal" means beside them."""
 
+import signal
+from contextlib import contextmanager, nullcontext
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from tunefork import RunStoppedError
+from tunefork._loop import Loop
 from tunefork._sequences import TokenSequence
 
 
@@ -42,3 +48,17 @@ def assert_same_training(run, other, start):
     assert column(run, "grad_norm") == pytest.approx(column(other, "grad_norm"), rel=1e-4)
     origin = flat(start)
     assert relative_gap(flat(saved_weights(run)) - origin, flat(saved_weights(other)) - origin) < 1e-3
+
+
+@contextmanager
+def stopping_after(last, number=signal.SIGTERM, is_signalled=True):
+    """Sends this process a signal during step `last`, and expects the run to stop. With None it does nothing."""
+    step = Loop._step
+
+    def signalled_step(loop, current):
+        if current == last and is_signalled:
+            signal.raise_signal(number)
+        return step(loop, current)
+
+    with patch.object(Loop, "_step", signalled_step), pytest.raises(RunStoppedError) if last else nullcontext() as stop:
+        yield stop

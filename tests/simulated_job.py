@@ -13,9 +13,9 @@ simulator = torch.get_device_module(torch.accelerator.current_accelerator())
 run, counted = Loop.run, {}
 
 
-def counted_run(loop):
+def counted_run(loop, steps_done):
     before = simulator.operator_calls(), simulator.float64_operations()
-    run(loop)
+    run(loop, steps_done)
     counted.update(operators=simulator.operator_calls() - before[0], float64=simulator.float64_operations() - before[1])
 
 

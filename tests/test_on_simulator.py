@@ -2,12 +2,14 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from oracles import assert_same_training, saved_weights
+from tiny import write_jsonl
 
 import tunefork
 
@@ -79,3 +81,47 @@ def test_a_failed_probe_selects_the_plain_twin_or_stops_the_run(simulate, sft):
     ((twin, _), (_, stopped)), _ = simulate(variant, {"precision": "fp32"}, {"precision": "bf16"})
     assert_same_training(twin, sft(epochs=2), saved_weights(sft(lr=0, steps=1)))
     assert stopped == {"status": 1}
+
+
+@pytest.fixture
+def command_under_cap(llama, tmp_path):
+    """Runs the command with room for the weights, and for fewer tokens than it is told to take."""
+    records = [{"prompt": f"{row}?", "completion": " red or blue" * 30} for row in range(16)]
+    learning = {
+        "model": llama,
+        "data": write_jsonl(tmp_path / "long.jsonl", records),
+        "lr": 1e-3,
+        "batch_size": 16,
+        "steps": 3,
+    }
+    environment = {**os.environ, "TORCH_SIM": "sim", "TORCH_SIM_MEMORY": "5000000", "TUNEFORK_CACHE": str(tmp_path)}
+
+    def run(*words):
+        return subprocess.run(
+            [sys.executable, "-m", "tunefork", *words], env=environment, capture_output=True, text=True
+        )
+
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in learning.items()]
+    return (
+        run,
+        ["sft", *flags, f"--out={tmp_path / 'run'}", "--precision=fp32", "--micro-tokens=9999", "--no-recompute"],
+        learning,
+    )
+
+
+def test_a_run_that_meets_the_memory_cap_is_the_same_run(command_under_cap, sft, tmp_path):
+    run, words, learning = command_under_cap
+    done = run(*words)
+    assert (done.returncode, "Doing the step again" in done.stderr) == (0, True), done.stderr
+    assert tunefork.compare(tmp_path / "run", sft(**learning))["reasons"] == []
+
+
+def test_on_several_ranks_the_memory_cap_ends_the_job_with_the_command_to_type(command_under_cap, sft, tmp_path):
+    run, words, learning = command_under_cap
+    failed = run(*words, "--nproc=2", "--parallel=fsdp")
+    assert (failed.returncode, "Traceback" in failed.stderr) == (1, False), failed.stderr
+    advice = shlex.split(failed.stderr.rpartition("Go on with: tunefork ")[2])
+    assert advice[:3] == ["resume", str(tmp_path / "run"), "--micro-tokens"]
+    done = run(*advice)
+    assert (done.returncode, done.stdout) == (0, f"{tmp_path / 'run'}\n"), done.stderr
+    assert tunefork.compare(tmp_path / "run", sft(**learning))["reasons"] == []

@@ -2,25 +2,24 @@
 
 import json
 import math
-from unittest.mock import MagicMock
 
 import pytest
 import torch
-from oracles import assert_same_training, column, eager_logprobs, flat, relative_gap, saved_weights, sequence
+from oracles import assert_same_training, column, eager_logprobs, flat, relative_gap, saved_weights
 from peft import PeftConfig, PeftModel, get_peft_model_state_dict
+from table_of_losses import train_table_of_losses
 from tiny import FAMILIES, save_tiny_model, uneven_records, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 
 import tunefork
+from tunefork import _optimizer
 from tunefork._config import TrainSettings
-from tunefork._devices import Cpu, Precision
+from tunefork._devices import Cpu
 from tunefork._loop import Loop
 from tunefork._models.head import ChunkedHead
 from tunefork._models.policy import Policy
-from tunefork._objectives.sft import Sft
-from tunefork._optimizer import LossScale, Optimizer
+from tunefork._optimizer import Optimizer
 from tunefork._schedule import Schedule
-from tunefork._sequences import Example
 
 
 def load(run, **options):
@@ -144,29 +143,8 @@ def test_a_model_that_overflows_fp16_is_refused_before_training(sft, tmp_path):
         sft(model=tmp_path, precision="fp16", plain=True)
 
 
-class TableOfLosses(torch.nn.Module):
-    """A policy whose loss at a target is that token's id, times one weight."""
-
-    device, fast_paths = Cpu(), frozenset()
-
-    def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.ones(()))
-
-    def forward(self, sequences):
-        return -self.weight * torch.cat([torch.tensor(each.ids[each.trained]) for each in sequences])
-
-    def regime(self, length):
-        return None
-
-
 def test_fault_1_micro_batches_are_weighted_by_their_targets():
-    data = [Example(0, (sequence([9, 4]),)), Example(1, (sequence([8, 1, 1, 1]),))]
-    settings, policy, lines = TrainSettings(model="m", data="d"), TableOfLosses(), []
-    optimizer, scale = Optimizer([policy.weight], settings, Cpu()), LossScale(Precision("fp32"))
-    meter = MagicMock(read=dict)
-    Loop(policy, Sft(), optimizer, scale, Schedule(settings, 2), data, None, 1, meter, lines.append).run()
-    assert [(line["loss"], line["grad_norm"]) for line in lines] == [(1.75, 1.75)]
+    assert train_table_of_losses() == (1.75, 1.75)
 
 
 def test_fault_2_a_short_last_step_is_not_scaled_down(sft, tmp_path):
@@ -214,7 +192,7 @@ def test_fault_32_half_precision_trains_fp32_weights(sft, adapter, precision, to
 
 @pytest.mark.needs("fp16")
 def test_an_fp16_overflow_redoes_the_step_with_a_lower_scale(sft, monkeypatch, device):
-    monkeypatch.setattr(LossScale, "_FIRST", 2.0**40)
+    monkeypatch.setattr(_optimizer, "Counters", lambda new=_optimizer.Counters: new(loss_scale=2.0**40))
     assert column(sft(precision="fp16", device=str(device)), "loss") == pytest.approx(column(sft(), "loss"), rel=2e-3)
 
 
@@ -226,7 +204,7 @@ def poison(monkeypatch):
         step, forward, before = Loop._step, Policy.forward, []
 
         def watched_step(loop, number):
-            before.append(flat(loop.policy.trainable()))
+            before.append(flat(loop.budget.policy.trainable()))
             return step(loop, number)
 
         def poisoned_forward(policy, sequences):
@@ -275,5 +253,5 @@ def test_memory_decides_the_budget_first_and_recomputation_only_then(sft, monkey
 
 def test_running_out_of_memory_is_explained(sft, monkeypatch):
     monkeypatch.setattr(Optimizer, "update", lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    with pytest.raises(tunefork.RunFailedError, match=r"out of memory.*--micro-tokens"):
+    with pytest.raises(tunefork.RunFailedError, match=r"out of memory.*--dry-run"):
         sft()

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tunefork._api import audit, compare, devices, doctor, preview, sft
-from tunefork._errors import RefusedError, RunFailedError, TuneforkError
+from tunefork._api import audit, compare, devices, doctor, preview, resume, sft
+from tunefork._errors import RefusedError, RunFailedError, RunStoppedError, TuneforkError
 from tunefork._run_folder import Run
 
 if TYPE_CHECKING:
@@ -13,6 +13,7 @@ __all__ = [
     "RefusedError",
     "Run",
     "RunFailedError",
+    "RunStoppedError",
     "Tracer",
     "TuneforkError",
     "audit",
@@ -20,6 +21,7 @@ __all__ = [
     "devices",
     "doctor",
     "preview",
+    "resume",
     "sft",
 ]
 

@@ -2,31 +2,59 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
-from tunefork._config import DataSettings, DoctorSettings, LaunchSettings, TrainSettings, read_settings
-from tunefork._run_folder import Run, choose_folder
+from tunefork._config import (
+    DataSettings,
+    DoctorSettings,
+    LaunchSettings,
+    TrainSettings,
+    read_resumed_settings,
+    read_settings,
+)
+from tunefork._launch import is_first_rank, launch
+from tunefork._run_folder import CONFIG, Run, open_run, refuse_if_live
+from tunefork._terminal import say
 
 FilePath = str | os.PathLike[str]
 ConfigFile = FilePath | None
 
 
-def sft(*, config: ConfigFile = None, **settings: Any) -> Run:
-    """Fine-tune a model on example replies.
+@overload
+def sft(*, dry_run: Literal[True], config: ConfigFile = None, **settings: Any) -> dict[str, Any]: ...
+@overload
+def sft(*, config: ConfigFile = None, **settings: Any) -> Run: ...
+def sft(*, config: ConfigFile = None, **settings: Any) -> Run | dict[str, Any]:
+    """Fine-tune a model on example replies. With `dry_run`, return the plan instead.
 
     Takes the options of `tunefork sft` as keywords, such as `model`, `data`, `out` and `batch_size`.
     Raises `RefusedError` for a request that cannot be served, and `RunFailedError` for a run that fails.
     """
-    from tunefork._jobs.inputs import read_inputs
-
     parsed = read_settings(TrainSettings, settings, config)
-    choose_folder(parsed)  # Refuses a taken folder before anything slow.
-    inputs = read_inputs(parsed, parsed.eval_data)
+    if parsed.dry_run:
+        from tunefork._jobs.dry_run import plan_run
+        from tunefork._jobs.inputs import read_inputs
 
-    from tunefork._jobs.train import train
-    from tunefork._objectives.sft import Sft
+        return plan_run(parsed, read_inputs(parsed, parsed.eval_data))
+    return _train("sft", parsed, resume=False)
 
-    return train("sft", Sft(), parsed, inputs)
+
+def resume(run: FilePath, **settings: Any) -> Run:
+    """Go on from a run's last whole checkpoint. Takes the hardware options as keywords."""
+    opened = open_run(Path(run).absolute())
+    parsed = read_resumed_settings(opened.path / CONFIG, settings)
+    if is_first_rank() and not parsed.node_rank:
+        refuse_if_live(opened.path)
+    if opened.info["status"] == "finished":
+        say("The run has already finished.")
+        return opened
+    return _train(opened.info["method"], parsed, resume=True)
+
+
+def _train(method: str, settings: TrainSettings, resume: bool) -> Run:
+    given = {**settings.model_dump(mode="json", exclude_unset=True), "overwrite": settings.overwrite}
+    request = {"method": method, "settings": given, "resume": resume}
+    return Run(launch("tunefork._jobs.entry:train_rank", request, settings, settings.device))
 
 
 def preview(*, config: ConfigFile = None, **settings: Any) -> list[dict[str, Any]]:

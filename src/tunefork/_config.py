@@ -119,7 +119,9 @@ class LaunchSettings(Settings):
     @model_validator(mode="after")
     def _launch_is_whole(self) -> Self:
         if self.devices and self.nproc not in (None, len(self.devices)):
-            raise ValueError(f"--devices names {len(self.devices)} devices and --nproc is {self.nproc}: give one of them")
+            raise ValueError(
+                f"--devices names {len(self.devices)} devices and --nproc is {self.nproc}: give one of them"
+            )
         if self.nodes > 1 and (self.node_rank is None or not self.rendezvous):
             raise ValueError("--nodes needs --node-rank and --rendezvous HOST:PORT")
         if (self.node_rank or 0) >= self.nodes:
@@ -191,8 +193,27 @@ class KeepingSettings(Settings):
         return self
 
 
-class TrainSettings(KeepingSettings, ParallelSettings, HardwareSettings, AdapterSettings, LearningSettings, DataSettings):
+class TrainSettings(
+    KeepingSettings, ParallelSettings, HardwareSettings, AdapterSettings, LearningSettings, DataSettings
+):
     pass
+
+
+class MovedFiles(Settings):
+    """Files that have moved; their contents must be the same"""
+
+    model: ModelName | None = None
+    """Where the base model now is."""
+    data: AbsolutePath | None = None
+    """Where the data now is."""
+    eval_data: AbsolutePath | None = None
+    """Where the held-out data now is."""
+    chat_template: AbsolutePath | None = None
+    """Where the chat template now is."""
+
+
+class ResumeSettings(MovedFiles, ParallelSettings, HardwareSettings):
+    """Those of a run's settings that may change when it is resumed."""
 
 
 class DoctorSettings(LaunchSettings):
@@ -228,6 +249,28 @@ def read_settings(kind: type[S], given: Mapping[str, Any], config: str | os.Path
         return kind.model_validate({**stored, **given})
     except ValidationError as error:
         raise RefusedError(" ".join(_explain(problem) for problem in error.errors())) from None
+
+
+# A stored setting that belongs with one that is given anew is forgotten.
+_FORGOTTEN_WITH = {
+    "device": ("devices", "offload"),
+    "nproc": ("devices", "shard_size"),
+    "devices": ("nproc", "shard_size"),
+    "parallel": ("shard_size", "offload"),
+}
+
+
+def read_resumed_settings(config: Path, given: Mapping[str, Any]) -> TrainSettings:
+    """A run's own settings, with the hardware and the paths that are `given`."""
+    if fixed := [name for name in given if name in TrainSettings.model_fields.keys() - ResumeSettings.model_fields]:
+        raise RefusedError(
+            f"{flag(fixed[0])} cannot change when a run is resumed. Start a new run from its config.yaml."
+        )
+    _refuse_unknown(ResumeSettings, given, "")
+    # Where the hosts meet is never the same twice.
+    forgotten = {"nodes", "node_rank", "rendezvous"}.union(*(_FORGOTTEN_WITH.get(name, ()) for name in given))
+    stored = {name: value for name, value in _read_yaml(config).items() if name not in forgotten}
+    return read_settings(TrainSettings, {**stored, **given, "out": config.parent})
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:

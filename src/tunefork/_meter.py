@@ -7,13 +7,16 @@ from typing import Any
 from tunefork._models.flops import FlopCounter
 from tunefork._models.policy import Policy
 from tunefork._objectives.base import Group
+from tunefork._ranks import Ranks
 from tunefork._tracer import Tracer
 
 
 class Meter:
-    def __init__(self, policy: Policy, peak_flops: float) -> None:
+    def __init__(self, policy: Policy, ranks: Ranks, peak_flops: float) -> None:
+        """`peak_flops` is that of one device."""
+        self._ranks = ranks
         self._policy = policy
-        self._peak_flops = peak_flops
+        self._peak_flops = peak_flops * ranks.size
         self._flops_of = FlopCounter(policy)
         self._tracer = Tracer(policy.device)
         self.phase = self._tracer.phase
@@ -36,4 +39,8 @@ class Meter:
             self._flops += self._flops_of(sequences) if trains else 0
 
     def read(self) -> dict[str, Any]:
-        return {**self._tokens, **self._tracer.collect(self._flops or None, self._peak_flops)}
+        """Work is that of all ranks, memory that of the fullest, and times are this rank's."""
+        figures = self._tracer.collect(self._flops or None, self._peak_flops)
+        peaks = ("peak_memory_bytes", "peak_host_memory_bytes")
+        highest = zip(peaks, self._ranks.highest([figures.get(name, 0) for name in peaks]), strict=True)
+        return {**self._tokens, **figures, **{name: peak for name, peak in highest if name in figures}}

@@ -1,79 +1,128 @@
-"""AdamW with clipping and loss scaling."""
+"""AdamW with clipping and loss scaling, on this rank's part of each weight."""
 
-from collections.abc import Collection
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
 from tunefork._config import TrainSettings
 from tunefork._devices import Capability, Device, Precision
+from tunefork._ranks import local_part
 
+_FIRST_LOSS_SCALE, _HIGHEST_LOSS_SCALE = 2.0**16, 2.0**24
+_UPDATES_BEFORE_DOUBLING = 500
 _SAMPLE_SIZE = 2**14
 
 
-class LossScale:
-    """Keeps fp16 gradients from underflowing. It lives on the host, since torch's GradScaler needs float64."""
+@dataclass
+class Counters:
+    """The optimizer's state beside its tensors."""
 
-    _FIRST = 2.0**16
-    _GROWTH_INTERVAL = 500
+    updates: int = 0
+    skips_in_a_row: int = 0
+    # Keeps fp16 gradients from underflowing. It lives on the host, since torch's GradScaler needs float64.
+    loss_scale: float = _FIRST_LOSS_SCALE
+    updates_at_this_scale: int = 0
 
-    def __init__(self, precision: Precision) -> None:
-        self._enabled = precision.needs_loss_scaling
-        self._value = self._FIRST if self._enabled else 1.0
-        self._steps_unchanged = 0
 
-    def candidates(self) -> list[float]:
+class Optimizer:
+    def __init__(
+        self, weights: Mapping[str, nn.Parameter], settings: TrainSettings, device: Device, precision: Precision
+    ) -> None:
+        self.counters = Counters()
+        self._weights = weights
+        self._settings = settings
+        self._scales_loss = precision.needs_loss_scaling
+        self._is_fused = not settings.plain and not device.lacks(Capability.FUSED_ADAMW)
+        # Made now, so that memory runs out in a pass, which can be done again, and not halfway through an update.
+        self._means = {name: torch.zeros_like(local_part(weight)) for name, weight in weights.items()}
+        self._squares = {name: torch.zeros_like(mean) for name, mean in self._means.items()}
+        self._first_values = [_sample(weight).clone() for weight in weights.values()]
+
+    def tensors(self) -> Iterator[tuple[str, nn.Parameter, Tensor]]:
+        """All that a checkpoint holds: each name, the weight that it belongs to, and this rank's part."""
+        for name, weight in self._weights.items():
+            yield f"weight.{name}", weight, local_part(weight)
+            yield f"exp_avg.{name}", weight, self._means[name]
+            yield f"exp_avg_sq.{name}", weight, self._squares[name]
+
+    def loss_scales(self) -> list[float]:
         """Scales to try on one batch, until one does not overflow. Skipping the batch would change the run."""
-        scales = [self._value]
+        scales = [self.counters.loss_scale if self._scales_loss else 1.0]
         while scales[-1] > 1:
             scales.append(max(1.0, scales[-1] / 4))
         return scales
 
-    def note_success(self, scale: float) -> None:
-        self._steps_unchanged = self._steps_unchanged + 1 if scale == self._value else 0
-        self._value = scale
-        if self._enabled and self._steps_unchanged == self._GROWTH_INTERVAL:
-            self._value, self._steps_unchanged = min(scale * 2, 2.0**24), 0
-
-
-class Optimizer:
-    def __init__(self, weights: Collection[nn.Parameter], settings: TrainSettings, device: Device) -> None:
-        self._weights = list(weights)
-        self._max_norm = settings.max_grad_norm
-        groups = [
-            {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": settings.weight_decay},
-            {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
-        ]
-        self._first_values = [_sample(weight).clone() for weight in weights]
-        fused = not settings.plain and not device.lacks(Capability.FUSED_ADAMW)
-        self._adamw = torch.optim.AdamW(groups, betas=(0.9, 0.999), eps=1e-8, fused=fused or None)
-
     def clear_gradients(self) -> None:
-        self._adamw.zero_grad()
+        for weight in self._weights.values():
+            weight.grad = None
 
-    def gradient_norm(self) -> Tensor:
-        return nn.utils.get_total_norm(self._gradients())
+    def squared_gradient_norm(self) -> Tensor:
+        gradients = [local_part(weight.grad) for weight in self._weights.values() if weight.grad is not None]
+        return nn.utils.get_total_norm([gradient for gradient in gradients if gradient.numel()]).square()
 
     def update(self, lr: float, norm: float, loss_scale: float) -> None:
         """Step with gradients that are `loss_scale` times too large, and whose true norm is `norm`."""
-        clip = min(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0
-        if clip / loss_scale != 1:
-            torch._foreach_mul_(self._gradients(), clip / loss_scale)
-        for group in self._adamw.param_groups:
-            group["lr"] = lr
-        self._adamw.step()
+        limit = self._settings.max_grad_norm
+        factor = (min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / loss_scale
+        held = {name: weight for name, weight in self._weights.items() if self._means[name].numel()}
+        self._adamw([name for name in held if held[name].ndim > 1], lr, factor, self._settings.weight_decay)
+        self._adamw([name for name in held if held[name].ndim <= 1], lr, factor, 0.0)
+        self.counters.updates += 1
+        self.counters.skips_in_a_row = 0
+        if self._scales_loss:
+            self._keep_scale(loss_scale)
 
-    def update_norm(self) -> float:
+    def skip(self) -> None:
+        self.counters.skips_in_a_row += 1
+
+    def squared_update_norm(self) -> float:
         """How far the weights have moved since the optimizer was made. Of a large tensor a sample stands for all."""
-        squares = [
-            (_sample(weight) - first).square().sum() * (weight.numel() / len(first))
-            for weight, first in zip(self._weights, self._first_values, strict=True)
-        ]
-        return float(torch.stack(squares).sum().sqrt())
+        return sum(
+            float((_sample(weight) - first).square().mean()) * local_part(weight).numel()
+            for weight, first in zip(self._weights.values(), self._first_values, strict=True)
+            if len(first)
+        )
 
-    def _gradients(self) -> list[Tensor]:
-        return [weight.grad for weight in self._weights if weight.grad is not None]
+    def _adamw(self, names: list[str], lr: float, factor: float, weight_decay: float) -> None:
+        if not names:
+            return
+        weights = [self._weights[name] for name in names]
+        parts = [local_part(weight) for weight in weights]
+        # A weight that this batch did not reach has a zero gradient, as it would have under DDP.
+        gradients = [local_part(torch.zeros_like(each) if each.grad is None else each.grad) for each in weights]
+        if factor != 1:
+            torch._foreach_mul_(gradients, factor)
+        counts = torch.full(
+            (len(names),), float(self.counters.updates), device=parts[0].device if self._is_fused else "cpu"
+        )
+        adamw(
+            parts,
+            gradients,
+            [self._means[name] for name in names],
+            [self._squares[name] for name in names],
+            [],
+            list(counts.unbind()),
+            fused=self._is_fused or None,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=lr,
+            weight_decay=weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )
+
+    def _keep_scale(self, scale: float) -> None:
+        counters = self.counters
+        counters.updates_at_this_scale = counters.updates_at_this_scale + 1 if scale == counters.loss_scale else 0
+        counters.loss_scale = scale
+        if counters.updates_at_this_scale == _UPDATES_BEFORE_DOUBLING:
+            counters.loss_scale, counters.updates_at_this_scale = min(scale * 2, _HIGHEST_LOSS_SCALE), 0
 
 
 def _sample(weight: Tensor) -> Tensor:
-    return weight.detach().flatten()[:: weight.numel() // _SAMPLE_SIZE | 1].cpu()
+    part = local_part(weight)
+    return part.flatten()[:: part.numel() // _SAMPLE_SIZE | 1].cpu()

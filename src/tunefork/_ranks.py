@@ -68,6 +68,15 @@ class Ranks:
         return next(filter(None, self.gather(reason)), None)
 
 
+ALONE = Ranks()
+
+
+def local_part(tensor: Any) -> Tensor:
+    """What this rank holds of a weight or a gradient, sharing its memory."""
+    tensor = tensor.detach()
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 def local_rank() -> int | None:
     """This process's number on its host, if it is one of several ranks."""
     return int(os.environ.get("LOCAL_RANK", 0)) if int(os.environ.get("WORLD_SIZE", 1)) > 1 else None
@@ -78,7 +87,7 @@ def join_ranks(device: Device, even_alone: bool = False) -> Iterator[Ranks]:
     """Meet the ranks that torchrun's variables describe. `even_alone` makes a process group of one, as FSDP needs."""
     size = int(os.environ.get("WORLD_SIZE", 1))
     if size == 1 and not even_alone:
-        yield Ranks()
+        yield ALONE
         return
     if reason := device.lacks(Capability.COLLECTIVES):
         raise RefusedError(f"{device} cannot train on several ranks: {reason}. Use one process.")

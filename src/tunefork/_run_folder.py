@@ -1,25 +1,28 @@
-"""The run folder: what it holds, how it is written, and how it is read."""
+"""The run folder: what it holds, how it is read, and who may write to it."""
 
 import json
-import math
+import os
 import re
-import shutil
-from collections.abc import Callable, Mapping
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import FileLock, Timeout
 
 from tunefork._config import TrainSettings
 from tunefork._errors import RefusedError
 
 FORMAT = 1
 MODEL_FOLDER = "model"
-_CONFIG, _RECORD, _METRICS = "config.yaml", "run.json", "metrics.jsonl"
-TRACE = "trace.json"
-_ENTRIES = (MODEL_FOLDER, TRACE, _CONFIG, _METRICS, _RECORD)
+CHECKPOINTS, TRACE = "checkpoints", "trace.json"
+CONFIG, RECORD, METRICS = "config.yaml", "run.json", "metrics.jsonl"
+_LOCK = ".lock"
+ENTRIES = (MODEL_FOLDER, CHECKPOINTS, TRACE, CONFIG, METRICS, RECORD)
 
 
 @dataclass(frozen=True)
@@ -42,22 +45,40 @@ class Run:
     @property
     def config(self) -> dict[str, Any]:
         """Every setting."""
-        return yaml.safe_load((self.path / _CONFIG).read_bytes())
+        return yaml.safe_load((self.path / CONFIG).read_bytes())
 
     @property
     def info(self) -> dict[str, Any]:
         """The status, device, versions, data counts and automatic choices."""
-        return json.loads((self.path / _RECORD).read_bytes())
+        return json.loads((self.path / RECORD).read_bytes())
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """One entry for each step and for each evaluation."""
         # What follows the last newline is a line still being written.
-        return [json.loads(line) for line in (self.path / _METRICS).read_bytes().split(b"\n")[:-1]]
+        return [json.loads(line) for line in (self.path / METRICS).read_bytes().split(b"\n")[:-1]]
+
+
+def resume_command(run: Run) -> str:
+    return f"tunefork resume {shlex.quote(str(run.path))}"
+
+
+def open_run(folder: Path) -> Run:
+    """The run that is to go on."""
+    if not holds_run(folder):
+        raise RefusedError(f"{folder} holds no run. Name the folder that --out made, or start the run again.")
+    run = Run(folder)
+    try:
+        found = run.info["format"]
+    except (OSError, ValueError, KeyError, TypeError):
+        raise RefusedError(f"{folder / RECORD} is damaged, so the run cannot be checked against its inputs.") from None
+    if found != FORMAT:
+        raise RefusedError(f"{folder} has format {found!r}, from a later tunefork. Upgrade to resume it.")
+    return run
 
 
 def holds_run(folder: Path) -> bool:
-    return (folder / _RECORD).is_file()
+    return (folder / RECORD).is_file()
 
 
 def choose_folder(settings: TrainSettings) -> Path:
@@ -71,53 +92,48 @@ def choose_folder(settings: TrainSettings) -> Path:
     if holds_run(out):
         if not settings.overwrite:
             raise RefusedError(f"{out} already holds a run. Choose another --out, or pass --overwrite to replace it.")
+        refuse_if_live(out)
         model = Path(settings.model).resolve()
         if model == out.resolve() or model.is_relative_to((out / MODEL_FOLDER).resolve()):
             raise RefusedError(f"{out} holds the model that this run starts from. Choose another --out.")
-    elif taken := [entry for entry in _ENTRIES if (out / entry).exists()]:
+    elif taken := [entry for entry in ENTRIES if (out / entry).exists() and not _is_leftover(out, entry)]:
         raise RefusedError(f"{out} is not a run, and a run would replace its {taken[0]}. Choose another --out.")
     return out
 
 
-class RunWriter:
-    """Begins a run in its folder, in place of any that is there."""
-
-    def __init__(self, folder: Path, settings: TrainSettings, info: Mapping[str, Any]) -> None:
-        self.run = Run(folder)
-        self._info = {"format": FORMAT, "status": "running", **info}
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            self.update()
-            if self.run.model_path.exists():
-                shutil.rmtree(self.run.model_path)
-            (folder / TRACE).unlink(missing_ok=True)
-            self._write(_CONFIG, yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True))
-            self._write(_METRICS, "")
-        except OSError as error:
-            raise RefusedError(f"Cannot write the run to {folder}: {error.strerror}. Choose another --out.") from None
-
-    def update(self, **info: Any) -> None:
-        self._info.update(info)
-        self._write(_RECORD, json.dumps(self._info, indent=2) + "\n")
-
-    def log(self, metrics: Mapping[str, Any]) -> None:
-        # JSON has no NaN, and a zero would pass for a real value.
-        line = {key: None if _is_not_finite(value) else value for key, value in metrics.items()}
-        with (self.run.path / _METRICS).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line) + "\n")
-
-    def save_model(self, write: Callable[[Path], None]) -> None:
-        """`model/` appears whole or not at all."""
-        aside = self.run.path / f".{MODEL_FOLDER}.partial"
-        shutil.rmtree(aside, ignore_errors=True)
-        write(aside)
-        aside.rename(self.run.model_path)
-
-    def _write(self, name: str, text: str) -> None:
-        aside = self.run.path / f".{name}.partial"
-        aside.write_text(text, encoding="utf-8")
-        aside.replace(self.run.path / name)
+def _is_leftover(out: Path, entry: str) -> bool:
+    """A run that is killed as it begins can leave these, before it has a run.json."""
+    return entry in (CONFIG, METRICS) and (out / _LOCK).exists()
 
 
-def _is_not_finite(value: Any) -> bool:
-    return isinstance(value, float) and not math.isfinite(value)
+@contextmanager
+def holding(folder: Path) -> Iterator[None]:
+    """Keep other runs out of the folder. The system lets go of the lock when the process ends, however it ends."""
+    lock = FileLock(folder / _LOCK)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise RefusedError(f"A live run holds {folder}. Stop it first, or wait for it to end.") from None
+    except OSError as error:
+        raise RefusedError(f"Cannot write the run to {folder}: {error.strerror}. Choose another --out.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def refuse_if_live(folder: Path) -> None:
+    with holding(folder):
+        pass
+
+
+def flush_to_disk(path: Path) -> None:
+    """So that a power cut cannot undo what a later rename vouches for."""
+    if path.is_dir() and os.name == "nt":
+        return  # Windows cannot open a folder.
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -6,13 +6,26 @@ from typing import Any
 
 from tunefork import _api
 from tunefork._cli.parsing import Command
-from tunefork._config import DataSettings, DoctorSettings, TrainSettings, read_settings
+from tunefork._config import DataSettings, DoctorSettings, ResumeSettings, TrainSettings, read_settings
+from tunefork._run_folder import Run
 from tunefork._terminal import printable, stdout
 
 
 def _sft(**given: Any) -> int:
     """Fine-tune a model on example replies."""
-    stdout.print(printable(str(_api.sft(**given).path)))
+    result = _api.sft(**given)
+    if isinstance(result, Run):
+        stdout.print(printable(str(result.path)))
+    else:
+        from tunefork._jobs.dry_run import print_plan
+
+        print_plan(result)
+    return 0
+
+
+def _resume(folder: str, **given: Any) -> int:
+    """Go on from a run's last whole checkpoint, on the same hardware or on other."""
+    stdout.print(printable(str(_api.resume(folder, **given).path)))
     return 0
 
 
@@ -70,6 +83,7 @@ _MODEL_AND_DATA = "--model MODEL --data DATA"
 
 COMMANDS = {
     "sft": Command(_sft, _MODEL_AND_DATA, TrainSettings, _CONFIG),
+    "resume": Command(_resume, "DIR", ResumeSettings, {"folder": {"help": "The run's folder."}}),
     "preview": Command(_preview, _MODEL_AND_DATA, DataSettings, _CONFIG | _JSON | _ROWS),
     "devices": Command(_devices, arguments=_JSON),
     "doctor": Command(_doctor, settings=DoctorSettings, arguments=_JSON),

@@ -18,7 +18,7 @@ from tunefork._compare.curves import (
 from tunefork._compare.reading import StoredRun, read_run
 from tunefork._compare.tolerances import coarser_tolerances
 from tunefork._compare.weights import measure_weights, weight_departures
-from tunefork._config import HardwareSettings
+from tunefork._config import HardwareSettings, ParallelSettings
 
 
 def compare_runs(a: Path, b: Path) -> dict[str, Any]:
@@ -114,4 +114,4 @@ def _circumstances(run: StoredRun) -> dict[str, Any]:
 
 
 def _is_hardware(name: str) -> bool:
-    return name.partition(".")[0] in {*HardwareSettings.model_fields, "versions"}
+    return name.partition(".")[0] in {*HardwareSettings.model_fields, *ParallelSettings.model_fields, "versions"}

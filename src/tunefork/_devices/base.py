@@ -23,6 +23,8 @@ class Device:
     """
 
     vendor: ClassVar[str] = "unknown"
+    # Its memory is the host's, which all ranks on the host share.
+    is_host: ClassVar[bool] = False
     # Tokens in a pass that keep the device busy; more would only cost memory.
     saturating_tokens: ClassVar[int] = 8192
     # Short sequences share one masked attention call up to this many tokens: a launch costs more than masked work.

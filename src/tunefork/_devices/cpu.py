@@ -21,6 +21,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 class Cpu(Device):
     vendor = "CPU"
+    is_host = True
     saturating_tokens = 512
     attention_span = 128
     head_chunk_elements = 2**23

@@ -31,21 +31,26 @@ def find_accelerators() -> list[Device]:
     return [vendor_of(found.type)(found.type, index) for index in range(torch.accelerator.device_count())]
 
 
-def choose_device(request: str) -> Choice[Device]:
+def choose_device(request: str, index: int | None = None) -> Choice[Device]:
+    """`index` is that of a rank on its host, where there are several."""
     if TorchVersion(torch.__version__) < _OLDEST_TORCH:
         raise RefusedError(f"tunefork needs torch 2.11 or later, and found {torch.__version__}. Install a newer build.")
     request = request.strip().lower()
     if request == "cpu":
         return Choice(Cpu(), ASKED_FOR)
     accelerators = find_accelerators()
+    if index is not None and ":" in request:
+        raise RefusedError(f"--device {request} would put every rank on one device. Leave out the index.")
+    if accelerators and (index or 0) >= len(accelerators):
+        raise RefusedError(f"This host has more ranks than its {len(accelerators)} visible devices. Start fewer.")
     if request == "auto":
         if accelerators:
-            return Choice(accelerators[0], "the first accelerator that torch can use")
+            return Choice(accelerators[index or 0], "the accelerator that torch can use")
         return Choice(Cpu(), f"torch {torch.__version__} finds no accelerator")
     if match := re.fullmatch(r"(\w+)(?::(\d+))?", request):
         for device in accelerators:
             names = {device.type, "rocm"} if isinstance(device, Amd) else {device.type}
-            if match[1] in names and device.torch.index == int(match[2] or 0):
+            if match[1] in names and device.torch.index == int(match[2] or index or 0):
                 return Choice(device, ASKED_FOR)
     found = ", ".join(map(str, [*accelerators, Cpu()]))
     raise RefusedError(

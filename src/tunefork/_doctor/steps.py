@@ -22,7 +22,7 @@ from tunefork._models.adapters import with_new_lora
 from tunefork._models.loading import move_to
 from tunefork._models.policy import FastPath, Policy
 from tunefork._models.startup_check import choose_fast_paths
-from tunefork._optimizer import LossScale, Optimizer
+from tunefork._optimizer import Optimizer
 from tunefork._sequences import TokenSequence
 
 
@@ -59,10 +59,10 @@ def check_step(trial: Trial, lora: bool, fast: bool) -> None:
     if trial.device.lacks(Capability.SDPA):
         paths = [path for path in paths if path is not FastPath.FOREST]
     policy = _policy(reference.model, trial.device, trial.precision, paths)
-    optimizer = Optimizer(policy.trainable().values(), _settings(plain=not fast), trial.device)
-    for scale in LossScale(trial.precision).candidates():
+    optimizer = Optimizer(policy.trainable(), _settings(plain=not fast), trial.device, trial.precision)
+    for scale in optimizer.loss_scales():
         logprobs = _backpropagate(policy, reference.sequences, scale)
-        if math.isfinite(norm := float(optimizer.gradient_norm()) / scale):
+        if math.isfinite(norm := math.sqrt(optimizer.squared_gradient_norm()) / scale):
             break
     try:
         _check_pass(trial, reference, policy, logprobs, scale)
@@ -94,7 +94,7 @@ def _check_update(
         first = reference.model.get_parameter(name).detach()
         twin = nn.Parameter(first.clone())
         twin.grad = gradient
-        Optimizer([twin], _settings(plain=True), Cpu()).update(_LR, norm, scale)
+        Optimizer({name: twin}, _settings(plain=True), Cpu(), _FP32).update(_LR, norm, scale)
         gap = relative_gap(on_host(weights[name]) - first, twin.detach() - first, least_norm=_LR)
         trial.judge(f"AdamW's update of {name}", gap, _UPDATE_LIMIT)
 

@@ -1,148 +1,122 @@
-"""A training run, from its settings to its finished folder."""
+"""A training run on one rank, from its settings to its finished folder."""
 
-import platform
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
-from importlib.metadata import version
-from typing import Any
 
-import numpy as np
+from torch import Tensor
 
-from tunefork._choices import Choice
+from tunefork._budget import Budget
+from tunefork._checkpoints import Checkpoint, Checkpoints
 from tunefork._config import TrainSettings
-from tunefork._data import Dataset
-from tunefork._devices import (
-    Device,
-    Precision,
-    choose_device,
-    choose_peak_flops,
-    choose_precision,
-    unusable_accelerators,
-)
-from tunefork._doctor.gate import vet
-from tunefork._errors import RunFailedError, first_line
+from tunefork._jobs import provenance
 from tunefork._jobs.inputs import Inputs
+from tunefork._jobs.provenance import Info
+from tunefork._jobs.setup import Choices, Hardware, build_policy, fill_in_defaults, take_hardware
+from tunefork._keeper import Keeper
 from tunefork._loop import Loop, Metrics
 from tunefork._meter import Meter
-from tunefork._models.adapters import inherited_settings, load_trainable_model
-from tunefork._models.loading import move_to, quiet_transformers
-from tunefork._models.memory import plan_memory
+from tunefork._models.loading import replace_weights
 from tunefork._models.policy import Policy
 from tunefork._models.saving import save_model
-from tunefork._models.startup_check import choose_fast_paths
 from tunefork._objectives.base import Objective
-from tunefork._optimizer import LossScale, Optimizer
+from tunefork._optimizer import Optimizer
+from tunefork._parallel import Parallel
 from tunefork._profiling import profiling
 from tunefork._progress import ProgressDisplay
-from tunefork._run_folder import TRACE, Run, RunWriter, choose_folder
+from tunefork._ranks import local_part
+from tunefork._run_folder import CHECKPOINTS, TRACE, Run, choose_folder, holding, resume_command
+from tunefork._run_writer import RunWriter
 from tunefork._schedule import Schedule
-from tunefork._terminal import say, warn
-
-Choices = dict[str, Choice[Any]]
+from tunefork._terminal import say
 
 
-def train(method: str, objective: Objective, settings: TrainSettings, inputs: Inputs) -> Run:
-    device_choice = choose_device(settings.device)
-    device = device_choice.value
-    if settings.device == "auto":
-        for advice in unusable_accelerators():
-            warn(advice)
-    with device.in_use(), quiet_transformers(), _explaining_out_of_memory(device):
-        precision = choose_precision(settings.precision, device)
-        settings, choices = _fill_in_defaults(settings, inputs)
-        say(f"device: {device} in {precision.value}")
-        choices |= vet(device, precision.value, settings.plain)
-        policy = _load_policy(settings, inputs, device, precision.value)
-        choices |= {"device": device_choice, "precision": precision, **_tune(policy, settings, inputs)}
-        choices["peak_flops"] = choose_peak_flops(device, precision.value)
+def train(method: str, objective: Objective, settings: TrainSettings, inputs: Inputs, resume: bool) -> Run:
+    with take_hardware(settings) as hardware, ExitStack() as stack:
+        device, ranks = hardware.device, hardware.ranks
+        settings, choices = fill_in_defaults(settings, inputs)
+        info = provenance.describe_hardware(hardware) | (
+            provenance.describe_inputs(method, inputs) if ranks.is_first else {}
+        )
+        checkpoint, budget = None, Choices()
+        if resume:
+            checkpoint, budget, info = ranks.share(
+                _take_over(settings, info, stack) if ranks.is_first else (None, {}, {})
+            )
+        steps_done = checkpoint.state["step"] if checkpoint else 0
+
+        tuned = settings.model_copy(update={name: choice.value for name, choice in budget.items()})
+        policy, parallel, tuning = build_policy(tuned, inputs, hardware)
+        choices |= hardware.choices | tuning | budget
+        optimizer = Optimizer(policy.trainable(), settings, device, hardware.precision)
 
         # Only now, with nothing left to refuse, is a run that --overwrite gave up removed.
-        folder = choose_folder(settings)
-        info = _describe(method, device, precision.value, inputs, choices)
-        writer = RunWriter(folder, settings.model_copy(update={"out": folder}), info)
+        writer = _open_folder(settings, hardware, resume, stack)
+        keeper = Keeper(writer.run, settings, optimizer, parallel)
+        if checkpoint:
+            keeper.restore(checkpoint, device)
+        stack.enter_context(keeper.listening_for_signals())
+        stack.enter_context(
+            writer.running(settings, info | {"choices": provenance.describe_choices(choices)}, steps_done)
+        )
+
         schedule = Schedule(settings, len(inputs.dataset))
-        with _recording_status(writer):
-            optimizer = Optimizer(policy.trainable().values(), settings, device)
-            trace = folder / TRACE if settings.profile else None
-            with ProgressDisplay(schedule.steps) as progress, profiling(trace, schedule.steps) as end_step:
-                Loop(
-                    policy=policy,
-                    objective=objective,
-                    optimizer=optimizer,
-                    loss_scale=LossScale(precision.value),
-                    schedule=schedule,
-                    data=inputs.dataset,
-                    eval_data=inputs.eval_dataset,
+        trace = writer.run.path / TRACE if settings.profile and ranks.is_first else None
+        with ProgressDisplay(schedule.steps) as progress, profiling(trace, schedule.steps - steps_done) as end_step:
+            Loop(
+                device=device,
+                parallel=parallel,
+                objective=objective,
+                optimizer=optimizer,
+                schedule=schedule,
+                data=inputs.dataset,
+                eval_data=inputs.eval_dataset,
+                budget=Budget(
+                    policy,
+                    ranks,
                     micro_tokens=choices["micro_tokens"].value,
-                    meter=Meter(policy, choices["peak_flops"].value),
-                    log=partial(_log, writer, progress, end_step),
-                ).run()
-            writer.update(update_norm=optimizer.update_norm())
-            policy.use([])
-            writer.save_model(partial(save_model, policy.model, inputs.source, inputs.dataset.stop_ids))
+                    recompute=choices["recompute"].value,
+                    may_recompute=settings.recompute is None,
+                    resume_command=resume_command(writer.run),
+                    record=writer.update_choice,
+                ),
+                meter=Meter(policy, ranks, choices["peak_flops"].value),
+                keeper=keeper,
+                log=partial(_log, writer, progress, end_step),
+            ).run(steps_done)
+
+        moved = ranks.gather(optimizer.squared_update_norm() if parallel.is_first_replica else 0)
+        writer.update(update_norm=math.sqrt(sum(moved)))
+        _bring_home(policy, parallel, everything=settings.adapter == "none")
+        writer.save_model(partial(save_model, policy.model, inputs.source, inputs.dataset.stop_ids))
     return writer.run
 
 
-def _fill_in_defaults(settings: TrainSettings, inputs: Inputs) -> tuple[TrainSettings, Choices]:
-    """config.yaml gets the values that decide the result, so that it outlives a change of defaults."""
-    schedule = Schedule(settings, len(inputs.dataset))
-    defaults: Choices = {
-        "lr": Choice(schedule.peak_lr, f"the default for --adapter {settings.adapter}"),
-        "warmup": Choice(schedule.warmup, f"3% of {schedule.steps:,} steps"),
-        "max_length": Choice(inputs.source.context_length, "the model's context length"),
-    }
-    choices = {name: choice for name, choice in defaults.items() if getattr(settings, name) is None}
-    for name, value in inherited_settings(inputs.source, settings).items():
-        choices[name] = Choice(value, "that of the adapter which goes on training")
-    if settings.adapter != "none" and (new := sorted(set(inputs.dataset.stop_ids) - inputs.source.stop_ids)):
-        tokens = ", ".join(inputs.source.tokenizer.convert_ids_to_tokens(new))
-        warn(f"Replies end with {tokens}, where the base model does not stop. Give generate() eos_token_id={new}.")
-    if schedule.warmup >= schedule.steps:
-        warn(f"The warm-up of {schedule.warmup:,} steps outlasts the run's {schedule.steps:,}: --lr is never reached.")
-    return settings.model_copy(update={name: choice.value for name, choice in choices.items()}), choices
+def _take_over(settings: TrainSettings, info: Info, stack: ExitStack) -> tuple[Checkpoint | None, Choices, Info]:
+    """Hold the folder of the run to resume, and find where it got to."""
+    assert settings.out is not None
+    stack.enter_context(holding(settings.out))
+    earlier = Run(settings.out).info
+    provenance.refuse_changed_inputs(earlier, info, settings)
+    checkpoint = Checkpoints(settings.out / CHECKPOINTS).latest()
+    step = checkpoint.state["step"] if checkpoint else 0
+    say(f"Going on after step {step}." if step else "The run has no whole checkpoint, so it starts again.")
+    return (
+        checkpoint,
+        provenance.recorded_budget(earlier, info, settings),
+        provenance.describe_resumed(earlier, info, step),
+    )
 
 
-def _load_policy(settings: TrainSettings, inputs: Inputs, device: Device, precision: Precision) -> Policy:
-    model = load_trainable_model(inputs.source, settings, device, precision)
-    move_to(model, device)
-    return Policy(model, device, precision)
-
-
-def _tune(policy: Policy, settings: TrainSettings, inputs: Inputs) -> Choices:
-    """Pick what changes the speed and never the result."""
-    data = inputs.dataset
-    sample = [data[row].sequences[0] for row in range(0, len(data), max(1, len(data) // 8))]
-    policy.recompute_activations(bool(settings.recompute))
-    paths = choose_fast_paths(policy, np.concatenate([sequence.ids[-40:] for sequence in sample]), settings.plain)
-    for path, choice in paths.items():
-        if not choice.value and not settings.plain:
-            say(f"{path.replace('_', ' ')} is off: {choice.reason}")
-    plan = plan_memory(policy, settings, data.longest, sample)
-    return {**{path.value: choice for path, choice in paths.items()}, **vars(plan)}
-
-
-def _describe(method: str, device: Device, precision: Precision, inputs: Inputs, choices: Choices) -> dict[str, Any]:
-    libraries = ("tunefork", "torch", "transformers", "peft", "tokenizers")
-    return {
-        "method": method,
-        "device": {"type": device.type, "vendor": device.vendor, "name": device.name, "count": 1},
-        "precision": precision.name,
-        "versions": {"python": platform.python_version(), **{library: version(library) for library in libraries}},
-        "data": _describe_data(inputs.dataset),
-        "eval_data": None if inputs.eval_dataset is None else _describe_data(inputs.eval_dataset),
-        "choices": {name: _describe_choice(choice) for name, choice in choices.items()},
-    }
-
-
-def _describe_data(dataset: Dataset) -> Mapping[str, Any]:
-    return {"fingerprint": dataset.fingerprint, **asdict(dataset.counts)}
-
-
-def _describe_choice(choice: Choice[Any]) -> Mapping[str, Any]:
-    is_plain = choice.value is None or isinstance(choice.value, int | float)
-    return {"value": choice.value if is_plain else str(choice.value), "reason": choice.reason}
+def _open_folder(settings: TrainSettings, hardware: Hardware, resume: bool, stack: ExitStack) -> RunWriter:
+    folder = settings.out
+    if hardware.ranks.is_first and not resume:
+        folder = choose_folder(settings)
+        stack.enter_context(holding(folder))
+    folder = hardware.ranks.share(folder)
+    assert folder is not None
+    return RunWriter(Run(folder), writes=hardware.ranks.is_first, replaces=not resume)
 
 
 def _log(writer: RunWriter, progress: ProgressDisplay, end_step: Callable[[], None], metrics: Metrics) -> None:
@@ -152,23 +126,14 @@ def _log(writer: RunWriter, progress: ProgressDisplay, end_step: Callable[[], No
         end_step()
 
 
-@contextmanager
-def _recording_status(writer: RunWriter) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        writer.update(status="stopped" if isinstance(error, KeyboardInterrupt) else "failed", error=first_line(error))
-        raise
-    writer.update(status="finished")
+def _bring_home(policy: Policy, parallel: Parallel, everything: bool) -> None:
+    """Leave on rank 0's host the whole of each weight that is to be saved."""
 
+    def gathered(weight: Tensor) -> Tensor | None:
+        if not (everything or weight.requires_grad):
+            return None
+        whole = parallel.whole(weight, local_part(weight))
+        return whole if parallel.ranks.is_first else None
 
-@contextmanager
-def _explaining_out_of_memory(device: Device) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not device.is_out_of_memory(error):
-            raise
-        raise RunFailedError(
-            f"{device} ran out of memory. Try --recompute, a lower --micro-tokens or a lower --max-length."
-        ) from error
+    policy.use([])
+    replace_weights(policy.model, gathered)

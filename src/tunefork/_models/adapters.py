@@ -29,16 +29,30 @@ def inherited_settings(source: ModelSource, settings: TrainSettings) -> dict[str
     return inherited
 
 
-def load_trainable_model(source: ModelSource, settings: TrainSettings, device: Device, precision: Precision) -> Any:
-    """The model on the host. Weights that train are fp32, where small updates are not rounded away."""
-    model = load_base_model(source, torch.float32 if settings.adapter == "none" else precision.dtype, device)
-    if source.adapter:
+def load_trainable_model(
+    source: ModelSource, settings: TrainSettings, device: Device, precision: Precision, empty: bool = False
+) -> Any:
+    """The model on the host, or if `empty` its outline on the meta device.
+
+    Weights that train are fp32, where small updates are not rounded away.
+    """
+    is_full = settings.adapter == "none"
+    model = load_base_model(source, torch.float32 if is_full else precision.dtype, device, empty)
+    if source.adapter and not empty:
         with refusing_unreadable(source.adapter):
             model = PeftModel.from_pretrained(model, source.adapter, is_trainable=True, torch_device="cpu")
-        if settings.adapter == "none":
-            model = model.merge_and_unload().requires_grad_()
-    elif settings.adapter == "lora":
+        model = model.merge_and_unload() if is_full else model
+    elif source.adapter and not is_full:
+        config = LoraConfig.from_pretrained(source.adapter)
+        config.inference_mode = False
+        model = get_peft_model(model, config)
+    elif not is_full:
         model = with_new_lora(model, settings)
+    if is_full:
+        # No text reaches the rest, such as a vision tower.
+        model.requires_grad_(False)
+        model.get_decoder().requires_grad_()
+        model.get_output_embeddings().requires_grad_()
     # Evaluation mode is what turns dropout off; gradients flow all the same.
     return model.eval()
 
@@ -67,7 +81,7 @@ def with_new_lora(model: Any, settings: TrainSettings) -> Any:
     # peft's own draw is rounded to the frozen weights' dtype, which would make it depend on the precision.
     generator = torch.Generator().manual_seed(settings.seed)
     for name, weight in model.named_parameters():
-        if ".lora_A." in name:
+        if ".lora_A." in name and not weight.is_meta:
             bound = weight[0].numel() ** -0.5
             nn.init.uniform_(weight, -bound, bound, generator=generator)
     return model

@@ -1,7 +1,8 @@
 """Loading weights on the host, and moving them to a device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
 from tunefork._devices import Capability, Device
-from tunefork._errors import RefusedError
+from tunefork._errors import RefusedError, RunFailedError
 from tunefork._models.source import ModelSource, refusing_unreadable
+from tunefork._ranks import Ranks
 from tunefork._terminal import stderr
 
 
@@ -28,21 +30,25 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def load_base_model(source: ModelSource, dtype: torch.dtype, device: Device) -> Any:
-    """The model on the host, ready for `device`."""
+def load_base_model(source: ModelSource, dtype: torch.dtype, device: Device, empty: bool = False) -> Any:
+    """The model on the host, ready for `device`. An `empty` one is on the meta device, and no weights are read."""
     if getattr(source.config, "quantization_config", None):
         raise RefusedError(f"{source.base} holds quantised weights, which cannot be trained. Use the original model.")
     # transformers' SDPA attention relies on the causal flag, and cannot cap attention scores.
     is_capped = getattr(source.config.get_text_config(), "attn_logit_softcapping", None)
     eager = is_capped or device.lacks(Capability.SDPA) or device.lacks(Capability.CAUSAL_FLAG)
+    options = {
+        "dtype": dtype,
+        "attn_implementation": "eager" if eager else None,
+        "trust_remote_code": source.trust_remote_code,
+    }
     with refusing_unreadable(source.base):
+        if empty:
+            with torch.device("meta"):
+                return AutoModelForCausalLM.from_config(deepcopy(source.config), **options)
+        # Mismatched sizes are let through, so that they are reported below.
         model, report = AutoModelForCausalLM.from_pretrained(
-            source.base,
-            dtype=dtype,
-            attn_implementation="eager" if eager else None,
-            trust_remote_code=source.trust_remote_code,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # So that they are reported here, not raised.
+            source.base, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
     if missing := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
         raise RefusedError(
@@ -54,11 +60,45 @@ def load_base_model(source: ModelSource, dtype: torch.dtype, device: Device) -> 
 
 def move_to(model: nn.Module, device: Device) -> None:
     """Like `model.to`, which on a plug-in's device would untie the embedding from the head."""
-    moved: dict[Tensor, nn.Parameter] = {}
+    replace_weights(model, lambda weight: weight.detach().to(device.torch))
+    _replace_buffers(model, lambda buffer: buffer.to(device.torch))
+
+
+def receive_from_first_rank(module: nn.Module, device: Device, ranks: Ranks, arrived: set[nn.Module]) -> None:
+    """Put rank 0's weights and buffers on every rank's device, but for those of the modules that have `arrived`."""
+    new = [each for each in module.modules() if each not in arrived]
+    arrived.update(new)
+    # Buffers too: no state dict holds some of them, such as the rotary frequencies.
+    tensors = list(dict.fromkeys(tensor for each in new for tensor in (*each.parameters(False), *each.buffers(False))))
+    shapes = [tensor.shape for tensor in tensors]
+    first_shapes, dtypes = ranks.share((shapes, [tensor.dtype for tensor in tensors]))
+    if shapes != first_shapes:
+        raise RunFailedError("The model's files hold other weights than its config describes. Use --parallel ddp.")
+    received = {
+        tensor: ranks.broadcast(
+            tensor.detach().to(device.torch).contiguous()
+            if ranks.is_first
+            else torch.empty(tensor.shape, dtype=dtype, device=device.torch)
+        )
+        for tensor, dtype in zip(tensors, dtypes, strict=True)
+    }
+    replace_weights(module, received.get)
+    _replace_buffers(module, received.get)
+
+
+def replace_weights(model: nn.Module, replacement: Callable[[Tensor], Tensor | None]) -> None:
+    """Tied weights stay tied. A weight whose replacement is None stays as it is."""
+    replaced: dict[Tensor, Tensor] = {}
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            if weight not in moved:
-                moved[weight] = nn.Parameter(weight.detach().to(device.torch), weight.requires_grad)
-            setattr(module, name, moved[weight])
+            if weight not in replaced:
+                values = replacement(weight)
+                replaced[weight] = weight if values is None else nn.Parameter(values, weight.requires_grad)
+            setattr(module, name, replaced[weight])
+
+
+def _replace_buffers(model: nn.Module, replacement: Callable[[Tensor], Tensor | None]) -> None:
+    for module in model.modules():
         for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-            setattr(module, name, buffer.to(device.torch))
+            if (values := replacement(buffer)) is not None:
+                setattr(module, name, values)

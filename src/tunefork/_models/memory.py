@@ -6,12 +6,13 @@ from statistics import median_low
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tunefork._choices import ASKED_FOR, Choice
 from tunefork._config import HardwareSettings
 from tunefork._forest import shared_lengths
 from tunefork._models.policy import FastPath, Policy
+from tunefork._ranks import Ranks, local_part
 from tunefork._sequences import TokenSequence
 
 # The rest is for the allocator's waste and for what lives only inside one operator.
@@ -29,13 +30,14 @@ class MemoryPlan:
 
 
 def plan_memory(
-    policy: Policy, settings: HardwareSettings, longest: int, sample: Sequence[TokenSequence]
+    policy: Policy, settings: HardwareSettings, longest: int, sample: Sequence[TokenSequence], ranks: Ranks
 ) -> MemoryPlan:
     """Leaves the policy recomputing or not, as planned. `sample` is some of the data's sequences."""
     # A prefix that most records share must not use up the budget, or each of them would go alone.
     wanted = max(longest, policy.device.saturating_tokens + median_low(shared_lengths(sample) or [0]))
-    room = _room_for_activations(policy)
-    fitting = _fitting_tokens(policy, room)
+    rooms = ranks.gather(_room_for_activations(policy, ranks))
+    room = None if None in rooms else min(filter(None, rooms), default=0)
+    fitting = ranks.share(_fitting_tokens(policy, room))
 
     needed = max(longest, settings.micro_tokens or 0)
     if settings.recompute is not None:
@@ -46,7 +48,7 @@ def plan_memory(
         recompute = Choice(fitting < needed, f"a pass needs {needed:,} tokens, and {fitting:,} fit without it")
     if recompute.value:
         policy.recompute_activations(True)
-        fitting = _fitting_tokens(policy, room)
+        fitting = ranks.share(_fitting_tokens(policy, room))
 
     if settings.micro_tokens:
         micro_tokens = Choice(settings.micro_tokens, ASKED_FOR)
@@ -59,11 +61,14 @@ def plan_memory(
     return MemoryPlan(micro_tokens, recompute)
 
 
-def _room_for_activations(policy: Policy) -> float | None:
+def _room_for_activations(policy: Policy, ranks: Ranks) -> float | None:
     free = policy.device.free_memory()
     if free is None:
         return None
-    state = _STATE_BYTES * sum(weight.numel() for weight in policy.trainable().values())
+    if policy.device.is_host:
+        free //= ranks.local_size
+    parts = map(local_part, policy.trainable().values())
+    state = _STATE_BYTES * sum(part.numel() for part in parts if part.device.type == policy.device.type)
     head = policy.language_model.get_output_embeddings().weight
     chunk = _LOGIT_BYTES * len(head) * policy.head.rows_at_once(len(head))
     # A head that trains sums its gradient over the chunks in a tensor of its own.
@@ -87,14 +92,15 @@ def _fitting_tokens(policy: Policy, room: float | None) -> int | None:
 def _kept_bytes(policy: Policy, length: int) -> int:
     """What a forward pass over so many tokens keeps for the backward pass, beside the weights."""
     kept: dict[int, int] = {}
-    alive = []  # So that no address is used twice.
 
-    def note(tensor: Tensor) -> None:
-        alive.append(tensor.detach())
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+    def note(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, nn.Parameter) and not isinstance(tensor._base, nn.Parameter):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
-        policy([TokenSequence(np.arange(length, dtype=np.int32), np.arange(length) > 0)])
-    for weight in policy.parameters():
-        kept.pop(weight.untyped_storage().data_ptr(), None)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        logprobs = policy([TokenSequence(np.arange(length, dtype=np.int32), np.arange(length) > 0)])
+    # FSDP expects every pass with gradients to be finished.
+    logprobs.sum().backward()
+    policy.zero_grad()
     return sum(kept.values())

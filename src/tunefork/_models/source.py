@@ -115,3 +115,18 @@ def _read_template(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise RefusedError(f"Cannot read the chat template {path}: {error}") from None
+
+
+def defining_files(source: ModelSource) -> list[Path]:
+    """The files that hold the weights and describe them."""
+    with refusing_unreadable(source.base):
+        names = ["config.json"]
+        for whole in ("model.safetensors", "pytorch_model.bin"):
+            shards = sorted(set(_read_json(source.base, f"{whole}.index.json").get("weight_map", {}).values()))
+            if shards or find_file(source.base, whole):
+                names += shards or [whole]
+                break
+        found = [find_file(source.base, name) for name in names]
+        if source.adapter:
+            found += [find_file(source.adapter, f"adapter_{name}") for name in ("config.json", "model.safetensors")]
+    return [path for path in found if path]

@@ -13,6 +13,7 @@ from tunefork._devices import Capability
 from tunefork._errors import RefusedError, first_line
 from tunefork._models.attention import UnsupportedAttentionError, why_no_forest
 from tunefork._models.policy import FastPath, Policy
+from tunefork._ranks import ALONE, Ranks, local_part
 from tunefork._sequences import TokenSequence
 
 # The largest relative gaps, in log-probabilities and in gradients, that rounding explains in a deep model.
@@ -27,21 +28,26 @@ class _Outcome:
     gradients: Tensor
 
 
-def choose_fast_paths(policy: Policy, text: np.ndarray, plain_only: bool = False) -> dict[FastPath, Choice[bool]]:
+def choose_fast_paths(
+    policy: Policy, text: np.ndarray, plain_only: bool = False, ranks: Ranks = ALONE
+) -> dict[FastPath, Choice[bool]]:
     """Leaves the policy on the paths that pass. `text` is tokens of real data, from which the probe is made."""
     probe = _make_probe(text)
     with _adapter_awake(policy):
         plain = _run(policy, [], probe)
         _refuse_if_unsound(policy, plain, probe)
-        reasons = {path: "--plain was asked for" if plain_only else _ruled_out(policy, path) for path in FastPath}
+        reasons = {
+            path: "--plain was asked for" if plain_only else ranks.any_reason(_ruled_out(policy, path))
+            for path in FastPath
+        }
         hopeful = [path for path in FastPath if not reasons[path]]
-        if hopeful and _disagreement(policy, hopeful, probe, plain):
+        if hopeful and ranks.any_reason(_disagreement(policy, hopeful, probe, plain)):
             passed: list[FastPath] = []
             for path in hopeful:
                 if path is FastPath.FOREST and FastPath.HEAD not in passed:
                     reasons[path] = "it needs the chunked head"
                 else:
-                    reasons[path] = _disagreement(policy, [*passed, path], probe, plain)
+                    reasons[path] = ranks.any_reason(_disagreement(policy, [*passed, path], probe, plain))
                 if not reasons[path]:
                     passed.append(path)
     policy.use([path for path in FastPath if not reasons[path]])
@@ -69,15 +75,16 @@ def _make_probe(text: np.ndarray) -> list[TokenSequence]:
 @contextmanager
 def _adapter_awake(policy: Policy) -> Iterator[None]:
     """A new LoRA's B is zero, which would hide any fault in its half of the arithmetic."""
-    asleep = [weight for name, weight in policy.trainable().items() if ".lora_B." in name and not weight.any()]
+    ups = [weight for name, weight in policy.trainable().items() if ".lora_B." in name]
+    asleep = [weight for weight in ups if not local_part(weight).any()]
     generator = torch.Generator().manual_seed(0)
-    for weight in asleep:
-        weight.detach().copy_(torch.randn(weight.shape, generator=generator) * 0.01)
+    for part in map(local_part, asleep):
+        part.copy_(torch.randn(part.shape, generator=generator) * 0.01)
     try:
         yield
     finally:
-        for weight in asleep:
-            weight.detach().zero_()
+        for part in map(local_part, asleep):
+            part.zero_()
 
 
 def _run(policy: Policy, paths: Collection[FastPath], probe: list[TokenSequence]) -> _Outcome:
@@ -93,8 +100,8 @@ def _run(policy: Policy, paths: Collection[FastPath], probe: list[TokenSequence]
 
 def _sample_of_gradient(weight: Tensor) -> Tensor:
     """Keeping every gradient of a full fine-tune twice could take more memory than training does."""
-    gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
-    return gradient.flatten()[:: weight.numel() // _GRADIENT_SAMPLE | 1]
+    gradient = local_part(torch.zeros_like(weight) if weight.grad is None else weight.grad)
+    return gradient.flatten()[:: gradient.numel() // _GRADIENT_SAMPLE | 1]
 
 
 def _disagreement(

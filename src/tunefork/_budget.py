@@ -1,0 +1,71 @@
+"""Cutting a step into each rank's passes, and cutting smaller when memory runs out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tunefork._choices import Choice
+from tunefork._errors import RunFailedError
+from tunefork._forest import count_nodes, cut_micro_batches
+from tunefork._models.policy import FastPath, Policy
+from tunefork._objectives.base import Group
+from tunefork._ranks import Ranks
+from tunefork._terminal import warn
+
+Pass = Sequence[Group]
+
+
+@dataclass
+class Budget:
+    policy: Policy
+    ranks: Ranks
+    micro_tokens: int
+    recompute: bool
+    # False where --no-recompute was asked for.
+    may_recompute: bool
+    resume_command: str
+    record: Callable[[str, Choice[int]], None]
+
+    def cut(self, groups: Sequence[Group]) -> list[list[Pass]]:
+        """Every rank's passes. Each rank works out the same answer, so none needs to ask."""
+        # Without the forest each sequence is a pass of its own, and holding several at once only costs memory.
+        budget = self.micro_tokens if FastPath.FOREST in self.policy.fast_paths else 0
+        return [
+            [[share[index] for index in cut] for cut in cut_micro_batches(share, budget, self.policy.regime)]
+            for share in _balance(groups, self.ranks.size)
+        ]
+
+    def shrink(self, passes: Sequence[Pass]) -> None:
+        """After `passes` ran out of memory, make the next try need less, or end the run."""
+        sizes = [count_nodes([sequence for group in each for sequence in group]) for each in passes if len(each) > 1]
+        smaller = max(sizes) // 2 if sizes else None
+        can_recompute = self.may_recompute and not self.recompute and bool(self.policy.layers)
+        problem = f"{self.policy.device} ran out of memory"
+        if not smaller and not can_recompute:
+            ways = "a lower --max-length, or --parallel fsdp on more devices"
+            raise RunFailedError(
+                f"{problem} on a single record. Try {'' if self.recompute else '--recompute, '}{ways}."
+            )
+        if self.ranks.size > 1:
+            # The other ranks are inside a collective, and cannot be called back.
+            flags = f"--micro-tokens {smaller}" if smaller else f"--micro-tokens {self.micro_tokens} --recompute"
+            raise RunFailedError(f"{problem} on rank {self.ranks.rank}. Go on with: {self.resume_command} {flags}")
+        if smaller:
+            self.micro_tokens = smaller
+            warn(f"{problem}. Doing the step again with --micro-tokens {smaller}.")
+            self.record("micro_tokens", Choice(smaller, "memory ran out with more"))
+        else:
+            self.recompute = True
+            self.policy.recompute_activations(True)
+            warn(f"{problem}. Doing the step again with --recompute.")
+            self.record("recompute", Choice(True, "memory ran out without it"))
+
+
+def _balance(groups: Sequence[Group], ranks: int) -> list[list[Group]]:
+    """The longest first, each to the rank with the fewest tokens so far."""
+    shares: list[list[Group]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for group in sorted(groups, key=count_nodes, reverse=True):
+        lightest = loads.index(min(loads))
+        shares[lightest].append(group)
+        loads[lightest] += count_nodes(group)
+    return shares

@@ -1,0 +1,90 @@
+"""When a run saves, what it saves, and how it stops when asked to."""
+
+import math
+import signal
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from time import monotonic
+from typing import Any
+
+import torch
+
+from tunefork._checkpoints import Checkpoint, Checkpoints
+from tunefork._config import TrainSettings
+from tunefork._devices import Device
+from tunefork._errors import RunStoppedError
+from tunefork._optimizer import Counters, Optimizer
+from tunefork._parallel import Parallel
+from tunefork._run_folder import CHECKPOINTS, METRICS, Run, flush_to_disk, resume_command
+from tunefork._terminal import say
+
+
+class Keeper:
+    """Every rank calls each method; only rank 0 touches the folder."""
+
+    def __init__(self, run: Run, settings: TrainSettings, optimizer: Optimizer, parallel: Parallel) -> None:
+        self._run = run
+        self._store = Checkpoints(run.path / CHECKPOINTS)
+        self._settings = settings
+        self._optimizer = optimizer
+        self._parallel = parallel
+        self._ranks = parallel.ranks
+        self._best: dict[str, Any] | None = None
+        self._saved_at = monotonic()
+        self._signal = 0
+
+    def restore(self, checkpoint: Checkpoint, device: Device) -> None:
+        for name, weight, part in self._optimizer.tensors():
+            whole = checkpoint.read(name) if self._ranks.is_first else torch.empty(weight.shape)
+            part.copy_(self._parallel.part(self._ranks.broadcast(whole.to(device.torch))))
+        self._optimizer.counters = Counters(**checkpoint.state["optimizer"])
+        self._best = checkpoint.state["best"]
+
+    def after_step(self, step: int, eval_loss: float | None, is_last: bool) -> None:
+        settings = self._settings
+        is_late = monotonic() - self._saved_at >= settings.save_minutes * 60
+        # A signal, and the clock, reach each rank at another moment.
+        stop, is_due = self._ranks.highest([self._signal, is_late])
+        is_best = eval_loss is not None and eval_loss < (self._best["eval_loss"] if self._best else math.inf)
+        is_scheduled = bool(settings.save_every) and step % (settings.save_every or 1) == 0
+        # The last step's weights are about to be the run's model.
+        if is_scheduled or (not is_last and (stop or is_due or is_best)):
+            if is_best:
+                self._best = {"step": step, "eval_loss": eval_loss}
+            self._save(step)
+        if stop and not is_last:
+            raise RunStoppedError(f"Stopped after step {step}. Go on with: {resume_command(self._run)}", stop)
+
+    @contextmanager
+    def listening_for_signals(self) -> Iterator[None]:
+        """Ctrl-C and SIGTERM let the step end. A second Ctrl-C does not wait."""
+
+        def note(number: int, _: object) -> None:
+            if self._signal == number == signal.SIGINT:
+                raise KeyboardInterrupt
+            self._signal = number
+
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def _save(self, step: int) -> None:
+        tensors = ((name, self._parallel.whole(weight, part)) for name, weight, part in self._optimizer.tensors())
+        if self._ranks.is_first:
+            if self._signal:
+                say(f"Saving step {step} before stopping.")
+            flush_to_disk(self._run.path / METRICS)
+            self._store.save(step, tensors, {"optimizer": asdict(self._optimizer.counters), "best": self._best})
+            self._store.prune(self._settings.keep_last, self._best["step"] if self._best else None)
+        else:
+            deque(tensors, maxlen=0)  # Rank 0 needs this rank's shards.
+        # Waiting here is allowed to take longer than waiting in the device's next collective.
+        self._ranks.highest([0])
+        self._saved_at = monotonic()

@@ -1,0 +1,68 @@
+"""Each rank holds a shard of every weight, and a layer is whole only while it runs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tunefork._devices import Device
+from tunefork._parallel.base import Parallel
+from tunefork._ranks import Ranks
+
+
+class Fsdp(Parallel):
+    def __init__(
+        self,
+        policy: nn.Module,
+        ranks: Ranks,
+        device: Device,
+        layers: Sequence[nn.Module],
+        bring: Callable[[nn.Module], None],
+        shard_size: int,
+        offload: bool,
+        dtype: torch.dtype,
+        reduce_dtype: torch.dtype,
+    ) -> None:
+        """`bring` puts a module's weights on the device. Each layer is sharded before the next is brought."""
+        # Late: these take a second to import, and a build without torch.distributed lacks them.
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+        super().__init__(policy, ranks)
+        self._device, self._shard_size = device, shard_size
+        self.is_first_replica = ranks.rank < shard_size
+        if shard_size == ranks.size:
+            mesh = init_device_mesh(device.type, (shard_size,))
+        else:
+            shape = ranks.size // shard_size, shard_size
+            mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
+        for module in (*layers, policy):
+            bring(module)
+            sharded = fully_shard(
+                module,
+                mesh=mesh,
+                reshard_after_forward=True,
+                mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype, cast_forward_inputs=False),
+                offload_policy=CPUOffloadPolicy() if offload else OffloadPolicy(),
+            )
+            # Together they give a plain sum. Neither reaches the modules inside.
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
+
+    def passes(self, own: int, most: int) -> int:
+        return most
+
+    def whole(self, weight: Any, part: Tensor) -> Tensor:
+        spread = type(weight).from_local(
+            part.to(self._device.torch),
+            weight.device_mesh,
+            weight.placements,
+            shape=weight.shape,
+            stride=weight.stride(),
+        )
+        return spread.full_tensor().cpu()
+
+    def part(self, whole: Tensor) -> Tensor:
+        chunks, index = whole.chunk(self._shard_size), self.ranks.rank % self._shard_size
+        return chunks[index] if index < len(chunks) else whole[:0]

@@ -1,0 +1,116 @@
+"""Writing a run's folder, so that a kill at any moment leaves one that can be resumed."""
+
+import json
+import math
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tunefork._choices import Choice
+from tunefork._config import TrainSettings
+from tunefork._errors import RunFailedError, RunStoppedError, first_line
+from tunefork._run_folder import CONFIG, ENTRIES, FORMAT, METRICS, MODEL_FOLDER, RECORD, Run, flush_to_disk
+
+
+class RunWriter:
+    """Every rank has one, and only the one that `writes` touches the disk."""
+
+    def __init__(self, run: Run, writes: bool, replaces: bool) -> None:
+        self.run = run
+        self._writes = writes
+        self._replaces = replaces
+        self._info: dict[str, Any] = {}
+
+    @contextmanager
+    def running(self, settings: TrainSettings, info: Mapping[str, Any], steps_done: int) -> Iterator[None]:
+        """Begin, or go on after `steps_done`, and record how the run ends."""
+        self._info = {"format": FORMAT, "status": "running", **info}
+        if self._writes:
+            with self._explaining():
+                self._begin(settings.model_copy(update={"out": self.run.path}), steps_done)
+        try:
+            yield
+        except BaseException as error:
+            was_asked = isinstance(error, KeyboardInterrupt | RunStoppedError)
+            # On a full disk this fails too, and must not hide the first error.
+            with suppress(RunFailedError):
+                self.update(status="stopped" if was_asked else "failed", error=first_line(error))
+            raise
+        self.update(status="finished")
+
+    def update(self, **info: Any) -> None:
+        self._info.update(info)
+        if self._writes:
+            with self._explaining():
+                self._write(RECORD, json.dumps(self._info, indent=2) + "\n")
+
+    def update_choice(self, name: str, choice: Choice[Any]) -> None:
+        self.update(choices={**self._info["choices"], name: vars(choice)})
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        # JSON has no NaN, and a zero would pass for a real value.
+        line = {key: None if _is_not_finite(value) else value for key, value in metrics.items()}
+        if self._writes:
+            with self._explaining(), (self.run.path / METRICS).open("a", encoding="utf-8") as file:
+                file.write(json.dumps(line) + "\n")
+
+    def save_model(self, write: Callable[[Path], None]) -> None:
+        """`model/` appears whole or not at all."""
+        if self._writes:
+            with self._explaining():
+                aside = self._aside(MODEL_FOLDER)
+                _remove(aside)
+                write(aside)
+                for path in aside.iterdir():
+                    flush_to_disk(path)
+                aside.rename(self.run.model_path)
+
+    def _begin(self, settings: TrainSettings, steps_done: int) -> None:
+        folder = self.run.path
+        kept = self._metrics_through(steps_done)
+        # run.json goes first and comes back last: no old checkpoint is ever found beside new settings.
+        for entry in reversed(ENTRIES) if self._replaces else [MODEL_FOLDER]:
+            _remove(folder / entry)
+        self._write(METRICS, kept)
+        self._write(CONFIG, yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True))
+        self.update()
+
+    def _metrics_through(self, step: int) -> str:
+        """Later lines, the last of them perhaps torn, are of steps that will be done again."""
+        kept = ""
+        if step and (path := self.run.path / METRICS).exists():
+            for line in path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True):
+                with suppress(ValueError):
+                    kept += line if json.loads(line)["step"] <= step else ""
+        return kept
+
+    def _aside(self, name: str) -> Path:
+        return self.run.path / f".{name}.partial"
+
+    def _write(self, name: str, text: str) -> None:
+        aside = self._aside(name)
+        aside.write_text(text, encoding="utf-8")
+        flush_to_disk(aside)
+        aside.replace(self.run.path / name)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunFailedError(f"Cannot write to {self.run.path}: {error.strerror or error}.") from None
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _is_not_finite(value: Any) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
