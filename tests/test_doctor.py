@@ -2,18 +2,22 @@ import json
 import os
 import subprocess
 import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from tiny import tiny_model
+from transformers import AutoConfig
 
 from tunefork import RefusedError, RunFailedError
 from tunefork._choices import Choice
 from tunefork._devices import Capability, Cpu, Device, Precision
-from tunefork._doctor import command, gate
+from tunefork._doctor import catalogue, command, gate, memo, runtime, supervisor
 from tunefork._doctor.catalogue import run_probe
 from tunefork._doctor.command import print_report, run_doctor
 from tunefork._doctor.configs import read_config, step_config, widths_of
-from tunefork._doctor.protocol import Result, Subject, Task
+from tunefork._doctor.protocol import Result, Subject, Task, Widths
 from tunefork._doctor.supervisor import NoStartError
 
 BF16 = Precision("bf16")
@@ -33,9 +37,9 @@ class Remote(Device):
     name = "Simulator"
     driver = "1.0"
 
-    def __init__(self):
+    def __init__(self, index=0):
         super().__init__("cpu")
-        self.type, self.torch = "sim", type("Address", (), {"index": 0, "__str__": lambda _: "sim:0"})()
+        self.type, self.torch = "sim", type("Address", (), {"index": index, "__str__": lambda _: f"sim:{index}"})()
 
     def why_no_event_timing(self):
         return None
@@ -231,10 +235,10 @@ class Scripted:
 def test_the_gate_withdraws_what_has_a_twin_and_remembers(monkeypatch, cache, capsys):
     simulate(monkeypatch, "causal_leak,multinomial,baddbmm_nan,one_output_linear,masked_row_nan")
     first, second = Remote(), Remote()
-    gate.vet(first, BF16, plain=False)
+    gate.vet(first, BF16, plain=True)
     assert "explicit attention masks" in capsys.readouterr().err
     child = Scripted(monkeypatch)
-    assert set(gate.vet(second, BF16, plain=False)) == {"probes", "causal_flag"}
+    assert set(gate.vet(second, BF16, plain=True)) == {"probes", "causal_flag"}
     for device in (first, second):
         assert "causal SDPA in bf16" in device.lacks(Capability.CAUSAL_FLAG)
         assert not device.lacks(Capability.SDPA)
@@ -283,6 +287,162 @@ def test_a_time_out_or_a_lack_of_memory_is_not_remembered(monkeypatch, cache):
     for _ in range(2):
         assert "could not run" in gate.vet(Remote(), BF16, plain=False)["probes"].reason
     assert child.asked[1] == list(others)
+
+
+def probe_here(patch, name, run):
+    """The gate's probes run in this process on the CPU, and all pass but `name`, which does `run`."""
+    asked = []
+
+    def run_probes(subject, tasks, time_limit):
+        asked.extend(task.name for task in tasks)
+        return [run_probe(task, Cpu(), subject) if task.name == name else Result(*task, "passed") for task in tasks]
+
+    patch.setitem(catalogue.PROBES, name, catalogue.Probe(run))
+    patch.setattr(gate, "run_probes", run_probes)
+    return asked
+
+
+def test_an_error_stops_this_run_and_not_the_next(monkeypatch, cache):
+    def busy(trial):
+        raise RuntimeError("the device is busy or unavailable")
+
+    probe_here(monkeypatch, "matmul", busy)
+    with pytest.raises(RunFailedError, match="run again"):
+        gate.vet(Remote(), BF16, plain=False)
+    asked = probe_here(monkeypatch, "matmul", lambda trial: None)
+    gate.vet(Remote(), BF16, plain=False)
+    assert asked == ["matmul"]
+
+
+def test_a_skip_is_not_remembered(monkeypatch, cache):
+    child = Scripted(monkeypatch, copy={"status": "skipped"})
+    for _ in range(2):
+        gate.vet(Remote(), BF16, plain=False)
+    assert child.asked[1] == ["copy"]
+
+
+@pytest.mark.parametrize(("gap", "said"), [(5e-4, "TF32.*'high'.*Unset TORCH_ALLOW_TF32"), (0.5, "another driver")])
+def test_tf32_is_blamed_for_what_it_explains(monkeypatch, cache, gap, said):
+    monkeypatch.setenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "1")
+    monkeypatch.setattr(torch, "get_float32_matmul_precision", lambda: "high")
+    probe_here(monkeypatch, "matmul", lambda trial: trial.judge("the output", gap, 1e-4))
+    with pytest.raises(RunFailedError, match=said):
+        gate.vet(Remote(), Precision("fp32"), plain=False)
+
+
+def test_another_host_device_model_or_tf32_setting_is_probed_anew(monkeypatch, cache):
+    child = Scripted(monkeypatch)
+    gate.vet(Remote(), BF16, plain=False)
+    gate.vet(Remote(1), BF16, plain=False)
+    gate.vet(Remote(), BF16, plain=False, config=AutoConfig.for_model("llama"))
+    monkeypatch.setattr(memo.platform, "node", lambda: "another host")
+    gate.vet(Remote(), BF16, plain=False)
+    monkeypatch.setattr(torch, "get_float32_matmul_precision", lambda: "medium")
+    gate.vet(Remote(), BF16, plain=False)
+    assert len(child.asked) == 5
+
+
+def test_ranks_can_probe_at_the_same_moment(monkeypatch, cache, capsys):
+    child = Scripted(monkeypatch)
+    for _ in range(2):
+        child.asked.clear()
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda index: gate.vet(Remote(index), BF16, plain=False), [0, 1, 2, 3] * 2))
+    assert not child.asked
+    assert len(list(cache.rglob("*.*"))) == 4
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_a_ranks_child_is_no_rank(monkeypatch):
+    def start(command, env, **_):
+        raise InterruptedError({"RANK", "WORLD_SIZE"} & set(env))
+
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(subprocess, "Popen", start)
+    with pytest.raises(InterruptedError, match=r"set\(\)"):
+        next(supervisor.run_probes(Subject("cpu"), [Task("copy", "fp32")], 1))
+
+
+@pytest.mark.parametrize(
+    ("probe", "family", "sizes", "is_met"),
+    [
+        ("SDPA, expanded keys", "llama", {"num_key_value_heads": 2}, False),
+        ("SDPA, expanded keys", "llama", {"num_key_value_heads": 1}, True),
+        ("SDPA, narrow values", "llama", {}, False),
+        ("SDPA, narrow values", "deepseek_v3", {}, True),
+    ],
+)
+def test_a_rare_fault_of_sdpa_counts_only_for_a_model_that_meets_it(monkeypatch, cache, probe, family, sizes, is_met):
+    Scripted(monkeypatch, **{probe: {"status": "failed"}})
+    gate.vet(device := Remote(), BF16, plain=False, config=AutoConfig.for_model(family, **sizes))
+    assert bool(device.lacks(Capability.SDPA)) == is_met
+
+
+def test_the_gate_probes_at_the_models_vocabulary(monkeypatch, cache):
+    simulate(monkeypatch, "wide_matmul")
+    with pytest.raises(RunFailedError, match=r"head matmul in bf16.*x50000: the output"):
+        gate.vet(Remote(), BF16, plain=True, config=tiny_model(vocab_size=50_000).config)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_quick_product_passes_on_the_cpu(precision):
+    subject = Subject("cpu", Widths(hidden=96, vocabulary=20_000), quick=True)
+    result = run_probe(Task("head matmul", precision), Cpu(), subject)
+    assert result.status == "passed", result.detail
+
+
+def test_a_device_with_no_memory_to_spare_is_inconclusive(monkeypatch, capsys):
+    simulate(monkeypatch)
+    monkeypatch.setenv("TORCH_SIM_MEMORY", "200")
+    tasks = [task for task in catalogue.all_tasks() if task.name not in catalogue.STEP_PROBES]
+    monkeypatch.setattr(command, "all_tasks", lambda: tasks)
+    monkeypatch.setattr(command, "choose_device", lambda _: Choice(Remote(), ""))
+    report = run_doctor()
+    assert (report["ok"], report["verdict"]) == (False, "inconclusive"), with_status(report, "failed")
+    print_report(report)
+    assert capsys.readouterr().out.splitlines()[-1].startswith("Inconclusive")
+
+
+def test_the_doctor_names_a_card_that_torch_cannot_use(monkeypatch, capsys):
+    monkeypatch.setattr(command, "all_tasks", list)
+    monkeypatch.setattr(command, "unusable_accelerators", lambda: ["Install another build."])
+    report = run_doctor("cpu")
+    assert report["unusable"] == ["Install another build."]
+    print_report(report)
+    assert "Install another build." in capsys.readouterr().out
+
+
+def test_listing_devices_survives_a_kernel_that_aborts(monkeypatch):
+    simulate(monkeypatch, "matmul_abort")
+    monkeypatch.setenv("TORCH_SIM_DEVICES", "1")
+    done = subprocess.run([sys.executable, "-m", "tunefork", "devices", "--json"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    simulated, _ = json.loads(done.stdout)["devices"]
+    assert "ended its process" in simulated["missing"]["bf16"]
+    assert {"fp16", "collectives", "fsdp"} <= set(simulated["capabilities"])
+
+
+@pytest.mark.parametrize(("idle_blocks", "status"), [(2, "passed"), (1000, "failed")])
+def test_free_memory_may_stand_still_while_an_allocator_has_idle_room(monkeypatch, idle_blocks, status):
+    held = weakref.WeakSet()
+
+    class Block:
+        def __init__(self, trial):
+            held.add(self)
+
+    class Caching(Device):
+        def synchronize(self):
+            pass
+
+        def total_memory(self):
+            return 2**33
+
+        def free_memory(self):
+            return 2**32 - 2**25 * max(0, len(held) - idle_blocks)
+
+    monkeypatch.setattr(runtime, "_take_block", Block)
+    assert run_probe(Task("free memory", "fp32"), Caching("cpu"), Subject("cpu")).status == status
 
 
 def test_a_child_that_cannot_reach_the_device_does_not_stop_the_run(cache, monkeypatch, capsys):

@@ -194,3 +194,27 @@ def test_another_project_can_use_the_fixture_and_the_marker(pytester):
     result = pytester.runpytest_inprocess("-m", "not accelerator", "-rs")
     result.assert_outcomes(passed=1, skipped=1)
     assert "cpu has no event_timing" in result.stdout.str()
+
+
+def test_a_suites_own_device_is_left_alone(pytester):
+    pytester.makeconftest('pytest_plugins = ["tunefork.testing"]')
+    pytester.makepyfile("""
+        import pytest, torch
+
+        @pytest.mark.parametrize("device, size", [("a", 1), ("b", 2)])
+        def test_parametrized(device, size):
+            assert device in "ab"
+
+        @pytest.mark.parametrize("device", ["cpu"], indirect=True)
+        def test_named(device):
+            assert device == torch.device("cpu")
+
+        class TestOwnFixture:
+            @pytest.fixture(params=["c", "d"])
+            def device(self, request):
+                return request.param
+
+            def test_own(self, device):
+                assert device in "cd"
+    """)
+    pytester.runpytest_inprocess("-m", "not accelerator").assert_outcomes(passed=5)

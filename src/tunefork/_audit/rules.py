@@ -11,7 +11,9 @@ from typing import Any
 _DEVICE = re.compile(r"([a-z]+)(?::(?:\d+|\{[^{}]*\}|%[dis])?)?")
 _BACKEND_FOR_EACH_DEVICE = re.compile(r"[a-z]+:[a-z]+(,[a-z]+:[a-z]+)*")
 _DOTTED_TORCH_NAME = re.compile(r"torch(\.\w+)+")
-_LEADING_ASSIGNMENT = re.compile(r"(?:export |env )?(?:\w+=\S* +)*\w+=")
+# Where a shell would set variables: at the start of a command, or after a word that introduces them.
+_ASSIGNMENTS = re.compile(r"(?:^|[;&|\n]|\b(?:export|env|sudo) | -e | --env )[ \t]*((?:\w+=[^\s;&|]* +)*\w+=)")
+_CALLS_GIVEN_A_COMMAND = ("system", "popen", "Popen", "run", "call", "check_call", "check_output", "getoutput")
 _CALLS_GIVEN_A_DEVICE_TYPE = ("autocast", "GradScaler", "ShardedGradScaler", "custom_fwd", "custom_bwd")
 
 
@@ -65,9 +67,10 @@ class Rules:
             return next(filter(None, map(self._bindings["backend"].get, re.split("[:,]", text))), None)
         if _DOTTED_TORCH_NAME.fullmatch(text):
             return self.dotted_name(text)
-        if match := _LEADING_ASSIGNMENT.match(text):
-            return next(filter(None, map(self.mask, re.findall(r"(\w+)=", match[0]))), None)
-        return self._bindings["backend"].get(text) or self.mask(text)
+        if "=" in text:
+            assignments = text if callee in _CALLS_GIVEN_A_COMMAND else " ".join(_ASSIGNMENTS.findall(text))
+            return next(filter(None, map(self.mask, re.findall(r"\b(\w+)=", assignments))), None)
+        return self._bindings["backend"].get(text) or self._bindings["attention"].get(text) or self.mask(text)
 
 
 def _spell_out(vendor: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
@@ -76,6 +79,8 @@ def _spell_out(vendor: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
         yield "device", device, "device"
         yield "method", device, "method"
         yield "attribute", f"is_{device}", "property"
+        yield "name", f"torch.Tensor.{device}", "method"
+        yield "name", f"torch.nn.Module.{device}", "method"
         yield "name", f"torch.{device}", "module"
         yield "name", f"torch.backends.{device}", "switch"
         yield "name", f"torch.version.{device}", "version"
@@ -88,6 +93,7 @@ def _spell_out(vendor: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
         yield "name", f"torch.distributed.ProcessGroup{backend.upper()}", "backend"
     for name in vendor.get("names", ()):
         yield "name", name, "version" if name.startswith("torch.version.") else "switch"
+    yield from (("attention", kernel, "attention") for kernel in vendor.get("attention", ()))
     yield from (("mask", mask, "mask") for mask in vendor.get("masks", ()))
     yield from (("name", package, "package") for package in vendor.get("packages", ()))
     yield from (("default", callee, "device") for callee in vendor.get("defaults", ()))

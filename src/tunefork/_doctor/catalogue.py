@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
-from typing import get_args
+from typing import Any, get_args
 
 from tunefork._config import PrecisionName
 from tunefork._devices import Capability, Device, Precision
 from tunefork._doctor import attention, operators, runtime, updates
 from tunefork._doctor.protocol import FOUNDATION, Result, Status, Subject, Task
+from tunefork._doctor.tf32 import blame_tf32
 from tunefork._doctor.trial import DisagreementError, SkipError, Trial
 from tunefork._errors import first_line
 
@@ -91,8 +92,8 @@ def run_probe(task: Task, device: Device, subject: Subject) -> Result:
     probe, trial = PROBES[task.name], Trial(device, Precision(task.precision), subject)
     began = perf_counter()
 
-    def result(status: Status, detail: str = "", module: str | None = None, repeatable: bool = True) -> Result:
-        return Result(*task, status, detail, trial.gap, trial.limit, perf_counter() - began, module, repeatable)
+    def result(status: Status, detail: str = "", **more: Any) -> Result:
+        return Result(*task, status, detail, trial.gap, trial.limit, perf_counter() - began, **more)
 
     try:
         if task.precision != "fp32":
@@ -104,9 +105,10 @@ def run_probe(task: Task, device: Device, subject: Subject) -> Result:
     except SkipError as reason:
         return result("skipped", str(reason))
     except DisagreementError as error:
-        return result("failed", str(error), error.module)
+        is_rounding = task.precision == "fp32" and (trial.gap or 0) > (trial.limit or 0)
+        return result("failed", str(error), module=error.module, advice=blame_tf32(trial.gap) if is_rounding else None)
     except (RuntimeError, TypeError, ValueError, MemoryError) as error:
         if device.is_out_of_memory(error):
             return result("skipped", "there is too little memory for it", repeatable=False)
-        return result("failed", f"it raised {type(error).__name__}: {first_line(error)}")
+        return result("failed", f"it raised {type(error).__name__}: {first_line(error)}", repeatable=False)
     return result("passed")

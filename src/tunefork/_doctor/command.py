@@ -1,24 +1,24 @@
 """`tunefork doctor`: every probe, in every precision."""
 
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from importlib.metadata import version
 from time import perf_counter
 from typing import Any
 
-from tunefork._devices import choose_device
-from tunefork._doctor.catalogue import QUERIES, all_tasks
+from tunefork._devices import Device, choose_device, unusable_accelerators
+from tunefork._doctor.catalogue import QUERIES, STEP_PROBES, all_tasks
 from tunefork._doctor.protocol import Result, Subject, Task
 from tunefork._doctor.report import print_report
 from tunefork._doctor.supervisor import NoStartError, run_probes
 from tunefork._errors import RefusedError
 from tunefork._terminal import say
 
-__all__ = ["print_report", "run_doctor"]
+__all__ = ["missing_capabilities", "print_report", "run_doctor"]
 
 _LIBRARIES = ("tunefork", "torch", "transformers", "peft")
-_REPORTED = ("name", "precision", "status", "gap", "limit", "seconds", "detail", "module")
+_SECONDS_FOR_A_PROBE = 60
 
 
 def run_doctor(
@@ -26,7 +26,7 @@ def run_doctor(
 ) -> dict[str, Any]:
     """The report, ready for JSON. `time_limit` is in seconds for each probe: by default 60, or 600 with a model."""
     if time_limit is None:
-        time_limit = 60 if model is None else 600
+        time_limit = _SECONDS_FOR_A_PROBE if model is None else 600
     if not 0 < time_limit <= 86_400:
         raise RefusedError(f"--time-limit cannot be {time_limit}: give the seconds for one probe, at most a day's.")
     began = perf_counter()
@@ -34,24 +34,45 @@ def run_doctor(
     subject = _subject(str(chosen.torch), model, trust_remote_code)
     say(f"Testing {chosen} against the CPU in fp32.")
     results = list(_with_progress(_results(subject, all_tasks(), time_limit)))
-    answers = {QUERIES[result.name].value: result for result in results if result.name in QUERIES}
-    probes = [result for result in results if result.name not in QUERIES or result.status == "failed"]
+    probes = [result.for_report() for result in results if result.name not in QUERIES or result.status == "failed"]
+    if any(probe["status"] == "failed" for probe in probes):
+        verdict = "failed"
+    else:
+        verdict = "inconclusive" if any(_leaves_doubt(result, subject) for result in results) else "passed"
     return {
-        "ok": all(result.status != "failed" for result in results),
+        "ok": verdict == "passed",
+        "verdict": verdict,
         "device": {"type": chosen.type, "index": chosen.torch.index, "vendor": chosen.vendor, "name": chosen.name},
         "driver": chosen.driver,
+        "unusable": unusable_accelerators(),
         "platform": platform.platform(),
         "versions": {"python": platform.python_version(), **{library: version(library) for library in _LIBRARIES}},
         "model": model,
         "widths": asdict(subject.widths),
-        "capabilities": {name: _describe_capability(name, answer) for name, answer in answers.items()},
-        "probes": [{field: getattr(result, field) for field in _REPORTED} for result in probes],
+        "capabilities": {name: {"available": not reason, "reason": reason} for name, reason in _answers(results)},
+        "probes": probes,
         "seconds": perf_counter() - began,
     }
 
 
-def _describe_capability(name: str, answer: Result) -> dict[str, Any]:
-    return {"available": answer.status == "passed", "reason": answer.detail.removeprefix(f"no {name}: ") or None}
+def missing_capabilities(device: Device) -> dict[str, str]:
+    """What the device lacks, and why. A child process asks, since a faulty kernel can end the one that runs it."""
+    tasks = [task for task in all_tasks() if task.name in QUERIES]
+    results = _results(Subject(str(device.torch)), tasks, _SECONDS_FOR_A_PROBE)
+    return {name: reason for name, reason in _answers(results) if reason}
+
+
+def _answers(results: Iterable[Result]) -> Iterator[tuple[str, str | None]]:
+    """Each capability that was asked about, and why the device lacks it."""
+    for result in results:
+        if capability := QUERIES.get(result.name):
+            reason = result.detail.removeprefix(f"no {capability}: ")
+            yield capability.value, f"the test for it failed: {reason}" if result.status == "failed" else reason or None
+
+
+def _leaves_doubt(result: Result, subject: Subject) -> bool:
+    """Whether it lacked memory. A real model's step may well do so on a sound and idle device."""
+    return not result.repeatable and not (subject.model and result.name in STEP_PROBES)
 
 
 def _subject(device: str, model: str | None, trust_remote_code: bool) -> Subject:

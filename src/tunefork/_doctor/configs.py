@@ -51,13 +51,16 @@ def widths_of(config: Any) -> Widths:
 
     hidden = size("hidden_size", Widths.hidden)
     heads = size("num_attention_heads", max(1, hidden // Widths.head_size))
+    head_size = size("head_dim", hidden // heads)
+    key_size = size("qk_nope_head_dim", 0) + size("qk_rope_head_dim", 0) or head_size
     return Widths(
         hidden=hidden,
         intermediate=size("intermediate_size", 4 * hidden),
         heads=heads,
         key_heads=size("num_key_value_heads", heads),
-        head_size=size("head_dim", hidden // heads),
+        head_size=head_size,
         vocabulary=size("vocab_size", Widths.vocabulary),
+        has_narrow_values=size("v_head_dim", key_size) != key_size,
     )
 
 

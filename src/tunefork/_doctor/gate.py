@@ -5,22 +5,16 @@ from typing import Any
 
 from tunefork._choices import Choice
 from tunefork._devices import Capability, Cpu, Device, Precision
+from tunefork._doctor.configs import widths_of
 from tunefork._doctor.memo import Memo
-from tunefork._doctor.protocol import FOUNDATION, Result, Subject, Task
+from tunefork._doctor.protocol import FOUNDATION, Result, Subject, Task, Widths
 from tunefork._doctor.supervisor import NoStartError, run_probes
 from tunefork._errors import RunFailedError
 from tunefork._terminal import say, warn
 
 # The probes behind each capability that has a plain twin.
 _BEHIND = {
-    Capability.SDPA: (
-        "masked SDPA",
-        "grouped SDPA",
-        "SDPA, many keys",
-        "SDPA, strided values",
-        "SDPA, expanded keys",
-        "SDPA, narrow values",
-    ),
+    Capability.SDPA: ("masked SDPA", "grouped SDPA", "SDPA, many keys", "SDPA, strided values"),
     Capability.CAUSAL_FLAG: ("causal SDPA", "long causal SDPA"),
     Capability.FUSED_ADAMW: ("fused AdamW",),
     Capability.EVENT_TIMING: ("event timing",),
@@ -31,7 +25,8 @@ _TWINS = {
     Capability.FUSED_ADAMW: "plain AdamW",
     Capability.EVENT_TIMING: "the host's clock",
 }
-_WITHOUT_TWIN = (FOUNDATION, "copy", "large matmul", "device linear", "softmax", "indexing", "clipping")
+_PRODUCTS = ("large matmul", "long matmul", "layer matmul", "head matmul", "device linear")
+_WITHOUT_TWIN = (FOUNDATION, "copy", *_PRODUCTS, "softmax", "indexing", "clipping")
 # A run does these in fp32 whatever its precision.
 _ALWAYS_FP32 = {"softmax", "clipping", "AdamW", "fused AdamW", "event timing"}
 
@@ -39,24 +34,29 @@ _ALWAYS_FP32 = {"softmax", "clipping", "AdamW", "fused AdamW", "event timing"}
 def vet(
     device: Device, precision: Precision, plain: bool, time_limit: float = 60, *, config: Any = None
 ) -> dict[str, Choice[Any]]:
-    """Withdraw from `device` what it gets wrong, or stop the run if nothing can stand in for that."""
+    """Withdraw from `device` what it gets wrong, or stop the run if nothing can stand in for that.
+
+    `config` is the model's, from transformers. Without it the probes take a small Llama's shapes.
+    """
     if isinstance(device, Cpu):
         return {}
 
     def task(name: str) -> Task:
         return Task(name, "fp32" if name in _ALWAYS_FP32 else precision.name)
 
+    widths = Widths() if config is None else widths_of(config)
+    behind = {**_BEHIND, Capability.SDPA: (*_BEHIND[Capability.SDPA], *_rare_attention(widths))}
     offered = [capability for capability in _BEHIND if not device.lacks(capability)]
     if plain and Capability.FUSED_ADAMW in offered:
         offered.remove(Capability.FUSED_ADAMW)
     # Plain AdamW is probed with the rest, since it would take a second process once the fused one has failed.
-    names = [*_WITHOUT_TWIN, "AdamW", *(name for capability in offered for name in _BEHIND[capability])]
-    memo = Memo(device, precision)
+    names = [*_WITHOUT_TWIN, "AdamW", *(name for capability in offered for name in behind[capability])]
+    memo = Memo(device, precision, widths)
     results = memo.read()
     unknown = [task(name) for name in names if task(name) not in results]
     if unknown:
         say(f"Probing {device} in {precision}; the result is remembered.")
-        results |= {result.task: result for result in _probe(device, unknown, time_limit)}
+        results |= {result.task: result for result in _probe(device, widths, unknown, time_limit)}
         memo.write(results.values())
     outcomes = {name: results[task(name)] for name in names if task(name) in results}
     failures = {name: result for name, result in outcomes.items() if result.status == "failed"}
@@ -67,7 +67,7 @@ def vet(
             raise RunFailedError(_explain_stop(device, failures[name], memo))
     choices: dict[str, Choice[Any]] = {"probes": _summarise(list(outcomes.values()), was_remembered=not unknown)}
     for capability in offered:
-        if failure := next((failures[name] for name in _BEHIND[capability] if name in failures), None):
+        if failure := next((failures[name] for name in behind[capability] if name in failures), None):
             reason = f"the probe of {failure.task} failed ({failure.detail})"
             device.withdraw(capability, reason)
             warn(f"On {device} {reason}. This run uses {_TWINS[capability]}.")
@@ -75,27 +75,41 @@ def vet(
     return choices
 
 
-def _probe(device: Device, tasks: list[Task], time_limit: float) -> Iterator[Result]:
+def _rare_attention(widths: Widths) -> Iterator[str]:
+    """The probes of shapes that only some models give to SDPA."""
+    # transformers repeats key heads by a copy, unless there is only one.
+    if widths.key_heads == 1 < widths.heads:
+        yield "SDPA, expanded keys"
+    if widths.has_narrow_values:
+        yield "SDPA, narrow values"
+
+
+def _probe(device: Device, widths: Widths, tasks: list[Task], time_limit: float) -> Iterator[Result]:
     try:
-        yield from run_probes(Subject(str(device.torch)), tasks, time_limit)
+        yield from run_probes(Subject(str(device.torch), widths, quick=True), tasks, time_limit)
     except NoStartError as error:
         # That shows no fault: a device in exclusive mode serves only the process that already has it.
         yield from (Result(*task, "skipped", str(error), repeatable=False) for task in error.tasks_left)
 
 
 def _summarise(results: list[Result], was_remembered: bool) -> Choice[str]:
-    if missed := [result for result in results if result.status == "skipped" and not result.repeatable]:
+    if missed := [result for result in results if result.status == "skipped"]:
         reason = f"{len(missed)} could not run, first {missed[0].task}: {missed[0].detail}"
         warn(f"Of the device's probes {reason}. The run goes on without them; `tunefork doctor` tests the device.")
     else:
-        reason = "remembered for this device, driver and torch" if was_remembered else "run before the weights loaded"
+        reason = (
+            "remembered for this device, driver, torch and model" if was_remembered else "run before the weights loaded"
+        )
     return Choice(f"{sum(result.status == 'passed' for result in results)} of {len(results)} passed", reason)
 
 
 def _explain_stop(device: Device, failure: Result, memo: Memo) -> str:
+    problem = f"{device} fails the probe of {failure.task} ({failure.detail})"
+    if failure.advice:
+        return f"{problem}. {failure.advice}."
     way_out = "--device cpu" if failure.precision == "fp32" else "--precision fp32"
-    forget = f" To probe again, delete {memo.path}." if failure.repeatable else ""
+    again = f"To probe again, delete {memo.path}." if failure.repeatable else "If the device was busy, run again."
     return (
-        f"{device} fails the probe of {failure.task} ({failure.detail}), and training cannot do without that. "
-        f"Try {way_out}, or another driver or torch. `tunefork doctor` gives the full report.{forget}"
+        f"{problem}, and training cannot do without that. Try {way_out}, or another driver or torch. "
+        f"`tunefork doctor --model MODEL` gives the full report. {again}"
     )

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import platform
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
@@ -12,20 +13,28 @@ import torch
 
 from tunefork._cache import cache_folder
 from tunefork._devices import Device, Precision
-from tunefork._doctor.protocol import Result, Task
+from tunefork._doctor.protocol import Result, Task, Widths
+from tunefork._doctor.tf32 import matmul_settings
 from tunefork._terminal import warn
+
+# Not a skip: a busy device can seem to lack a capability.
+_VERDICTS = ("passed", "failed")
 
 
 class Memo:
-    """One file for each setup, so that runs on different devices never write over each other."""
+    """One file for each setup, written aside and renamed, so that ranks and runs can share the folder."""
 
-    def __init__(self, device: Device, precision: Precision) -> None:
+    def __init__(self, device: Device, precision: Precision, widths: Widths) -> None:
         self._setup = {
+            "host": platform.node(),
             "type": device.type,
+            "index": device.torch.index,
             "name": device.name,
             "driver": device.driver,
             "torch": str(torch.__version__),
             "precision": precision.name,
+            "fp32 products": matmul_settings(),
+            "widths": asdict(widths),
             "probes": _digest_of_probes(),
         }
         self.path = cache_folder() / "probes" / f"{_digest(json.dumps(self._setup).encode())}.json"
@@ -34,12 +43,12 @@ class Memo:
         """A file that is absent or damaged holds nothing: the probes then run again."""
         try:
             results = [Result(**fields) for fields in json.loads(self.path.read_bytes())["results"]]
-            return {result.task: result for result in results if result.status in ("passed", "failed", "skipped")}
+            return {result.task: result for result in results if result.status in _VERDICTS}
         except (OSError, ValueError, TypeError, KeyError):
             return {}
 
     def write(self, results: Iterable[Result]) -> None:
-        kept = [asdict(result) for result in results if result.repeatable]
+        kept = [asdict(result) for result in results if result.repeatable and result.status in _VERDICTS]
         draft = self.path.with_suffix(f".{uuid4().hex}.tmp")
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)

@@ -7,9 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tunefork._doctor.protocol import Widths
 from tunefork._doctor.trial import Trial
 
 _TOKENS = 40
+# A quick probe builds no larger weight on the host.
+_MOST_QUICK_WEIGHTS = 2**19
+# A prime, so that a kernel that is off by some tiles or threads does not land on an equal row.
+_DISTINCT_ROWS = 251
 
 
 def matmul(trial: Trial) -> None:
@@ -38,7 +43,8 @@ def head_matmul(trial: Trial) -> None:
 
 def device_linear(trial: Trial) -> None:
     """The routes that the fused layers and the chunked head take. Their backward passes use transposed weights."""
-    inner, outer = trial.widths.hidden, trial.widths.intermediate
+    widths = Widths() if trial.subject.quick else trial.widths
+    inner, outer = widths.hidden, widths.intermediate
     trial.need_speed_for(_TOKENS * inner * outer)
     x, bias, total = trial.random(_TOKENS, inner), trial.random(outer), trial.random(_TOKENS, outer)
     weight = trial.random(outer, inner)
@@ -70,7 +76,8 @@ def softmax(trial: Trial) -> None:
 
 
 def indexing(trial: Trial) -> None:
-    rows, width = trial.widths.vocabulary, trial.widths.hidden
+    widths = Widths() if trial.subject.quick else trial.widths
+    rows, width = widths.vocabulary, widths.hidden
     # Each index comes twice, so that the backward pass must add, and the table's last row is among them.
     ids = torch.cat([torch.randint(rows, (_TOKENS,), generator=trial.generator), torch.tensor([0, rows - 1])]).repeat(2)
     trial.check(f"embedding of {rows}x{width}", functional.embedding, ids, trial.random(rows, width))
@@ -96,6 +103,26 @@ def multinomial(trial: Trial) -> None:
 
 
 def _check_linear(trial: Trial, rows: int, inner: int, outer: int) -> None:
+    if trial.subject.quick and inner * outer > _MOST_QUICK_WEIGHTS:
+        _check_repeating_linear(trial, rows, inner, outer)
+        return
     trial.need_speed_for(rows * inner * outer)
     x, weight = trial.random(rows, inner), trial.random(outer, inner)
     trial.check(f"{rows}x{inner} by {inner}x{outer}", functional.linear, x, weight)
+
+
+def _check_repeating_linear(trial: Trial, rows: int, inner: int, outer: int) -> None:
+    """The device does the whole product. The weight's rows repeat, so the host needs only the distinct ones."""
+    case = f"{rows}x{inner} by {inner}x{outer}"
+    x, distinct, incoming = trial.random(rows, inner), trial.random(_DISTINCT_ROWS, inner), trial.random(rows, outer)
+    kinds = torch.arange(outer) % _DISTINCT_ROWS
+    placed = trial.place(x).requires_grad_()
+    weight = trial.place(distinct).index_select(0, trial.place(kinds)).requires_grad_()
+    found = functional.linear(placed, weight)
+    trial.compare(f"{case}: the output", found, (x @ distinct.T)[:, kinds])
+    of_x, of_weight = torch.autograd.grad(found, (placed, weight), trial.place(incoming))
+    by_kind = torch.zeros(rows, _DISTINCT_ROWS).index_add_(1, kinds, incoming)
+    trial.compare(f"{case}: the gradient of input 1", of_x, by_kind @ distinct)
+    sample = torch.linspace(0, outer - 1, _DISTINCT_ROWS).long()
+    sampled = of_weight.index_select(0, trial.place(sample))
+    trial.compare(f"{case}: the gradient of input 2", sampled, incoming[:, sample].T @ x)

@@ -1,7 +1,7 @@
 """What a parent asks of the child process that runs probes, and what it hears back."""
 
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, NamedTuple
 
 from tunefork._config import PrecisionName
 
@@ -30,6 +30,8 @@ class Widths:
     key_heads: int = 2
     head_size: int = 64
     vocabulary: int = 384
+    # Value heads of another size than the keys', as in latent attention.
+    has_narrow_values: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Subject:
     # The hub name or folder whose config the training steps are built from. None is a small Llama.
     model: str | None = None
     trust_remote_code: bool = False
+    # Before a run: whatever the widths, the host holds and computes little.
+    quick: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,9 +59,14 @@ class Result:
     seconds: float = 0.0
     # In a training step, where the device first departs from the CPU.
     module: str | None = None
-    # A time-out or a lack of memory may be the doing of another process.
+    # An error, a crash, a time-out or a lack of memory may be the doing of another process.
     repeatable: bool = True
+    # The cause and the way out, where a failure is likely not the device's fault.
+    advice: str | None = None
 
     @property
     def task(self) -> Task:
         return Task(self.name, self.precision)
+
+    def for_report(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "repeatable"}

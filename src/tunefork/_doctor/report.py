@@ -18,7 +18,7 @@ def print_report(report: dict[str, Any]) -> None:
     _print(f"{device['name']} ({device['type']}){driver}")
     _print(", ".join(f"{library} {version}" for library, version in report["versions"].items()))
     if report["model"]:
-        _print(f"{report['model']}: " + ", ".join(f"{name} {size}" for name, size in report["widths"].items()))
+        _print(f"{report['model']}: " + ", ".join(f"{name} {size}" for name, size in report["widths"].items() if size))
     for name, capability in report["capabilities"].items():
         if not capability["available"]:
             _print(f"no {name}: {capability['reason']}")
@@ -30,10 +30,16 @@ def print_report(report: dict[str, Any]) -> None:
     failures = [probe for probe in probes if probe["status"] == "failed"]
     for probe in failures:
         _print(f"failed: {_describe(probe)}")
+    for advice in report["unusable"]:
+        _print(advice, "yellow")
     counts = Counter(probe["status"] for probe in probes)
     _print(", ".join(f"{counts[status]} {status}" for status in _STYLES) + f" in {report['seconds']:.0f} s.")
     if failures:
+        if failures[0]["advice"]:
+            _print(f"{failures[0]['advice']}.", "yellow")
         _print(f"First to disagree: {_describe(failures[0])}.", _STYLES["failed"])
+    elif report["verdict"] == "inconclusive":
+        _print("Inconclusive: there is too little memory to run the probes. Free some, and run this again.", "yellow")
     else:
         _print("Every probe that ran agrees with the CPU.", _STYLES["passed"])
 

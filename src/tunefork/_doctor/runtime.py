@@ -9,6 +9,7 @@ from tunefork._devices import Capability, Cpu
 from tunefork._doctor.trial import Trial, on_host
 
 _BLOCK_BYTES = 2**25
+_TRIES = 16
 
 
 def copies(trial: Trial) -> None:
@@ -70,9 +71,8 @@ def free_memory(trial: Trial) -> None:
     trial.require(0 < free <= (total or free), f"{free:,} bytes are said to be free, of {total}")
     # The host's reading is the whole machine's, and the C library reuses memory without telling it.
     if not isinstance(trial.device, Cpu):
-        # Other processes move the reading too, so one fall in several tries is enough.
-        falls = any(_free_memory_falls(trial) for _ in range(4))
-        trial.require(falls, f"free memory does not fall when {_BLOCK_BYTES:,} bytes are taken")
+        taken = _TRIES * _BLOCK_BYTES
+        trial.require(_free_memory_falls(trial), f"free memory does not fall when {taken:,} bytes are taken")
 
 
 def peak_memory(trial: Trial) -> None:
@@ -83,9 +83,15 @@ def peak_memory(trial: Trial) -> None:
 
 
 def _free_memory_falls(trial: Trial) -> bool:
-    before = trial.device.free_memory() or 0
-    block = _take_block(trial)
-    return before - (trial.device.free_memory() or 0) >= block.nbytes // 4
+    """Other processes move the reading too, so one fall in several tries is enough."""
+    # A caching allocator may have room that it cannot give back. Unless the blocks are held, each try reuses it.
+    held = []
+    for _ in range(_TRIES):
+        before = trial.device.free_memory() or 0
+        held.append(_take_block(trial))
+        if before - (trial.device.free_memory() or 0) >= _BLOCK_BYTES // 4:
+            return True
+    return False
 
 
 def _take_block(trial: Trial) -> Tensor:

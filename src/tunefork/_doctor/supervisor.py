@@ -20,8 +20,8 @@ from tunefork._errors import RunFailedError
 # Imports from a cold network drive, and a driver's first call, can take minutes.
 _SECONDS_TO_GET_READY = 300.0
 _SECONDS_TO_END = 10.0
-# The kernel ends a process with SIGKILL when the host is out of memory.
-_KILLED = -9
+# A rank's child works alone. Libraries that saw these would take it for that rank.
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 class NoStartError(RunFailedError):
@@ -33,9 +33,7 @@ class NoStartError(RunFailedError):
 
 
 class _LostError(Exception):
-    def __init__(self, message: str, repeatable: bool) -> None:
-        super().__init__(message)
-        self.repeatable = repeatable
+    """The child hung or ended."""
 
 
 def run_probes(subject: Subject, tasks: Sequence[Task], time_limit: float) -> Iterator[Result]:
@@ -50,7 +48,7 @@ def run_probes(subject: Subject, tasks: Sequence[Task], time_limit: float) -> It
             # Each of them would be lost in the same way, and take a new process or a whole time limit to show it.
             for task in [task for task in left if task.precision == result.precision]:
                 left.remove(task)
-                yield Result(*task, "skipped", f"{result.task} gives no answer", repeatable=result.repeatable)
+                yield Result(*task, "skipped", f"{result.task} gives no answer", repeatable=False)
 
 
 class _Child:
@@ -59,13 +57,14 @@ class _Child:
         self._messages: SimpleQueue[dict[str, Any] | None] = SimpleQueue()
         self._last_words = ""
         self.was_lost_in_probe = False
+        inherited = {name: value for name, value in os.environ.items() if name not in _RANK_VARIABLES}
         with TemporaryFile("w+") as request:
             json.dump({"subject": asdict(subject), "tasks": tasks}, request)
             request.seek(0)
             # A new interpreter: drivers do not survive a fork, and multiprocessing would run the user's script again.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tunefork._doctor.child"],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                env={**inherited, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
                 stdin=request,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -88,7 +87,7 @@ class _Child:
                 yield Result(**self._receive(time_limit))
             except _LostError as error:
                 self.was_lost_in_probe = True
-                yield Result(*task, "failed", str(error), seconds=perf_counter() - began, repeatable=error.repeatable)
+                yield Result(*task, "failed", str(error), seconds=perf_counter() - began, repeatable=False)
                 return
 
     def close(self) -> None:
@@ -114,7 +113,7 @@ class _Child:
                 return message
             status = self._process.wait(_SECONDS_TO_END)
         except (Empty, subprocess.TimeoutExpired):
-            raise _LostError(f"it hung: no answer in {seconds:g} s", repeatable=False) from None
+            raise _LostError(f"it hung: no answer in {seconds:g} s") from None
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         words = f", after writing: {self._last_words}" if self._last_words else ""
-        raise _LostError(f"it ended its process ({cause}){words}", repeatable=status != _KILLED)
+        raise _LostError(f"it ended its process ({cause}){words}")

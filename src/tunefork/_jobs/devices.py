@@ -1,20 +1,26 @@
 """Listing the hardware."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tunefork._devices import Capability, Cpu, Device, find_accelerators, unusable_accelerators
+from tunefork._doctor.command import missing_capabilities
 from tunefork._terminal import printable, stdout
 
 
 def describe_devices() -> dict[str, Any]:
+    accelerators, cpu = find_accelerators(), Cpu()
+    # All are asked before this process opens any: a device in exclusive mode serves only one.
+    with ThreadPoolExecutor() as pool:
+        missing = list(pool.map(missing_capabilities, accelerators))
+    missing.append({capability.value: reason for capability in Capability if (reason := cpu.lacks(capability))})
     return {
-        "devices": [_describe(device) for device in (*find_accelerators(), Cpu())],
+        "devices": list(map(_describe, [*accelerators, cpu], missing)),
         "unusable": unusable_accelerators(),
     }
 
 
-def _describe(device: Device) -> dict[str, Any]:
-    missing = {capability.value: reason for capability in Capability if (reason := device.lacks(capability))}
+def _describe(device: Device, missing: dict[str, str]) -> dict[str, Any]:
     readings = {
         "driver": device.driver,
         "memory_bytes": device.total_memory(),
