@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 import subprocess
 import sys
 import weakref
@@ -479,3 +480,71 @@ def test_a_cache_that_cannot_be_written_only_warns(monkeypatch, cache, capsys):
 def test_operator_probes_need_no_transformers():
     code = "import sys, tunefork._doctor.child; sys.exit('transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+# Each rank tries all the cases in one process group, since starting it costs more than the probes.
+TRY_COLLECTIVES = """
+import json, os, time
+import torch, torch.distributed as dist
+from tunefork._doctor import collectives
+
+is_first = os.environ["RANK"] == "0"
+dist.init_process_group("simccl")
+for faults in ([], [] if is_first else ["wrong_sum"]):
+    with torch.sim.faults(*faults):
+        print(json.dumps(collectives.check_collectives({"device": "sim", "time_limit": 60})), flush=True)
+if not is_first:
+    collectives._ON_HOST["host maximum"] = lambda case: time.sleep(60)
+collectives.check_collectives({"device": "sim", "time_limit": 1 if is_first else 3})
+"""
+
+
+@pytest.fixture(scope="module")
+def first_rank():
+    """Rank 0's results when all is sound and when only rank 1 sums wrongly, and its end when rank 1 hangs."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = str(listener.getsockname()[1])
+    with pytest.MonkeyPatch.context() as patch:
+        simulate(patch)
+        shared = {**os.environ, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    arguments = [sys.executable, "-c", TRY_COLLECTIVES]
+    first, second = ({**shared, "RANK": rank, "LOCAL_RANK": rank} for rank in "01")
+    with subprocess.Popen(arguments, env=second, stdout=subprocess.DEVNULL) as other:
+        try:
+            done = subprocess.run(arguments, env=first, capture_output=True, text=True, timeout=240)
+        finally:
+            other.kill()
+    results = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("[{")]
+    assert len(results) == 2, done.stderr
+    return *results, done
+
+
+def test_collectives_pass_on_two_sound_ranks(first_rank):
+    sound, _, _ = first_rank
+    assert [probe["status"] for probe in sound] == ["passed"] * 16
+
+
+def test_a_wrong_sum_on_another_rank_reaches_the_report(first_rank, monkeypatch, capsys):
+    _, wrong, _ = first_rank
+    monkeypatch.setattr(command, "all_tasks", list)
+    report = run_doctor("cpu", collectives=lambda: wrong)
+    assert not report["ok"]
+    assert {name for name, _ in with_status(report, "failed")} == {"all-reduce", "async all-reduce", "reduce-scatter"}
+    print_report(report)
+    assert "First to disagree: all-reduce in fp32: at size 1, rank 1 of 2" in capsys.readouterr().out
+
+
+def test_a_rank_that_waits_too_long_names_the_probe_and_ends(first_rank):
+    *_, done = first_rank
+    assert done.returncode == 1
+    assert "host maximum in fp32 hung" in done.stderr
+
+
+def test_a_lost_rank_is_a_failed_probe(monkeypatch):
+    def lose_a_rank():
+        raise RunFailedError("rank 1 was killed")
+
+    monkeypatch.setattr(command, "all_tasks", list)
+    report = run_doctor("cpu", collectives=lose_a_rank)
+    assert not report["ok"]
+    assert with_status(report, "failed")["collectives", "fp32"]["detail"] == "rank 1 was killed"

@@ -1,7 +1,7 @@
 """`tunefork doctor`: every probe, in every precision."""
 
 import platform
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from importlib.metadata import version
 from time import perf_counter
@@ -9,24 +9,30 @@ from typing import Any
 
 from tunefork._devices import Device, choose_device, unusable_accelerators
 from tunefork._doctor.catalogue import QUERIES, STEP_PROBES, all_tasks
-from tunefork._doctor.protocol import Result, Subject, Task
+from tunefork._doctor.protocol import SECONDS_FOR_A_PROBE, Result, Subject, Task
 from tunefork._doctor.report import print_report
 from tunefork._doctor.supervisor import NoStartError, run_probes
-from tunefork._errors import RefusedError
+from tunefork._errors import RefusedError, RunFailedError
 from tunefork._terminal import say
 
 __all__ = ["missing_capabilities", "print_report", "run_doctor"]
 
 _LIBRARIES = ("tunefork", "torch", "transformers", "peft")
-_SECONDS_FOR_A_PROBE = 60
 
 
 def run_doctor(
-    device: str = "auto", model: str | None = None, trust_remote_code: bool = False, time_limit: float | None = None
+    device: str = "auto",
+    model: str | None = None,
+    trust_remote_code: bool = False,
+    time_limit: float | None = None,
+    collectives: Callable[[], list[dict[str, Any]]] | None = None,
 ) -> dict[str, Any]:
-    """The report, ready for JSON. `time_limit` is in seconds for each probe: by default 60, or 600 with a model."""
+    """The report, ready for JSON. `time_limit` is in seconds for each probe: by default 60, or 600 with a model.
+
+    `collectives` starts ranks that run `check_collectives`, and gives its result.
+    """
     if time_limit is None:
-        time_limit = _SECONDS_FOR_A_PROBE if model is None else 600
+        time_limit = SECONDS_FOR_A_PROBE if model is None else 600
     if not 0 < time_limit <= 86_400:
         raise RefusedError(f"--time-limit cannot be {time_limit}: give the seconds for one probe, at most a day's.")
     began = perf_counter()
@@ -35,6 +41,8 @@ def run_doctor(
     say(f"Testing {chosen} against the CPU in fp32.")
     results = list(_with_progress(_results(subject, all_tasks(), time_limit)))
     probes = [result.for_report() for result in results if result.name not in QUERIES or result.status == "failed"]
+    if collectives:
+        probes += _probe_collectives(collectives)
     if any(probe["status"] == "failed" for probe in probes):
         verdict = "failed"
     else:
@@ -58,8 +66,17 @@ def run_doctor(
 def missing_capabilities(device: Device) -> dict[str, str]:
     """What the device lacks, and why. A child process asks, since a faulty kernel can end the one that runs it."""
     tasks = [task for task in all_tasks() if task.name in QUERIES]
-    results = _results(Subject(str(device.torch)), tasks, _SECONDS_FOR_A_PROBE)
+    results = _results(Subject(str(device.torch)), tasks, SECONDS_FOR_A_PROBE)
     return {name: reason for name, reason in _answers(results) if reason}
+
+
+def _probe_collectives(collectives: Callable[[], list[dict[str, Any]]]) -> list[dict[str, Any]]:
+    say("Testing the collectives against known values.")
+    began = perf_counter()
+    try:
+        return collectives()
+    except RunFailedError as error:
+        return [Result("collectives", "fp32", "failed", str(error), seconds=perf_counter() - began).for_report()]
 
 
 def _answers(results: Iterable[Result]) -> Iterator[tuple[str, str | None]]:

@@ -9,6 +9,7 @@ from tunefork._config import PrecisionName
 MARK = "tunefork-probe: "
 # The first probe in each precision. Even asking whether a device has the precision takes a product.
 FOUNDATION = "matmul"
+SECONDS_FOR_A_PROBE = 60
 Status = Literal["passed", "failed", "skipped"]
 
 
