@@ -1,7 +1,11 @@
-"""Fitting a pass into memory: how many tokens it takes, and whether activations are recomputed."""
+"""Fitting a pass into memory: how many tokens it takes, and whether activations are recomputed.
 
-from collections.abc import Sequence
+A run and a dry run follow the same rule. The run measures a short pass, and the dry run rehearses it.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import median_low
 
 import numpy as np
@@ -9,16 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from tunefork._choices import ASKED_FOR, Choice
-from tunefork._config import HardwareSettings
+from tunefork._config import HardwareSettings, TrainSettings
+from tunefork._devices import Device
 from tunefork._forest import shared_lengths
+from tunefork._models.footprint import ModelSize, Placement
 from tunefork._models.policy import FastPath, Policy
-from tunefork._ranks import Ranks, local_part
+from tunefork._ranks import Ranks
 from tunefork._sequences import TokenSequence
 
 # The rest is for the allocator's waste and for what lives only inside one operator.
-_USABLE_SHARE = 0.75
-# A trainable weight's gradient and AdamW's two moments.
-_STATE_BYTES = 12
+USABLE_SHARE = 0.75
 # The logits, their softmax and its gradient.
 _LOGIT_BYTES = 12
 
@@ -30,14 +34,38 @@ class MemoryPlan:
 
 
 def plan_memory(
-    policy: Policy, settings: HardwareSettings, longest: int, sample: Sequence[TokenSequence], ranks: Ranks
+    policy: Policy, settings: TrainSettings, longest: int, sample: Sequence[TokenSequence], ranks: Ranks
 ) -> MemoryPlan:
     """Leaves the policy recomputing or not, as planned. `sample` is some of the data's sequences."""
+    frees = ranks.gather(free_for_each_rank(policy.device, ranks.local_size))
+    reserved = Placement(ModelSize.of(policy), settings, policy.device, policy.precision, ranks.size).reserved()
+
+    def fitting(recompute: bool) -> int | None:
+        policy.recompute_activations(recompute)
+        if any(free is None for free in frees):
+            return None
+        room = min(free or 0 for free in frees) - reserved
+        return ranks.share(fitting_tokens(policy, room, partial(_kept_bytes, policy)))
+
+    return choose_plan(settings, policy.device, longest, sample, fitting)
+
+
+def free_for_each_rank(device: Device, ranks_on_host: int) -> int | None:
+    free = device.free_memory()
+    return free // ranks_on_host if free is not None and device.is_host else free
+
+
+def choose_plan(
+    settings: HardwareSettings,
+    device: Device,
+    longest: int,
+    sample: Sequence[TokenSequence],
+    fitting_with: Callable[[bool], int | None],
+) -> MemoryPlan:
+    """`fitting_with` gives the tokens that fit, with recomputation or without. Its last call is for the plan's."""
     # A prefix that most records share must not use up the budget, or each of them would go alone.
-    wanted = max(longest, policy.device.saturating_tokens + median_low(shared_lengths(sample) or [0]))
-    rooms = ranks.gather(_room_for_activations(policy, ranks))
-    room = None if None in rooms else min(filter(None, rooms), default=0)
-    fitting = ranks.share(_fitting_tokens(policy, room))
+    wanted = max(longest, device.saturating_tokens + median_low(shared_lengths(sample) or [0]))
+    fitting = fitting_with(bool(settings.recompute))
 
     needed = max(longest, settings.micro_tokens or 0)
     if settings.recompute is not None:
@@ -46,9 +74,8 @@ def plan_memory(
         recompute = Choice(False, "the device does not report its free memory")
     else:
         recompute = Choice(fitting < needed, f"a pass needs {needed:,} tokens, and {fitting:,} fit without it")
-    if recompute.value:
-        policy.recompute_activations(True)
-        fitting = ranks.share(_fitting_tokens(policy, room))
+        if recompute.value:
+            fitting = fitting_with(True)
 
     if settings.micro_tokens:
         micro_tokens = Choice(settings.micro_tokens, ASKED_FOR)
@@ -61,36 +88,26 @@ def plan_memory(
     return MemoryPlan(micro_tokens, recompute)
 
 
-def _room_for_activations(policy: Policy, ranks: Ranks) -> float | None:
-    free = policy.device.free_memory()
-    if free is None:
-        return None
-    if policy.device.is_host:
-        free //= ranks.local_size
-    parts = map(local_part, policy.trainable().values())
-    state = _STATE_BYTES * sum(part.numel() for part in parts if part.device.type == policy.device.type)
-    head = policy.language_model.get_output_embeddings().weight
-    chunk = _LOGIT_BYTES * len(head) * policy.head.rows_at_once(len(head))
-    # A head that trains sums its gradient over the chunks in a tensor of its own.
-    return (free - state) * _USABLE_SHARE - chunk - (8 * head.numel() if head.requires_grad else 0)
-
-
-def _fitting_tokens(policy: Policy, room: float | None) -> int | None:
-    if room is None:
-        return None
+def fitting_tokens(policy: Policy, room: int, kept_by: Callable[[TokenSequence], int]) -> int:
+    """The longest pass that `room` bytes hold. `kept_by` gives what a forward pass keeps for the backward pass."""
     # Two lengths tell the cost of a token from that of the weights' half-precision copies.
-    short, long = _kept_bytes(policy, 8), _kept_bytes(policy, 24)
+    short, long = (kept_by(TokenSequence(np.arange(n, dtype=np.int32), np.arange(n) > 0)) for n in (8, 24))
     per_token = (long - short) / 16
-    fixed = short - 8 * per_token
-    if FastPath.HEAD not in policy.fast_paths:
-        per_token += _LOGIT_BYTES * policy.language_model.config.get_text_config().vocab_size
+    head = policy.language_model.get_output_embeddings().weight
+    # A head that trains sums its gradient over the chunks in a tensor of its own.
+    usable = room * USABLE_SHARE - (short - 8 * per_token) - (8 * head.numel() if head.requires_grad else 0)
     # One layer's gradients, and with recomputation its activations, exist beside all that is kept.
     per_token += 64 * policy.language_model.config.get_text_config().hidden_size * policy.precision.dtype.itemsize
-    return max(0, int((room - fixed) / per_token))
+    logits = _LOGIT_BYTES * len(head)
+    tokens = usable / (per_token + logits)
+    if FastPath.HEAD in policy.fast_paths:
+        # Past one chunk, the logits grow no more.
+        tokens = max(tokens, (usable - logits * policy.head.rows_at_once(len(head))) / per_token)
+    return max(0, int(tokens))
 
 
-def _kept_bytes(policy: Policy, length: int) -> int:
-    """What a forward pass over so many tokens keeps for the backward pass, beside the weights."""
+def _kept_bytes(policy: Policy, sequence: TokenSequence) -> int:
+    """What a forward pass keeps for the backward pass, beside the weights."""
     kept: dict[int, int] = {}
 
     def note(tensor: Tensor) -> Tensor:
@@ -99,7 +116,7 @@ def _kept_bytes(policy: Policy, length: int) -> int:
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        logprobs = policy([TokenSequence(np.arange(length, dtype=np.int32), np.arange(length) > 0)])
+        logprobs = policy([sequence])
     # FSDP expects every pass with gradients to be finished.
     logprobs.sum().backward()
     policy.zero_grad()

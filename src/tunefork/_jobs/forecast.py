@@ -1,0 +1,130 @@
+"""What a run would choose and hold, under its own settings or under changed ones."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from tunefork._budget import Budget
+from tunefork._config import TrainSettings
+from tunefork._data.encoding import cut
+from tunefork._devices import Device, Precision
+from tunefork._forest import count_nodes
+from tunefork._jobs.inputs import Inputs
+from tunefork._models.adapters import load_trainable_model
+from tunefork._models.footprint import Footprint, PassBytes, Placement
+from tunefork._models.memory import USABLE_SHARE, MemoryPlan, choose_plan, fitting_tokens, free_for_each_rank
+from tunefork._models.policy import Policy
+from tunefork._models.skeleton import Skeleton, UntraceableError
+from tunefork._ranks import Ranks
+from tunefork._schedule import Schedule
+from tunefork._sequences import TokenSequence
+
+# The worst pass is looked for in this many steps with the most tokens, and in one with the longest record.
+_HEAVY_STEPS = 32
+
+
+@dataclass(frozen=True)
+class Forecast:
+    ranks: int
+    # None, like `pass_tokens`, where the model's pass cannot be rehearsed. `memory` is then only a lower bound.
+    plan: MemoryPlan | None
+    pass_tokens: int | None
+    memory: Footprint
+    offloaded: int
+    free: int | None
+    problem: str | None = None
+
+    @property
+    def fits(self) -> bool | None:
+        if self.free is None:
+            return None
+        return False if self.memory.total > self.free else None if self.problem else True
+
+    @property
+    def fits_with_room(self) -> bool:
+        """With the allowance for an allocator's waste that the token budget also makes."""
+        passing = self.memory.activations + self.memory.temporaries
+        return bool(self.fits) and self.memory.total - passing + passing / USABLE_SHARE <= (self.free or 0)
+
+
+def ranks_on_host(settings: TrainSettings) -> int:
+    return settings.nproc or len(settings.devices or [0])
+
+
+class Forecaster:
+    """Remembers its rehearsals, since the search for advice asks for many alike."""
+
+    def __init__(self, settings: TrainSettings, inputs: Inputs, device: Device) -> None:
+        self._inputs = inputs
+        self._device = device
+        self._skeletons: dict[str, Skeleton] = {}
+        self._rehearsed: dict[Hashable, PassBytes] = {}
+        data = inputs.dataset
+        schedule = Schedule(settings, len(data))
+        counts = np.array([_counts(example.sequences) for example in data])
+        by_step = (counts[schedule.rows(step)] for step in range(1, schedule.steps + 1))
+        tokens, trained, longest = np.array([(*step[:, :2].sum(0), step[:, 2].max()) for step in by_step]).T
+        self.steps, self.tokens, self.trained_tokens = schedule.steps, int(tokens.sum()), int(trained.sum())
+        heavy = sorted({*np.argsort(tokens)[-_HEAVY_STEPS:].tolist(), int(longest.argmax())})
+        self._heavy_steps = [
+            [each for row in schedule.rows(index + 1) for each in data[row].sequences] for index in heavy
+        ]
+        self._sample = [data[row].sequences[0] for row in range(0, len(data), max(1, len(data) // 8))]
+
+    def __call__(self, settings: TrainSettings, precision: Precision) -> Forecast:
+        skeleton, ranks = self._skeleton(settings), ranks_on_host(settings) * settings.nodes
+        placement = Placement(skeleton.size, settings, self._device, precision, ranks)
+        state = placement.state()
+        offloaded = state.total if settings.offload else 0
+        free = free_for_each_rank(self._device, ranks_on_host(settings))
+        policy = skeleton.policy(precision, casts_all=placement.is_sharded)
+        rehearse = partial(self._rehearse, placement, policy)
+
+        def fitting(recompute: bool) -> int | None:
+            if free is None:
+                return None
+            room = free - (0 if settings.offload else state.weights) - placement.reserved()
+            return fitting_tokens(policy, room, lambda sequence: rehearse([sequence], recompute).kept)
+
+        longest = min(self._inputs.dataset.longest, settings.max_length or self._inputs.dataset.longest)
+        try:
+            plan = choose_plan(settings, self._device, longest, self._sample, fitting)
+            worst, accumulates = self._worst_pass(policy, settings, ranks, plan.micro_tokens.value)
+            memory = placement.peak(rehearse(worst, plan.recompute.value), accumulates)
+        except UntraceableError as error:
+            least = placement.peak(PassBytes(0, 0, 0, 0), accumulates=False)
+            return Forecast(ranks, None, None, least, offloaded, free, problem=str(error))
+        return Forecast(ranks, plan, policy.computed_tokens(worst), memory, offloaded, free)
+
+    def _skeleton(self, settings: TrainSettings) -> Skeleton:
+        if settings.adapter not in self._skeletons:
+            model = load_trainable_model(self._inputs.source, settings, self._device, Precision("fp32"), empty=True)
+            self._skeletons[settings.adapter] = Skeleton(model, self._device, settings.plain)
+        return self._skeletons[settings.adapter]
+
+    def _rehearse(
+        self, placement: Placement, policy: Policy, sequences: Sequence[TokenSequence], recompute: bool
+    ) -> PassBytes:
+        tokens = tuple((each.ids.tobytes(), each.trained.tobytes()) for each in sequences)
+        key = placement.settings.adapter, placement.precision, placement.is_sharded, recompute, tokens
+        if key not in self._rehearsed:
+            self._rehearsed[key] = self._skeleton(placement.settings).rehearse(policy, sequences, recompute)
+        return self._rehearsed[key]
+
+    def _worst_pass(
+        self, policy: Policy, settings: TrainSettings, ranks: int, micro_tokens: int
+    ) -> tuple[list[TokenSequence], bool]:
+        """The pass with the most tokens, and whether any rank makes several passes in a step."""
+        budget = Budget(policy, Ranks(size=ranks), micro_tokens, False, False, "", lambda *_: None)
+        steps = [[cut(each, settings.max_length) for each in step] for step in self._heavy_steps]
+        shares = [share for step in steps for share in budget.cut([[each] for each in step if each])]
+        passes = [[each for group in groups for each in group] for share in shares for groups in share]
+        worst = max(passes, key=lambda sequences: (count_nodes(sequences), _counts(sequences)))
+        return worst, any(len(share) > 1 for share in shares)
+
+
+def _counts(sequences: Sequence[TokenSequence]) -> tuple[int, int, int]:
+    """Tokens, trained tokens, and the greatest length."""
+    return sum(map(len, sequences)), sum(each.target_count for each in sequences), max(map(len, sequences))
