@@ -22,10 +22,12 @@ class Kind(IntEnum):
     FAULT = 0
     # A signal that the rank was not ready for. Its peers may wait for it for ever.
     INTERRUPTED = 1
+    # Also what a host sees when another leaves because of one of the above.
+    LOST_HOST = 2
     # A rank that saved and stopped, as its peers are about to.
-    STOPPED = 2
+    STOPPED = 3
     # What the others see when one rank dies.
-    LOST_PEER = 3
+    LOST_PEER = 4
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,6 @@ class OtherHosts:
         self._host = host
         self._links = dict(links)
         self._running = set(range(hosts))
-        self._has_failed = False
 
     @property
     def have_ended(self) -> bool:
@@ -100,12 +99,10 @@ class OtherHosts:
                     self._running.discard(message["ended"])
                 else:
                     failures.append(Failure(**message["failure"]))
-                    self._has_failed |= failures[-1].kind != Kind.STOPPED
             if link.lost:
                 del self._links[host]
-                # A host that leaves after a failure is no news.
-                if self._running and not self._has_failed:
-                    failures.append(Failure(f"Host {host} was lost: {link.lost}. The job has ended on every host."))
+                if self._running:
+                    failures.append(Failure(f"Host {host} was lost: {link.lost}. The job has ended.", Kind.LOST_HOST))
                     self.tell_failure(failures[-1])
         return failures
 

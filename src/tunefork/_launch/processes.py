@@ -1,6 +1,6 @@
 """This host's ranks, as processes of torch's elastic launcher.
 
-Its agent is left out: on a signal that gives the ranks a fixed time to end, and a checkpoint may need longer.
+They are watched by our own supervisor: after a signal torch's allows a fixed time, and a checkpoint may need longer.
 """
 
 import json
@@ -93,13 +93,15 @@ def start_ranks(order: dict[str, Any], environments: Mapping[int, dict[str, str]
     """One new interpreter for each rank in `environments`. None is left afterwards."""
     # Off the main thread, torch leaves our signal handlers alone. The thread must outlive the ranks, which die with it.
     with TemporaryDirectory(prefix="tunefork-") as folder, ThreadPoolExecutor(1) as parent:
-        Path(folder, "order.json").write_text(json.dumps({**order, "path": list(map(str, sys.path))}))
-        arguments = ("-u", "-m", "tunefork._launch.rank", folder, str(os.getpid()))
+        Path(folder, "order.json").write_text(json.dumps(order))
+        # The ranks import from where we do, and not from a working folder that we do not.
+        path = {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+        arguments = ("-P", "-u", "-m", "tunefork._launch.rank", folder, str(os.getpid()))
         context = SubprocessContext(
             name="tunefork",
             entrypoint=sys.executable,
             args=dict.fromkeys(range(len(environments)), arguments),
-            envs=dict(enumerate(environments.values())),
+            envs=dict(enumerate(variables | path for variables in environments.values())),
             logs_specs=DefaultLogsSpecs(log_dir=folder),
         )
         with _without_warnings(logging.getLogger(SubprocessContext.__module__)):

@@ -22,8 +22,6 @@ def main(folder: Path, launcher: int) -> NoReturn:
     _die_with(launcher)
     rank = int(os.environ["RANK"])
     order = json.loads((folder / "order.json").read_text())
-    # The entry may live beside the user's script.
-    sys.path[:] = order["path"]
     try:
         (folder / f"{rank}.started").touch()
         if order["mask"]:

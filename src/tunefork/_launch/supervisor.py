@@ -46,7 +46,7 @@ def supervise(ranks: LocalRanks, others: OtherHosts, signals: list[int], time_li
         kinds = {failure.kind for failure in failures}
         if Kind.LOST_PEER in kinds:
             give_up = min(give_up, monotonic() + _CAUSE_SECONDS)
-        if others.have_ended or kinds & {Kind.FAULT, Kind.INTERRUPTED} or monotonic() > give_up:
+        if others.have_ended or kinds - {Kind.STOPPED, Kind.LOST_PEER} or monotonic() > give_up:
             return root_cause(failures) if failures else None
         sleep(_POLL_SECONDS)
 
