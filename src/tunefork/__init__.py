@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from tunefork._api import audit, compare, devices, doctor, preview, resume, sft
 from tunefork._errors import RefusedError, RunFailedError, RunStoppedError, TuneforkError
+from tunefork._launch import reserve_devices, visibility_mask
 from tunefork._run_folder import Run
 
 if TYPE_CHECKING:
@@ -21,8 +22,10 @@ __all__ = [
     "devices",
     "doctor",
     "preview",
+    "reserve_devices",
     "resume",
     "sft",
+    "visibility_mask",
 ]
 
 

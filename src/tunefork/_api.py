@@ -1,13 +1,13 @@
 """The commands as Python functions. Each imports its job late, so that `--help` needs no torch."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, overload
 
 from tunefork._config import (
     DataSettings,
     DoctorSettings,
-    LaunchSettings,
     TrainSettings,
     read_resumed_settings,
     read_settings,
@@ -18,6 +18,9 @@ from tunefork._terminal import say
 
 FilePath = str | os.PathLike[str]
 ConfigFile = FilePath | None
+
+# Each probe has its own limit. This one ends ranks that never meet.
+_SECONDS_FOR_COLLECTIVES = 900
 
 
 @overload
@@ -43,7 +46,7 @@ def resume(run: FilePath, **settings: Any) -> Run:
     """Go on from a run's last whole checkpoint. Takes the hardware options as keywords."""
     opened = open_run(Path(run).absolute())
     parsed = read_resumed_settings(opened.path / CONFIG, settings)
-    if is_first_rank() and not parsed.node_rank:
+    if is_first_rank(parsed):
         refuse_if_live(opened.path)
     if opened.info["status"] == "finished":
         say("The run has already finished.")
@@ -80,7 +83,12 @@ def doctor(*, config: ConfigFile = None, **settings: Any) -> dict[str, Any]:
 
     from tunefork._doctor.command import run_doctor
 
-    return run_doctor(**parsed.model_dump(exclude_none=True, exclude=set(LaunchSettings.model_fields)))
+    collectives = None
+    if parsed.nproc or parsed.devices or parsed.nodes > 1:
+        request = {"device": parsed.device, "time_limit": parsed.time_limit}
+        entry = "tunefork._doctor.collectives:check_collectives"
+        collectives = partial(launch, entry, request, parsed, parsed.device, _SECONDS_FOR_COLLECTIVES)
+    return run_doctor(parsed.device, parsed.model, parsed.trust_remote_code, parsed.time_limit, collectives)
 
 
 def compare(a: FilePath, b: FilePath) -> dict[str, Any]:

@@ -38,11 +38,12 @@ def run_doctor(
     began = perf_counter()
     chosen = choose_device(device).value
     subject = _subject(str(chosen.torch), model, trust_remote_code)
+    # First, so that too many ranks are refused at once, and hosts meet without waiting for each other's probes.
+    between_ranks = _probe_collectives(collectives) if collectives else []
     say(f"Testing {chosen} against the CPU in fp32.")
     results = list(_with_progress(_results(subject, all_tasks(), time_limit)))
     probes = [result.for_report() for result in results if result.name not in QUERIES or result.status == "failed"]
-    if collectives:
-        probes += _probe_collectives(collectives)
+    probes += between_ranks
     if any(probe["status"] == "failed" for probe in probes):
         verdict = "failed"
     else:
