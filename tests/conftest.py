@@ -16,9 +16,10 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
+def _own_cache_and_locks(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TUNEFORK_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TUNEFORK_LOCKS", str(tmp_path_factory.mktemp("locks")))
         yield
 
 

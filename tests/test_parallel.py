@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +16,10 @@ from transformers import AutoModelForCausalLM
 
 import tunefork
 from tunefork._budget import _balance
+from tunefork._config import TrainSettings
 from tunefork._forest import count_nodes
+from tunefork._jobs.provenance import refuse_unlike_ranks
+from tunefork._loop import Loop
 
 # A budget this small gives the ranks different numbers of passes.
 COMMON = {"batch_size": 4, "epochs": 2, "lr": 1e-3, "micro_tokens": 40, "precision": "fp32"}
@@ -83,6 +87,7 @@ def test_two_ranks_equal_one_process(on_ranks, assert_like_one_process, sft, dev
         "fsdp-fp16": {**FSDP, **FULL, "precision": "fp16"},
         "fsdp-bf16": {**FSDP, "precision": "bf16"},
         "fsdp-experts": {**FSDP, **FULL, "model": save_tiny_model(tmp_path / "experts", "qwen3_moe")},
+        "fsdp-falling-back": {**FSDP, "model": save_tiny_model(tmp_path / "capped", "gemma2")},
         "fsdp-from-a-run": {**FSDP, "model": sft(rank=2)},
     }
     if device.type != "cpu":
@@ -90,7 +95,7 @@ def test_two_ranks_equal_one_process(on_ranks, assert_like_one_process, sft, dev
     runs, (first, second) = on_ranks(2, jobs)
     for name, run in runs.items():
         assert (run.info["device"]["type"], run.info["device"]["count"]) == (device.type, 2)
-        assert run.info["choices"]["prefix_forest"]["value"] == (name != "fsdp-plain"), name
+        assert run.info["choices"]["prefix_forest"]["value"] == (name not in ("fsdp-plain", "fsdp-falling-back")), name
         assert_like_one_process(run, jobs[name])
 
     assert first["read_weights"] == list(jobs)
@@ -154,3 +159,31 @@ def test_a_shard_size_that_does_not_divide_the_ranks_is_refused(sft):
 def test_ranks_are_balanced_by_tokens_not_by_records():
     shares = _balance([[sequence(range(length))] for length in (10, 30, 10, 60, 10)], 2)
     assert [sum(map(count_nodes, share)) for share in shares] == [60, 60]
+
+
+def test_an_offloaded_step_that_ran_out_of_memory_in_its_backward_pass_is_done_again(sft, device, monkeypatch):
+    if device.type == "cpu":
+        pytest.skip("the CPU cannot offload")
+    learning = {**FULL, "weight_decay": 0.1}
+    unbroken, start = sft(**learning), saved_weights(sft(**learning, lr=0, steps=1))
+    step, errors = Loop._step, [torch.OutOfMemoryError()]
+
+    def fail_once(*_):
+        if errors:
+            raise errors.pop()
+
+    def failing_step(loop, number):
+        with loop.budget.policy.layers[0].mlp.register_full_backward_hook(fail_once):
+            return step(loop, number)
+
+    monkeypatch.setattr(Loop, "_step", failing_step)
+    assert_same_training(sft(**learning, **FSDP, device=device.type, offload=True), unbroken, start)
+    assert not errors
+
+
+def test_a_rank_with_other_data_or_settings_is_named():
+    inputs = SimpleNamespace(dataset=SimpleNamespace(fingerprint="a"), eval_dataset=None)
+    for name, value in {"the data": "b", "--seed": 1}.items():
+        ranks = SimpleNamespace(gather=lambda own, change={name: value}: [own, own, own | change])
+        with pytest.raises(tunefork.RefusedError, match=f"Rank 2 differs from rank 0 in {name}"):
+            refuse_unlike_ranks(TrainSettings(model="m", data="d"), inputs, ranks)

@@ -205,7 +205,7 @@ def test_running_out_of_memory_lowers_the_budget_then_recomputes_then_gives_up(s
     run = sft()
     assert_same_training(run, unlimited, start)
     errors = capsys.readouterr().err
-    assert errors.rindex("again with --micro-tokens") < errors.index("again with --recompute")
+    assert errors.index("again with --micro-tokens") < errors.index("again with --recompute")
     assert run.info["choices"]["recompute"] == {"value": True, "reason": "memory ran out without it"}
     with pytest.raises(RunFailedError, match="on a single record"):
         sft(recompute=False)

@@ -12,7 +12,7 @@ from tunefork._config import (
     read_resumed_settings,
     read_settings,
 )
-from tunefork._launch import is_first_rank, launch
+from tunefork._launch import is_first_rank, is_launched_outside, launch
 from tunefork._run_folder import CONFIG, Run, open_run, refuse_if_live
 from tunefork._terminal import say
 
@@ -45,7 +45,7 @@ def sft(*, config: ConfigFile = None, **settings: Any) -> Run | dict[str, Any]:
 def resume(run: FilePath, **settings: Any) -> Run:
     """Go on from a run's last whole checkpoint. Takes the hardware options as keywords."""
     opened = open_run(Path(run).absolute())
-    parsed = read_resumed_settings(opened.path / CONFIG, settings)
+    parsed = read_resumed_settings(opened.path / CONFIG, settings, is_launched_outside())
     if is_first_rank(parsed):
         refuse_if_live(opened.path)
     if opened.info["status"] == "finished":

@@ -34,10 +34,9 @@ class Budget:
             for share in _balance(groups, self.ranks.size)
         ]
 
-    def shrink(self, passes: Sequence[Pass]) -> None:
-        """After `passes` ran out of memory, make the next try need less, or end the run."""
-        sizes = [count_nodes([sequence for group in each for sequence in group]) for each in passes if len(each) > 1]
-        smaller = max(sizes) // 2 if sizes else None
+    def shrink(self, failed: Pass) -> None:
+        """After a pass ran out of memory, make the next try need less, or end the run."""
+        smaller = count_nodes([sequence for group in failed for sequence in group]) // 2 if len(failed) > 1 else None
         can_recompute = self.may_recompute and not self.recompute and bool(self.policy.layers)
         problem = f"{self.policy.device} ran out of memory"
         if not smaller and not can_recompute:

@@ -74,11 +74,14 @@ class Checkpoints:
         for _, folder in self._by_step():
             try:
                 return _verified(folder)
-            except (OSError, ValueError) as error:
+            except (FileNotFoundError, ValueError) as error:
                 damaged = folder.with_name(f"damaged-{folder.name}")
                 warn(f"{folder} is damaged ({first_line(error)}). It is now {damaged.name}; falling back to before it.")
                 shutil.rmtree(damaged, ignore_errors=True)
                 folder.rename(damaged)
+            except OSError as error:
+                # That may be the disk's passing trouble, and no reason to give up the steps.
+                raise RefusedError(f"Cannot read {folder}: {error.strerror}. Mend that, or move it away.") from None
         return None
 
     def _by_step(self) -> list[tuple[int, Path]]:

@@ -260,8 +260,8 @@ _FORGOTTEN_WITH = {
 }
 
 
-def read_resumed_settings(config: Path, given: Mapping[str, Any]) -> TrainSettings:
-    """A run's own settings, with the hardware and the paths that are `given`."""
+def read_resumed_settings(config: Path, given: Mapping[str, Any], has_ranks: bool) -> TrainSettings:
+    """A run's own settings, with the hardware and the paths that are `given`. It `has_ranks` under torchrun."""
     if fixed := [name for name in given if name in TrainSettings.model_fields.keys() - ResumeSettings.model_fields]:
         raise RefusedError(
             f"{flag(fixed[0])} cannot change when a run is resumed. Start a new run from its config.yaml."
@@ -269,6 +269,7 @@ def read_resumed_settings(config: Path, given: Mapping[str, Any]) -> TrainSettin
     _refuse_unknown(ResumeSettings, given, "")
     # Where the hosts meet is never the same twice.
     forgotten = {"nodes", "node_rank", "rendezvous"}.union(*(_FORGOTTEN_WITH.get(name, ()) for name in given))
+    forgotten |= {"nproc", "devices"} if has_ranks else set()
     stored = {name: value for name, value in _read_yaml(config).items() if name not in forgotten}
     return read_settings(TrainSettings, {**stored, **given, "out": config.parent})
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from tunefork._budget import Budget
 from tunefork._checkpoints import Checkpoint, Checkpoints
 from tunefork._config import TrainSettings
 from tunefork._devices import Device
@@ -25,7 +26,10 @@ from tunefork._terminal import say
 class Keeper:
     """Every rank calls each method; only rank 0 touches the folder."""
 
-    def __init__(self, run: Run, settings: TrainSettings, optimizer: Optimizer, parallel: Parallel) -> None:
+    def __init__(
+        self, run: Run, settings: TrainSettings, optimizer: Optimizer, parallel: Parallel, budget: Budget
+    ) -> None:
+        self._budget = budget
         self._run = run
         self._store = Checkpoints(run.path / CHECKPOINTS)
         self._settings = settings
@@ -81,7 +85,9 @@ class Keeper:
             if self._signal:
                 say(f"Saving step {step} before stopping.")
             flush_to_disk(self._run.path / METRICS)
-            self._store.save(step, tensors, {"optimizer": asdict(self._optimizer.counters), "best": self._best})
+            budget = {"micro_tokens": self._budget.micro_tokens, "recompute": self._budget.recompute}
+            state = {"optimizer": asdict(self._optimizer.counters), "best": self._best, "budget": budget}
+            self._store.save(step, tensors, state)
             self._store.prune(self._settings.keep_last, self._best["step"] if self._best else None)
         else:
             deque(tensors, maxlen=0)  # Rank 0 needs this rank's shards.

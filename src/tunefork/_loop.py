@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -45,6 +45,7 @@ class Loop:
     meter: Meter
     keeper: Keeper
     log: Callable[[Metrics], None]
+    _latest_pass: Pass = field(default=(), init=False)
 
     def run(self, steps_done: int = 0) -> None:
         last, eval_every = self.schedule.steps, self.schedule.settings.eval_every
@@ -84,7 +85,7 @@ class Loop:
             for number, (groups, weight) in enumerate(work, 1):
                 with self.parallel.accumulating(is_last=number == len(work)):
                     with self.meter.phase("forward"):
-                        share = weight * self._loss(self.objective.sums(self.parallel.forward, groups), counts)
+                        share = weight * self._loss(self._sums(groups), counts)
                     with self.meter.phase("backward"):
                         (share * scale).backward()
                 totals[0] += share.detach()
@@ -113,7 +114,7 @@ class Loop:
         return {"loss": float(self.parallel.ranks.sum(loss)), "records": len(data)}
 
     def _weighted_sums(self, work: Work) -> list[Mapping[str, Tensor]]:
-        results = [(self.objective.sums(self.parallel.forward, groups), weight) for groups, weight in work]
+        results = [(self._sums(groups), weight) for groups, weight in work]
         return [{term: weight * value for term, value in sums.items()} for sums, weight in results]
 
     def _within_memory(self, batch: Batch, do: Callable[[Work], T], trains: bool) -> T:
@@ -122,8 +123,9 @@ class Loop:
             shares = self.budget.cut(batch.groups)
             own = shares[self.parallel.ranks.rank]
             idle = self.parallel.passes(len(own), max(map(len, shares))) - len(own)
+            work = [(groups, 1.0) for groups in own] + [([min(batch.groups, key=count_nodes)], 0.0)] * idle
             try:
-                result = do([(groups, 1.0) for groups in own] + [([min(batch.groups, key=count_nodes)], 0.0)] * idle)
+                result = do(work)
             except (RuntimeError, MemoryError) as error:
                 if not self.device.is_out_of_memory(error):
                     raise
@@ -131,9 +133,14 @@ class Loop:
                 self.meter.count([each for share in shares for each in share], trains)
                 return result
             # Only here, past the handler, has the error let go of the failed pass's tensors.
+            self.budget.shrink(self._latest_pass)
+            self.parallel.recover()
             self.optimizer.clear_gradients()
             self.device.empty_cache()
-            self.budget.shrink(own)
+
+    def _sums(self, groups: Pass) -> Mapping[str, Tensor]:
+        self._latest_pass = groups
+        return self.objective.sums(self.parallel.forward, groups)
 
     @torch.no_grad()
     def _prepare(self, data: Dataset, rows: Sequence[int]) -> Batch:

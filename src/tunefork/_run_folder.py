@@ -22,6 +22,8 @@ MODEL_FOLDER = "model"
 CHECKPOINTS, TRACE = "checkpoints", "trace.json"
 CONFIG, RECORD, METRICS = "config.yaml", "run.json", "metrics.jsonl"
 _LOCK = ".lock"
+# There from when a new run starts to clear its folder until it has a run.json. What a kill leaves beside it is ours.
+BEGINNING = ".beginning"
 ENTRIES = (MODEL_FOLDER, CHECKPOINTS, TRACE, CONFIG, METRICS, RECORD)
 
 
@@ -96,14 +98,9 @@ def choose_folder(settings: TrainSettings) -> Path:
         model = Path(settings.model).resolve()
         if model == out.resolve() or model.is_relative_to((out / MODEL_FOLDER).resolve()):
             raise RefusedError(f"{out} holds the model that this run starts from. Choose another --out.")
-    elif taken := [entry for entry in ENTRIES if (out / entry).exists() and not _is_leftover(out, entry)]:
+    elif not (out / BEGINNING).exists() and (taken := [entry for entry in ENTRIES if (out / entry).exists()]):
         raise RefusedError(f"{out} is not a run, and a run would replace its {taken[0]}. Choose another --out.")
     return out
-
-
-def _is_leftover(out: Path, entry: str) -> bool:
-    """A run that is killed as it begins can leave these, before it has a run.json."""
-    return entry in (CONFIG, METRICS) and (out / _LOCK).exists()
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import yaml
 from tunefork._choices import Choice
 from tunefork._config import TrainSettings
 from tunefork._errors import RunFailedError, RunStoppedError, first_line
-from tunefork._run_folder import CONFIG, ENTRIES, FORMAT, METRICS, MODEL_FOLDER, RECORD, Run, flush_to_disk
+from tunefork._run_folder import BEGINNING, CONFIG, ENTRIES, FORMAT, METRICS, MODEL_FOLDER, RECORD, Run, flush_to_disk
 
 
 class RunWriter:
@@ -72,12 +72,14 @@ class RunWriter:
     def _begin(self, settings: TrainSettings, steps_done: int) -> None:
         folder = self.run.path
         kept = self._metrics_through(steps_done)
+        (folder / BEGINNING).touch()
         # run.json goes first and comes back last: no old checkpoint is ever found beside new settings.
         for entry in reversed(ENTRIES) if self._replaces else [MODEL_FOLDER]:
             _remove(folder / entry)
         self._write(METRICS, kept)
         self._write(CONFIG, yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True))
         self.update()
+        (folder / BEGINNING).unlink()
 
     def _metrics_through(self, step: int) -> str:
         """Later lines, the last of them perhaps torn, are of steps that will be done again."""

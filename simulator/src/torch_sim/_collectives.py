@@ -1,11 +1,12 @@
 """The device's collective backend: gloo, handed the device's memory as host tensors."""
 
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
-from torch._C._distributed_c10d import ProcessGroupGloo, Store, Work
+from torch._C._distributed_c10d import ProcessGroup, ProcessGroupGloo, Store, Work
 from torch.utils._pytree import tree_map_only
 
 from torch_sim._overrides import Kernel, override
@@ -24,16 +25,28 @@ _library = torch.library.Library("c10d", "IMPL")
 def register() -> None:
     distributed.Backend.register_backend("hccl" if NAME == "npu" else "simccl", _create_backend, devices=[NAME])
     for collective in _COLLECTIVES:
-        override(_library, collective, _run_on_host)
+        override(_library, collective, partial(_run_on_host, getattr(torch.ops.c10d, collective)))
 
 
 def _create_backend(store: Store, rank: int, size: int, timeout: timedelta) -> ProcessGroupGloo:
     return ProcessGroupGloo(store, rank, size, timeout)
 
 
-def _run_on_host(collective: Kernel, written: Any, *rest: Any) -> Any:
-    # torch's kernel for this device finds the group's backend, and never looks at the tensors itself.
-    result = collective(*tree_map_only(Tensor, torch.ops.torch_sim.host_view, (written, *rest)))
+def _host_group(argument: Any) -> Any:
+    """A group that takes host tensors to the same gloo backend. Other arguments pass as they are."""
+    if argument._type().name() != "ProcessGroup":
+        return argument
+    group = ProcessGroup.unbox(argument)
+    twin = ProcessGroup(group.rank(), group.size())  # type: ignore[call-arg,arg-type]
+    twin._register_backend(torch.device("cpu"), ProcessGroup.BackendType.GLOO, group._get_backend(torch.device(NAME)))
+    return twin.boxed()
+
+
+def _run_on_host(collective: Kernel, _replaced: Kernel, written: Any, *rest: Any) -> Any:
+    # Not through the replaced kernel, which keeps the GIL while it waits for gloo's queue. gloo's threads hold that
+    # queue while they free tensors, for which they need the GIL.
+    on_host = tree_map_only(Tensor, torch.ops.torch_sim.host_view, (written, *rest))
+    result = collective(*tree_map_only(torch.ScriptObject, _host_group, on_host))
     Work.unbox(result[1] if isinstance(result, tuple) else result).wait()
     # gloo's own future holds the host's tensors, which a DDP hook would then be given.
     future: torch.futures.Future[Any] = torch.futures.Future()

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from tunefork._cli.commands import COMMANDS
 from tunefork._cli.parsing import parse
 from tunefork._errors import TuneforkError
-from tunefork._terminal import say
+from tunefork._launch import is_first_rank
+from tunefork._terminal import say, stdout
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    stdout.quiet = not is_first_rank()
     try:
         status = parse(sys.argv[1:] if argv is None else argv, COMMANDS, sys.modules["tunefork"].__doc__)()
         sys.stdout.flush()

@@ -7,18 +7,24 @@ from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
-from tunefork._checkpoints import file_digest
+from tunefork._checkpoints import Checkpoint, file_digest
 from tunefork._choices import Choice
-from tunefork._config import TrainSettings
+from tunefork._config import AdapterSettings, LearningSettings, TrainSettings, flag
 from tunefork._data import Dataset
 from tunefork._errors import RefusedError
 from tunefork._jobs.inputs import Inputs
 from tunefork._jobs.setup import Choices, Hardware
 from tunefork._models.source import ModelSource, defining_files
+from tunefork._ranks import Ranks
 
 Info = dict[str, Any]
 
 _LIBRARIES = ("tunefork", "torch", "transformers", "peft", "tokenizers")
+_THE_SAME_ON_ALL_RANKS = (
+    *LearningSettings.model_fields,
+    *AdapterSettings.model_fields,
+    *("micro_tokens", "recompute", "plain", "parallel", "shard_size", "reduce_precision", "eval_every", "save_every"),
+)
 _COARSEST_LAST = ("fp32", "fp16", "bf16")
 
 
@@ -31,10 +37,11 @@ def describe_inputs(method: str, inputs: Inputs) -> Info:
     }
 
 
-def describe_hardware(hardware: Hardware) -> Info:
+def describe_hardware(hardware: Hardware, settings: TrainSettings) -> Info:
     device = hardware.device
     return {
         "device": {"type": device.type, "vendor": device.vendor, "name": device.name, "count": hardware.ranks.size},
+        "layout": {name: getattr(settings, name) for name in ("parallel", "shard_size", "offload", "plain")},
         "precision": hardware.precision.name,
         "versions": {"python": platform.python_version(), **{library: version(library) for library in _LIBRARIES}},
     }
@@ -55,17 +62,36 @@ def refuse_changed_inputs(earlier: Info, now: Info, settings: TrainSettings) -> 
             raise RefusedError(f"{what} is not what this run began with. Put the original back, or start a new run.")
 
 
-def recorded_budget(earlier: Info, now: Info, settings: TrainSettings) -> Choices:
+def recorded_budget(earlier: Info, now: Info, checkpoint: Checkpoint | None, settings: TrainSettings) -> Choices:
     """Free memory varies, and another cut of the steps would round differently from the unbroken run."""
-    if (earlier["device"], earlier["choices"]["precision"]["value"]) != (now["device"], now["precision"]):
+    before = earlier["device"], earlier["layout"], earlier["choices"]["precision"]["value"]
+    if before != (now["device"], now["layout"], now["precision"]):
         return {}
-    unset = [name for name in ("micro_tokens", "recompute") if getattr(settings, name) is None]
-    return {name: Choice(earlier["choices"][name]["value"], "as before the run was resumed") for name in unset}
+    at_start = {name: earlier["choices"][name]["value"] for name in ("micro_tokens", "recompute")}
+    budget = checkpoint.state["budget"] if checkpoint else at_start
+    unset = [name for name in budget if getattr(settings, name) is None]
+    return {name: Choice(budget[name], "as before the run was resumed") for name in unset}
+
+
+def refuse_unlike_ranks(settings: TrainSettings, inputs: Inputs, ranks: Ranks) -> None:
+    """Each host reads its own flags and files, and a difference would repeat or lose records without a sign."""
+    own = {flag(name): getattr(settings, name) for name in _THE_SAME_ON_ALL_RANKS}
+    own["the data"] = inputs.dataset.fingerprint
+    own["the held-out data"] = inputs.eval_dataset and inputs.eval_dataset.fingerprint
+    first, *others = ranks.gather(own)
+    for rank, other in enumerate(others, 1):
+        if unlike := [name for name in first if other[name] != first[name]]:
+            raise RefusedError(
+                f"Rank {rank} differs from rank 0 in {unlike[0]}. Give each host the same command and files."
+            )
 
 
 def describe_resumed(earlier: Info, now: Info, step: int) -> Info:
     """The run's figures are those of its latest stretch, but its precision is the coarsest that it has had."""
-    stretch = {"until_step": step, **{key: earlier[key] for key in ("device", "precision", "versions", "choices")}}
+    stretch = {
+        "until_step": step,
+        **{key: earlier[key] for key in ("device", "layout", "precision", "versions", "choices")},
+    }
     return {
         **now,
         "precision": max(earlier["precision"], now["precision"], key=_COARSEST_LAST.index),

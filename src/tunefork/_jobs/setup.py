@@ -96,6 +96,8 @@ def build_policy(settings: TrainSettings, inputs: Inputs, hardware: Hardware) ->
     reduce_dtype = Precision(settings.reduce_precision).dtype
     parallel = Parallel(policy, ranks)
     if is_sharded:
+        if not policy.layers:
+            raise RefusedError("This model marks no layers for FSDP to gather one at a time. Use --parallel ddp.")
         bring = partial(receive_from_first_rank, device=device, ranks=ranks, arrived=set())
         shard_size = settings.shard_size or ranks.size
         parallel = Fsdp(
@@ -103,7 +105,7 @@ def build_policy(settings: TrainSettings, inputs: Inputs, hardware: Hardware) ->
         )
     else:
         move_to(model, device)
-    choices |= _tune(policy, settings, inputs, ranks)
+    choices |= _tune(policy, settings, inputs, parallel)
     # Last, since DDP would take the checks' passes for training.
     if ranks.size > 1 and not is_sharded:
         parallel = Ddp(policy, ranks, reduce_dtype)
@@ -114,13 +116,14 @@ def _is_sharded(settings: TrainSettings, ranks: Ranks) -> bool:
     return settings.parallel == "fsdp" and (ranks.size > 1 or settings.offload)
 
 
-def _tune(policy: Policy, settings: TrainSettings, inputs: Inputs, ranks: Ranks) -> Choices:
+def _tune(policy: Policy, settings: TrainSettings, inputs: Inputs, parallel: Parallel) -> Choices:
     """Pick what changes the speed and never the result."""
+    ranks = parallel.ranks
     data = inputs.dataset
     sample = [data[row].sequences[0] for row in range(0, len(data), max(1, len(data) // 8))]
     policy.recompute_activations(bool(settings.recompute))
     text = np.concatenate([sequence.ids[-40:] for sequence in sample])
-    paths = choose_fast_paths(policy, text, settings.plain, ranks)
+    paths = choose_fast_paths(policy, text, settings.plain, ranks, parallel.recover)
     for path, choice in paths.items():
         if not choice.value and not settings.plain:
             say(f"{path.replace('_', ' ')} is off: {choice.reason}")

@@ -36,24 +36,34 @@ def train(method: str, objective: Objective, settings: TrainSettings, inputs: In
     with take_hardware(settings) as hardware, ExitStack() as stack:
         device, ranks = hardware.device, hardware.ranks
         settings, choices = fill_in_defaults(settings, inputs)
-        info = provenance.describe_hardware(hardware) | (
+        provenance.refuse_unlike_ranks(settings, inputs, ranks)
+        info = provenance.describe_hardware(hardware, settings) | (
             provenance.describe_inputs(method, inputs) if ranks.is_first else {}
         )
-        checkpoint, budget = None, Choices()
+        checkpoint, recorded = None, Choices()
         if resume:
-            checkpoint, budget, info = ranks.share(
+            checkpoint, recorded, info = ranks.share(
                 _take_over(settings, info, stack) if ranks.is_first else (None, {}, {})
             )
         steps_done = checkpoint.state["step"] if checkpoint else 0
 
-        tuned = settings.model_copy(update={name: choice.value for name, choice in budget.items()})
+        tuned = settings.model_copy(update={name: choice.value for name, choice in recorded.items()})
         policy, parallel, tuning = build_policy(tuned, inputs, hardware)
-        choices |= hardware.choices | tuning | budget
+        choices |= hardware.choices | tuning | recorded
         optimizer = Optimizer(policy.trainable(), settings, device, hardware.precision)
 
         # Only now, with nothing left to refuse, is a run that --overwrite gave up removed.
         writer = _open_folder(settings, hardware, resume, stack)
-        keeper = Keeper(writer.run, settings, optimizer, parallel)
+        budget = Budget(
+            policy,
+            ranks,
+            micro_tokens=choices["micro_tokens"].value,
+            recompute=choices["recompute"].value,
+            may_recompute=settings.recompute is None,
+            resume_command=resume_command(writer.run),
+            record=writer.update_choice,
+        )
+        keeper = Keeper(writer.run, settings, optimizer, parallel, budget)
         if checkpoint:
             keeper.restore(checkpoint, device)
         stack.enter_context(keeper.listening_for_signals())
@@ -72,15 +82,7 @@ def train(method: str, objective: Objective, settings: TrainSettings, inputs: In
                 schedule=schedule,
                 data=inputs.dataset,
                 eval_data=inputs.eval_dataset,
-                budget=Budget(
-                    policy,
-                    ranks,
-                    micro_tokens=choices["micro_tokens"].value,
-                    recompute=choices["recompute"].value,
-                    may_recompute=settings.recompute is None,
-                    resume_command=resume_command(writer.run),
-                    record=writer.update_choice,
-                ),
+                budget=budget,
                 meter=Meter(policy, ranks, choices["peak_flops"].value),
                 keeper=keeper,
                 log=partial(_log, writer, progress, end_step),
@@ -104,7 +106,7 @@ def _take_over(settings: TrainSettings, info: Info, stack: ExitStack) -> tuple[C
     say(f"Going on after step {step}." if step else "The run has no whole checkpoint, so it starts again.")
     return (
         checkpoint,
-        provenance.recorded_budget(earlier, info, settings),
+        provenance.recorded_budget(earlier, info, checkpoint, settings),
         provenance.describe_resumed(earlier, info, step),
     )
 

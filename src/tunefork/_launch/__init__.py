@@ -1,6 +1,6 @@
 """Taking devices, and running a function on every rank of a job. Importing this imports no torch."""
 
-from tunefork._launch.dispatch import is_first_rank, launch
+from tunefork._launch.dispatch import is_first_rank, is_launched_outside, launch
 from tunefork._launch.provisioning import Reservation, reserve_devices, visibility_mask
 
-__all__ = ["Reservation", "is_first_rank", "launch", "reserve_devices", "visibility_mask"]
+__all__ = ["Reservation", "is_first_rank", "is_launched_outside", "launch", "reserve_devices", "visibility_mask"]

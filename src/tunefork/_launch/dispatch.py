@@ -42,6 +42,11 @@ def is_first_rank(settings: LaunchSettings | None = None) -> bool:
     return settings is None or not settings.node_rank
 
 
+def is_launched_outside() -> bool:
+    """Whether torchrun or srun has started this process as a rank."""
+    return _given_placement(None) is not None
+
+
 def _given_placement(settings: LaunchSettings | None) -> Placement | None:
     if placement := torchrun_placement():
         return placement

@@ -1,6 +1,6 @@
 """Choosing fast paths: each is used only where it agrees with the plain forward on this device and model."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -29,9 +29,16 @@ class _Outcome:
 
 
 def choose_fast_paths(
-    policy: Policy, text: np.ndarray, plain_only: bool = False, ranks: Ranks = ALONE
+    policy: Policy,
+    text: np.ndarray,
+    plain_only: bool = False,
+    ranks: Ranks = ALONE,
+    recover: Callable[[], None] = lambda: None,
 ) -> dict[FastPath, Choice[bool]]:
-    """Leaves the policy on the paths that pass. `text` is tokens of real data, from which the probe is made."""
+    """Leaves the policy on the paths that pass. `text` is tokens of real data, from which the probe is made.
+
+    `recover` is called after a pass that an error cut short.
+    """
     probe = _make_probe(text)
     with _adapter_awake(policy):
         plain = _run(policy, [], probe)
@@ -41,13 +48,13 @@ def choose_fast_paths(
             for path in FastPath
         }
         hopeful = [path for path in FastPath if not reasons[path]]
-        if hopeful and ranks.any_reason(_disagreement(policy, hopeful, probe, plain)):
+        if hopeful and ranks.any_reason(_disagreement(policy, hopeful, probe, plain, recover)):
             passed: list[FastPath] = []
             for path in hopeful:
                 if path is FastPath.FOREST and FastPath.HEAD not in passed:
                     reasons[path] = "it needs the chunked head"
                 else:
-                    reasons[path] = ranks.any_reason(_disagreement(policy, [*passed, path], probe, plain))
+                    reasons[path] = ranks.any_reason(_disagreement(policy, [*passed, path], probe, plain, recover))
                 if not reasons[path]:
                     passed.append(path)
     policy.use([path for path in FastPath if not reasons[path]])
@@ -105,7 +112,11 @@ def _sample_of_gradient(weight: Tensor) -> Tensor:
 
 
 def _disagreement(
-    policy: Policy, paths: Collection[FastPath], probe: list[TokenSequence], plain: _Outcome
+    policy: Policy,
+    paths: Collection[FastPath],
+    probe: list[TokenSequence],
+    plain: _Outcome,
+    recover: Callable[[], None],
 ) -> str | None:
     try:
         outcomes = [_run(policy, paths, probe)]
@@ -114,10 +125,12 @@ def _disagreement(
             policy.attention_span = 0
             outcomes.append(_run(policy, paths, probe))
     except UnsupportedAttentionError as error:
+        recover()
         return f"the model cannot take it: {error}"
     except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
         if policy.device.is_out_of_memory(error):
             raise
+        recover()
         return f"it fails on this model and device: {first_line(error)}"
     finally:
         policy.attention_span = policy.device.attention_span

@@ -26,6 +26,9 @@ class Parallel:
         """Surrounds one forward and backward pass."""
         return nullcontext()
 
+    def recover(self) -> None:
+        """Forget a pass that an error cut short."""
+
     def whole(self, weight: Tensor, part: Tensor) -> Tensor:
         """On the host, the tensor of which `part`, laid out as `weight` is, is this rank's. All ranks call it."""
         return part.cpu()

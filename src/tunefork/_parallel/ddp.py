@@ -1,6 +1,7 @@
 """Every rank holds the whole model."""
 
 from contextlib import AbstractContextManager, nullcontext
+from inspect import signature
 from typing import Any
 
 import torch
@@ -15,12 +16,11 @@ from tunefork._ranks import Ranks
 class Ddp(Parallel):
     def __init__(self, policy: nn.Module, ranks: Ranks, reduce_dtype: torch.dtype) -> None:
         super().__init__(policy, ranks)
+        # Ranks make different numbers of passes, so a pass must hold no collective of its own.
+        is_renamed = "forward_sync_buffers" in signature(DistributedDataParallel).parameters
+        no_buffer_sync: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
         self.forward = self._ddp = DistributedDataParallel(
-            policy,
-            # Ranks make different numbers of passes, so a pass must hold no collective of its own.
-            broadcast_buffers=False,
-            find_unused_parameters=True,
-            gradient_as_bucket_view=True,
+            policy, find_unused_parameters=True, gradient_as_bucket_view=True, **no_buffer_sync
         )
         self._ddp.register_comm_hook(reduce_dtype, _sum_bucket)
 

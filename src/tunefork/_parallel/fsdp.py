@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tunefork._devices import Device
+from tunefork._errors import RunFailedError
 from tunefork._parallel.base import Parallel
 from tunefork._ranks import Ranks
 
@@ -37,6 +38,7 @@ class Fsdp(Parallel):
         else:
             shape = ranks.size // shard_size, shard_size
             mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
+        self._root: Any = policy
         for module in (*layers, policy):
             bring(module)
             sharded = fully_shard(
@@ -49,9 +51,26 @@ class Fsdp(Parallel):
             # Together they give a plain sum. Neither reaches the modules inside.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
+        # Ranks whose tokens reach different experts must still exchange the same gradients.
+        if hasattr(policy, "set_reduce_scatter_unused_params"):
+            self._root.set_reduce_scatter_unused_params(True)
 
     def passes(self, own: int, most: int) -> int:
         return most
+
+    def recover(self) -> None:
+        if not hasattr(self._root, "reset_iter_state"):
+            raise RunFailedError(
+                "A pass failed, and FSDP in this torch cannot go on after that. Upgrade to torch 2.13."
+            )
+        self._root.reset_iter_state()
+        for module in self._root.modules():
+            if hasattr(module, "unshard"):
+                # The gathered weights have gradients of their own, which the next pass would add to.
+                module.unshard()
+                for weight in module.parameters():
+                    weight.grad = None
+                module.reshard()
 
     def whole(self, weight: Any, part: Tensor) -> Tensor:
         spread = type(weight).from_local(
