@@ -91,11 +91,26 @@ def doctor(*, config: ConfigFile = None, **settings: Any) -> dict[str, Any]:
     return run_doctor(parsed.device, parsed.model, parsed.trust_remote_code, parsed.time_limit, collectives)
 
 
-def compare(a: FilePath, b: FilePath) -> dict[str, Any]:
-    """Judge whether two runs agree. Returns what `--json` prints; `["agree"]` is the verdict."""
+def compare(a: FilePath, b: FilePath, *, report: FilePath | None = None) -> dict[str, Any]:
+    """Judge whether two runs agree. Returns what `--json` prints; `["agree"]` is the verdict.
+
+    With `report`, also draw both runs and the verdict on that HTML page.
+    """
     from tunefork._compare import compare_runs
 
-    return compare_runs(Path(a), Path(b))
+    result = compare_runs(Path(a), Path(b))
+    if report is not None:
+        from tunefork._report import write_report
+
+        write_report([Path(a), Path(b)], Path(report), comparison=result)
+    return result
+
+
+def report(*runs: FilePath, out: FilePath | None = None) -> Path:
+    """Draw one run, or several over each other, on an HTML page that works offline. Returns the page's path."""
+    from tunefork._report import write_report
+
+    return write_report([Path(run) for run in runs], None if out is None else Path(out))
 
 
 def audit(*paths: FilePath) -> dict[str, Any]:

@@ -31,6 +31,12 @@ def _column_pairs(value: object) -> object:
     return dict(pairs)
 
 
+def _comma_separated(value: object) -> object:
+    if isinstance(value, str):
+        return [word.strip() for word in value.split(",") if word.strip()]
+    return [value] if isinstance(value, int | float) else value
+
+
 def _device_list(value: object) -> object:
     indices = value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value
     if isinstance(indices, list | tuple) and not 0 < len({str(index).strip() for index in indices}) == len(indices):
@@ -178,6 +184,8 @@ class KeepingSettings(Settings):
     """Also write one when this long has passed since the last."""
     keep_last: int = Field(2, ge=1)
     """Checkpoints to keep, beside the one with the lowest held-out loss."""
+    track: Annotated[list[Literal["wandb", "tensorboard"]], BeforeValidator(_comma_separated)] = []
+    """Also send the metrics to these trackers, as in wandb,tensorboard."""
     dry_run: bool = Field(False, exclude=True)
     """Show the steps, tokens and memory that the run would take, and train nothing."""
     profile: bool = False

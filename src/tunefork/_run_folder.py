@@ -21,10 +21,11 @@ FORMAT = 1
 MODEL_FOLDER = "model"
 CHECKPOINTS, TRACE = "checkpoints", "trace.json"
 CONFIG, RECORD, METRICS = "config.yaml", "run.json", "metrics.jsonl"
+REPORT, TRACKERS = "report.html", "trackers"
 _LOCK = ".lock"
 # There from when a new run starts to clear its folder until it has a run.json. What a kill leaves beside it is ours.
 BEGINNING = ".beginning"
-ENTRIES = (MODEL_FOLDER, CHECKPOINTS, TRACE, CONFIG, METRICS, RECORD)
+ENTRIES = (MODEL_FOLDER, CHECKPOINTS, TRACE, REPORT, TRACKERS, CONFIG, METRICS, RECORD)
 
 
 @dataclass(frozen=True)

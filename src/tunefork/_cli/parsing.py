@@ -73,7 +73,7 @@ def _describe(field: FieldInfo) -> dict[str, Any]:
     text = (field.description or "").replace("%", "%%")
     if field.annotation in (bool, bool | None):
         return {"help": text, "action": argparse.BooleanOptionalAction}
-    if not field.is_required() and field.default is not None:
+    if not field.is_required() and field.default not in (None, []):
         text += f" Default: {field.default}."
     is_choice = get_origin(field.annotation) is Literal
     return {"help": text, "metavar": "|".join(get_args(field.annotation)) if is_choice else None}
