@@ -16,12 +16,27 @@ class BadRecordError(Exception):
 class Place:
     path: Path
     line: int
+    """From 1; 0 where the format has no lines."""
     row: int
+    """From 0, across all the files of a source."""
 
     def __str__(self) -> str:
+        if not self.line:
+            return f"record {self.row + 1}"
         # The record's number helps only where the line does not tell it, as in an array on one line.
         record = "" if self.line == self.row + 1 else f" (record {self.row + 1})"
         return f"line {self.line}{record}"
+
+
+@dataclass(frozen=True, slots=True)
+class BadRow:
+    """A record that cannot be used, in a file that can be read on."""
+
+    place: Place
+    cause: str
+
+    def __str__(self) -> str:
+        return f"{self.place.path}, {self.place}: {self.cause}"
 
 
 @contextmanager
@@ -29,7 +44,7 @@ def refusing_at(place: Place) -> Iterator[None]:
     try:
         yield
     except BadRecordError as error:
-        raise RefusedError(f"{place.path}, {place}: {error}") from None
+        raise RefusedError(str(BadRow(place, str(error)))) from None
 
 
 def kind_of(value: object) -> str:

@@ -27,15 +27,30 @@ class Conversation:
     tools: list[dict[str, Any]] | None
     plain_prompt: str | None
     """What precedes the one reply where there is no chat template; None if the record cannot do without one."""
+    label: bool | None = None
+    """Whether the replies are good, in data that judges them one by one."""
+    sft_hint: str = ""
+    """With a label: the --columns option that reads the record without it."""
 
 
-Record = Document | Conversation
+@dataclass(frozen=True, slots=True)
+class Pair:
+    """Two ways to go on from one prompt. The `replies` of each are only the turns after it."""
+
+    place: Place
+    chosen: Conversation
+    rejected: Conversation
+    sft_hint: str = ""
+    """The --columns option that reads the chosen side alone."""
+
+
+Record = Document | Conversation | Pair
 
 
 @dataclass(frozen=True)
 class Records:
     path: Path
-    items: list[Record]
+    items: list[Document | Conversation]
 
     def __len__(self) -> int:
         return len(self.items)
@@ -49,13 +64,13 @@ def read_records(path: Path, columns: Mapping[str, str] | None = None) -> Record
         with refusing_at(place):
             if not isinstance(values, dict):
                 raise BadRecordError(f"the record is {kind_of(values)}, but must be an object with named columns.")
-            items.append(_record(place, values, chooser.layout(tuple(values))))
+            items.append(read_record(place, values, chooser.layout(tuple(values))))
     if not items:
         raise RefusedError(f"{path} holds no records.")
     return Records(path, items)
 
 
-def _record(place: Place, values: Mapping[str, Any], layout: Layout) -> Record:
+def read_record(place: Place, values: Mapping[str, Any], layout: Layout) -> Document | Conversation:
     # Each role as (value, column). An optional column that is empty counts as absent.
     cells = {
         role: (values[column], column)
