@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 # Text to tokenise a reply behind, so that it is not taken for the start of a text, where SentencePiece adds a space.
 _ANCHORS = ("\n", "\N{SECTION SIGN}", "0")
+_FEW_TEXTS = 2
 
 
 class Encoder:
@@ -50,6 +51,11 @@ class Encoder:
     def _encode(self, texts: list[str]) -> list[list[int]]:
         if not texts:
             return []
+        if len(texts) > _FEW_TEXTS and (backend := getattr(self._tokenizer, "backend_tokenizer", None)):
+            # The wrapper's offsets and bookkeeping cost more than the ids. A call to it first undoes any padding or
+            # truncation that an earlier call left set on the backend.
+            self._encode([""])
+            return [encoded.ids for encoded in backend.encode_batch_fast(texts, add_special_tokens=False)]
         # Not verbose: texts over the model's length are cut and reported later.
         return self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
 

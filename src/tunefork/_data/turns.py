@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from tunefork._data.markers import Markers
 from tunefork._data.messages import REASONING_KEYS, Message
 from tunefork._data.problems import BadRecordError
-from tunefork._data.records import Conversation, Document, Record
+from tunefork._data.records import Conversation, Document
 from tunefork._data.stops import StopTokens
 from tunefork._data.template import ChatTemplate
 
@@ -35,7 +36,24 @@ class TurnWriter:
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self._tokenizer, self._stops)
 
-    def turns(self, record: Record) -> list[Turn]:
+    @cached_property
+    def _markers(self) -> Markers:
+        return Markers(self._tokenizer)
+
+    @property
+    def chat_template(self) -> str | None:
+        """The template to save with the model, once a record has needed more than the tokenizer's own."""
+        return self._template.extended_source
+
+    def notes(self) -> list[str]:
+        """Warnings about how the records so far were written."""
+        return self._template.notes()
+
+    def spells_marker(self, record: Document | Conversation) -> bool:
+        """Whether the record's text looks like a special token or one of the template's role markers."""
+        return self._markers.found_in(record)
+
+    def turns(self, record: Document | Conversation) -> list[Turn]:
         """One turn for each reply that has something to train."""
         if isinstance(record, Document):
             return self._plain("", record.text)
@@ -56,6 +74,7 @@ class TurnWriter:
         return [Turn(prompt, reply, stop_id, is_templated=False)] if reply.strip() else []
 
     def _templated(self, record: Conversation) -> list[Turn]:
+        self._template.extend_for(record.messages, record.tools)
         turns = []
         for index in record.replies:
             # No model is ever asked for the first message, so a greeting there has no prompt to be trained under.
