@@ -57,6 +57,7 @@ class Skeleton:
         live = LiveBytes()
         growth: dict[Hashable, int] = {}
         peaks: list[int] = []
+        before = 0
 
         def leave(layer: nn.Module, arguments: Any, output: Any) -> None:
             nonlocal before
@@ -65,7 +66,6 @@ class Skeleton:
             if hidden.requires_grad:
                 hidden.register_hook(lambda _: peaks.append(live.take_peak()))
 
-        before = 0
         hooks = [layer.register_forward_hook(leave) for layer in self._stack]
         hooks += [weight.register_post_accumulate_grad_hook(_drop_gradient) for weight in policy.trainable().values()]
         try:
