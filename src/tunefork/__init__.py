@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tunefork._api import audit, compare, devices, doctor, preview, resume, sft
+from tunefork._api import audit, compare, devices, doctor, preview, report, resume, sft
 from tunefork._errors import RefusedError, RunFailedError, RunStoppedError, TuneforkError
 from tunefork._launch import reserve_devices, visibility_mask
 from tunefork._run_folder import Run
@@ -22,6 +22,7 @@ __all__ = [
     "devices",
     "doctor",
     "preview",
+    "report",
     "reserve_devices",
     "resume",
     "sft",

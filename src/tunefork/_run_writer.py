@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,15 @@ from tunefork._config import TrainSettings
 from tunefork._errors import RunFailedError, RunStoppedError, first_line
 from tunefork._run_folder import BEGINNING, CONFIG, ENTRIES, FORMAT, METRICS, MODEL_FOLDER, RECORD, Run, flush_to_disk
 
+SAMPLES = "samples.jsonl"
+
 
 class RunWriter:
-    """Every rank has one, and only the one that `writes` touches the disk."""
+    """Every rank has one. Only the one that `writes` is `running`; on the others, updating and saving do nothing."""
 
     def __init__(self, run: Run, writes: bool, replaces: bool) -> None:
         self.run = run
-        self._writes = writes
+        self.writes = writes
         self._replaces = replaces
         self._info: dict[str, Any] = {}
 
@@ -29,9 +31,8 @@ class RunWriter:
     def running(self, settings: TrainSettings, info: Mapping[str, Any], steps_done: int) -> Iterator[None]:
         """Begin, or go on after `steps_done`, and record how the run ends."""
         self._info = {"format": FORMAT, "status": "running", **info}
-        if self._writes:
-            with self._explaining():
-                self._begin(settings.model_copy(update={"out": self.run.path}), steps_done)
+        with self._explaining():
+            self._begin(settings.model_copy(update={"out": self.run.path}), steps_done)
         try:
             yield
         except BaseException as error:
@@ -44,23 +45,26 @@ class RunWriter:
 
     def update(self, **info: Any) -> None:
         self._info.update(info)
-        if self._writes:
+        if self.writes:
             with self._explaining():
                 self._write(RECORD, json.dumps(self._info, indent=2) + "\n")
 
     def update_choice(self, name: str, choice: Choice[Any]) -> None:
-        self.update(choices={**self._info["choices"], name: vars(choice)})
+        self.update(choices={**self._info.get("choices", {}), name: vars(choice)})
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         # JSON has no NaN, and a zero would pass for a real value.
         line = {key: None if _is_not_finite(value) else value for key, value in metrics.items()}
-        if self._writes:
-            with self._explaining(), (self.run.path / METRICS).open("a", encoding="utf-8") as file:
-                file.write(json.dumps(line) + "\n")
+        with self._explaining(), (self.run.path / METRICS).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def write_samples(self, samples: Sequence[Mapping[str, Any]]) -> None:
+        with self._explaining():
+            self._write(SAMPLES, "".join(json.dumps(sample) + "\n" for sample in samples))
 
     def save_model(self, write: Callable[[Path], None]) -> None:
         """`model/` appears whole or not at all."""
-        if self._writes:
+        if self.writes:
             with self._explaining():
                 aside = self._aside(MODEL_FOLDER)
                 _remove(aside)

@@ -52,11 +52,17 @@ def _doctor(as_json: bool, **given: Any) -> int:
     return int(not _show(_api.doctor(**given), as_json, print_report)["ok"])
 
 
-def _compare(as_json: bool, a: str, b: str) -> int:
+def _compare(as_json: bool, a: str, b: str, report: str | None) -> int:
     """Judge whether two runs agree."""
     from tunefork._compare import print_comparison
 
-    return int(not _show(_api.compare(a, b), as_json, print_comparison)["agree"])
+    return int(not _show(_api.compare(a, b, report=report), as_json, print_comparison)["agree"])
+
+
+def _report(runs: list[str], out: str | None) -> int:
+    """Draw one run, or several overlaid, on an HTML page."""
+    stdout.print(printable(str(_api.report(*runs, out=out))))
+    return 0
 
 
 def _audit(as_json: bool, paths: list[str]) -> int:
@@ -79,6 +85,8 @@ _Arguments = dict[str, dict[str, Any]]
 _JSON: _Arguments = {"--json": {"dest": "as_json", "action": "store_true", "help": "Print JSON."}}
 _CONFIG: _Arguments = {"--config": {"metavar": "FILE", "help": "A YAML file of settings; flags override it."}}
 _ROWS: _Arguments = {"--rows": {"type": int, "metavar": "N", "help": "Records to show. Default: 5, or all as JSON."}}
+_REPORT: _Arguments = {"--report": {"metavar": "FILE", "help": "Also draw both runs and the verdict on this page."}}
+_OUT: _Arguments = {"--out": {"metavar": "FILE", "help": "Default: report.html in the run's folder; here for several."}}
 _MODEL_AND_DATA = "--model MODEL --data DATA"
 
 COMMANDS = {
@@ -88,7 +96,8 @@ COMMANDS = {
     "devices": Command(_devices, arguments=_JSON),
     "doctor": Command(_doctor, settings=DoctorSettings, arguments=_JSON),
     "compare": Command(
-        _compare, "A B", arguments={"a": {"help": "A run's folder."}, "b": {"help": "Another."}, **_JSON}
+        _compare, "A B", arguments={"a": {"help": "A run's folder."}, "b": {"help": "Another."}, **_JSON, **_REPORT}
     ),
+    "report": Command(_report, "DIR...", arguments={"runs": {"nargs": "+", "help": "Runs' folders."}, **_OUT}),
     "audit": Command(_audit, "PATH...", arguments={"paths": {"nargs": "+", "help": "Files or folders."}, **_JSON}),
 }

@@ -1,7 +1,6 @@
 """A training run on one rank, from its settings to its finished folder."""
 
 import math
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
@@ -11,11 +10,12 @@ from tunefork._budget import Budget
 from tunefork._checkpoints import Checkpoint, Checkpoints
 from tunefork._config import TrainSettings
 from tunefork._jobs import provenance
+from tunefork._jobs.audience import telling_progress
 from tunefork._jobs.inputs import Inputs
 from tunefork._jobs.provenance import Info
 from tunefork._jobs.setup import Choices, Hardware, build_policy, fill_in_defaults, take_hardware
 from tunefork._keeper import Keeper
-from tunefork._loop import Loop, Metrics
+from tunefork._loop import Loop
 from tunefork._meter import Meter
 from tunefork._models.loading import replace_weights
 from tunefork._models.policy import Policy
@@ -23,16 +23,17 @@ from tunefork._models.saving import save_model
 from tunefork._objectives.base import Objective
 from tunefork._optimizer import Optimizer
 from tunefork._parallel import Parallel
-from tunefork._profiling import profiling
-from tunefork._progress import ProgressDisplay
 from tunefork._ranks import local_part
-from tunefork._run_folder import CHECKPOINTS, TRACE, Run, choose_folder, holding, resume_command
+from tunefork._run_folder import CHECKPOINTS, Run, choose_folder, holding, resume_command
 from tunefork._run_writer import RunWriter
 from tunefork._schedule import Schedule
 from tunefork._terminal import say
+from tunefork._trackers import refuse_absent_trackers
 
 
 def train(method: str, objective: Objective, settings: TrainSettings, inputs: Inputs, resume: bool) -> Run:
+    if not resume:
+        refuse_absent_trackers(settings.track)
     with take_hardware(settings) as hardware, ExitStack() as stack:
         device, ranks = hardware.device, hardware.ranks
         settings, choices = fill_in_defaults(settings, inputs)
@@ -67,26 +68,22 @@ def train(method: str, objective: Objective, settings: TrainSettings, inputs: In
         if checkpoint:
             keeper.restore(checkpoint, device)
         stack.enter_context(keeper.listening_for_signals())
-        stack.enter_context(
-            writer.running(settings, info | {"choices": provenance.describe_choices(choices)}, steps_done)
-        )
 
         schedule = Schedule(settings, len(inputs.dataset))
-        trace = writer.run.path / TRACE if settings.profile and ranks.is_first else None
-        with ProgressDisplay(schedule.steps) as progress, profiling(trace, schedule.steps - steps_done) as end_step:
-            Loop(
-                device=device,
-                parallel=parallel,
-                objective=objective,
-                optimizer=optimizer,
-                schedule=schedule,
-                data=inputs.dataset,
-                eval_data=inputs.eval_dataset,
-                budget=budget,
-                meter=Meter(policy, ranks, choices["peak_flops"].value),
-                keeper=keeper,
-                log=partial(_log, writer, progress, end_step),
-            ).run(steps_done)
+        info["choices"] = provenance.describe_choices(choices)
+        Loop(
+            device=device,
+            parallel=parallel,
+            objective=objective,
+            optimizer=optimizer,
+            schedule=schedule,
+            data=inputs.dataset,
+            eval_data=inputs.eval_dataset,
+            budget=budget,
+            meter=Meter(policy, ranks, choices["peak_flops"].value),
+            keeper=keeper,
+            log=stack.enter_context(telling_progress(writer, settings, inputs, info, steps_done, schedule.steps)),
+        ).run(steps_done)
 
         moved = ranks.gather(optimizer.squared_update_norm() if parallel.is_first_replica else 0)
         writer.update(update_norm=math.sqrt(sum(moved)))
@@ -107,7 +104,7 @@ def _take_over(settings: TrainSettings, info: Info, stack: ExitStack) -> tuple[C
     return (
         checkpoint,
         provenance.recorded_budget(earlier, info, checkpoint, settings),
-        provenance.describe_resumed(earlier, info, step),
+        provenance.describe_resumed(earlier, info, step) | {"id": earlier["id"]},
     )
 
 
@@ -119,13 +116,6 @@ def _open_folder(settings: TrainSettings, hardware: Hardware, resume: bool, stac
     folder = hardware.ranks.share(folder)
     assert folder is not None
     return RunWriter(Run(folder), writes=hardware.ranks.is_first, replaces=not resume)
-
-
-def _log(writer: RunWriter, progress: ProgressDisplay, end_step: Callable[[], None], metrics: Metrics) -> None:
-    writer.log(metrics)
-    progress.show(metrics)
-    if metrics["split"] == "train":
-        end_step()
 
 
 def _bring_home(policy: Policy, parallel: Parallel, everything: bool) -> None:

@@ -1,0 +1,87 @@
+"""Everyone who hears of a run's progress: its folder, the terminal, the report, the trackers and the profiler."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from time import monotonic
+from typing import Any
+from uuid import uuid4
+
+from tunefork._config import TrainSettings
+from tunefork._errors import RefusedError, RunStoppedError
+from tunefork._jobs.inputs import Inputs
+from tunefork._loop import Metrics
+from tunefork._profiling import profiling
+from tunefork._progress import ProgressDisplay
+from tunefork._report import write_report
+from tunefork._run_folder import TRACE, TRACKERS, Run
+from tunefork._run_writer import RunWriter
+from tunefork._terminal import warn
+from tunefork._trackers import Trackers
+
+_SECONDS_BETWEEN_REPORTS = 20
+_SAMPLES = 3
+_SAMPLE_TOKENS = 400
+
+
+@contextmanager
+def telling_progress(
+    writer: RunWriter, settings: TrainSettings, inputs: Inputs, info: dict[str, Any], steps_done: int, steps: int
+) -> Iterator[Callable[[Metrics], None]]:
+    """Begins the run in its folder, and gives the function that takes each line of metrics."""
+    if not writer.writes:
+        yield lambda _: None
+        return
+    run, report = writer.run, _Report(writer.run)
+    info = {"id": uuid4().hex, **info, "steps": steps}
+    with ExitStack() as stack:
+        stack.callback(report.refresh)  # Last, so that it shows how the run ended.
+        stack.enter_context(writer.running(settings, info, steps_done))
+        writer.write_samples(list(_samples(inputs)))
+        report.refresh()
+        trackers = Trackers(settings.track, run.path / TRACKERS, info["id"], run.config, steps_done)
+        stack.push(lambda _, error, __: trackers.close(has_failed=not isinstance(error, RunStoppedError | None)))
+        progress = stack.enter_context(ProgressDisplay(steps))
+        end_step = stack.enter_context(profiling(run.path / TRACE if settings.profile else None, steps - steps_done))
+
+        def tell(metrics: Metrics) -> None:
+            writer.log(metrics)
+            progress.show(metrics)
+            trackers.log(metrics)
+            report.refresh_if_due()
+            if metrics["split"] == "train":
+                end_step()
+
+        yield tell
+
+
+class _Report:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._due = 0.0
+
+    def refresh_if_due(self) -> None:
+        if monotonic() >= self._due:
+            self.refresh()
+
+    def refresh(self) -> None:
+        began = monotonic()
+        try:
+            write_report([self._run.path])
+        except RefusedError as error:
+            warn(f"The report was not refreshed: {error}")
+        # However long the run grows, drawing it takes at most a hundredth of the time.
+        self._due = monotonic() + max(_SECONDS_BETWEEN_REPORTS, 100 * (monotonic() - began))
+
+
+def _samples(inputs: Inputs) -> Iterator[dict[str, Any]]:
+    """The first records as the model sees them, each split where training begins."""
+    decode = inputs.source.tokenizer.decode
+    for index in range(min(_SAMPLES, len(inputs.dataset))):
+        sequence = inputs.dataset[index].sequences[0]
+        first = int(sequence.trained.argmax())
+        prompt, completion = sequence.ids[:first][-_SAMPLE_TOKENS:], sequence.ids[first:][:_SAMPLE_TOKENS]
+        yield {
+            "step": 0,
+            "prompt": "…" * (len(prompt) < first) + decode(prompt.tolist()),
+            "completion": decode(completion.tolist()) + "…" * (first + len(completion) < len(sequence)),
+        }
