@@ -35,7 +35,7 @@ class Phase:
 
 def summarise(run: ShownRun) -> Summary:
     # Base names only: a headline is what gets shown around.
-    model, data = (_base_name(run.settings.get(name)) for name in ("model", "data"))
+    model, data = (_base_names(run.settings.get(name)) for name in ("model", "data"))
     line = [run.record.method, model, data, _hardware(run.record), run.record.precision]
     return Summary([part for part in line if part], [*_learning(run), *_costs(run)])
 
@@ -52,13 +52,14 @@ def phase_shares(run: ShownRun) -> list[Phase]:
     return [Phase(name, seconds, seconds / whole) for name, seconds in phases.items()]
 
 
-def _base_name(setting: object) -> str | None:
-    return PurePath(setting).name if isinstance(setting, str) else None
+def _base_names(setting: object) -> str:
+    sources = setting if isinstance(setting, list) else [setting]
+    return ", ".join(PurePath(source).name for source in sources if isinstance(source, str))
 
 
-def _hardware(stretch: Stretch) -> str | None:
-    name, count = stretch.device.get("name") or stretch.device.get("type"), stretch.device.get("count", 1)
-    return name if count == 1 else f"{count} \N{MULTIPLICATION SIGN} {name}"
+def _hardware(stretch: Stretch) -> str:
+    name, count = stretch.device.get("name") or stretch.device.get("type", ""), stretch.device.get("count", 1)
+    return str(name) if count == 1 else f"{count} \N{MULTIPLICATION SIGN} {name}"
 
 
 def _learning(run: ShownRun) -> Iterator[Figure]:
