@@ -77,15 +77,19 @@ def local_part(tensor: Any) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
 def local_rank() -> int | None:
     """This process's number on its host, if it is one of several ranks."""
-    return int(os.environ.get("LOCAL_RANK", 0)) if int(os.environ.get("WORLD_SIZE", 1)) > 1 else None
+    return int(os.environ.get("LOCAL_RANK", 0)) if world_size() > 1 else None
 
 
 @contextmanager
 def join_ranks(device: Device, even_alone: bool = False) -> Iterator[Ranks]:
     """Meet the ranks that torchrun's variables describe. `even_alone` makes a process group of one, as FSDP needs."""
-    size = int(os.environ.get("WORLD_SIZE", 1))
+    size = world_size()
     if size == 1 and not even_alone:
         yield ALONE
         return

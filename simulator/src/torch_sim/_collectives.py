@@ -37,7 +37,7 @@ def _host_group(argument: Any) -> Any:
     if argument._type().name() != "ProcessGroup":
         return argument
     group = ProcessGroup.unbox(argument)
-    twin = ProcessGroup(group.rank(), group.size())  # type: ignore[call-arg,arg-type]
+    twin = ProcessGroup(group.rank(), group.size())  # type: ignore[call-arg]
     twin._register_backend(torch.device("cpu"), ProcessGroup.BackendType.GLOO, group._get_backend(torch.device(NAME)))
     return twin.boxed()
 

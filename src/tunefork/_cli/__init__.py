@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tunefork._cli.commands import COMMANDS
 from tunefork._cli.parsing import parse
-from tunefork._errors import TuneforkError
+from tunefork._errors import RunStoppedError, TuneforkError
 from tunefork._launch import is_first_rank
 from tunefork._terminal import say, stdout
 
@@ -18,6 +18,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status = parse(sys.argv[1:] if argv is None else argv, COMMANDS, sys.modules["tunefork"].__doc__)()
         sys.stdout.flush()
+    except RunStoppedError as stop:
+        say(str(stop))
+        return stop.exit_status
     except TuneforkError as error:
         say(f"error: {error}", style="red")
         return error.exit_status

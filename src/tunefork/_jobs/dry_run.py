@@ -4,12 +4,11 @@ from dataclasses import asdict
 from typing import Any
 
 from tunefork._config import TrainSettings
-from tunefork._devices import Capability, Device, choose_device, choose_precision
-from tunefork._errors import RefusedError
+from tunefork._devices import choose_device, choose_precision
 from tunefork._jobs.advice import Adviser
 from tunefork._jobs.forecast import Forecaster, ranks_on_host
 from tunefork._jobs.inputs import Inputs
-from tunefork._jobs.setup import fill_in_defaults
+from tunefork._jobs.setup import fill_in_defaults, refuse_impossible_sharding
 from tunefork._terminal import printable, stdout
 
 _VERDICTS = {True: "It fits.", False: "It does not fit.", None: "Whether it fits is not known."}
@@ -18,7 +17,7 @@ _VERDICTS = {True: "It fits.", False: "It does not fit.", None: "Whether it fits
 def plan_run(settings: TrainSettings, inputs: Inputs) -> dict[str, Any]:
     # The first of --devices stands for all of them.
     device = choose_device(settings.device, settings.devices[0] if settings.devices else None).value
-    _refuse_impossible_sharding(settings, device)
+    refuse_impossible_sharding(settings, device, ranks_on_host(settings) * settings.nodes)
     settings, _ = fill_in_defaults(settings, inputs)
     with device.in_use():
         precision = choose_precision(settings.precision, device).value
@@ -44,16 +43,6 @@ def plan_run(settings: TrainSettings, inputs: Inputs) -> dict[str, Any]:
         "fits": forecast.fits,
         "advice": advice,
     }
-
-
-def _refuse_impossible_sharding(settings: TrainSettings, device: Device) -> None:
-    ranks = ranks_on_host(settings) * settings.nodes
-    if settings.offload and device.is_host:
-        raise RefusedError("--offload moves weights from an accelerator to the host, and this run is on the CPU.")
-    if settings.parallel == "fsdp" and (ranks > 1 or settings.offload) and (reason := device.lacks(Capability.FSDP)):
-        raise RefusedError(f"{device} cannot run FSDP: {reason}. Use --parallel ddp.")
-    if ranks % (settings.shard_size or 1):
-        raise RefusedError(f"--shard-size {settings.shard_size} does not divide the {ranks} ranks.")
 
 
 def print_plan(plan: dict[str, Any]) -> None:

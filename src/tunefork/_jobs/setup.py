@@ -28,7 +28,7 @@ from tunefork._models.memory import plan_memory
 from tunefork._models.policy import Policy
 from tunefork._models.startup_check import choose_fast_paths
 from tunefork._parallel import Ddp, Fsdp, Parallel
-from tunefork._ranks import Ranks, join_ranks, local_rank
+from tunefork._ranks import Ranks, join_ranks, local_rank, world_size
 from tunefork._schedule import Schedule
 from tunefork._terminal import say, warn
 
@@ -50,22 +50,26 @@ def take_hardware(settings: TrainSettings) -> Iterator[Hardware]:
     if settings.device == "auto":
         for advice in unusable_accelerators():
             warn(advice)
-    if settings.offload and device.is_host:
-        raise RefusedError("--offload moves weights from an accelerator to the host, and this run is on the CPU.")
+    refuse_impossible_sharding(settings, device, world_size())
     with (
         device.in_use(),
         quiet_transformers(),
         _explaining_out_of_memory(device),
         join_ranks(device, even_alone=settings.offload) as ranks,
     ):
-        if _is_sharded(settings, ranks) and (reason := device.lacks(Capability.FSDP)):
-            raise RefusedError(f"{device} cannot run FSDP: {reason}. Use --parallel ddp.")
-        if ranks.size % (settings.shard_size or 1):
-            raise RefusedError(f"--shard-size {settings.shard_size} does not divide the {ranks.size} ranks.")
         precision = ranks.share(choose_precision(settings.precision, device))
         several = f", {ranks.size} ranks under {settings.parallel.upper()}" if ranks.size > 1 else ""
         say(f"device: {device} in {precision.value}{several}")
         yield Hardware(device, precision.value, ranks, {"device": device_choice, "precision": precision})
+
+
+def refuse_impossible_sharding(settings: TrainSettings, device: Device, ranks: int) -> None:
+    if settings.offload and device.is_host:
+        raise RefusedError("--offload moves weights from an accelerator to the host, and this run is on the CPU.")
+    if _is_sharded(settings, ranks) and (reason := device.lacks(Capability.FSDP)):
+        raise RefusedError(f"{device} cannot run FSDP: {reason}. Use --parallel ddp.")
+    if ranks % (settings.shard_size or 1):
+        raise RefusedError(f"--shard-size {settings.shard_size} does not divide the {ranks} ranks.")
 
 
 def fill_in_defaults(settings: TrainSettings, inputs: Inputs) -> tuple[TrainSettings, Choices]:
@@ -90,7 +94,7 @@ def fill_in_defaults(settings: TrainSettings, inputs: Inputs) -> tuple[TrainSett
 def build_policy(settings: TrainSettings, inputs: Inputs, hardware: Hardware) -> tuple[Policy, Parallel, Choices]:
     device, precision, ranks = hardware.device, hardware.precision, hardware.ranks
     choices = vet(device, precision, settings.plain, config=inputs.source.config)
-    is_sharded = _is_sharded(settings, ranks)
+    is_sharded = _is_sharded(settings, ranks.size)
     model = load_trainable_model(inputs.source, settings, device, precision, empty=is_sharded and not ranks.is_first)
     policy = Policy(model, device, precision)
     reduce_dtype = Precision(settings.reduce_precision).dtype
@@ -112,8 +116,8 @@ def build_policy(settings: TrainSettings, inputs: Inputs, hardware: Hardware) ->
     return policy, parallel, choices
 
 
-def _is_sharded(settings: TrainSettings, ranks: Ranks) -> bool:
-    return settings.parallel == "fsdp" and (ranks.size > 1 or settings.offload)
+def _is_sharded(settings: TrainSettings, ranks: int) -> bool:
+    return settings.parallel == "fsdp" and (ranks > 1 or settings.offload)
 
 
 def _tune(policy: Policy, settings: TrainSettings, inputs: Inputs, parallel: Parallel) -> Choices:

@@ -97,10 +97,13 @@ def _adapter_awake(policy: Policy) -> Iterator[None]:
 def _run(policy: Policy, paths: Collection[FastPath], probe: list[TokenSequence]) -> _Outcome:
     policy.use(paths)
     try:
-        logprobs = policy(probe)
-        logprobs.mean().backward()
+        # As in training: under FSDP, several passes in one graph would keep every layer's whole gradient alive.
+        logprobs = []
+        for together in [probe] if FastPath.FOREST in paths else [[sequence] for sequence in probe]:
+            logprobs.append(policy(together))
+            (logprobs[-1].sum() / sum(sequence.target_count for sequence in probe)).backward()
         gradients = [_sample_of_gradient(weight) for weight in policy.trainable().values()]
-        return _Outcome(logprobs.detach().cpu(), torch.cat(gradients).cpu())
+        return _Outcome(torch.cat(logprobs).detach().cpu(), torch.cat(gradients).cpu())
     finally:
         policy.zero_grad()
 

@@ -52,7 +52,7 @@ class Fsdp(Parallel):
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
         # Ranks whose tokens reach different experts must still exchange the same gradients.
-        if hasattr(policy, "set_reduce_scatter_unused_params"):
+        if hasattr(self._root, "set_reduce_scatter_unused_params"):
             self._root.set_reduce_scatter_unused_params(True)
 
     def passes(self, own: int, most: int) -> int:
@@ -64,6 +64,7 @@ class Fsdp(Parallel):
                 "A pass failed, and FSDP in this torch cannot go on after that. Upgrade to torch 2.13."
             )
         self._root.reset_iter_state()
+        module: Any
         for module in self._root.modules():
             if hasattr(module, "unshard"):
                 # The gathered weights have gradients of their own, which the next pass would add to.
