@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, overload
 
 from tunefork._config import (
+    SOURCE_SETTINGS,
     DataSettings,
     DoctorSettings,
     TrainSettings,
@@ -31,21 +32,22 @@ def sft(*, config: ConfigFile = None, **settings: Any) -> Run | dict[str, Any]:
     """Fine-tune a model on example replies. With `dry_run`, return the plan instead.
 
     Takes the options of `tunefork sft` as keywords, such as `model`, `data`, `out` and `batch_size`.
+    `data` and `eval_data` may also be a list of dicts or a `datasets.Dataset`, or a list of several sources.
     Raises `RefusedError` for a request that cannot be served, and `RunFailedError` for a run that fails.
     """
-    parsed = read_settings(TrainSettings, settings, config)
+    parsed = read_settings(TrainSettings, _with_records_on_disk(settings), config)
     if parsed.dry_run:
         from tunefork._jobs.dry_run import plan_run
         from tunefork._jobs.inputs import read_inputs
 
-        return plan_run(parsed, read_inputs(parsed, parsed.eval_data))
+        return plan_run(parsed, read_inputs(parsed))
     return _train("sft", parsed, resume=False)
 
 
 def resume(run: FilePath, **settings: Any) -> Run:
     """Go on from a run's last whole checkpoint. Takes the hardware options as keywords."""
     opened = open_run(Path(run).absolute())
-    parsed = read_resumed_settings(opened.path / CONFIG, settings, is_launched_outside())
+    parsed = read_resumed_settings(opened.path / CONFIG, _with_records_on_disk(settings), is_launched_outside())
     if is_first_rank(parsed):
         refuse_if_live(opened.path)
     if opened.info["status"] == "finished":
@@ -60,14 +62,22 @@ def _train(method: str, settings: TrainSettings, resume: bool) -> Run:
     return Run(launch("tunefork._jobs.entry:train_rank", request, settings, settings.device))
 
 
+def _with_records_on_disk(settings: dict[str, Any]) -> dict[str, Any]:
+    """Records in memory become a file, which other ranks and a resumed run can read too."""
+    from tunefork._data.in_memory import source_names
+
+    return settings | {name: source_names(name, settings[name]) for name in SOURCE_SETTINGS if name in settings}
+
+
 def preview(*, config: ConfigFile = None, **settings: Any) -> list[dict[str, Any]]:
     """Show what would be trained.
 
-    Takes the data options as keywords, and returns `{"row", "ids", "trained"}` for each sequence.
+    Takes the data options as keywords, and returns `{"row", "ids", "trained"}` for each sequence,
+    with `"label"` where the data has pairs or labels.
     """
     from tunefork._jobs.preview import preview_sequences
 
-    return preview_sequences(read_settings(DataSettings, settings, config))
+    return preview_sequences(read_settings(DataSettings, _with_records_on_disk(settings), config))
 
 
 def devices() -> dict[str, Any]:

@@ -1,12 +1,22 @@
 """Every setting, declared once for flags, YAML files and Python keywords."""
 
+import glob
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import yaml
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationError,
+    model_validator,
+)
 
 from tunefork._errors import RefusedError, did_you_mean
 
@@ -20,6 +30,22 @@ def _absolute_if_local(name: object) -> object:
         return name
     path = _absolute(Path(name))
     return str(path) if name and path.exists() else os.fspath(name)
+
+
+def _absolute_source(name: object) -> object:
+    name = _absolute_if_local(name)
+    if not isinstance(name, str) or not glob.has_magic(name) or os.path.exists(name):
+        return name
+    pattern = os.path.join(glob.escape(os.getcwd()), os.path.expanduser(name))
+    return pattern if any(glob.iglob(pattern, recursive=True)) else name
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def _plain_if_single(names: list[str]) -> str | list[str]:
+    return names[0] if len(names) == 1 else names
 
 
 def _column_pairs(value: object) -> object:
@@ -47,6 +73,14 @@ def _device_list(value: object) -> object:
 # Paths are kept absolute, so that a run's config.yaml repeats the run from any folder.
 AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
 ModelName = Annotated[str, BeforeValidator(_absolute_if_local), Field(min_length=1)]
+Sources = Annotated[
+    list[Annotated[str, Field(min_length=1), BeforeValidator(_absolute_source)]],
+    Field(min_length=1),
+    BeforeValidator(_as_list),
+    PlainSerializer(_plain_if_single),
+]
+SOURCE_SETTINGS = ("data", "eval_data")
+Weights = Annotated[list[Annotated[float, Field(gt=0, le=1000)]], BeforeValidator(_comma_separated)]
 PrecisionName = Literal["fp32", "bf16", "fp16"]
 Schedule = Literal["cosine", "linear", "constant"]
 
@@ -55,28 +89,61 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 
-class DataSettings(Settings):
+class SourceSettings(Settings):
     """Model and data"""
 
     model: ModelName
     """A hub name, a model folder or an earlier run's folder."""
-    data: AbsolutePath
-    """A JSON or JSON Lines file."""
+    data: Sources
+    """One or more files, folders, globs or hub data sets."""
+    weights: Weights | None = None
+    """How many times an epoch takes each source, as in 2,0.5. Default: once each."""
+    eval_data: Sources | None = None
+    """Held-out records, evaluated before the first step and after the last."""
+    eval_share: float | None = Field(None, gt=0, lt=1)
+    """Hold out this share of the data, as in 0.05, in place of --eval-data."""
     columns: Annotated[dict[str, str] | None, BeforeValidator(_column_pairs)] = None
     """Which column plays which role, as in prompt=question,completion=answer."""
     chat_template: AbsolutePath | None = None
     """A Jinja file to use in place of the model's own chat template."""
     max_length: int | None = Field(None, ge=2)
     """Longer records are cut on the right, and counted. Default: the model's context length."""
+    window: int | None = Field(None, ge=2)
+    """Split plain text into windows of this many tokens. Default: a --max-length under the model's, or else 2048."""
+    skip_bad_rows: bool = False
+    """Go on without the rows that cannot be used, and list them."""
     trust_remote_code: bool = False
     """Let the model's repository run its own Python code."""
 
+    @model_validator(mode="after")
+    def _sources_agree(self) -> Self:
+        if self.weights is not None and len(self.weights) != len(self.data):
+            raise ValueError(
+                f"--weights needs one number for each source in --data: {len(self.data)}, not {len(self.weights)}"
+            )
+        if self.eval_share and self.eval_data:
+            raise ValueError("--eval-share and --eval-data both say what is held out: give one of them")
+        return self
 
-class LearningSettings(Settings):
-    """Learning"""
+
+class OrderSettings(Settings):
+    """The records of a step"""
 
     batch_size: int = Field(8, ge=1)
     """Records in one optimizer step."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Decides the choice and the order of the records, and the adapter's first weights."""
+    shuffle: bool = True
+    """Take the records in a new random order in each epoch."""
+
+
+class DataSettings(OrderSettings, SourceSettings):
+    """All that decides which tokens a step holds."""
+
+
+class LearningSettings(OrderSettings):
+    """Learning"""
+
     epochs: float = Field(1, gt=0)
     """Passes over the data."""
     steps: int | None = Field(None, ge=1)
@@ -91,10 +158,6 @@ class LearningSettings(Settings):
     """AdamW's weight decay, on matrices only."""
     max_grad_norm: float = Field(1, ge=0)
     """Clip the gradient to this norm; 0 turns clipping off."""
-    seed: int = Field(0, ge=0, lt=2**32)
-    """Decides the order of the records and the adapter's first weights."""
-    shuffle: bool = True
-    """Take the records in a new random order in each epoch."""
 
 
 class AdapterSettings(Settings):
@@ -172,10 +235,8 @@ class HardwareSettings(Settings):
 class KeepingSettings(Settings):
     """Evaluation and keeping"""
 
-    eval_data: AbsolutePath | None = None
-    """Held-out records, evaluated before the first step and after the last."""
     eval_every: int | None = Field(None, ge=1)
-    """Also evaluate every so many steps."""
+    """Also evaluate the held-out records every so many steps."""
     out: AbsolutePath | None = None
     """The run's folder. Default: a new one under runs/."""
     save_every: int | None = Field(None, ge=1)
@@ -194,17 +255,15 @@ class KeepingSettings(Settings):
     overwrite: bool = Field(False, exclude=True)
     """Replace the run that --out holds."""
 
-    @model_validator(mode="after")
-    def _evaluation_has_data(self) -> Self:
-        if self.eval_every and not self.eval_data:
-            raise ValueError("--eval-every needs records to evaluate: add --eval-data FILE")
-        return self
-
 
 class TrainSettings(
     KeepingSettings, ParallelSettings, HardwareSettings, AdapterSettings, LearningSettings, DataSettings
 ):
-    pass
+    @model_validator(mode="after")
+    def _evaluation_has_data(self) -> Self:
+        if self.eval_every and not (self.eval_data or self.eval_share):
+            raise ValueError("--eval-every needs records to evaluate: add --eval-data FILE or --eval-share 0.05")
+        return self
 
 
 class MovedFiles(Settings):
@@ -212,9 +271,9 @@ class MovedFiles(Settings):
 
     model: ModelName | None = None
     """Where the base model now is."""
-    data: AbsolutePath | None = None
+    data: Sources | None = None
     """Where the data now is."""
-    eval_data: AbsolutePath | None = None
+    eval_data: Sources | None = None
     """Where the held-out data now is."""
     chat_template: AbsolutePath | None = None
     """Where the chat template now is."""
@@ -244,6 +303,10 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+# A stored setting would outrank, or clash with, the one that was just asked for.
+_REPLACES = {"epochs": "steps", "eval_data": "eval_share", "eval_share": "eval_data"}
+
+
 def read_settings(kind: type[S], given: Mapping[str, Any], config: str | os.PathLike[str] | None = None) -> S:
     """The settings in the YAML file `config`, overridden by those `given`."""
     _refuse_unknown(kind, given, "")
@@ -251,8 +314,9 @@ def read_settings(kind: type[S], given: Mapping[str, Any], config: str | os.Path
     # A training run's file also serves a command that takes only some of its settings.
     _refuse_unknown(TrainSettings, stored, f" in {config}")
     stored = {name: value for name, value in stored.items() if name in kind.model_fields}
-    if "epochs" in given:
-        stored.pop("steps", None)  # It would outrank the epochs that were just asked for.
+    for name, rival in _REPLACES.items():
+        if given.get(name) is not None:
+            stored.pop(rival, None)
     try:
         return kind.model_validate({**stored, **given})
     except ValidationError as error:

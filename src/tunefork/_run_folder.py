@@ -87,7 +87,7 @@ def holds_run(folder: Path) -> bool:
 def choose_folder(settings: TrainSettings) -> Path:
     """Where the run will go. Nothing is written or removed yet."""
     if settings.out is None:
-        stem = re.sub(r"[^\w.]+", "-", f"{Path(settings.model).name}-{settings.data.stem}")
+        stem = re.sub(r"[^\w.]+", "-", f"{Path(settings.model).name}-{Path(settings.data[0]).stem}")
         return next(path for number in count(1) if not (path := Path("runs", f"{stem}-{number}").absolute()).exists())
     out = settings.out
     if blocker := next((path for path in (out, *out.parents) if path.exists() and not path.is_dir()), None):

@@ -23,7 +23,12 @@ class TokenSequence:
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """One record. It has several sequences where the template rewrites earlier turns for a later reply."""
+    """One record, or one window of a long text.
+
+    It has several sequences where it is a pair, or where the template rewrites earlier turns for a later reply.
+    """
 
     row: int
     sequences: tuple[TokenSequence, ...]
+    labels: tuple[bool, ...] = ()
+    """For each sequence, whether it is chosen or good. Empty where the data does not judge its replies."""

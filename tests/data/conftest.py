@@ -1,16 +1,20 @@
+from pathlib import Path
+
 import pytest
 from tiny import tiny_tokenizer, write_jsonl
 
-from tunefork._data import load_dataset, read_records
+from tunefork._data import Options, Tokeniser, load_sources
+from tunefork._data.sources import open_source
 
 
 @pytest.fixture
 def load(tmp_path):
-    """Records as a dataset, by way of a file."""
+    """Records, or the file that holds them, as a dataset."""
 
-    def load_records(records, tokenizer=None, *, columns=None, max_length=None, stop_ids=()):
-        path = write_jsonl(tmp_path / "data.jsonl", records)
-        return load_dataset(read_records(path, columns), tokenizer or tiny_tokenizer(), max_length, stop_ids)
+    def load_records(records, tokenizer=None, *, stop_ids=(), **options):
+        path = records if isinstance(records, Path) else write_jsonl(tmp_path / "data.jsonl", records)
+        tokeniser = Tokeniser(tokenizer or tiny_tokenizer(), stop_ids, Options(**options))
+        return load_sources([open_source(str(path))], tokeniser)
 
     return load_records
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from tunefork._config import Settings, flag, nearest_setting
+from tunefork._config import SOURCE_SETTINGS, Settings, flag, nearest_setting
 from tunefork._errors import RefusedError, did_you_mean
 
 
@@ -33,13 +33,16 @@ def parse(argv: Sequence[str], commands: dict[str, Command], description: str | 
     parser = _Parser(prog="tunefork", description=description, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"tunefork {version('tunefork')}")
     parsers = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
+    starts_with_flag = len(argv) > 1 and argv[1].startswith("-")
     for name, command in commands.items():
         summary, usage = command.run.__doc__, f"%(prog)s {command.usage}".rstrip() + " [options]"
         own = parsers.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
         for argument, options in command.arguments.items():
             own.add_argument(argument, **options)
         if command.settings:
-            _add_settings(own, command.settings)
+            # In `resume --data FILE DIR`, the last word is no source.
+            awaits_word = any(not argument.startswith("-") for argument in command.arguments) and starts_with_flag
+            _add_settings(own, command.settings, sources_take=1 if awaits_word else "+")
 
     if argv and not argv[0].startswith("-") and argv[0] not in commands:
         raise RefusedError(f"Unknown command {argv[0]!r}.{did_you_mean(argv[0], commands)}")
@@ -59,14 +62,17 @@ def _refuse_unknown(word: str, command: Command) -> NoReturn:
     raise RefusedError(f"Unknown option {option}.{nearest_setting(option, known, flag)}")
 
 
-def _add_settings(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:
+def _add_settings(parser: argparse.ArgumentParser, kind: type[Settings], sources_take: int | str) -> None:
     """One group of flags for each class that declares settings, titled by its docstring."""
     for part in reversed(kind.__mro__):
         if names := [name for name in vars(part).get("__annotations__", {}) if name in kind.model_fields]:
             group = parser.add_argument_group(part.__doc__)
             for name in names:
+                options = _describe(kind.model_fields[name])
+                if name in SOURCE_SETTINGS:
+                    options |= {"action": "extend", "nargs": sources_take}
                 # Flags that are not given stay absent, so that a config file's values show through.
-                group.add_argument(flag(name), default=argparse.SUPPRESS, **_describe(kind.model_fields[name]))
+                group.add_argument(flag(name), default=argparse.SUPPRESS, **options)
 
 
 def _describe(field: FieldInfo) -> dict[str, Any]:

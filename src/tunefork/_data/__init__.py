@@ -1,6 +1,7 @@
-"""From a user's file to token sequences: read, recognise the columns, render, tokenise, cut."""
+"""From a user's sources to token sequences: read, recognise the columns, render, tokenise, cut, cache and mix."""
 
-from tunefork._data.dataset import Counts, Dataset, load_dataset
-from tunefork._data.records import Records, read_records
+from tunefork._data.dataset import Counts, Dataset
+from tunefork._data.mixing import hold_out, load_sources, weigh
+from tunefork._data.tokenising import Options, Tokeniser
 
-__all__ = ["Counts", "Dataset", "Records", "load_dataset", "read_records"]
+__all__ = ["Counts", "Dataset", "Options", "Tokeniser", "hold_out", "load_sources", "weigh"]

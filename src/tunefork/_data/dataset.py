@@ -1,159 +1,137 @@
-"""The tokenised records of one file, with an account of all that was cut or left out."""
+"""The examples that a run trains on or evaluates, drawn from one source or several."""
 
 import hashlib
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
-from pathlib import Path
-from typing import TYPE_CHECKING
+from itertools import accumulate
+from typing import Any
 
-from tunefork._data.encoding import Encoder, cut, merge
-from tunefork._data.problems import Place, refusing_at
-from tunefork._data.records import Conversation, Record, Records
-from tunefork._data.turns import TurnWriter
-from tunefork._errors import RefusedError
-from tunefork._sequences import Example, TokenSequence
+import numpy as np
+from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from tunefork._data.account import counted
+from tunefork._data.store import Store
+from tunefork._sequences import Example
 
-_RECORDS_PER_BATCH = 256
-_PLACES_SHOWN = 5
+_SKIPPED_SHOWN = 20
 
 
 @dataclass(frozen=True)
 class Counts:
-    """`rows` is `kept` plus `dropped`. Records that were `cut` are among the kept."""
+    """`rows` is the sum of `kept`, `dropped`, `skipped`, `held_out` and `left_out`.
+
+    Records that were `cut` are among the kept. The counts from `examples` on are those of one epoch, with each
+    window of a long text and each repeat by a weight.
+    """
 
     rows: int
     kept: int
     cut: int
     dropped: int
+    skipped: int
+    held_out: int
+    left_out: int
+    examples: int
     sequences: int
     tokens: int
     trained_tokens: int
 
 
-@dataclass
-class _Losses:
-    """The records that are not trained in full, by cause."""
+@dataclass(frozen=True, eq=False)
+class Part:
+    """What a data set takes of one source."""
 
-    max_length: int | None
-    empty: list[Place] = field(default_factory=list)
-    out_of_reach: list[Place] = field(default_factory=list)
-    cut: list[Place] = field(default_factory=list)
-    partly_empty: list[Place] = field(default_factory=list)
+    name: str
+    store: Store
+    taken: NDArray[np.int64]
+    """Indices of the store's examples. A weight repeats them."""
+    first_row: int = 0
+    """Rows are numbered on through the sources."""
+    weight: float = 1
+    held_out: int = 0
+    left_out: int = 0
+    is_split_off: bool = False
+    """The source's losses are then told by the part that it was split from."""
 
-    def sentences(self) -> list[str]:
-        limit = f"{self.max_length} tokens (--max-length)"
-        causes = (
-            (self.empty, "dropped, with no reply or text to train"),
-            (self.out_of_reach, f"dropped, with no trained token in the first {limit}"),
-            (self.cut, f"cut on the right at {limit}"),
-            (self.partly_empty, "kept with a reply untrained, since it is empty or nothing comes before it"),
+    def column(self, name: str) -> NDArray[Any]:
+        return self.store.examples[name][self.taken]
+
+    @cached_property
+    def counts(self) -> Counts:
+        account, rows = self.store.account, self.column("row")
+        kept = int(np.count_nonzero(np.bincount(rows)))
+        dropped, skipped = (0, 0) if self.is_split_off else (account.count("empty", "out_of_reach"), account.skipped)
+        return Counts(
+            rows=kept + dropped + skipped + self.held_out + self.left_out,
+            kept=kept,
+            cut=len(np.unique(rows[self.column("is_cut") > 0])),
+            dropped=dropped,
+            skipped=skipped,
+            held_out=self.held_out,
+            left_out=self.left_out,
+            examples=len(self.taken),
+            **{name: int(self.column(name).sum(dtype=np.int64)) for name in ("sequences", "tokens", "trained_tokens")},
         )
-        return [f"{_records(len(places))} {cause}: {_first_few(places)}." for places, cause in causes if places]
+
+    def warnings(self) -> list[str]:
+        if self.is_split_off:
+            return []
+        sentences = self.store.account.sentences()
+        if skipped := self.store.account.skipped:
+            sentences.append(f"{counted(skipped, 'bad row')} skipped (--skip-bad-rows).")
+            sentences += [f"skipped {line}" for line in self.store.first_skipped(_SKIPPED_SHOWN)]
+        if skipped > _SKIPPED_SHOWN:
+            sentences.append(f"the other {skipped - _SKIPPED_SHOWN:,} are listed in {self.store.skipped_list}.")
+        return [f"{self.name}: {sentence}" for sentence in sentences]
 
 
 class Dataset:
-    """The records that have something to train, in the file's order."""
+    """The examples that have something to train, in the order of the sources."""
 
-    def __init__(self, path: Path, examples: list[Example], stop_ids: Collection[int], losses: _Losses) -> None:
-        self.path = path
-        self.stop_ids = sorted(stop_ids)
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = parts
+        self._starts = [0, *accumulate(len(part.taken) for part in parts)]
+        accounts = [part.store.account for part in parts]
+        self.stop_ids = sorted({token for account in accounts for token in account.stop_ids})
         """The tokens that replies are trained to end with. Generation must stop at each."""
-        self._examples = examples
-        self._losses = losses
-        self.longest = max(map(len, self._sequences()))
-        dropped = len(losses.empty) + len(losses.out_of_reach)
-        self.counts = Counts(
-            rows=len(examples) + dropped,
-            kept=len(examples),
-            cut=len(losses.cut),
-            dropped=dropped,
-            sequences=sum(len(example.sequences) for example in examples),
-            tokens=sum(map(len, self._sequences())),
-            trained_tokens=sum(sequence.target_count for sequence in self._sequences()),
-        )
+        self.highest_id = max(account.highest_id for account in accounts)
+        self.longest = int(self.column("longest").max(initial=0))
+        self.counts = Counts(*map(sum, zip(*(vars(part.counts).values() for part in parts), strict=True)))
 
     def __len__(self) -> int:
-        return len(self._examples)
+        return self._starts[-1]
 
     def __getitem__(self, index: int) -> Example:
-        return self._examples[index]
+        index = range(len(self))[index]
+        number = bisect_right(self._starts, index) - 1
+        part = self.parts[number]
+        return part.store.example(part.taken[index - self._starts[number]], part.first_row)
 
     def __iter__(self) -> Iterator[Example]:
-        return iter(self._examples)
+        return (part.store.example(index, part.first_row) for part in self.parts for index in part.taken)
+
+    def column(self, name: str) -> NDArray[Any]:
+        """One of the store's figures, for each example."""
+        return np.concatenate([part.column(name) for part in self.parts])
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with what is trained, and not with how the file is spelled."""
-        digest = hashlib.sha256()
-        for example in self:
-            digest.update(repr([len(sequence) for sequence in example.sequences]).encode())
-            for sequence in example.sequences:
-                digest.update(sequence.ids.astype("<i4").tobytes() + sequence.trained.tobytes())
-        return digest.hexdigest()
+        """Changes with what is trained, and not with how the files are spelled."""
+        return hashlib.sha256(self.column("digest").astype("<u8").tobytes()).hexdigest()
 
     def summary(self) -> str:
         counts = self.counts
+        name = self.parts[0].name if len(self.parts) == 1 else f"{len(self.parts)} sources"
+        rare = {"skipped": counts.skipped, "held out": counts.held_out, "left out by a weight": counts.left_out}
+        others = "".join(f", {count:,} {fate}" for fate, count in rare.items() if count)
+        examples = f"{counted(counts.examples, 'example')} an epoch; " if counts.examples != counts.kept else ""
         return (
-            f"{self.path.name}: {counts.kept:,} of {_records(counts.rows)} kept ({counts.cut:,} cut, "
-            f"{counts.dropped:,} dropped); {counts.tokens:,} tokens, {counts.trained_tokens:,} of them trained; "
+            f"{name}: {counts.kept:,} of {counted(counts.rows)} kept ({counts.cut:,} cut, {counts.dropped:,} dropped"
+            f"{others}); {examples}{counts.tokens:,} tokens, {counts.trained_tokens:,} of them trained; "
             f"longest {self.longest:,}."
         )
 
     def warnings(self) -> list[str]:
-        return [f"{self.path.name}: {sentence}" for sentence in self._losses.sentences()]
-
-    def _sequences(self) -> Iterator[TokenSequence]:
-        return (sequence for example in self for sequence in example.sequences)
-
-
-def load_dataset(
-    records: Records, tokenizer: "PreTrainedTokenizerBase", max_length: int | None, stop_ids: Collection[int]
-) -> Dataset:
-    """Tokenise under the tokenizer's chat template, if any. `stop_ids` are those that the model declares."""
-    examples = []
-    losses = _Losses(max_length)
-    trained_stop_ids: set[int] = set()
-    for record, replies in _encoded(records, tokenizer, stop_ids):
-        whole = merge(replies)
-        kept = tuple(short for sequence in whole if (short := cut(sequence, max_length)) is not None)
-        if not kept:
-            (losses.out_of_reach if whole else losses.empty).append(record.place)
-            continue
-        if sum(map(len, kept)) < sum(map(len, whole)):
-            losses.cut.append(record.place)
-        if isinstance(record, Conversation) and len(replies) < len(record.replies):
-            losses.partly_empty.append(record.place)
-        trained_stop_ids.update(int(reply.ids[-1]) for reply in replies)
-        examples.append(Example(record.place.row, kept))
-    if not examples:
-        raise RefusedError(f"Nothing in {records.path} is left to train. {' '.join(losses.sentences())}")
-    return Dataset(records.path, examples, trained_stop_ids, losses)
-
-
-def _encoded(
-    records: Records, tokenizer: "PreTrainedTokenizerBase", stop_ids: Collection[int]
-) -> Iterator[tuple[Record, list[TokenSequence]]]:
-    """Each record with one sequence for each of its replies."""
-    writer, encoder = TurnWriter(tokenizer, stop_ids), Encoder(tokenizer)
-    for start in range(0, len(records), _RECORDS_PER_BATCH):
-        batch = []
-        for record in records.items[start : start + _RECORDS_PER_BATCH]:
-            with refusing_at(record.place):
-                batch.append((record, writer.turns(record)))
-        sequences = iter(encoder.sequences([turn for _, turns in batch for turn in turns]))
-        for record, turns in batch:
-            yield record, list(islice(sequences, len(turns)))
-
-
-def _records(count: int) -> str:
-    return f"{count:,} record{'' if count == 1 else 's'}"
-
-
-def _first_few(places: Sequence[Place]) -> str:
-    more = len(places) - _PLACES_SHOWN
-    return ", ".join(map(str, places[:_PLACES_SHOWN])) + (f" and {more:,} more" if more > 0 else "")
+        return [warning for part in self.parts for warning in part.warnings()]

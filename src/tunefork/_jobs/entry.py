@@ -13,7 +13,7 @@ def train_rank(request: dict[str, Any]) -> str:
     settings = TrainSettings.model_validate(request["settings"])
     if is_first_rank() and not request["resume"]:
         choose_folder(settings)  # Refuses a taken folder before anything slow.
-    inputs = read_inputs(settings, settings.eval_data)
+    inputs = read_inputs(settings)
 
     from tunefork._jobs.train import train
     from tunefork._objectives import OBJECTIVES

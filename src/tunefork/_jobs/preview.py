@@ -13,7 +13,8 @@ from tunefork._config import DataSettings
 from tunefork._data import Dataset
 from tunefork._errors import RefusedError
 from tunefork._jobs.inputs import read_inputs
-from tunefork._sequences import TokenSequence
+from tunefork._jobs.summary import sum_up
+from tunefork._sequences import Example, TokenSequence
 from tunefork._terminal import printable, say, stdout
 
 if TYPE_CHECKING:
@@ -24,20 +25,22 @@ _OPEN, _CLOSE = "⟦", "⟧"
 
 
 def preview_sequences(settings: DataSettings) -> list[dict[str, Any]]:
-    """Every sequence as `{"row", "ids", "trained"}`."""
-    return list(_sequence_lines(read_inputs(settings).dataset, None))
+    """Every sequence as `{"row", "ids", "trained"}`, and with `"label"` if it has one."""
+    return list(_sequence_lines(read_inputs(settings, takes_labels=True).dataset, None))
 
 
 def run_preview(settings: DataSettings, as_json: bool, rows: int | None) -> None:
-    """Print the first `rows` records: by default all of them as JSON, or a few as text."""
+    """Print the first `rows` records: by default all of them as JSON, or a few as text. Then sum up."""
     if rows is not None and rows < 1:
         raise RefusedError(f"--rows cannot be {rows}: it must be at least 1.")
-    inputs = read_inputs(settings)
+    inputs = read_inputs(settings, takes_labels=True)
     if as_json:
         for line in _sequence_lines(inputs.dataset, rows):
             print(json.dumps(line))
+        say(sum_up(inputs, settings))
     else:
         print_preview(inputs.dataset, inputs.source.tokenizer, rows or _DEFAULT_ROWS)
+        stdout.print(_writable(sum_up(inputs, settings)))
 
 
 def print_preview(dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", rows: int) -> None:
@@ -48,12 +51,11 @@ def print_preview(dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", rows: 
     for example in islice(dataset, min(rows, len(dataset))):
         for number, sequence in enumerate(example.sequences, 1):
             part = f", sequence {number} of {len(example.sequences)}" if len(example.sequences) > 1 else ""
-            stdout.print(
-                f"--- row {example.row}{part}: {len(sequence)} tokens, {sequence.target_count} trained", style="bold"
-            )
+            title = f"row {example.row}{part}{_verdict(example, number - 1)}"
+            stdout.print(f"--- {title}: {len(sequence)} tokens, {sequence.target_count} trained", style="bold")
             shown = Text()
             for text, is_trained in _stretches(sequence, tokenizer):
-                text = printable(text).encode(stdout.encoding, "backslashreplace").decode(stdout.encoding)
+                text = _writable(text)
                 if is_trained:
                     shown.append(text if has_colour else text.join(marks), style="green")
                 else:
@@ -61,10 +63,23 @@ def print_preview(dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", rows: 
             stdout.print(shown, end="\n\n")
 
 
+def _writable(text: str) -> str:
+    return printable(text).encode(stdout.encoding, "backslashreplace").decode(stdout.encoding)
+
+
+def _verdict(example: Example, index: int) -> str:
+    if not example.labels:
+        return ""
+    is_pair = len(set(example.labels)) == 2
+    bad, good = ("rejected", "chosen") if is_pair else ("bad", "good")
+    return f" ({good if example.labels[index] else bad})"
+
+
 def _sequence_lines(dataset: Dataset, rows: int | None) -> Iterator[dict[str, Any]]:
     for example in islice(dataset, min(rows or len(dataset), len(dataset))):
-        for sequence in example.sequences:
-            yield {"row": example.row, "ids": sequence.ids.tolist(), "trained": sequence.trained.tolist()}
+        for index, sequence in enumerate(example.sequences):
+            label = {"label": example.labels[index]} if example.labels else {}
+            yield {"row": example.row, "ids": sequence.ids.tolist(), "trained": sequence.trained.tolist(), **label}
 
 
 def _stretches(sequence: TokenSequence, tokenizer: "PreTrainedTokenizerBase") -> Iterator[tuple[str, bool]]:

@@ -53,8 +53,8 @@ def describe_choices(choices: Choices) -> Info:
 
 def refuse_changed_inputs(earlier: Info, now: Info, settings: TrainSettings) -> None:
     parts = {
-        "data": f"The data in {settings.data}, as tokenised,",
-        "eval_data": f"The held-out data in {settings.eval_data}, as tokenised,",
+        "data": f"The data in {', '.join(settings.data)}, as tokenised,",
+        "eval_data": f"The held-out data in {', '.join(settings.eval_data or settings.data)}, as tokenised,",
         "model": f"The base model {settings.model}",
     }
     for key, what in parts.items():
@@ -104,7 +104,11 @@ def _fingerprint(source: ModelSource) -> str:
 
 
 def _describe_data(dataset: Dataset) -> Mapping[str, Any]:
-    return {"fingerprint": dataset.fingerprint, **asdict(dataset.counts)}
+    described = {"fingerprint": dataset.fingerprint, **asdict(dataset.counts)}
+    if len(dataset.parts) == 1:
+        return described
+    sources = [{"name": part.name, "weight": part.weight, **asdict(part.counts)} for part in dataset.parts]
+    return {**described, "sources": sources}
 
 
 def _as_json(value: Any) -> Any:

@@ -1,0 +1,62 @@
+"""What became of a source's records: all that was cut, left out or worth a warning."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from pydantic import BaseModel
+
+Event = Literal["empty", "out_of_reach", "cut", "partly_empty", "windowed", "spells_marker"]
+
+_PLACES_SHOWN = 5
+
+
+class Tally(BaseModel):
+    count: int = 0
+    first_places: list[str] = []
+
+    def __str__(self) -> str:
+        more = self.count - len(self.first_places)
+        return ", ".join(self.first_places) + (f" and {more:,} more" if more else "")
+
+
+class Account(BaseModel):
+    max_length: int | None
+    window: int | None
+    rows: int = 0
+    skipped: int = 0
+    tallies: dict[Event, Tally] = {}
+    stop_ids: set[int] = set()
+    highest_id: int = 0
+    objection_to_sft: str | None = None
+    """Names the first pair or labelled record."""
+    chat_template: str | None = None
+    """The template that the records were written with, where it is not the tokenizer's own."""
+    notes: list[str] = []
+
+    def note(self, event: Event, place: str) -> None:
+        tally = self.tallies.setdefault(event, Tally())
+        tally.count += 1
+        if tally.count <= _PLACES_SHOWN:
+            tally.first_places.append(place)
+
+    def count(self, *events: Event) -> int:
+        return sum(self.tallies[event].count for event in events if event in self.tallies)
+
+    def causes(self) -> Iterator[tuple[str, Tally]]:
+        limit = f"{self.max_length} tokens (--max-length)"
+        wording: dict[Event, str] = {
+            "empty": "dropped, with no reply or text to train",
+            "out_of_reach": f"dropped, with no trained token in the first {limit}",
+            "cut": f"cut on the right at {limit}",
+            "partly_empty": "kept with a reply untrained, since it is empty or nothing comes before it",
+            "windowed": f"split into windows of {self.window} tokens (--window)",
+            "spells_marker": "with text that spells a special token or a role marker, which does not move the mask",
+        }
+        return ((cause, self.tallies[event]) for event, cause in wording.items() if event in self.tallies)
+
+    def sentences(self) -> list[str]:
+        return [f"{counted(tally.count)} {cause}: {tally}." for cause, tally in self.causes()] + self.notes
+
+
+def counted(count: int, noun: str = "record") -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
