@@ -47,7 +47,7 @@ class Renderer:
     """Gives the text of `apply_chat_template`, without the set-up that it repeats on every call."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
-        from transformers.utils.chat_template_utils import render_jinja_template  # noqa: PLC0415 (slow to import)
+        from transformers.utils.chat_template_utils import render_jinja_template  # Slow to import.
 
         self._render = render_jinja_template
         self._tokenizer = tokenizer

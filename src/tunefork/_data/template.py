@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from tunefork._data.messages import Message
+from tunefork._data.problems import BadRecordError
 from tunefork._data.rendering import ANSWER, PROBE, QUESTION, Renderer, Tools, refusal
 from tunefork._data.replies import ReplyWriter
 from tunefork._data.stops import Ending, StopTokens
@@ -44,11 +45,35 @@ class ChatTemplate:
 
     def split(self, messages: list[Message], tools: Tools) -> tuple[str, str, int]:
         """The prompt that asks for the last message, that message's text up to its stop token, and the token."""
-        prompt = self._render(messages[:-1], tools, ask=True)
+        if self._reads_only_parts:
+            raise refusal("is for a vision model: it reads content only as a list of parts, never as text")
+        prompt = self._prompt(messages[:-1], tools)
         self._refuse_lost_prompt(messages[:-1], tools, prompt)
         reply = self._replies.write(messages, tools, prompt)
         ending = self._ending(messages, tools, reply)
         return prompt, reply.removesuffix(ending.text), ending.stop_id
+
+    def _prompt(self, messages: list[Message], tools: Tools) -> str:
+        try:
+            return self._render(messages, tools, ask=True)
+        except BadRecordError:
+            # The template's own words may blame something else, such as the order of the roles.
+            if messages[0]["role"] == "system" and self._rejects_system:
+                raise refusal("does not accept a system message") from None
+            raise
+
+    @cached_property
+    def _rejects_system(self) -> bool:
+        system = {"role": "system", "content": PROBE}
+        return self._shows_question([QUESTION]) and not self._shows_question([system, QUESTION])
+
+    @cached_property
+    def _reads_only_parts(self) -> bool:
+        in_parts = {**QUESTION, "content": [{"type": "text", "text": QUESTION["content"]}]}
+        return not self._shows_question([QUESTION]) and self._shows_question([in_parts])
+
+    def _shows_question(self, messages: list[Message]) -> bool:
+        return QUESTION["content"] in self._render.attempt(messages, ask=True)
 
     @cached_property
     def _preamble(self) -> ToolPreamble:
@@ -65,10 +90,11 @@ class ChatTemplate:
 
     @cached_property
     def _stop_before_user(self) -> int:
-        return self._stop_before([QUESTION, ANSWER], None, QUESTION)
+        return self._stops.opening(self._render([QUESTION, ANSWER, QUESTION]).rpartition(ANSWER["content"])[2])
 
-    def _stop_before(self, messages: list[Message], tools: Tools, following: Message) -> int:
-        before, after = self._render(messages, tools), self._render([*messages, following], tools)
+    def _stop_before_result(self, messages: list[Message], tools: Tools) -> int:
+        before = self._render(messages, tools)
+        after = self._render([*messages, {"role": "tool", "content": PROBE}], tools)
         return self._stops.opening(after[len(before) :] if after.startswith(before) else "")
 
     def _ending(self, messages: list[Message], tools: Tools, reply: str) -> Ending:
@@ -79,7 +105,7 @@ class ChatTemplate:
             return self._stops.at_end_of(reply) or Ending(usual.stop_id, "")
         spacing = self._closing[len(self._closing.rstrip()) :]
         if "tool_calls" in messages[-1]:
-            return Ending(self._stop_before(messages, tools, {"role": "tool", "content": PROBE}), spacing)
+            return Ending(self._stop_before_result(messages, tools), spacing)
         return Ending(self._stop_before_user, spacing)
 
     def _refuse_lost_prompt(self, messages: list[Message], tools: Tools, prompt: str) -> None:
