@@ -9,19 +9,26 @@ from tunefork._errors import RefusedError, did_you_mean
 
 # Each name is both a column that is recognised unasked and a role that --columns takes.
 _NAMES_OF_ROLE = {
-    "messages": ("messages",),
+    "messages": ("messages", "conversations", "conversation"),
     "prompt": ("prompt", "instruction", "question"),
     "input": ("input", "context"),
     "completion": ("completion", "output", "response", "answer"),
     "text": ("text",),
     "system": ("system",),
     "history": ("history",),
-    "tools": ("tools",),
+    "tools": ("tools", "functions"),
+    "chosen": ("chosen",),
+    "rejected": ("rejected",),
+    "label": ("label",),
 }
 _ROLE_OF_NAME = {name: role for role, names in _NAMES_OF_ROLE.items() for name in names}
+KNOWN_NAMES = frozenset(_ROLE_OF_NAME)
 
 # No role reads these, and training as if they were absent would teach something other than what the file means.
-_MEANINGFUL = ("label", "weight", "functions", "documents", "image", "images", "chat_template_kwargs")
+_MEANINGFUL = ("weight", "documents", "image", "images", "chat_template_kwargs")
+_JUDGING_ROLES = ("chosen", "rejected", "label")
+_CONTEXT_ROLES = ("input", "system", "history", "tools")
+_LAYOUTS_KEPT = 1000
 
 
 @dataclass(frozen=True)
@@ -34,10 +41,11 @@ class Shape:
         return self.required + self.optional
 
 
-MESSAGES = Shape(("messages",), ("system", "tools"))
-PROMPT_COMPLETION = Shape(("prompt", "completion"), ("input", "system", "history", "tools"))
+MESSAGES = Shape(("messages",), ("system", "tools", "label"))
+PROMPT_COMPLETION = Shape(("prompt", "completion"), (*_CONTEXT_ROLES, "label"))
 TEXT = Shape(("text",))
-_SHAPES = (MESSAGES, PROMPT_COMPLETION, TEXT)
+PAIR = Shape(("chosen", "rejected"), ("prompt", "messages", *_CONTEXT_ROLES))
+_SHAPES = (MESSAGES, PROMPT_COMPLETION, TEXT, PAIR)
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,18 @@ class Layout:
     """The column of each role, spelled as in the record."""
     is_instruction: bool
     """The prompt is a bare instruction, not text that the completion continues."""
+    named_context: dict[str, str]
+    """The columns of input, system, history and tools that --columns names."""
+    unread_label: str | None
+    """A label column that --columns has set aside."""
+    possible_prompt: str | None
+    """An unknown column that may hold the prompt of a pair."""
+
+    @property
+    def contents(self) -> str:
+        if "label" in self.columns:
+            return "labelled replies"
+        return {TEXT: "documents", PAIR: "pairs"}.get(self.shape, "conversations")
 
 
 def plain_name(name: str) -> str:
@@ -64,9 +84,10 @@ class ColumnChooser:
         self._layouts: dict[tuple[str, ...], Layout] = {}
 
     def layout(self, names: tuple[str, ...]) -> Layout:
-        if names not in self._layouts:
-            self._layouts[names] = self._choose(names)
-        return self._layouts[names]
+        layout = self._layouts.get(names) or self._choose(names)
+        if len(self._layouts) < _LAYOUTS_KEPT:
+            self._layouts[names] = layout
+        return layout
 
     def _choose(self, names: tuple[str, ...]) -> Layout:
         candidates = self._candidates(names)
@@ -75,20 +96,32 @@ class ColumnChooser:
         else:
             self._refuse_absent(names)
             shape = self._recognise(names, candidates)
+        unread_label = None
+        if "label" not in self._asked and {"messages", "completion"} & set(self._asked):
+            unread_label = candidates.pop("label", [None])[0]
+        if shape is PAIR and {"prompt", "messages"} <= set(candidates):
+            # Beside a prompt, `messages` is a copy of the chosen side.
+            del candidates["prompt" if "messages" in self._asked else "messages"]
         for role in shape.roles:
             if len(candidates.get(role, ())) > 1:
                 lines = [_option(shape, {**candidates, role: [name]}, role) for name in candidates[role]]
                 raise BadRecordError(
-                    f"each of {_listed(candidates[role])} could be the {role}. Choose with {' or '.join(lines)}"
+                    f"each of {listed(candidates[role])} could be the {role}. Choose with {' or '.join(lines)}"
                 )
-        if not self._asked and (unread := [name for name in names if plain_name(name) in _MEANINGFUL]):
+        meaningful = {*_MEANINGFUL, *_JUDGING_ROLES} - set(shape.roles)
+        if not self._asked and (unread := [name for name in names if plain_name(name) in meaningful]):
             raise BadRecordError(
-                f"{_listed(unread)} may change what the record means, and would not be read. "
+                f"{listed(unread)} may change what the record means, and would not be read. "
                 f"To train without it, add {_option(shape, candidates)}"
             )
         columns = {role: candidates[role][0] for role in shape.roles if role in candidates}
         is_instruction = self._asked_as_instruction or plain_name(columns.get("prompt", "")) == "instruction"
-        return Layout(shape, columns, is_instruction or "input" in columns)
+        named_context = {role: columns[role] for role in _CONTEXT_ROLES if role in self._asked and role in columns}
+        unknown = (name for name in names if name not in columns.values() and plain_name(name) != "id")
+        possible_prompt = None if "chosen" in self._asked else next(unknown, None)
+        return Layout(
+            shape, columns, is_instruction or "input" in columns, named_context, unread_label, possible_prompt
+        )
 
     def _candidates(self, names: Sequence[str]) -> dict[str, list[str]]:
         candidates: dict[str, list[str]] = {}
@@ -106,7 +139,7 @@ class ColumnChooser:
         for column in self._asked.values():
             if plain_name(column) not in map(plain_name, names):
                 raise BadRecordError(
-                    f"--columns names {column!r}, but the columns are {_listed(names)}.{did_you_mean(column, names)}"
+                    f"--columns names {column!r}, but the columns are {listed(names)}.{did_you_mean(column, names)}"
                 )
 
     def _recognise(self, names: Sequence[str], candidates: Mapping[str, list[str]]) -> Shape:
@@ -115,9 +148,11 @@ class ColumnChooser:
             for shape in _SHAPES
             if set(shape.required) <= set(candidates) and set(self._asked) <= set(shape.roles)
         ]
+        if PAIR in shapes:
+            return PAIR
         if len(shapes) > 1:
             lines = " or ".join(_option(shape, candidates) for shape in shapes)
-            raise BadRecordError(f"the columns {_listed(names)} can be read in several ways. Choose with {lines}")
+            raise BadRecordError(f"the columns {listed(names)} can be read in several ways. Choose with {lines}")
         # Beside a prompt or a completion, `text` is more likely the other half than a document; and a completion
         # beside `messages` is more likely their reply.
         is_doubtful = not self._asked and (
@@ -126,7 +161,7 @@ class ColumnChooser:
         if not shapes or is_doubtful:
             otherwise = _option(shapes[0], candidates) if shapes else "--columns messages=NAME or --columns text=NAME"
             raise BadRecordError(
-                f"cannot tell what to train from the columns {_listed(names)}. "
+                f"cannot tell what to train from the columns {listed(names)}. "
                 f"Say which is which, as in {_guess(names, candidates)} or {otherwise}"
             )
         return shapes[0]
@@ -136,16 +171,17 @@ class ColumnChooser:
         lacking = set(first.columns) - set(candidates)
         new = set(map(plain_name, names)) - set(map(plain_name, first_names))
         # An optional column may be left out, but beside a new, unknown one it was probably misspelled.
-        if lacking & set(first.shape.required) or (lacking and new - set(_ROLE_OF_NAME)):
+        needed = {*first.shape.required, "label"}
+        if lacking & needed or (lacking and new - set(_ROLE_OF_NAME)):
             raise BadRecordError(
-                f"it lacks {_listed(sorted(first.columns[role] for role in lacking))}: its columns are "
-                f"{_listed(names)}, and the first record's are {_listed(first_names)}."
+                f"it lacks {listed(sorted(first.columns[role] for role in lacking))}: its columns are "
+                f"{listed(names)}, and the first record's are {listed(first_names)}."
             )
         if not self._asked and (unread := new & set(_ROLE_OF_NAME)):
-            unread = {name for name in unread if _ROLE_OF_NAME[name] not in first.shape.roles}
+            unread = {name for name in unread if _ROLE_OF_NAME[name] not in set(first.shape.roles) - {"label"}}
             if unread:
                 raise BadRecordError(
-                    f"it has {_listed(sorted(unread))}, which the first record lacks and which would not be read. "
+                    f"it has {listed(sorted(unread))}, which the first record lacks and which would not be read. "
                     f"To train without it, add {_option(first.shape, candidates)}"
                 )
         return first.shape
@@ -164,25 +200,30 @@ def _roles_asked_for(asked: Mapping[str, str]) -> dict[str, str]:
         roles[role] = column
     if not any(set(roles) <= set(shape.roles) for shape in _SHAPES):
         raise RefusedError(
-            f"--columns cannot combine the roles {', '.join(roles)}. Give messages, or prompt and completion, or text."
+            f"--columns cannot combine the roles {', '.join(roles)}. "
+            "Give messages, or prompt and completion, or chosen and rejected, or text."
         )
     return roles
 
 
 def _option(shape: Shape, candidates: Mapping[str, list[str]], *also: str) -> str:
-    """The --columns option, ready for a shell, that reads the candidates in this shape."""
+    """The --columns option that reads the candidates in this shape."""
     roles = dict.fromkeys((*shape.required, *also))
-    return "--columns " + shlex.quote(",".join(f"{role}={candidates[role][0].strip()}" for role in roles))
+    return columns_option({role: candidates[role][0] for role in roles})
+
+
+def columns_option(columns: Mapping[str, str]) -> str:
+    return "--columns " + shlex.quote(",".join(f"{role}={column.strip()}" for role, column in columns.items()))
 
 
 def _guess(names: Sequence[str], candidates: Mapping[str, list[str]]) -> str:
     known = {role: candidates[role] for role in PROMPT_COMPLETION.required if role in candidates}
-    unlikely = ("id", "system", "history", "tools")
+    unlikely = ("id", "system", "history", "tools", "rejected")
     spare = (name for name in names if [name] not in known.values() and plain_name(name) not in unlikely)
     guess = {role: known.get(role) or [next(spare, "NAME")] for role in PROMPT_COMPLETION.required}
     return _option(PROMPT_COMPLETION, guess)
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     shown = ", ".join(f"{name!r:.60}" for name in names[:20])
     return (shown or "none") + (", ..." if len(names) > 20 else "")

@@ -54,4 +54,6 @@ def kind_of(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     kinds: dict[type, str] = {str: "text", list: "a list", dict: "an object"}
-    return kinds.get(type(value), "a number")
+    if isinstance(value, int | float):
+        return "a number"
+    return kinds.get(type(value), f"a value of type {type(value).__name__}")

@@ -1,48 +1,180 @@
-"""Where records come from."""
+"""Where records come from: files, folders, globs, the hub, and Python objects by way of a file."""
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+import re
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tunefork._data.columns import ColumnChooser
-from tunefork._data.json_files import read_json_file
-from tunefork._data.problems import BadRecordError, BadRow, refusing_at
-from tunefork._data.records import Record, read_record
-from tunefork._errors import RefusedError
+from tunefork._data.columns import ColumnChooser, Layout, listed
+from tunefork._data.messages import parse_table_cell
+from tunefork._data.problems import BadRecordError, BadRow, Place, kind_of, refusing_at
+from tunefork._data.readers.columnar import without_padding
+from tunefork._data.readers.files import FORMATS, find_files, format_of, read_rows, suffix_of
+from tunefork._data.readers.hub import is_hub_name, load_from_hub
+from tunefork._data.readers.streams import Row, refusing_unreadable
+from tunefork._data.records import Record
+from tunefork._data.shapes import read_record
+from tunefork._errors import RefusedError, first_line
+
+_HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|val|valid|validation|eval)(?![a-z])", re.IGNORECASE)
 
 
-@dataclass
-class Source:
-    name: str
-    warnings: list[str] = field(default_factory=list)
-    """What is there but is not read, such as the files in a folder that are not data."""
+class Source(ABC):
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.warnings: list[str] = []
+        """What is there but is not read, such as a folder's other files. Complete once the records are read."""
 
+    @abstractmethod
     def fingerprint(self) -> str:
-        return hashlib.sha256(Path(self.name).read_bytes()).hexdigest()
+        """Changes with the contents."""
+
+    @abstractmethod
+    def _parts(self, asked: Collection[str]) -> Iterator[tuple[Path, Iterator[Row]]]:
+        """The rows of each file. `asked` are the columns in --columns."""
 
     def records(self, columns: Mapping[str, str] | None = None) -> Iterator[Record | BadRow]:
-        chooser = ColumnChooser(columns)
-        for place, values in read_json_file(Path(self.name)):
-            with refusing_at(place):
-                layout = chooser.layout(tuple(values))
-            try:
-                yield read_record(place, values, layout)
-            except BadRecordError as error:
-                yield BadRow(place, str(error))
+        """One item for each record, as it is read. `columns` maps roles to the columns that play them."""
+        asked = list((columns or {}).values())
+        row = 0
+        first: tuple[Path, Layout] | None = None
+        for path, rows in self._parts(asked):
+            chooser, layout, first_row = ColumnChooser(columns), None, row
+            is_table = format_of(path, asked) in ("CSV", "TSV")
+            for line, values in rows:
+                place = Place(path, line, row)
+                row += 1
+                if layout is None and isinstance(values, dict):
+                    with refusing_at(place):
+                        layout = chooser.layout(tuple(values))
+                    first = first or (path, layout)
+                    self._check_layout(path, layout, *first)
+                yield _record(place, values, chooser, is_table)
+            if row == first_row:
+                self._warn(f"{path} holds no records.")
+        if not row:
+            raise RefusedError(f"{self.name} holds no records.")
+
+    def _check_layout(self, path: Path, layout: Layout, first_path: Path, first: Layout) -> None:
+        if layout.contents != first.contents:
+            raise RefusedError(
+                f"{path} holds {layout.contents}, but {first_path} holds {first.contents}. "
+                "Choose among the files with a glob, or give them as separate sources."
+            )
+        if layout.unread_label:
+            self._warn(
+                f"{path}: {layout.unread_label!r} is not read, so any replies that it marks as bad are used too."
+            )
+
+    def _warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)
+
+
+class _Files(Source):
+    def __init__(self, name: str, paths: Sequence[Path], others: Sequence[Path] = ()) -> None:
+        super().__init__(name)
+        self._paths = paths
+        if others:
+            self._warn(f"{name}: {len(others):,} left out as not data: {listed([path.name for path in others])}.")
+        held_out = [path.name for path in paths if _HELD_OUT_NAME.search(path.name)]
+        if 0 < len(held_out) < len(paths):
+            self._warn(f"{name} includes {listed(held_out)}. If that is held-out data, leave it out with a glob.")
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for path in self._paths:
+            with refusing_unreadable(path), path.open("rb") as file:
+                digest.update(suffix_of(path).encode() + hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
+
+    def _parts(self, asked: Collection[str]) -> Iterator[tuple[Path, Iterator[Row]]]:
+        return ((path, read_rows(path, asked, self._warn)) for path in self._paths)
+
+
+class _Hub(Source):
+    @cached_property
+    def _dataset(self) -> Any:
+        return load_from_hub(self.name)
+
+    def fingerprint(self) -> str:
+        # The library's own fingerprint covers the revision, the subset and the split.
+        return hashlib.sha256(f"{self.name} {self._dataset._fingerprint}".encode()).hexdigest()
+
+    def _parts(self, asked: Collection[str]) -> Iterator[tuple[Path, Iterator[Row]]]:
+        yield Path(self.name), ((0, without_padding(row)) for row in self._dataset)
 
 
 def open_source(name: str) -> Source:
-    if not Path(name).is_file():
-        raise RefusedError(f"Cannot read {name}: no such file.")
-    return Source(name)
+    """A file, a folder, a glob, or a data set on the hub as owner/name[:subset][:split]."""
+    path = Path(name).expanduser() if name.startswith("~/") else Path(name)
+    with refusing_unreadable(path):
+        if path.is_file():
+            return _Files(name, [path])
+        if path.exists() and not path.is_dir():
+            raise RefusedError(f"Cannot read {name}: data is read more than once, so it must be an ordinary file.")
+        paths, others = find_files(str(path)) if name else ([], [])
+    if paths:
+        return _Files(name, paths, others)
+    if others or (name and path.is_dir()):
+        found = f" It has {listed([other.name for other in others])}." if others else ""
+        raise RefusedError(f"Cannot read {name}: it has no file named as {FORMATS}.{found}")
+    if is_hub_name(name):
+        return _Hub(name)
+    raise RefusedError(f"Cannot read {name}: no such file or folder.")
 
 
 def spill(records: Iterable[Mapping[str, Any]], folder: Path) -> Path:
-    content = "".join(json.dumps(record) + "\n" for record in records).encode()
+    """Writes a list of dicts or a `datasets.Dataset` as JSON Lines, under a name that its contents decide."""
+    if isinstance(records, Mapping):
+        raise RefusedError(
+            f"The data is a mapping with the keys {listed(list(map(str, records)))}. "
+            "Give a list of dicts, or one split of a data set."
+        )
+    is_arrow = hasattr(records, "features")
+    digest = hashlib.sha256()
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"{hashlib.sha256(content).hexdigest()[:16]}.jsonl"
-    path.write_bytes(content)
-    return path
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        partial = Path(scratch) / "records"
+        with partial.open("wb") as file:
+            for number, record in enumerate(records, 1):
+                line = _json_line(without_padding(record) if is_arrow else record, number)
+                digest.update(line)
+                file.write(line)
+        return partial.replace(folder / f"{digest.hexdigest()[:16]}.jsonl")
+
+
+def _json_line(record: object, number: int) -> bytes:
+    if not isinstance(record, Mapping):
+        raise RefusedError(f"Record {number} of the data is {kind_of(record)}, but must be a dict.")
+    try:
+        return json.dumps(dict(record), default=_plain_value).encode() + b"\n"
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RefusedError(f"Record {number} of the data cannot be held in JSON: {first_line(error)}") from None
+
+
+def _plain_value(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays, as a data frame gives them.
+        return value.tolist()
+    raise TypeError(f"it has {kind_of(value)}. Turn that into text, or remove its column.")
+
+
+def _record(place: Place, values: object, chooser: ColumnChooser, is_table: bool) -> Record | BadRow:
+    if isinstance(values, BadRecordError):
+        return BadRow(place, str(values))
+    if not isinstance(values, dict):
+        return BadRow(place, f"the record is {kind_of(values)}, but must be an object with named columns.")
+    try:
+        layout = chooser.layout(tuple(values))
+        if is_table:
+            for role in layout.columns.keys() & {"prompt", "completion", "chosen", "rejected"}:
+                column = layout.columns[role]
+                values[column] = parse_table_cell(values[column], column)
+        return read_record(place, values, layout)
+    except BadRecordError as error:
+        return BadRow(place, str(error))

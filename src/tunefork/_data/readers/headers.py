@@ -1,0 +1,124 @@
+"""How a table is laid out, judged from its first lines: the delimiter, the header and what stands above it."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunefork._data.columns import KNOWN_NAMES, columns_option, listed, plain_name
+from tunefork._errors import RefusedError
+
+_DELIMITERS = ",\t;|"
+_DECLARATION = re.compile(r'"?sep=(.)"?[,;\t]*$', re.IGNORECASE)
+_LIKE_A_NAME = re.compile(r"[^\W\d][\w .-]{0,29}")
+
+_Rows = list[list[str]]
+
+
+@dataclass(frozen=True)
+class Header:
+    delimiter: str
+    names: list[str]
+    """A column with no name has its position for one."""
+    cells: list[str] | None
+    """The header as it is written; None if there is none."""
+    lines_before_data: int
+    unread: list[str]
+    """The lines above the data that might have been meant as data."""
+    is_spaced: bool = False
+    """A space follows each delimiter, as when a table is typed."""
+
+
+def find_header(path: Path, lines: Sequence[str], usual_delimiter: str, asked: Collection[str]) -> Header:
+    """`asked` are the columns in --columns: names, or positions where there is no header."""
+    declared = _DECLARATION.match(lines[0])
+    if declared:
+        lines = ["", *lines[1:]]
+    delimiters = [declared[1]] if declared else dict.fromkeys(usual_delimiter + _DELIMITERS)
+    readings = {delimiter: [_split(line, delimiter) for line in lines] for delimiter in delimiters}
+    if asked and all(column.isdecimal() for column in asked):
+        return _by_position(lines, readings, usual_delimiter)
+
+    wanted = KNOWN_NAMES | set(map(plain_name, asked))
+    scores = {
+        (delimiter, at): _score(rows, at, wanted) for delimiter, rows in readings.items() for at in range(len(rows))
+    }
+    delimiter, at = max(scores, key=scores.__getitem__)
+    if not scores[delimiter, at]:
+        delimiter = _steadiest(readings, usual_delimiter)
+        rows = readings[delimiter]
+        at = next((at for at, row in enumerate(rows) if len(_filled(row)) >= min(2, _width(rows))), 0)
+        if not asked:
+            raise _no_header(path, at + 1, rows[at])
+    cells = readings[delimiter][at]
+    while cells and not cells[-1].strip():
+        cells = cells[:-1]
+    names = [cell.strip() or str(position) for position, cell in enumerate(cells)]
+    if repeated := [name for name, count in Counter(names).items() if count > 1 and plain_name(name) in wanted]:
+        raise RefusedError(f"{path}, line {at + 1}: the header has {listed(repeated)} more than once. Keep one.")
+    is_spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]) and not cells[0].startswith(" ")
+    if is_spaced:
+        names = [name.strip('"') for name in names]
+    unread = [line.strip() for line, row in zip(lines[:at], readings[delimiter], strict=False) if _filled(row)]
+    return Header(delimiter, names, cells, at + 1, unread, is_spaced)
+
+
+def _by_position(lines: Sequence[str], readings: dict[str, _Rows], usual_delimiter: str) -> Header:
+    delimiter = _steadiest(readings, usual_delimiter)
+    rows = readings[delimiter]
+    names = [str(position) for position in range(_width(rows))]
+    at = next((at for at, row in enumerate(rows) if _filled(row)), 0)
+    # A data frame writes the positions themselves above columns that have no names.
+    if rows[at] == names or len(KNOWN_NAMES.intersection(map(plain_name, rows[at]))) > 1:
+        return Header(delimiter, names, rows[at], at + 1, [lines[at].strip()])
+    return Header(delimiter, names, None, at, [])
+
+
+def _score(rows: _Rows, at: int, wanted: Collection[str]) -> int:
+    """How many wanted names the row has. One alone may be a cell of data, so then only a title may precede it."""
+    score = len({name for cell in rows[at] if (name := plain_name(cell).strip('"')) in wanted})
+    if score == 1 and any(len(_filled(row)) >= len(_filled(rows[at])) for row in rows[:at]):
+        return 0
+    return score
+
+
+def _steadiest(readings: dict[str, _Rows], usual_delimiter: str) -> str:
+    """The delimiter that splits the most lines into one number of cells."""
+
+    def steadiness(delimiter: str) -> float:
+        width = _width(readings[delimiter])
+        lines = sum(len(row) == width for row in readings[delimiter]) if width > 1 else 0
+        return lines * (1.5 if delimiter == usual_delimiter else 1)
+
+    return max(readings, key=steadiness)
+
+
+def _width(rows: _Rows) -> int:
+    widths = Counter(len(row) for row in rows if _filled(row))
+    return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line.rstrip("\n")], delimiter=delimiter), [])
+
+
+def _filled(row: Sequence[str]) -> list[str]:
+    return [cell for cell in row if cell.strip()]
+
+
+def _no_header(path: Path, line: int, cells: Sequence[str]) -> RefusedError:
+    roles = ("prompt", "completion") if len(cells) > 1 else ("text",)
+
+    def option(columns: Sequence[str]) -> str:
+        return columns_option(dict(zip(roles, columns, strict=False)))
+
+    names = [cell.strip() for cell in _filled(cells)]
+    ways = [f"{option(['0', '1'])} (positions from 0) if the file has no header"]
+    if all(map(_LIKE_A_NAME.fullmatch, names)):
+        ways.append(f"{option(names)} if that row is the header")
+    return RefusedError(
+        f"{path}, line {line}: the first row is {listed(cells)}, which names no known column. "
+        f"Say which is which, as in {', or '.join(ways)}."
+    )

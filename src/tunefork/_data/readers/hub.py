@@ -1,0 +1,35 @@
+"""Data sets on the Hugging Face hub, by name."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from tunefork._data.readers.files import is_named_like_a_file
+from tunefork._errors import RefusedError, first_line
+
+_NAME = re.compile(r"(?P<repository>(?P<owner>\w[\w-]*)/\w[\w.-]*)(?:(?::(?P<subset>[^:/]+))?:(?P<split>[^:/]+))?")
+
+
+def is_hub_name(name: str) -> bool:
+    """False for what is more likely a mistyped path."""
+    match = _NAME.fullmatch(name)
+    if not match or is_named_like_a_file(Path(match["repository"])):
+        return False
+    return bool(match["split"]) or not Path(match["owner"]).is_dir()
+
+
+def load_from_hub(name: str) -> Any:
+    """A `datasets.Dataset`, which is mapped from that library's cache on disk."""
+    match = _NAME.fullmatch(name)
+    assert match, "is_hub_name() comes first"
+    absent = f"Cannot read {name}: no such file or folder."
+    try:
+        import datasets
+    except ImportError:
+        raise RefusedError(f"{absent} If it is a data set on the hub: pip install datasets") from None
+    try:
+        return datasets.load_dataset(match["repository"], match["subset"], split=match["split"] or "train")
+    except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+        raise RefusedError(
+            f"{absent} Nor does it load from the hub, as owner/name[:subset][:split]: {first_line(error)}"
+        ) from None

@@ -1,0 +1,96 @@
+"""A file's bytes and lines, through gzip where its name says so, within limits."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, cast
+
+from tunefork._errors import RefusedError, first_line
+
+Row = tuple[int, Any]
+"""The line where a record begins (0 if the format has none), and its value or the BadRecordError that it gave."""
+
+MAX_RECORD_CHARACTERS = 64_000_000
+MAX_EXPANSION = 700  # Text expands about 4 times, and one line repeated without end about 400 times.
+_BLOCK = 1 << 20
+
+
+def is_gzip(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def too_large(path: Path, line: int) -> RefusedError:
+    return RefusedError(
+        f"{path}, line {line}: the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. Split it."
+    )
+
+
+@contextmanager
+def refusing_unreadable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise RefusedError(f"Cannot read {path}: it is damaged, or is not gzip ({first_line(error)}).") from None
+    except OSError as error:
+        raise RefusedError(f"Cannot read {path}: {error.strerror or first_line(error)}.") from None
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    with refusing_unreadable(path), path.open("rb") as stored:
+        if not is_gzip(path):
+            yield stored
+            return
+        with gzip.open(stored) as expanded:
+            # A pass of its own takes a moment, where parsing a bomb up to the limit would take minutes.
+            while expanded.read(_BLOCK):
+                if expanded.tell() > max(MAX_RECORD_CHARACTERS, MAX_EXPANSION * stored.tell()):
+                    raise RefusedError(
+                        f"{path} expands to over {MAX_EXPANSION} times its size, which real data does not."
+                    )
+            expanded.seek(0)
+            yield cast(IO[bytes], expanded)
+
+
+def read_pieces(path: Path) -> Iterator[str]:
+    """The text line by line, with a very long line in several pieces. Every line ending becomes a newline."""
+    line = 1
+    with open_bytes(path) as stream, io.TextIOWrapper(stream, encoding="utf-8-sig") as text:
+        try:
+            while piece := text.readline(_BLOCK):
+                if "\0" in piece:
+                    raise _not_text(path, line)
+                yield piece
+                line += piece[-1] == "\n"
+        except UnicodeDecodeError as error:
+            raise _not_text(path, line + error.object.count(b"\n", 0, error.start)) from None
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Each whole line, with its number."""
+    number, line = 1, ""
+    for piece in read_pieces(path):
+        line += piece
+        if len(line) > MAX_RECORD_CHARACTERS:
+            raise too_large(path, number)
+        if piece[-1] == "\n":
+            yield number, line
+            number, line = number + 1, ""
+    if line:
+        yield number, line
+
+
+def read_whole_text(path: Path) -> Iterator[Row]:
+    text = io.StringIO()
+    for piece in read_pieces(path):
+        text.write(piece)
+        if text.tell() > MAX_RECORD_CHARACTERS:
+            raise too_large(path, 1)
+    yield 1, {"text": text.getvalue()}
+
+
+def _not_text(path: Path, line: int) -> RefusedError:
+    return RefusedError(f'{path}, line {line}: not UTF-8 text. Save the file as UTF-8 ("CSV UTF-8" in a spreadsheet).')

@@ -1,0 +1,126 @@
+"""The rows of a CSV or TSV file."""
+
+import csv
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+from tunefork._data.columns import listed, plain_name
+from tunefork._data.problems import BadRecordError
+from tunefork._data.readers.headers import Header, find_header
+from tunefork._data.readers.streams import MAX_RECORD_CHARACTERS, Row, read_lines, too_large
+
+_LINES_JUDGED = 30
+
+
+def read_table(path: Path, delimiter: str, asked: Collection[str], warn: Callable[[str], None]) -> Iterator[Row]:
+    """`delimiter` is the one that the file's name suggests, and `asked` the columns in --columns."""
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_CHARACTERS))
+    lines = read_lines(path)
+    first = _first_lines(lines)
+    if not any(text.strip() for _, text in first):
+        return
+    header = find_header(path, [text for _, text in first], delimiter, asked)
+    if header.unread:
+        warn(f"{path}: taken for a title or header, and not read as data: {listed(header.unread)}.")
+    width = len(header.names)
+    repeated_header = [plain_name(cell) for cell in header.cells or ()]
+    for line, cells in _rows(_Lines(path, chain(first[header.lines_before_data :], lines)), header):
+        if isinstance(cells, BadRecordError):
+            yield line, cells
+        elif not any(map(str.strip, cells)) or _is_same(cells, repeated_header):
+            continue
+        elif len(cells) < width or any(map(str.strip, cells[width:])):
+            yield line, _ragged(len(cells), header)
+        else:
+            yield line, dict(zip(header.names, cells, strict=False))
+
+
+def _first_lines(lines: Iterator[tuple[int, str]]) -> list[tuple[int, str]]:
+    first, size = [], 0
+    for line in islice(lines, _LINES_JUDGED):
+        first.append(line)
+        size += len(line[1])
+        if size > MAX_RECORD_CHARACTERS:
+            break
+    return first
+
+
+class _Lines:
+    """Feeds the csv module, and can feed it again the lines that a stray quote swallowed."""
+
+    def __init__(self, path: Path, lines: Iterator[tuple[int, str]]) -> None:
+        self.taken: list[tuple[int, str]] = []
+        self._path = path
+        self._lines = lines
+        self._again: deque[tuple[int, str]] = deque()
+        self._size = 0
+
+    def __iter__(self) -> "_Lines":
+        return self
+
+    def __next__(self) -> str:
+        line = self._again.popleft() if self._again else next(self._lines)
+        self.taken.append(line)
+        self._size += len(line[1])
+        if self._size > MAX_RECORD_CHARACTERS:
+            raise too_large(self._path, self.taken[0][0])
+        return line[1]
+
+    def begin_row(self) -> None:
+        self.taken.clear()
+        self._size = 0
+
+    def give_back_all_but_first(self) -> None:
+        self._again.extendleft(reversed(self.taken[1:]))
+
+
+def _rows(lines: _Lines, header: Header) -> Iterator[tuple[int, list[str] | BadRecordError]]:
+    reader = csv.reader(lines, delimiter=header.delimiter, strict=True, skipinitialspace=header.is_spaced)
+    # Many programs write tabs between cells and never quote, so there a quote that fits no rule is only text.
+    may_be_unquoted = header.delimiter == "\t"
+    while True:
+        lines.begin_row()
+        cells: list[str] | BadRecordError
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error:
+            lines.give_back_all_but_first()
+            cells = _bare_cells(lines.taken[0][1])
+            if not may_be_unquoted or len(cells) != len(header.names):
+                cells = BadRecordError(
+                    'a quote opens a cell and does not close it at the cell\'s end. Write a quote inside a cell as "".'
+                )
+        else:
+            if may_be_unquoted and len(lines.taken) > 1 and all(_is_whole_row(text, header) for _, text in lines.taken):
+                cells = BadRecordError(
+                    f"quotes join the lines up to {lines.taken[-1][0]} into one row, though each could be a row of "
+                    "its own. Remove the quotes if they are stray, or save the file as CSV."
+                )
+        yield lines.taken[0][0], cells
+
+
+def _bare_cells(line: str) -> list[str]:
+    return line.rstrip("\n").split("\t")
+
+
+def _is_whole_row(line: str, header: Header) -> bool:
+    cells = _bare_cells(line)
+    return len(cells) == len(header.names) > 1 and all(map(str.strip, cells))
+
+
+def _is_same(cells: list[str], header: list[str]) -> bool:
+    """Files that were joined repeat their header."""
+    return (
+        len(header) > 1
+        and all(plain_name(cell.lstrip("\ufeff")) == name for cell, name in zip(cells, header, strict=False))
+        and len(cells) >= len(header)
+    )
+
+
+def _ragged(count: int, header: Header) -> BadRecordError:
+    cause = f"the row has {count} cell{'s' * (count != 1)}, but the table has {len(header.names)} columns."
+    return BadRecordError(f"{cause} A cell that holds {header.delimiter!r} or a line break must be in double quotes.")
