@@ -62,11 +62,17 @@ def read_pieces(path: Path) -> Iterator[str]:
         try:
             while piece := text.readline(_BLOCK):
                 if "\0" in piece:
-                    raise _not_text(path, line)
+                    raise RefusedError(
+                        f"{path}, line {line}: a NUL character, which text does not have. "
+                        "Remove it, or if the file is in UTF-16, save it as UTF-8."
+                    )
                 yield piece
                 line += piece[-1] == "\n"
         except UnicodeDecodeError as error:
-            raise _not_text(path, line + error.object.count(b"\n", 0, error.start)) from None
+            line += error.object.count(b"\n", 0, error.start)
+            raise RefusedError(
+                f'{path}, line {line}: not UTF-8 text. Save the file as UTF-8 ("CSV UTF-8" in a spreadsheet).'
+            ) from None
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -90,7 +96,3 @@ def read_whole_text(path: Path) -> Iterator[Row]:
         if text.tell() > MAX_RECORD_CHARACTERS:
             raise too_large(path, 1)
     yield 1, {"text": text.getvalue()}
-
-
-def _not_text(path: Path, line: int) -> RefusedError:
-    return RefusedError(f'{path}, line {line}: not UTF-8 text. Save the file as UTF-8 ("CSV UTF-8" in a spreadsheet).')

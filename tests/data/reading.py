@@ -1,0 +1,22 @@
+"""Reading a source to its end, with no tokenizer."""
+
+from tunefork._data.problems import BadRow
+from tunefork._data.sources import open_source
+from tunefork._errors import RefusedError
+
+
+def items_in(name, columns=None):
+    return list(open_source(str(name)).records(columns))
+
+
+def records_in(name, columns=None):
+    """Refuses the first bad row, as a run does."""
+    items = items_in(name, columns)
+    for item in items:
+        if isinstance(item, BadRow):
+            raise RefusedError(str(item))
+    return items
+
+
+def turns(conversation):
+    return [message["content"] for message in conversation.messages]
