@@ -123,10 +123,10 @@ def test_headline_figures_and_phases(tmp_path):
     lines = [step(number, phases={"forward": 0.25, "forward/head": 0.1}, peak_memory_bytes=25e8) for number in (1, 2)]
     page = draw(make_run(tmp_path, [*lines, {"step": 2, "split": "eval", "loss": 7.25, "tokens": 900, "seconds": 9}]))
     after = dict(zip(texts := list(filter(None, page.texts)), texts[1:], strict=False))
-    figures = {"Training loss": "1.5", "Held-out loss": "7.25", "Tokens a second": "200", "Peak memory": "2.5 GB"}
+    figures = {"Training loss": "1.5", "Held-out loss": "7.25", "Training time": "1.0 s", "Peak memory": "2.5 GB"}
     shares = {"forward": "50.0%", "forward/head": "20.0%", "between phases": "50.0%"}
     assert (figures | shares).items() <= after.items()
-    assert "sft · small · a · Some CPU · fp32" in page.texts
+    assert {"sft · small · a · Some CPU · fp32", "200", "200 in all"} <= set(page.texts)
 
 
 def test_a_methods_own_metrics_are_found_and_the_splits_kept_apart(tmp_path):
@@ -174,7 +174,7 @@ def test_a_comparison_is_drawn_with_its_reasons_and_first_departure(tmp_path):
     comparison = compare_runs(a, b)
     page = draw(a, b, comparison=comparison)
     assert {"The runs do not agree. They first depart at step 3.", "A", "B", *comparison["reasons"]} <= set(page.texts)
-    assert page.points("Loss", "departure") == page.points("Relative gap in loss, B to A", "departure") == [(75, 0)]
+    assert page.points("Loss", "departure") == page.points("Gap in loss", "departure") == [(75, 0)]
 
 
 @pytest.mark.parametrize(
@@ -215,7 +215,7 @@ def test_only_a_report_is_replaced_and_nothing_is_left_aside(tmp_path):
 def test_a_scale_holds_its_values_under_a_few_ticks(values):
     scale = linear_scale(min(values), max(values))
     assert all(-1e-6 <= share <= 1 + 1e-6 for share in scale.share(np.array(values)))
-    assert 2 <= len(set(scale.ticks)) == len(scale.ticks) <= 7
+    assert 2 <= len(set(scale.ticks)) == len(scale.ticks) <= 8
 
 
 @pytest.mark.parametrize("count", [20, 401, 5000])

@@ -54,7 +54,7 @@ def gap_charts(comparison: Mapping[str, Any]) -> list[Chart]:
         limit = comparison["tolerances"][name]["point"]
         curves = [Curve(None, "plain", Series(steps, np.array([row[name]["gap"] for row in rows], dtype=float)))]
         curves += [Curve(None, "limit", Series(np.array([0, steps[-1]]), np.full(2, at))) for at in (-limit, limit)]
-        return draw(f"Relative gap in {label}, B to A", curves, steps[-1], departure=comparison["first_departure"])
+        return draw(f"Gap in {label}", curves, steps[-1], departure=comparison["first_departure"])
 
     return _drawn(*(chart(name, label) for name, label in CURVES.items()))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def figure(number: float, digits: int = 4) -> str:
-    if 1000 <= abs(number) < 1e15:
+    if 1000 <= abs(number) < 1e12:
         return f"{number:,.0f}"
     if number and not 1e-3 <= abs(number) < 1000:
         mantissa, exponent = f"{number:.{digits - 1}e}".split("e")
@@ -16,9 +16,9 @@ def figure(number: float, digits: int = 4) -> str:
 def compact(number: float) -> str:
     """Short enough for an axis."""
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if max(size, 1e4) <= abs(number) < 1000 * size:
+        if size <= abs(number) < 1000 * size:
             return f"{number / size:g}{suffix}"
-    return f"{number:g}" if abs(number) >= 1000 else figure(number, digits=6)
+    return figure(number, digits=6)
 
 
 def percent(share: float) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
+from pydantic_core import from_json
 
 from tunefork._compare.reading import refusing_damage
 from tunefork._errors import RefusedError
@@ -109,16 +110,26 @@ def _read_record(path: Path) -> Record:
 def _read_metrics(file: Path) -> list[dict[str, Any]]:
     if not file.exists():
         return []
-    whole_lines = file.read_bytes().rpartition(b"\n")[0]
+    with file.open("rb") as stream:
+        return [_metrics_line(text, number) for number, text in enumerate(stream, 1) if text.endswith(b"\n")]
+
+
+def _metrics_line(text: bytes, number: int) -> dict[str, Any]:
     try:
-        # As one array, which takes half the time of a call for each line.
-        lines = json.loads(b"[" + whole_lines.replace(b"\n", b",\n") + b"]")
-    except json.JSONDecodeError as error:
-        raise ValueError(f"line {error.lineno} is not JSON") from None
-    for number, line in enumerate(lines, 1):
-        if not (isinstance(line, dict) and is_number(line.get("step")) and "split" in line):
-            raise ValueError(f"line {number} has no step or no split")
-    return lines
+        line = _parse(text)
+    except ValueError:
+        raise ValueError(f"line {number} is not JSON") from None
+    if not (isinstance(line, dict) and is_number(line.get("step")) and "split" in line):
+        raise ValueError(f"line {number} has no step or no split")
+    return line
+
+
+def _parse(text: bytes) -> Any:
+    try:
+        return from_json(text)
+    except ValueError:
+        # The standard parser is slower, but takes lone surrogates.
+        return json.loads(text)
 
 
 def _latest_samples(file: Path) -> list[Sample]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_INTERVALS = 5
+_INTERVALS = 6
 # A range narrower than this share of its values is rounding, and is drawn flat.
 _FLAT = 1e-4
 

@@ -1,8 +1,10 @@
 """A metric over the steps, and the two ways in which a long one is made drawable."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -67,11 +69,14 @@ class Log:
     def __getitem__(self, name: str) -> Series:
         """The steps that log `name`. One that logs null is kept, as a gap."""
         if name not in self._columns:
-            lines = [line for line in self._lines if name in line] if name in self.names else []
-            is_everywhere = len(lines) == len(self._lines)
-            steps = self.steps if is_everywhere else np.array([line["step"] for line in lines], dtype=float)
-            self._columns[name] = Series(steps, _numbers([line[name] for line in lines]))
+            self._columns[name] = self._column(name)
         return self._columns[name]
+
+    def _column(self, name: str) -> Series:
+        values = [line[name] for line in self._lines if name in line]
+        if len(values) == len(self._lines):
+            return Series(self.steps, _numbers(values))
+        return Series(self.steps[[name in line for line in self._lines]], _numbers(values))
 
     def rate(self, name: str) -> Series:
         """`name` a second, at each step that has both."""
@@ -92,8 +97,9 @@ class Log:
 
 
 def _numbers(values: list[Any]) -> np.ndarray:
-    # The usual column is all floats, and then needs no look at each one.
-    if set(map(type, values)) == {float}:
-        numbers = np.array(values)
-        return np.where(np.abs(numbers) < _LARGEST, numbers, np.nan)
+    # The usual column needs no look at each value. Only an integer past any float's range overflows.
+    if set(map(type, values)) <= {float, int, NoneType}:
+        with suppress(OverflowError):
+            numbers = np.array(values, dtype=float)
+            return np.where(np.abs(numbers) < _LARGEST, numbers, np.nan)
     return np.array([value if is_number(value) else np.nan for value in values], dtype=float)
