@@ -236,3 +236,10 @@ def test_text_that_spells_a_marker_is_found(template, text, is_marker):
         conversation(CHAT, [{"description": text}]),
     ]
     assert [writer.spells_marker(record) for record in records] == [is_marker] * 4
+
+
+@pytest.mark.parametrize("name", ["deepseekv3", "deepseekv3_v4", "deepseekv3_v5"])
+def test_a_call_in_a_later_exchange_is_written_like_the_first(name):
+    exchange = [CHAT[0], {"content": "", **call({"to": 1})}, {"role": "tool", "content": "done"}, CHAT[1]]
+    turns = TurnWriter(stock(name), ()).turns(conversation(exchange * 2, TOOLS))
+    assert [turn.reply for turn in turns[2:]] == [turn.reply for turn in turns[:2]]

@@ -91,7 +91,8 @@ class ReplyWriter:
         # The template may write earlier turns in another way once the reply is there, so take the reply by itself.
         bare_stem, bare_whole = self._bare_prompt.removesuffix(only_asked), self._render([QUESTION, messages[-1]])
         reply, seam = bare_whole[len(bare_stem) :], self._opening.removesuffix(only_asked)
-        is_same_seam = stem.endswith(seam) and whole.endswith(seam + reply)
+        # DeepSeek-V3 writes a later call as if it went on from an earlier one, though it asks for a new reply.
+        is_same_seam = stem.endswith(seam) and (whole.endswith(seam + reply) or "tool_calls" in messages[-1])
         return reply if bare_whole.startswith(bare_stem) and is_same_seam else None
 
     @staticmethod
