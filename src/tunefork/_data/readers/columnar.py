@@ -17,10 +17,8 @@ _BUFFER_BYTES = 1 << 20
 
 def read_columnar(path: Path, kind: str) -> Iterator[Row]:
     """`kind` is Parquet or Arrow."""
-    try:
-        import pyarrow
-    except ImportError:
-        raise RefusedError(f"Reading {path} needs pyarrow: pip install pyarrow") from None
+    import pyarrow  # Slow to import, and most data does not need it.
+
     with _seekable(path) as stream:
         try:
             for batch in _parquet_batches(stream) if kind == "Parquet" else _arrow_batches(stream):

@@ -26,7 +26,7 @@ def load_from_hub(name: str) -> Any:
     try:
         import datasets
     except ImportError:
-        raise RefusedError(f"{absent} If it is a data set on the hub: pip install datasets") from None
+        raise RefusedError(f"{absent} If it is a data set on the hub: pip install 'tunefork[hub-data]'") from None
     try:
         return datasets.load_dataset(match["repository"], match["subset"], split=match["split"] or "train")
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
