@@ -66,7 +66,7 @@ def _with_records_on_disk(settings: dict[str, Any]) -> dict[str, Any]:
     """Records in memory become a file, which other ranks and a resumed run can read too."""
     from tunefork._data.in_memory import source_names
 
-    return settings | {name: source_names(name, settings[name]) for name in SOURCE_SETTINGS if name in settings}
+    return settings | {name: source_names(settings[name]) for name in SOURCE_SETTINGS if name in settings}
 
 
 def preview(*, config: ConfigFile = None, **settings: Any) -> list[dict[str, Any]]:

@@ -34,10 +34,10 @@ def _absolute_if_local(name: object) -> object:
 
 def _absolute_source(name: object) -> object:
     name = _absolute_if_local(name)
-    if not isinstance(name, str) or not glob.has_magic(name) or os.path.exists(name):
+    if not isinstance(name, str) or not glob.has_magic(name) or Path(name).exists():
         return name
-    pattern = os.path.join(glob.escape(os.getcwd()), os.path.expanduser(name))
-    return pattern if any(glob.iglob(pattern, recursive=True)) else name
+    pattern = str(Path(glob.escape(str(Path.cwd())), Path(name).expanduser()))
+    return pattern if any(glob.iglob(pattern, recursive=True)) else name  # noqa: PTH207 (it is absolute)
 
 
 def _as_list(value: object) -> object:

@@ -21,8 +21,6 @@ def load_sources(sources: Sequence[Source], tokeniser: Tokeniser) -> Dataset:
     for source in sources:
         store = tokeniser.store(source)
         part = Part(short_name(source), store, np.arange(len(store.examples)), first_row)
-        if not store.account.rows:
-            raise RefusedError(f"{source.name} holds no records.")
         if not len(part.taken):
             raise RefusedError(f"Nothing in {source.name} is left to train. {' '.join(part.warnings()[:4])}")
         parts.append(part)

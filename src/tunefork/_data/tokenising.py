@@ -46,9 +46,7 @@ class Tokeniser:
 
     def store(self, source: Source) -> Store:
         """The source's examples, from the cache if they are there."""
-        # The ending decides how the same bytes are read.
-        identity = [source.fingerprint(), Path(source.name).suffixes, *self._identity]
-        return cached_store(identity, partial(self._fill, source))
+        return cached_store([source.fingerprint(), *self._identity], partial(self._fill, source))
 
     def _fill(self, source: Source, folder: Path) -> None:
         _Pass(source, StoreWriter(folder), *self._arguments).run()

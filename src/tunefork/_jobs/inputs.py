@@ -47,16 +47,14 @@ def read_inputs(settings: DataSettings, takes_labels: bool = False) -> Inputs:
             say(f"{label}: {each.summary()}")
             for warning in each.warnings():
                 warn(warning)
-    _adopt_template(model, dataset)
+            _adopt_template(model, each)
     return Inputs(model, dataset, eval_dataset)
 
 
 def _open(name: str, settings: DataSettings, takes_labels: bool) -> Source:
     """The first record shows most mistakes, such as columns that are not recognised."""
     source = open_source(name)
-    first = next(source.records(settings.columns), None)
-    if first is None:
-        raise RefusedError(f"{name} holds no records.")
+    first = next(source.records(settings.columns))
     if isinstance(first, BadRow):
         if not settings.skip_bad_rows:
             raise refusal_of(first)
