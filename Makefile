@@ -1,6 +1,7 @@
 PYTHON ?= python3
 # Extra pip arguments for torch alone, such as your vendor's --index-url.
 TORCH_PIP_ARGS ?=
+WORKERS ?= --numprocesses 2 --dist loadfile
 BIN := .venv/bin
 
 .PHONY: setup test lint demo
@@ -17,8 +18,8 @@ setup: .venv/.installed
 
 # A process has one kind of accelerator: first any real one, then the simulator.
 test: setup
-	$(BIN)/python -m pytest
-	TORCH_SIM=sim $(BIN)/python -m pytest -m accelerator
+	$(BIN)/python -m pytest $(WORKERS)
+	TORCH_SIM=sim $(BIN)/python -m pytest $(WORKERS) -m accelerator
 
 lint: setup
 	$(BIN)/ruff check .

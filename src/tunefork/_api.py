@@ -5,14 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, overload
 
-from tunefork._config import (
-    SOURCE_SETTINGS,
-    DataSettings,
-    DoctorSettings,
-    TrainSettings,
-    read_resumed_settings,
-    read_settings,
-)
+from tunefork._config import SOURCE_SETTINGS, DataSettings, DoctorSettings, TrainSettings
+from tunefork._config_reading import read_resumed_settings, read_settings
 from tunefork._launch import is_first_rank, is_launched_outside, launch
 from tunefork._run_folder import CONFIG, Run, open_run, refuse_if_live
 from tunefork._terminal import say

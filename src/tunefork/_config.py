@@ -2,11 +2,9 @@
 
 import glob
 import os
-from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Literal, Self
 
-import yaml
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -14,11 +12,8 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainSerializer,
-    ValidationError,
     model_validator,
 )
-
-from tunefork._errors import RefusedError, did_you_mean
 
 
 def _absolute(path: Path) -> Path:
@@ -296,95 +291,5 @@ class DoctorSettings(LaunchSettings):
     """Seconds after which a probe counts as hung."""
 
 
-S = TypeVar("S", bound=Settings)
-
-
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-# A stored setting would outrank, or clash with, the one that was just asked for.
-_REPLACES = {"epochs": "steps", "eval_data": "eval_share", "eval_share": "eval_data"}
-
-
-def read_settings(kind: type[S], given: Mapping[str, Any], config: str | os.PathLike[str] | None = None) -> S:
-    """The settings in the YAML file `config`, overridden by those `given`."""
-    _refuse_unknown(kind, given, "")
-    stored = _read_yaml(Path(config)) if config else {}
-    # A training run's file also serves a command that takes only some of its settings.
-    _refuse_unknown(TrainSettings, stored, f" in {config}")
-    stored = {name: value for name, value in stored.items() if name in kind.model_fields}
-    for name, rival in _REPLACES.items():
-        if given.get(name) is not None:
-            stored.pop(rival, None)
-    try:
-        return kind.model_validate({**stored, **given})
-    except ValidationError as error:
-        raise RefusedError(" ".join(_explain(problem) for problem in error.errors())) from None
-
-
-# A stored setting that belongs with one that is given anew is forgotten.
-_FORGOTTEN_WITH = {
-    "device": ("devices", "offload"),
-    "nproc": ("devices", "shard_size"),
-    "devices": ("nproc", "shard_size"),
-    "parallel": ("shard_size", "offload"),
-}
-
-
-def read_resumed_settings(config: Path, given: Mapping[str, Any], has_ranks: bool) -> TrainSettings:
-    """A run's own settings, with the hardware and the paths that are `given`. It `has_ranks` under torchrun."""
-    if fixed := [name for name in given if name in TrainSettings.model_fields.keys() - ResumeSettings.model_fields]:
-        raise RefusedError(
-            f"{flag(fixed[0])} cannot change when a run is resumed. Start a new run from its config.yaml."
-        )
-    _refuse_unknown(ResumeSettings, given, "")
-    # Where the hosts meet is never the same twice.
-    forgotten = {"nodes", "node_rank", "rendezvous"}.union(*(_FORGOTTEN_WITH.get(name, ()) for name in given))
-    forgotten |= {"nproc", "devices"} if has_ranks else set()
-    stored = {name: value for name, value in _read_yaml(config).items() if name not in forgotten}
-    return read_settings(TrainSettings, {**stored, **given, "out": config.parent})
-
-
-def _read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        stored = yaml.safe_load(path.read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
-        raise RefusedError(f"Cannot read the settings in {path}: {error}") from None
-    if not isinstance(stored, dict):
-        raise RefusedError(f"{path} must hold one `name: value` line for each setting.")
-    return {str(name).strip().lower().replace("-", "_"): value for name, value in stored.items()}
-
-
-# What other trainers call our settings: no spelling is near enough to find these.
-_NAMES_ELSEWHERE = {
-    "learning_rate": "lr",
-    "output_dir": "out",
-    "max_steps": "steps",
-    "lr_scheduler_type": "schedule",
-    "gradient_checkpointing": "recompute",
-    "gradient_accumulation_steps": "batch_size",
-    "lora_r": "rank",
-}
-
-
-def nearest_setting(word: str, known: Iterable[str], spell: Callable[[str], str] = str) -> str:
-    """A sentence that offers the setting most likely meant by the unknown `word`."""
-    name = word.lstrip("-").replace("-", "_")
-    return did_you_mean(spell(_NAMES_ELSEWHERE.get(name, name)), known)
-
-
-def _refuse_unknown(kind: type[Settings], values: Mapping[str, Any], where: str) -> None:
-    for name in values:
-        if name not in kind.model_fields:
-            raise RefusedError(f"Unknown setting {name!r}{where}.{nearest_setting(name, kind.model_fields)}")
-
-
-def _explain(problem: Mapping[str, Any]) -> str:
-    cause = problem["msg"].removeprefix("Value error, ")
-    if not problem["loc"]:
-        return f"{cause}."
-    name = flag(problem["loc"][0])
-    if problem["type"] == "missing":
-        return f"{name} is required."
-    return f"{name} cannot be {problem['input']!r:.80}: {cause[0].lower()}{cause[1:]}."

@@ -21,11 +21,11 @@ FORMAT = 1
 MODEL_FOLDER = "model"
 CHECKPOINTS, TRACE = "checkpoints", "trace.json"
 CONFIG, RECORD, METRICS = "config.yaml", "run.json", "metrics.jsonl"
-REPORT, TRACKERS = "report.html", "trackers"
+REPORT, SAMPLES, TRACKERS = "report.html", "samples.jsonl", "trackers"
 _LOCK = ".lock"
 # There from when a new run starts to clear its folder until it has a run.json. What a kill leaves beside it is ours.
 BEGINNING = ".beginning"
-ENTRIES = (MODEL_FOLDER, CHECKPOINTS, TRACE, REPORT, TRACKERS, CONFIG, METRICS, RECORD)
+ENTRIES = (MODEL_FOLDER, CHECKPOINTS, TRACE, REPORT, SAMPLES, TRACKERS, CONFIG, METRICS, RECORD)
 
 
 @dataclass(frozen=True)
@@ -96,9 +96,10 @@ def choose_folder(settings: TrainSettings) -> Path:
         if not settings.overwrite:
             raise RefusedError(f"{out} already holds a run. Choose another --out, or pass --overwrite to replace it.")
         refuse_if_live(out)
-        model = Path(settings.model).resolve()
-        if model == out.resolve() or model.is_relative_to((out / MODEL_FOLDER).resolve()):
-            raise RefusedError(f"{out} holds the model that this run starts from. Choose another --out.")
+        needed = [Path(name).resolve() for name in (settings.model, *settings.data, *(settings.eval_data or ()))]
+        doomed = [(out / entry).resolve() for entry in ENTRIES]
+        if needed[0] == out.resolve() or any(path.is_relative_to(entry) for path in needed for entry in doomed):
+            raise RefusedError(f"{out} holds the model or the data that this run starts from. Choose another --out.")
     elif not (out / BEGINNING).exists() and (taken := [entry for entry in ENTRIES if (out / entry).exists()]):
         raise RefusedError(f"{out} is not a run, and a run would replace its {taken[0]}. Choose another --out.")
     return out

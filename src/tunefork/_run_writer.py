@@ -13,9 +13,18 @@ import yaml
 from tunefork._choices import Choice
 from tunefork._config import TrainSettings
 from tunefork._errors import RunFailedError, RunStoppedError, first_line
-from tunefork._run_folder import BEGINNING, CONFIG, ENTRIES, FORMAT, METRICS, MODEL_FOLDER, RECORD, Run, flush_to_disk
-
-SAMPLES = "samples.jsonl"
+from tunefork._run_folder import (
+    BEGINNING,
+    CONFIG,
+    ENTRIES,
+    FORMAT,
+    METRICS,
+    MODEL_FOLDER,
+    RECORD,
+    SAMPLES,
+    Run,
+    flush_to_disk,
+)
 
 
 class RunWriter:

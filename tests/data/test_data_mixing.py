@@ -12,7 +12,8 @@ import tunefork
 from tunefork import RefusedError
 from tunefork._cli.commands import COMMANDS
 from tunefork._cli.parsing import parse
-from tunefork._config import DataSettings, TrainSettings, read_settings
+from tunefork._config import DataSettings, TrainSettings
+from tunefork._config_reading import read_settings
 from tunefork._jobs.inputs import read_inputs
 
 GOOD = {"prompt": "Q", "completion": "A"}

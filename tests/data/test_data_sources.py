@@ -49,7 +49,7 @@ def test_each_format_reads_with_and_without_gzip(tmp_path, name):
         ("a.parquet", b"text", "as Parquet"),
         ("a.arrow", b"text, and more of it", "a.arrow"),
         ("a.jsonl.gz", b"text", "is not gzip"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "is damaged"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "is damaged"),
         ("a.xlsx", b"PK", ".xlsx files are not read"),
     ],
 )

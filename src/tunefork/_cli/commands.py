@@ -6,7 +6,8 @@ from typing import Any
 
 from tunefork import _api
 from tunefork._cli.parsing import Command
-from tunefork._config import DataSettings, DoctorSettings, ResumeSettings, TrainSettings, read_settings
+from tunefork._config import DataSettings, DoctorSettings, ResumeSettings, TrainSettings
+from tunefork._config_reading import read_settings
 from tunefork._run_folder import Run
 from tunefork._terminal import printable, stdout
 

@@ -9,7 +9,8 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from tunefork._config import SOURCE_SETTINGS, Settings, flag, nearest_setting
+from tunefork._config import SOURCE_SETTINGS, Settings, flag
+from tunefork._config_reading import nearest_setting
 from tunefork._errors import RefusedError, did_you_mean
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-Event = Literal["empty", "out_of_reach", "cut", "partly_empty", "windowed", "spells_marker"]
+Event = Literal["empty", "out_of_reach", "cut", "partly_empty", "empty_prompt", "windowed", "spells_marker"]
 
 _PLACES_SHOWN = 5
 
@@ -49,6 +49,7 @@ class Account(BaseModel):
             "out_of_reach": f"dropped, with no trained token in the first {limit}",
             "cut": f"cut on the right at {limit}",
             "partly_empty": "kept with a reply untrained, since it is empty or nothing comes before it",
+            "empty_prompt": "kept with an empty message from the user",
             "windowed": f"split into windows of {self.window} tokens (--window)",
             "spells_marker": "with text that spells a special token or a role marker, which does not move the mask",
         }

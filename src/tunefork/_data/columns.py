@@ -14,7 +14,7 @@ _NAMES_OF_ROLE = {
     "input": ("input", "context"),
     "completion": ("completion", "output", "response", "answer"),
     "text": ("text",),
-    "system": ("system",),
+    "system": ("system", "system_prompt"),
     "history": ("history",),
     "tools": ("tools", "functions"),
     "chosen": ("chosen",),
@@ -25,7 +25,7 @@ _ROLE_OF_NAME = {name: role for role, names in _NAMES_OF_ROLE.items() for name i
 KNOWN_NAMES = frozenset(_ROLE_OF_NAME)
 
 # No role reads these, and training as if they were absent would teach something other than what the file means.
-_MEANINGFUL = ("weight", "documents", "image", "images", "chat_template_kwargs")
+_MEANINGFUL = ("weight", "documents", "image", "images", "chat_template_kwargs", "reasoning_content")
 _JUDGING_ROLES = ("chosen", "rejected", "label")
 _CONTEXT_ROLES = ("input", "system", "history", "tools")
 _LAYOUTS_KEPT = 1000
@@ -108,7 +108,8 @@ class ColumnChooser:
                 raise BadRecordError(
                     f"each of {listed(candidates[role])} could be the {role}. Choose with {' or '.join(lines)}"
                 )
-        meaningful = {*_MEANINGFUL, *_JUDGING_ROLES} - set(shape.roles)
+        roles_left_out = {*_JUDGING_ROLES, *(_CONTEXT_ROLES if shape is MESSAGES else ())} - set(shape.roles)
+        meaningful = {*_MEANINGFUL, *(name for role in roles_left_out for name in _NAMES_OF_ROLE[role])}
         if not self._asked and (unread := [name for name in names if plain_name(name) in meaningful]):
             raise BadRecordError(
                 f"{listed(unread)} may change what the record means, and would not be read. "

@@ -10,6 +10,8 @@ from tunefork._data.problems import BadRecordError, kind_of
 Message = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+# Other trainers' names for it take true and false.
+_WEIGHT_KEYS = ("weight", "loss", "train", "training")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 # ShareGPT's words, and those of OpenAI's older format.
@@ -111,7 +113,8 @@ def _message(value: object, what: str) -> Message:
             raise BadRecordError(f'{what} has both "function_call" and "tool_calls". Keep one.')
         called = _parsed(message.pop("function_call"), f"the function call in {what}")
         message["tool_calls"] = called if isinstance(called, list) else [called]
-    if (weight := message.get("weight", 1)) not in (0, 1, "0", "1"):
+    weights = [message.pop(key) for key in _WEIGHT_KEYS if key in message]
+    if (weight := weights[0] if weights else 1) not in (0, 1, "0", "1"):
         raise BadRecordError(f"the weight of {what} is {weight!r:.60}, but must be 0 (not trained) or 1.")
     message["weight"] = int(weight)
     # Some templates take the mere presence of the key for a call.

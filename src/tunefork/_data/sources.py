@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import tempfile
 from abc import ABC, abstractmethod
@@ -21,7 +22,8 @@ from tunefork._data.records import Record
 from tunefork._data.shapes import read_record
 from tunefork._errors import RefusedError, first_line
 
-_HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|val|valid|validation|eval)(?![a-z])", re.IGNORECASE)
+_SPELLED_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"\s*:')
+_HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|val|valid|validation|eval|dev)(?![a-z])", re.IGNORECASE)
 
 
 class Source(ABC):
@@ -54,7 +56,7 @@ class Source(ABC):
                         layout = chooser.layout(tuple(values))
                     first = first or (path, layout)
                     self._check_layout(path, layout, *first)
-                yield _record(place, values, chooser, is_table)
+                yield self._record(place, values, chooser, is_table)
             if row == first_row:
                 self._warn(f"{path} holds no records.")
         if not row:
@@ -66,10 +68,26 @@ class Source(ABC):
                 f"{path} holds {layout.contents}, but {first_path} holds {first.contents}. "
                 "Choose among the files with a glob, or give them as separate sources."
             )
-        if layout.unread_label:
-            self._warn(
-                f"{path}: {layout.unread_label!r} is not read, so any replies that it marks as bad are used too."
-            )
+
+    def _record(self, place: Place, values: object, chooser: ColumnChooser, is_table: bool) -> Record | BadRow:
+        if isinstance(values, BadRecordError):
+            return BadRow(place, str(values))
+        if not isinstance(values, dict):
+            return BadRow(place, f"the record is {kind_of(values)}, but must be an object with named columns.")
+        try:
+            layout = chooser.layout(tuple(values))
+            if label := layout.unread_label:
+                self._warn(f"{place.path}: {label!r} is not read, so any replies that it marks as bad are used too.")
+            for role in layout.columns.keys() & {"prompt", "completion", "chosen", "rejected"}:
+                column = layout.columns[role]
+                if is_table:
+                    values[column] = parse_table_cell(values[column], column)
+                elif isinstance(values[column], str) and _SPELLED_MESSAGES.match(values[column]):
+                    # Unlike a table, this format could have held a list, so the text may be meant.
+                    self._warn(f"{place.path}: {column!r} holds messages written as JSON text, and is read as text.")
+            return read_record(place, values, layout)
+        except BadRecordError as error:
+            return BadRow(place, str(error))
 
     def _warn(self, warning: str) -> None:
         if warning not in self.warnings:
@@ -82,7 +100,9 @@ class _Files(Source):
         self._paths = paths
         if others:
             self._warn(f"{name}: {len(others):,} left out as not data: {listed([path.name for path in others])}.")
-        held_out = [path.name for path in paths if _HELD_OUT_NAME.search(path.name)]
+        # With their folders, since splits are often told apart by those alone.
+        root = os.path.commonpath([path.absolute().parent for path in paths])
+        held_out = [short for path in paths if _HELD_OUT_NAME.search(short := os.path.relpath(path, root))]
         if 0 < len(held_out) < len(paths):
             self._warn(f"{name} includes {listed(held_out)}. If that is held-out data, leave it out with a glob.")
 
@@ -162,19 +182,3 @@ def _plain_value(value: Any) -> Any:
     if hasattr(value, "tolist"):  # NumPy's numbers and arrays, as a data frame gives them.
         return value.tolist()
     raise TypeError(f"it has {kind_of(value)}. Turn that into text, or remove its column.")
-
-
-def _record(place: Place, values: object, chooser: ColumnChooser, is_table: bool) -> Record | BadRow:
-    if isinstance(values, BadRecordError):
-        return BadRow(place, str(values))
-    if not isinstance(values, dict):
-        return BadRow(place, f"the record is {kind_of(values)}, but must be an object with named columns.")
-    try:
-        layout = chooser.layout(tuple(values))
-        if is_table:
-            for role in layout.columns.keys() & {"prompt", "completion", "chosen", "rejected"}:
-                column = layout.columns[role]
-                values[column] = parse_table_cell(values[column], column)
-        return read_record(place, values, layout)
-    except BadRecordError as error:
-        return BadRow(place, str(error))

@@ -123,6 +123,8 @@ class _Pass:
                 continue
             if any(self._writer.spells_marker(side) for side, _ in sides):
                 self._note("spells_marker", record)
+            if any(_has_empty_question(side) for side, _ in sides):
+                self._note("empty_prompt", record)
             if self._account.objection_to_sft is None and (objection := objection_to_sft(record)):
                 self._account.objection_to_sft = f"{self._where(record.place)}: {objection}"
             yield _Rendered(row, record, turns)
@@ -176,6 +178,12 @@ def _sides(record: Record) -> list[tuple[Document | Conversation, bool | None]]:
     if isinstance(record, Pair):
         return [(record.chosen, True), (record.rejected, False)]
     return [(record, record.label if isinstance(record, Conversation) else None)]
+
+
+def _has_empty_question(side: Document | Conversation) -> bool:
+    """As where a spreadsheet's merged cells were exported."""
+    messages = side.messages if isinstance(side, Conversation) else []
+    return any(message["role"] == "user" and not message["content"].strip() for message in messages)
 
 
 def _batches(records: Iterable[_Rendered]) -> Iterator[list[_Rendered]]:

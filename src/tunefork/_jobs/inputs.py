@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from tunefork._config import DataSettings
 from tunefork._data import Dataset, Options, Tokeniser, hold_out, load_sources, weigh
 from tunefork._data.problems import BadRow
@@ -48,6 +50,8 @@ def read_inputs(settings: DataSettings, takes_labels: bool = False) -> Inputs:
             for warning in each.warnings():
                 warn(warning)
             _adopt_template(model, each)
+    if eval_dataset is not None and (seen := np.isin(eval_dataset.column("digest"), dataset.column("digest")).sum()):
+        warn(f"{seen:,} of {len(eval_dataset):,} held-out examples are also trained, which flatters the held-out loss.")
     return Inputs(model, dataset, eval_dataset)
 
 

@@ -13,9 +13,8 @@ from pydantic_core import from_json
 from tunefork._compare.reading import refusing_damage
 from tunefork._errors import RefusedError
 from tunefork._report.series import Log, is_number
-from tunefork._run_folder import CONFIG, FORMAT, METRICS, RECORD, Run, holds_run
+from tunefork._run_folder import CONFIG, FORMAT, METRICS, RECORD, SAMPLES, Run, holds_run
 
-_SAMPLES = "samples.jsonl"
 _SAMPLES_SHOWN = 6
 _SAMPLES_TAIL_BYTES = 4 * 2**20
 
@@ -88,8 +87,8 @@ def _read_run(path: Path, name: str) -> ShownRun:
         settings = {str(key): value for key, value in _mapping(Run(path).config).items()}
     with refusing_damage(path, METRICS):
         lines = _read_metrics(path / METRICS)
-    with refusing_damage(path, _SAMPLES):
-        samples = _latest_samples(path / _SAMPLES)
+    with refusing_damage(path, SAMPLES):
+        samples = _latest_samples(path / SAMPLES)
     train, held_out = (Log([line for line in lines if line["split"] == split]) for split in ("train", "eval"))
     return ShownRun(name, path.resolve(), record, settings, train, held_out, samples)
 

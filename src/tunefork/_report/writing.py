@@ -8,8 +8,8 @@ from typing import Any
 from tunefork._errors import RefusedError
 from tunefork._report.page import SIGNATURE, render_page
 from tunefork._report.reading import read_runs
+from tunefork._run_folder import REPORT
 
-_DEFAULT_NAME = "report.html"
 _HEAD_BYTES = 512
 
 
@@ -19,7 +19,7 @@ def write_report(runs: Sequence[Path], out: Path | None = None, comparison: Mapp
         raise RefusedError("A report needs a run. Name the folder that --out made.")
     page = render_page(read_runs([Path(run) for run in runs]), comparison)
     if out is None:
-        out = Path(runs[0] if len(runs) == 1 else ".", _DEFAULT_NAME)
+        out = Path(runs[0] if len(runs) == 1 else ".", REPORT)
     out = Path(out)
     try:
         _refuse_to_replace_other_files(out)
@@ -31,7 +31,7 @@ def write_report(runs: Sequence[Path], out: Path | None = None, comparison: Mapp
 
 def _refuse_to_replace_other_files(out: Path) -> None:
     if out.is_dir():
-        raise RefusedError(f"{out} is a folder. Name a file for the report, such as {out / _DEFAULT_NAME}.")
+        raise RefusedError(f"{out} is a folder. Name a file for the report, such as {out / REPORT}.")
     if out.exists() and not _is_report_or_empty(out):
         raise RefusedError(f"{out} exists and is not a tunefork report. Move it, or name another file for the report.")
 

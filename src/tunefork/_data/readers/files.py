@@ -21,7 +21,9 @@ _FORMAT_OF_SUFFIX = {
 }
 _UNREAD_SUFFIXES = (".xlsx", ".xls", ".ods", ".yaml", ".yml", ".xml", ".pdf", ".docx", ".zip", ".tar", ".zst", ".xz")
 # What stands beside the data in a download, or in a folder that `datasets` saved.
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)\.(md|txt)|(state|dataset_(infos?|dict))\.json", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e)\.(md|txt)|(state|dataset_(infos?|dict))\.json|cache-[0-9a-f]{16}\w*\.arrow", re.IGNORECASE
+)
 
 FORMATS = "JSON, JSON Lines, CSV, TSV, Parquet, Arrow or plain text"
 
@@ -54,6 +56,8 @@ def read_rows(path: Path, asked: Collection[str], warn: Callable[[str], None]) -
 
 def find_files(name: str) -> tuple[list[Path], list[Path]]:
     """The data files in a folder or glob, in order, and all else that is there."""
+    if Path(name, "dataset_dict.json").is_file():
+        raise RefusedError(f"{name} holds several splits of a data set. Name one, as in {Path(name, 'train')}.")
     matches = [name] if Path(name).is_dir() else glob.glob(name, recursive=True)  # noqa: PTH207
     data: list[Path] = []
     others: list[Path] = []

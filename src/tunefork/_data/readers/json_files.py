@@ -13,7 +13,9 @@ from tunefork._errors import RefusedError
 
 _START = re.compile(r"[^\s,\ufeff]")  # Files that were joined keep their byte-order marks.
 _NEXT_LINE = re.compile(r"\n")
-_NEXT_INDENTED_OBJECT = re.compile(r"\n(?=\{)")
+_OBJECT_ON_A_NEW_LINE = re.compile(r"\n(?=\{)")
+# At the margin, or just after the brace that closes the object before.
+_NEXT_INDENTED_OBJECT = re.compile(r"(?:(?<=\n)|(?<=\n\})|(?<=\n\}[ ,])|(?<=\n\}, ))\{")
 _OPENS_INDENTED_OBJECT = re.compile(r"\{[ \t]*\n[ \t]")
 _READ_AHEAD = 1 << 16
 _LONGEST_TOKEN = 16  # Apart from strings; a surrogate pair takes 12 characters.
@@ -25,7 +27,7 @@ def read_json(path: Path) -> Iterator[Row]:
     if first == "[":
         yield from _arrays(window)
         return
-    if first not in ("", "{") and not _NEXT_INDENTED_OBJECT.search(window.text):
+    if first not in ("", "{") and not _OBJECT_ON_A_NEW_LINE.search(window.text):
         raise RefusedError(
             f"{path} is not JSON or JSON Lines: it begins with {window.text.lstrip()[:40]!r}. "
             "If it is a table or plain text, end its name in .csv, .tsv or .txt."
@@ -37,6 +39,7 @@ def read_json(path: Path) -> Iterator[Row]:
         except BadRecordError as error:
             yield line, error
             is_indented = _OPENS_INDENTED_OBJECT.match(window.text, window.position)
+            window.move_to(window.position + 1)
             window.skip_to(_NEXT_INDENTED_OBJECT if is_indented else _NEXT_LINE)
 
 
@@ -74,7 +77,7 @@ class _Window:
 
     def skip_to(self, pattern: re.Pattern[str]) -> None:
         while not (match := pattern.search(self.text, self.position)):
-            self.move_to(max(self.position, len(self.text) - 1))  # The last character may begin a match.
+            self.move_to(max(self.position, len(self.text) - 4))  # The last characters may begin a match.
             if not self._grow():
                 break
         self.move_to(match.start() if match else len(self.text))

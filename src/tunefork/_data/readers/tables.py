@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from tunefork._data.columns import listed, plain_name
+from tunefork._data.columns import KNOWN_NAMES, listed, plain_name
 from tunefork._data.problems import BadRecordError
 from tunefork._data.readers.headers import Header, find_header
 from tunefork._data.readers.streams import MAX_RECORD_CHARACTERS, Row, read_lines, too_large
@@ -24,9 +24,14 @@ def read_table(path: Path, delimiter: str, asked: Collection[str], warn: Callabl
     header = find_header(path, [text for _, text in first], delimiter, asked)
     if header.unread:
         warn(f"{path}: taken for a title or header, and not read as data: {listed(header.unread)}.")
+    if header.cells is None:
+        top = next(csv.reader([first[header.lines_before_data][1]], delimiter=header.delimiter), [])
+        if KNOWN_NAMES.intersection(map(plain_name, top)):
+            warn(f"{path}: its first row, {listed(top)}, is read as data. If it is a header, give --columns its names.")
     width = len(header.names)
     repeated_header = [plain_name(cell) for cell in header.cells or ()]
-    for line, cells in _rows(_Lines(path, chain(first[header.lines_before_data :], lines)), header):
+    doubtful: list[int] = []
+    for line, cells in _rows(_Lines(path, chain(first[header.lines_before_data :], lines)), header, doubtful):
         if isinstance(cells, BadRecordError):
             yield line, cells
         elif not any(map(str.strip, cells)) or _is_same(cells, repeated_header):
@@ -35,6 +40,11 @@ def read_table(path: Path, delimiter: str, asked: Collection[str], warn: Callabl
             yield line, _ragged(len(cells), header)
         else:
             yield line, dict(zip(header.names, cells, strict=False))
+    if doubtful:
+        warn(
+            f"{path}: in {len(doubtful):,} of the rows, quotes join lines that could each be a row, first at line "
+            f"{doubtful[0]}. They are read as one row. Remove the quotes if they are stray."
+        )
 
 
 def _first_lines(lines: Iterator[tuple[int, str]]) -> list[tuple[int, str]]:
@@ -76,7 +86,7 @@ class _Lines:
         self._again.extendleft(reversed(self.taken[1:]))
 
 
-def _rows(lines: _Lines, header: Header) -> Iterator[tuple[int, list[str] | BadRecordError]]:
+def _rows(lines: _Lines, header: Header, doubtful: list[int]) -> Iterator[tuple[int, list[str] | BadRecordError]]:
     reader = csv.reader(lines, delimiter=header.delimiter, strict=True, skipinitialspace=header.is_spaced)
     # Many programs write tabs between cells and never quote, so there a quote that fits no rule is only text.
     may_be_unquoted = header.delimiter == "\t"
@@ -95,7 +105,11 @@ def _rows(lines: _Lines, header: Header) -> Iterator[tuple[int, list[str] | BadR
                     'a quote opens a cell and does not close it at the cell\'s end. Write a quote inside a cell as "".'
                 )
         else:
-            if may_be_unquoted and len(lines.taken) > 1 and all(_is_whole_row(text, header) for _, text in lines.taken):
+            may_be_rows = len(lines.taken) > 1 and all(_is_whole_row(text, header) for _, text in lines.taken)
+            if may_be_rows and not may_be_unquoted:
+                # Prose has commas, so between commas this is as likely to be meant.
+                doubtful.append(lines.taken[0][0])
+            elif may_be_rows:
                 cells = BadRecordError(
                     f"quotes join the lines up to {lines.taken[-1][0]} into one row, though each could be a row of "
                     "its own. Remove the quotes if they are stray, or save the file as CSV."
@@ -108,8 +122,9 @@ def _bare_cells(line: str) -> list[str]:
 
 
 def _is_whole_row(line: str, header: Header) -> bool:
-    cells = _bare_cells(line)
-    return len(cells) == len(header.names) > 1 and all(map(str.strip, cells))
+    """A line that begins with the delimiter is more likely indented text."""
+    cells = line.split(header.delimiter)
+    return len(cells) == len(header.names) > 1 and bool(cells[0].strip())
 
 
 def _is_same(cells: list[str], header: list[str]) -> bool:
