@@ -13,11 +13,11 @@ setup: .venv/.installed
 	$(BIN)/python -m pip install --quiet $(TORCH_PIP_ARGS) torch==2.13.0
 	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable '.[dev]'
 	$(BIN)/python -m pip install --quiet --no-deps --editable simulator
-	TORCH_SIM=sim $(BIN)/python -c 'import torch'  # compiles the simulator
 	touch $@
 
 # A process has one kind of accelerator: first any real one, then the simulator.
 test: setup
+	TORCH_SIM=sim $(BIN)/python -c 'import torch'  # compiles the simulator, once
 	$(BIN)/python -m pytest $(WORKERS)
 	TORCH_SIM=sim $(BIN)/python -m pytest $(WORKERS) -m accelerator
 
@@ -26,7 +26,7 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	$(BIN)/tunefork audit $(filter-out %/_devices,$(sort $(wildcard src/tunefork/*.py src/tunefork/_[a-z]*)))
+	@$(BIN)/tunefork audit $(filter-out %/_devices,$(sort $(wildcard src/tunefork/*.py src/tunefork/_[a-z]*)))
 
 demo: setup
 	$(BIN)/python examples/demo.py

@@ -68,7 +68,7 @@ def test_a_folder_is_read_in_order_and_names_what_it_leaves_out(tmp_path):
     source = open_source(str(tmp_path))
     assert [(record.place.row, turns(record)[0]) for record in source.records()] == [(0, "Q"), (1, "P"), (2, "R")]
     assert "2 left out as not data: 'README.md', 'logo.png'" in source.warnings[0]
-    assert "includes 'test.csv'" in source.warnings[1]
+    assert "includes 'b/test.csv'" in source.warnings[1]
     assert len(records_in(tmp_path / "**" / "*.csv")) == 1
 
 

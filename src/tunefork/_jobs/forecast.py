@@ -63,7 +63,7 @@ class Forecaster:
         self._rehearsed: dict[Hashable, PassBytes] = {}
         data = inputs.dataset
         schedule = Schedule(settings, len(data))
-        counts = np.array([_counts(example.sequences) for example in data])
+        counts = np.stack([data.column(name) for name in ("tokens", "trained_tokens", "longest")], axis=1)
         by_step = (counts[schedule.rows(step)] for step in range(1, schedule.steps + 1))
         tokens, trained, longest = np.array([(*step[:, :2].sum(0), step[:, 2].max()) for step in by_step]).T
         self.steps, self.tokens, self.trained_tokens = schedule.steps, int(tokens.sum()), int(trained.sum())

@@ -38,7 +38,6 @@ class Fsdp(Parallel):
         else:
             shape = ranks.size // shard_size, shard_size
             mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
-        self._root: Any = policy
         for module in (*layers, policy):
             bring(module)
             sharded = fully_shard(
@@ -51,6 +50,7 @@ class Fsdp(Parallel):
             # Together they give a plain sum. Neither reaches the modules inside.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
+        self._root: Any = sharded
         # Ranks whose tokens reach different experts must still exchange the same gradients.
         if hasattr(self._root, "set_reduce_scatter_unused_params"):
             self._root.set_reduce_scatter_unused_params(True)
@@ -64,7 +64,6 @@ class Fsdp(Parallel):
                 "A pass failed, and FSDP in this torch cannot go on after that. Upgrade to torch 2.13."
             )
         self._root.reset_iter_state()
-        module: Any
         for module in self._root.modules():
             if hasattr(module, "unshard"):
                 # The gathered weights have gradients of their own, which the next pass would add to.
