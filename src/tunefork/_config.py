@@ -3,7 +3,7 @@
 import glob
 import os
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -144,7 +144,7 @@ class LearningSettings(OrderSettings):
     steps: int | None = Field(None, ge=1)
     """Optimizer steps to take, in place of --epochs."""
     lr: float | None = Field(None, ge=0)
-    """Peak learning rate. Default: 2e-4 with an adapter, 2e-5 without."""
+    """Peak learning rate. Default: the method's own, which is lower without an adapter."""
     schedule: Schedule = "cosine"
     """How the learning rate falls after the warm-up."""
     warmup: int | None = Field(None, ge=0)
@@ -254,6 +254,19 @@ class KeepingSettings(Settings):
 class TrainSettings(
     KeepingSettings, ParallelSettings, HardwareSettings, AdapterSettings, LearningSettings, DataSettings
 ):
+    # With an adapter, and without.
+    default_lrs: ClassVar[tuple[float, float]] = 2e-4, 2e-5
+
+    @property
+    def steps_per_batch(self) -> int:
+        """Steps in a row that take the same records, prepared once."""
+        return 1
+
+    @property
+    def new_tokens(self) -> int:
+        """The most that the method adds to a record."""
+        return 0
+
     @model_validator(mode="after")
     def _evaluation_has_data(self) -> Self:
         if self.eval_every and not (self.eval_data or self.eval_share):

@@ -1,9 +1,15 @@
 """Tokenised records: what the data layer hands to training."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+# What a method needs of each record. `labels` takes pairs too. `whole_pairs` are for a model that scores a finished
+# conversation: each side is one sequence, whose only target is its last token.
+Takes = Literal["replies", "pairs", "labels", "whole_pairs", "prompts"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +27,21 @@ class TokenSequence:
         return int(self.trained.sum())
 
 
+@dataclass(frozen=True)
+class Question:
+    """What a reward may know of a record."""
+
+    prompt: str | list[dict[str, Any]]
+    """Text where the record has text, and messages where it has messages."""
+    messages: list[dict[str, Any]]
+    """The prompt as a conversation, with any system message and history."""
+    answer: str | None
+    """The record's own reply, if it has one."""
+    columns: Mapping[str, Any]
+    place: str
+    """Names the record in a message."""
+
+
 @dataclass(frozen=True, eq=False)
 class Example:
     """One record, or one window of a long text.
@@ -32,3 +53,25 @@ class Example:
     sequences: tuple[TokenSequence, ...]
     labels: tuple[bool, ...] = ()
     """For each sequence, whether it is chosen or good. Empty where the data does not judge its replies."""
+    question: Question | None = None
+    """Only where a method takes prompts. The one sequence is then the prompt, and has no target."""
+
+
+@dataclass(frozen=True, eq=False)
+class Completion:
+    """What the sampler wrote after a prompt."""
+
+    ids: NDArray[np.int32]
+    logprobs: NDArray[np.float32]
+    """Of each token, at the temperature that it was drawn with."""
+    has_stopped: bool
+    """Its last token is a stop token; otherwise it was cut off."""
+
+
+@dataclass(frozen=True)
+class Judgement:
+    text: str
+    reward: float | None
+    """The weighted sum of the opinions; None where there is none."""
+    opinions: Mapping[str, float | None]
+    """By the name of each reward."""

@@ -36,6 +36,14 @@ class FastPath(StrEnum):
     FOREST = "prefix_forest"
 
 
+class Head(StrEnum):
+    """What a policy gives for each target, in fp32."""
+
+    TOKENS = "its log-probability"
+    SCORE = "a reward model's score of the sequence up to and with it"
+    TOKENS_AND_VALUES = "two columns: its log-probability, and the value of the state before it"
+
+
 class Policy(nn.Module):
     """The one root module. Only it is called, so that whatever wraps it sees every pass."""
 

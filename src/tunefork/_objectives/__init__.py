@@ -1,5 +1,1 @@
 """Training methods. Each tells the one loop what a step's loss is."""
-
-from tunefork._objectives.sft import Sft
-
-OBJECTIVES = {"sft": Sft}

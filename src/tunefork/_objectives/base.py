@@ -1,34 +1,96 @@
-"""What the loop asks of a training method."""
+"""What the loop asks of a training method, and what it offers one."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from torch import Tensor
 
-from tunefork._sequences import Example, TokenSequence
+from tunefork._config import TrainSettings
+from tunefork._models.policy import Head
+from tunefork._sequences import Completion, Example, Judgement, TokenSequence
 
-# The policy, or whatever wraps it: sequences in, their targets' log-probabilities out.
-Forward = Callable[[Sequence[TokenSequence]], Tensor]
-# Sequences that must be in one micro-batch, such as the two of a pair.
-Group = Sequence[TokenSequence]
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Sequences that must be in one micro-batch, such as the two of a pair.
+
+    A subclass adds what its method has found out about them, on the host.
+    """
+
+    sequences: Sequence[TokenSequence]
+
+
+S = TypeVar("S", bound=TrainSettings)
+G = TypeVar("G", bound=Group)
+
+
+def sequences_of(groups: Sequence[Group]) -> list[TokenSequence]:
+    return [sequence for group in groups for sequence in group.sequences]
 
 
 @dataclass(frozen=True)
-class Batch:
-    """The work of one whole step."""
+class Batch(Generic[G]):
+    """The work of one whole step, the same on every rank."""
 
-    groups: Sequence[Group]
-    # What each term's sum is divided by: the whole step's tokens, sequences or pairs.
-    counts: Mapping[str, int]
+    groups: Sequence[G]
+    # What each sum is divided by: the whole step's tokens, sequences or pairs. A figure whose count is 0 is absent.
+    counts: Mapping[str, float]
+    # Sums that need no further pass, such as that of the rewards. One named `loss` is an evaluation's loss.
+    known: Mapping[str, float] = field(default_factory=dict)
+    # Lines for the run's samples.jsonl, each with `prompt`, `completion` and any numbers.
+    samples: Sequence[Mapping[str, Any]] = ()
 
 
-class Objective(Protocol):
-    # The loss is the weighted sum of the terms' means.
+class Forward(Protocol):
+    def __call__(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> Tensor:
+        """The policy, or whatever wraps it: what its `Head` gives at each target, sequence after sequence."""
+
+
+class Scout(Protocol):
+    """The model while a step is prepared. The ranks share the work, and each gets the whole answer on its host."""
+
+    def read(self, groups: Sequence[Group], temperature: float = 1.0) -> list[Tensor]:
+        """What `Forward` gives, for each of `sequences_of(groups)`."""
+
+    def read_reference(self, groups: Sequence[Group], temperature: float = 1.0) -> list[Tensor]:
+        """The same from the model that the run began with."""
+
+    def sample(self, examples: Sequence[Example], step: int) -> list[list[Completion]]:
+        """Each prompt's completions. With the seed, `step` decides the noise."""
+
+    def judge(self, examples: Sequence[Example], completions: Sequence[Sequence[Completion]]) -> list[list[Judgement]]:
+        """What the run's rewards make of each completion."""
+
+
+class Objective(ABC, Generic[S, G]):
+    head: ClassVar[Head] = Head.TOKENS
+    # The loss is the weighted sum of these terms' means. Every other sum is a figure, logged as its mean.
     weights: Mapping[str, float]
 
-    def prepare(self, examples: Sequence[Example]) -> Batch:
+    def __init__(self, settings: S) -> None:
+        self.settings = settings
+
+    @property
+    def needs_reference(self) -> bool:
+        return False
+
+    @abstractmethod
+    def prepare(self, examples: Sequence[Example], scout: Scout, step: int) -> Batch[G]:
         """Everything that needs the whole step in view. Runs without gradients."""
 
-    def sums(self, forward: Forward, groups: Sequence[Group]) -> Mapping[str, Tensor]:
-        """Each term's sum over one micro-batch. Never a mean: only the loop divides."""
+    def prepare_evaluation(self, examples: Sequence[Example], scout: Scout) -> Batch[G]:
+        """For some of the held-out records. A batch whose sums are all known may have no groups."""
+        return self.prepare(examples, scout, step=0)
+
+    @abstractmethod
+    def sums(self, forward: Forward, groups: Sequence[G]) -> Mapping[str, Tensor]:
+        """Over one micro-batch, a sum for each count that is not known. Never a mean: only the loop divides."""
+
+    def state(self) -> Mapping[str, Tensor]:
+        """Host tensors for a checkpoint to keep."""
+        return {}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:  # noqa: B027 (most have no state)
+        """Take back what `state` gave."""
