@@ -1,0 +1,68 @@
+"""GRPO: a completion is reinforced by how its reward compares with the others for the same prompt."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from tunefork._losses.advantages import group_advantages
+from tunefork._losses.policy_gradient import clipped_surrogate, kl_estimate, sequence_means
+from tunefork._methods.reinforcement import GrpoSettings
+from tunefork._objectives.base import Batch, Forward, Scout, sequences_of
+from tunefork._objectives.rollout import Episode, Rollout, RolloutObjective, columns_on
+from tunefork._sequences import Example
+
+
+class Grpo(RolloutObjective[GrpoSettings]):
+    weights: Mapping[str, float] = {"policy_loss": 1.0}
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.settings.beta > 0
+
+    def prepare(self, examples: Sequence[Example], scout: Scout, step: int) -> Batch[Episode]:
+        settings = self.settings
+        rollout = Rollout.draw(examples, scout, step)
+        groups = rollout.groups()
+        advantages = group_advantages(rollout.rewards(), settings.advantage).flatten().tolist()
+        lengths = [sequence.target_count for sequence in sequences_of(groups)]
+        divisors = {"grpo": len(groups), "dr_grpo": len(groups) * settings.max_new_tokens, "dapo": sum(lengths)}
+        counts = {"policy_loss": divisors[settings.loss], "clipped": sum(lengths)}
+
+        # Without a KL term, an advantage of 0 adds nothing to any sum. A step still needs one pass.
+        kept = [number for number, advantage in enumerate(advantages) if advantage or self.needs_reference] or [0]
+        groups = [groups[number] for number in kept]
+        columns = {
+            "advantage": [torch.full([lengths[number]], advantages[number]) for number in kept],
+            "length": [torch.full([lengths[number]], float(lengths[number])) for number in kept],
+        }
+        if settings.updates_per_rollout > 1:
+            # Not the sampler's: its cache rounds in another way, and the first ratios would not be 1.
+            columns["old"] = scout.read(groups, settings.temperature)
+        if self.needs_reference:
+            columns["reference"] = scout.read_reference(groups, settings.temperature)
+            counts["kl"] = sum(lengths)
+        episodes = [
+            Episode(group.sequences, {name: column[number] for name, column in columns.items()})
+            for number, group in enumerate(groups)
+        ]
+        return rollout.batch(episodes, counts, {})
+
+    def sums(self, forward: Forward, groups: Sequence[Episode]) -> Mapping[str, Tensor]:
+        settings = self.settings
+        logprobs = forward(sequences_of(groups), settings.temperature)
+        columns = columns_on(logprobs.device, groups)
+        token_log_ratios = log_ratios = logprobs - columns.get("old", logprobs.detach())
+        if settings.ratio == "sequence":
+            lengths = torch.tensor([sequence.target_count for sequence in sequences_of(groups)])
+            owners = torch.repeat_interleave(lengths).to(logprobs.device)
+            log_ratios = sequence_means(log_ratios, owners, columns["length"], len(groups))
+        losses, is_clipped = clipped_surrogate(
+            log_ratios, columns["advantage"], settings.clip, settings.clip_high or settings.clip
+        )
+        sums = {"clipped": is_clipped.sum(dtype=torch.float32)}
+        if self.needs_reference:
+            divergences = kl_estimate(logprobs, columns["reference"], token_log_ratios)
+            losses = losses + settings.beta * divergences
+            sums["kl"] = divergences.detach().sum()
+        return {"policy_loss": (losses / columns["length"] if settings.loss == "grpo" else losses).sum(), **sums}

@@ -1,0 +1,6 @@
+"""What scores a completion: built-in checks, users' functions and reward models. Only `model` needs torch."""
+
+from tunefork._rewards.importing import name_functions
+from tunefork._rewards.panel import Rewards, Scorer, open_rewards
+
+__all__ = ["Rewards", "Scorer", "name_functions", "open_rewards"]

@@ -1,0 +1,77 @@
+"""Calling a user's reward function, by TRL's convention."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from itertools import groupby
+from typing import Any
+
+from tunefork._errors import PreparationError, RefusedError, did_you_mean
+from tunefork._rewards.base import Attempt, Reward, checked_opinions
+from tunefork._rewards.importing import describe_error, source_of
+from tunefork._sequences import Question
+
+_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
+
+
+class Function(Reward):
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        super().__init__(name, name.rpartition(":")[2])
+        self._function = function
+        self._parameters = inspect.signature(function).parameters.values()
+        self._file, line = source_of(function)
+        self._who = f"The reward {self.label}" + (f" ({self._file}, line {line})" if self._file else "")
+        # A step is given every column of the data, also those that its own records lack.
+        self._columns: set[str] = set()
+
+    def check(self, questions: Sequence[Question]) -> None:
+        columns = {name for question in questions for name in question.columns}
+        self._columns |= columns
+        given = [*_ALWAYS_GIVEN, *sorted(columns)]
+        for each in self._parameters:
+            if each.default is not each.empty or each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+                continue
+            if each.kind is each.POSITIONAL_ONLY:
+                raise RefusedError(f"{self._who} must take `{each.name}` by keyword.")
+            if each.name not in given:
+                raise RefusedError(
+                    f"{self._who} takes `{each.name}`, which is no column of the data. "
+                    f"It can take {', '.join(given)}.{did_you_mean(each.name, given)}"
+                )
+
+    def opinions(self, attempts: Sequence[Attempt]) -> list[float | None]:
+        try:
+            result = self._call(attempts)
+        except (Exception, SystemExit) as error:
+            raise PreparationError(self._explain(error, attempts)) from None
+        return checked_opinions(result, attempts, self._who)
+
+    def _call(self, attempts: Sequence[Attempt]) -> Any:
+        questions = [attempt.question for attempt in attempts]
+        columns = self._columns.union(*(question.columns for question in questions))
+        given = {name: [question.columns.get(name) for question in questions] for name in sorted(columns)}
+        given["prompts"] = [question.prompt for question in questions]
+        given["completions"] = [
+            text if isinstance(question.prompt, str) else [{"role": "assistant", "content": text}]
+            for question, text, _ in attempts
+        ]
+        given["completion_ids"] = [[int(token) for token in attempt.ids] for attempt in attempts]
+        if not any(each.kind is each.VAR_KEYWORD for each in self._parameters):
+            given = {each.name: given[each.name] for each in self._parameters if each.name in given}
+        # Copies, so that what a function does to them reaches no other completion, reward or step.
+        result = self._function(**{name: list(map(deepcopy, values)) for name, values in given.items()})
+        return asyncio.run(result) if inspect.iscoroutine(result) else result
+
+    def _explain(self, error: BaseException, attempts: Sequence[Attempt]) -> str:
+        """An error does not say which record it is about, so each is tried alone."""
+        for place, own in groupby(attempts, key=lambda attempt: attempt.question.place):
+            try:
+                self._call(list(own))
+            except (Exception, SystemExit) as again:
+                if type(again) is type(error):
+                    return f"The reward {self.label} failed on {place}: {describe_error(again, self._file)}."
+        return (
+            f"The reward {self.label} failed on the records that begin with {attempts[0].question.place}, "
+            f"though on none of them alone: {describe_error(error, self._file)}."
+        )
