@@ -25,7 +25,7 @@ with device.in_use():
             if "run" in job:
                 tunefork.resume(**job)
             else:
-                tunefork.sft(**job)
+                getattr(tunefork, job.pop("method", "sft"))(**job)
     table = train_table_of_losses() if device_type == "cpu" else None
     (report / f"rank-{rank}.json").write_text(json.dumps({"read_weights": reads, "table": table}))
     dist.destroy_process_group()

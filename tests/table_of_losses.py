@@ -12,6 +12,7 @@ from tunefork._loop import Loop
 from tunefork._objectives.sft import Sft
 from tunefork._optimizer import Optimizer
 from tunefork._parallel import Ddp, Parallel
+from tunefork._passes import Passes
 from tunefork._ranks import join_ranks
 from tunefork._schedule import Schedule
 from tunefork._sequences import Example
@@ -26,7 +27,7 @@ class TableOfLosses(torch.nn.Module):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(1))
 
-    def forward(self, sequences):
+    def forward(self, sequences, temperature=1):
         return -self.weight * torch.cat([torch.tensor(each.ids[each.trained]) for each in sequences])
 
     def regime(self, length):
@@ -38,16 +39,16 @@ def train_table_of_losses():
     data = [Example(0, (sequence([9, 4]),)), Example(1, (sequence([8, 1, 1, 1]),))]
     settings, policy, device, lines = TrainSettings(model="m", data="d"), TableOfLosses(), Cpu(), []
     with join_ranks(device) as ranks:
+        parallel = Ddp(policy, ranks, torch.float32) if ranks.size > 1 else Parallel(policy, ranks)
         Loop(
             device=device,
-            parallel=Ddp(policy, ranks, torch.float32) if ranks.size > 1 else Parallel(policy, ranks),
-            objective=Sft(),
+            passes=Passes(parallel, Budget(policy, ranks, 1, False, False, "", print), MagicMock(read=dict)),
+            objective=Sft(settings),
+            scout=None,
             optimizer=Optimizer({"weight": policy.weight}, settings, device, Precision("fp32")),
             schedule=Schedule(settings, 2),
             data=data,
-            eval_data=None,
-            budget=Budget(policy, ranks, 1, False, False, "", print),
-            meter=MagicMock(read=dict),
+            evaluate=None,
             keeper=MagicMock(),
             log=lines.append,
         ).run()

@@ -1,25 +1,20 @@
 """Several ranks against one process: 13 uneven records, tied embeddings, and a last step of one record."""
 
-import json
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from oracles import assert_same_training, column, flat, saved_weights, sequence, stopping_after
+from ranks import run_on_ranks
 from tiny import save_tiny_model, uneven_records, write_jsonl
 from transformers import AutoModelForCausalLM
 
 import tunefork
-from tunefork._budget import _balance
+from tunefork._budget import _balance, size_of
 from tunefork._config import TrainSettings
-from tunefork._forest import count_nodes
 from tunefork._jobs.provenance import refuse_unlike_ranks
 from tunefork._loop import Loop
+from tunefork._objectives.base import Group
 
 # A budget this small gives the ranks different numbers of passes.
 COMMON = {"batch_size": 4, "epochs": 2, "lr": 1e-3, "micro_tokens": 40, "precision": "fp32"}
@@ -32,28 +27,11 @@ def on_ranks(device, llama, records, tmp_path):
     """Gives each job's run, and what each rank reported."""
 
     def run(size, jobs):
-        if device.type != "cpu" and torch.accelerator.device_count() < size:
-            pytest.skip(f"it needs {size} devices")
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
         defaults = {"model": llama, "data": records, "device": device.type, **COMMON}
         jobs = {
             name: job if "run" in job else {**defaults, "out": tmp_path / name, **job} for name, job in jobs.items()
         }
-        script = Path(__file__).with_name("ranks_job.py")
-        command = [sys.executable, script, device.type, json.dumps(jobs, default=os.fspath), tmp_path]
-        meeting = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(size)}
-        ranks = [
-            subprocess.Popen(command, env={**meeting, "RANK": str(rank), "LOCAL_RANK": str(rank)})
-            for rank in range(size)
-        ]
-        try:
-            assert [rank.wait(300) for rank in ranks] == [0] * size
-        finally:
-            for rank in ranks:
-                rank.kill()
-        runs = {name: tunefork.Run(job.get("run") or job["out"]) for name, job in jobs.items()}
-        return runs, [json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in range(size)]
+        return run_on_ranks(size, device.type, jobs, tmp_path)
 
     return run
 
@@ -157,8 +135,8 @@ def test_a_shard_size_that_does_not_divide_the_ranks_is_refused(sft):
 
 
 def test_ranks_are_balanced_by_tokens_not_by_records():
-    shares = _balance([[sequence(range(length))] for length in (10, 30, 10, 60, 10)], 2)
-    assert [sum(map(count_nodes, share)) for share in shares] == [60, 60]
+    shares = _balance([Group([sequence(range(length))]) for length in (10, 30, 10, 60, 10)], 2)
+    assert [sum(map(size_of, share)) for share in shares] == [60, 60]
 
 
 def test_an_offloaded_step_that_ran_out_of_memory_in_its_backward_pass_is_done_again(sft, device, monkeypatch):

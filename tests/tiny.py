@@ -90,3 +90,10 @@ def uneven_records(count):
         {"prompt": f"What is {row}?" + " Yes" * (row % 3), "completion": f"{row} is" + " red or blue" * (row % 5)}
         for row in range(count)
     ]
+
+
+def uneven_pairs(count):
+    return [
+        {"prompt": record["prompt"], "chosen": record["completion"], "rejected": "No" + " colour" * (row % 4)}
+        for row, record in enumerate(uneven_records(count))
+    ]

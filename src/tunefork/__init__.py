@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tunefork._api import audit, compare, devices, doctor, preview, report, resume, sft
+from tunefork._api import audit, compare, devices, doctor, dpo, grpo, kto, ppo, preview, report, resume, reward, sft
 from tunefork._errors import RefusedError, RunFailedError, RunStoppedError, TuneforkError
 from tunefork._launch import reserve_devices, visibility_mask
 from tunefork._run_folder import Run
@@ -21,10 +21,15 @@ __all__ = [
     "compare",
     "devices",
     "doctor",
+    "dpo",
+    "grpo",
+    "kto",
+    "ppo",
     "preview",
     "report",
     "reserve_devices",
     "resume",
+    "reward",
     "sft",
     "visibility_mask",
 ]

@@ -3,11 +3,14 @@
 import os
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any, Literal, Protocol, overload
 
 from tunefork._config import SOURCE_SETTINGS, DataSettings, DoctorSettings, TrainSettings
 from tunefork._config_reading import read_resumed_settings, read_settings
+from tunefork._errors import RefusedError
 from tunefork._launch import is_first_rank, is_launched_outside, launch
+from tunefork._methods import METHODS, Method
+from tunefork._rewards import name_functions
 from tunefork._run_folder import CONFIG, Run, open_run, refuse_if_live
 from tunefork._terminal import say
 
@@ -18,30 +21,42 @@ ConfigFile = FilePath | None
 _SECONDS_FOR_COLLECTIVES = 900
 
 
-@overload
-def sft(*, dry_run: Literal[True], config: ConfigFile = None, **settings: Any) -> dict[str, Any]: ...
-@overload
-def sft(*, config: ConfigFile = None, **settings: Any) -> Run: ...
-def sft(*, config: ConfigFile = None, **settings: Any) -> Run | dict[str, Any]:
-    """Fine-tune a model on example replies. With `dry_run`, return the plan instead.
+class Trainer(Protocol):
+    @overload
+    def __call__(self, *, dry_run: Literal[True], config: ConfigFile = None, **settings: Any) -> dict[str, Any]: ...
+    @overload
+    def __call__(self, *, config: ConfigFile = None, **settings: Any) -> Run: ...
 
-    Takes the options of `tunefork sft` as keywords, such as `model`, `data`, `out` and `batch_size`.
+
+def trainer(method: str) -> Trainer:
+    """The Python function of one of the `METHODS`."""
+
+    def train(*, config: ConfigFile = None, **settings: Any) -> Any:
+        parsed = read_settings(METHODS[method].settings, _by_name(settings), config)
+        if not parsed.dry_run:
+            return _train(method, parsed, resume=False)
+        from tunefork._jobs.dry_run import plan_run
+
+        return plan_run(method, parsed)
+
+    train.__name__ = train.__qualname__ = method
+    train.__doc__ = f"""{METHODS[method].summary} Returns the finished `Run`, or with `dry_run` the plan.
+
+    Takes the options of `tunefork {method}` as keywords, such as `model`, `data`, `out` and `batch_size`.
     `data` and `eval_data` may also be a list of dicts or a `datasets.Dataset`, or a list of several sources.
     Raises `RefusedError` for a request that cannot be served, and `RunFailedError` for a run that fails.
     """
-    parsed = read_settings(TrainSettings, _with_records_on_disk(settings), config)
-    if parsed.dry_run:
-        from tunefork._jobs.dry_run import plan_run
-        from tunefork._jobs.inputs import read_inputs
+    return train
 
-        return plan_run(parsed, read_inputs(parsed))
-    return _train("sft", parsed, resume=False)
+
+sft, dpo, kto, reward, grpo, ppo = map(trainer, ("sft", "dpo", "kto", "reward", "grpo", "ppo"))
 
 
 def resume(run: FilePath, **settings: Any) -> Run:
     """Go on from a run's last whole checkpoint. Takes the hardware options as keywords."""
     opened = open_run(Path(run).absolute())
-    parsed = read_resumed_settings(opened.path / CONFIG, _with_records_on_disk(settings), is_launched_outside())
+    kind = _method(opened.info["method"]).settings
+    parsed = read_resumed_settings(kind, opened.path / CONFIG, _by_name(settings), is_launched_outside())
     if is_first_rank(parsed):
         refuse_if_live(opened.path)
     if opened.info["status"] == "finished":
@@ -56,22 +71,30 @@ def _train(method: str, settings: TrainSettings, resume: bool) -> Run:
     return Run(launch("tunefork._jobs.entry:train_rank", request, settings, settings.device))
 
 
-def _with_records_on_disk(settings: dict[str, Any]) -> dict[str, Any]:
-    """Records in memory become a file, which other ranks and a resumed run can read too."""
+def _by_name(settings: dict[str, Any]) -> dict[str, Any]:
+    """Records in memory become a file, and functions their names, which other ranks and a resumed run can use."""
     from tunefork._data.in_memory import source_names
 
-    return settings | {name: source_names(settings[name]) for name in SOURCE_SETTINGS if name in settings}
+    namers: dict[str, Any] = {**dict.fromkeys(SOURCE_SETTINGS, source_names), "reward": name_functions}
+    return {name: namers[name](value) if name in namers else value for name, value in settings.items()}
 
 
-def preview(*, config: ConfigFile = None, **settings: Any) -> list[dict[str, Any]]:
-    """Show what would be trained.
+def _method(name: str) -> Method:
+    if name not in METHODS:
+        raise RefusedError(f"Unknown method {name!r}: this tunefork has {', '.join(METHODS)}.")
+    return METHODS[name]
+
+
+def preview(*, method: str | None = None, config: ConfigFile = None, **settings: Any) -> list[dict[str, Any]]:
+    """Show what would be trained, by `method` if one is named.
 
     Takes the data options as keywords, and returns `{"row", "ids", "trained"}` for each sequence,
     with `"label"` where the data has pairs or labels.
     """
     from tunefork._jobs.preview import preview_sequences
 
-    return preview_sequences(read_settings(DataSettings, _with_records_on_disk(settings), config))
+    parsed = read_settings(DataSettings, _by_name(settings), config)
+    return preview_sequences(parsed, _method(method).takes if method else None)
 
 
 def devices() -> dict[str, Any]:

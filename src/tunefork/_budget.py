@@ -7,11 +7,9 @@ from tunefork._choices import Choice
 from tunefork._errors import RunFailedError
 from tunefork._forest import count_nodes, cut_micro_batches
 from tunefork._models.policy import FastPath, Policy
-from tunefork._objectives.base import Group
+from tunefork._objectives.base import G, Group, sequences_of
 from tunefork._ranks import Ranks
 from tunefork._terminal import warn
-
-Pass = Sequence[Group]
 
 
 @dataclass
@@ -25,18 +23,20 @@ class Budget:
     resume_command: str
     record: Callable[[str, Choice[int]], None]
 
-    def cut(self, groups: Sequence[Group]) -> list[list[Pass]]:
+    def cut(self, groups: Sequence[G]) -> list[list[list[G]]]:
         """Every rank's passes. Each rank works out the same answer, so none needs to ask."""
         # Without the forest each sequence is a pass of its own, and holding several at once only costs memory.
         budget = self.micro_tokens if FastPath.FOREST in self.policy.fast_paths else 0
-        return [
-            [[share[index] for index in cut] for cut in cut_micro_batches(share, budget, self.policy.regime)]
-            for share in _balance(groups, self.ranks.size)
-        ]
 
-    def shrink(self, failed: Pass) -> None:
+        def passes_of(share: list[G]) -> list[list[G]]:
+            cuts = cut_micro_batches([group.sequences for group in share], budget, self.policy.regime)
+            return [[share[index] for index in cut] for cut in cuts]
+
+        return [passes_of(share) for share in _balance(groups, self.ranks.size)]
+
+    def shrink(self, failed: Sequence[Group]) -> None:
         """After a pass ran out of memory, make the next try need less, or end the run."""
-        smaller = count_nodes([sequence for group in failed for sequence in group]) // 2 if len(failed) > 1 else None
+        smaller = count_nodes(sequences_of(failed)) // 2 if len(failed) > 1 else None
         can_recompute = self.may_recompute and not self.recompute and bool(self.policy.layers)
         problem = f"{self.policy.device} ran out of memory"
         if not smaller and not can_recompute:
@@ -59,12 +59,16 @@ class Budget:
             self.record("recompute", Choice(True, "memory ran out without it"))
 
 
-def _balance(groups: Sequence[Group], ranks: int) -> list[list[Group]]:
+def size_of(group: Group) -> int:
+    return count_nodes(group.sequences)
+
+
+def _balance(groups: Sequence[G], ranks: int) -> list[list[G]]:
     """The longest first, each to the rank with the fewest tokens so far."""
-    shares: list[list[Group]] = [[] for _ in range(ranks)]
+    shares: list[list[G]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
-    for group in sorted(groups, key=count_nodes, reverse=True):
+    for group in sorted(groups, key=size_of, reverse=True):
         lightest = loads.index(min(loads))
         shares[lightest].append(group)
-        loads[lightest] += count_nodes(group)
+        loads[lightest] += size_of(group)
     return shares

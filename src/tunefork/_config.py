@@ -84,11 +84,20 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 
-class SourceSettings(Settings):
-    """Model and data"""
+class ModelSettings(Settings):
+    """Model"""
 
     model: ModelName
     """A hub name, a model folder or an earlier run's folder."""
+    chat_template: AbsolutePath | None = None
+    """A Jinja file to use in place of the model's own chat template."""
+    trust_remote_code: bool = False
+    """Let the model's repository run its own Python code."""
+
+
+class SourceSettings(ModelSettings):
+    """Data"""
+
     data: Sources
     """One or more files, folders, globs or hub data sets."""
     weights: Weights | None = None
@@ -99,16 +108,12 @@ class SourceSettings(Settings):
     """Hold out this share of the data, as in 0.05, in place of --eval-data."""
     columns: Annotated[dict[str, str] | None, BeforeValidator(_column_pairs)] = None
     """Which column plays which role, as in prompt=question,completion=answer."""
-    chat_template: AbsolutePath | None = None
-    """A Jinja file to use in place of the model's own chat template."""
     max_length: int | None = Field(None, ge=2)
     """Longer records are cut on the right, and counted. Default: the model's context length."""
     window: int | None = Field(None, ge=2)
     """Split plain text into windows of this many tokens. Default: a --max-length under the model's, or else 2048."""
     skip_bad_rows: bool = False
     """Go on without the rows that cannot be used, and list them."""
-    trust_remote_code: bool = False
-    """Let the model's repository run its own Python code."""
 
     @model_validator(mode="after")
     def _sources_agree(self) -> Self:
@@ -285,6 +290,8 @@ class MovedFiles(Settings):
     """Where the held-out data now is."""
     chat_template: AbsolutePath | None = None
     """Where the chat template now is."""
+    reward: list[str] | None = None
+    """Where the rewards now are, or mended ones."""
 
 
 class ResumeSettings(MovedFiles, ParallelSettings, HardwareSettings):

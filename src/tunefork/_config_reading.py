@@ -1,7 +1,7 @@
 """From flags, keywords and a YAML file to checked settings, or to a refusal that says what to change."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from tunefork._config import ResumeSettings, Settings, TrainSettings, flag
 from tunefork._errors import RefusedError, did_you_mean
+from tunefork._methods import METHODS
 
 S = TypeVar("S", bound=Settings)
 
@@ -19,10 +20,13 @@ _REPLACES = {"epochs": "steps", "eval_data": "eval_share", "eval_share": "eval_d
 
 def read_settings(kind: type[S], given: Mapping[str, Any], config: str | os.PathLike[str] | None = None) -> S:
     """The settings in the YAML file `config`, overridden by those `given`."""
-    _refuse_unknown(kind, given, "")
+    _refuse_unknown(kind.model_fields, given, "")
     stored = _read_yaml(Path(config)) if config else {}
     # A training run's file also serves a command that takes only some of its settings.
-    _refuse_unknown(TrainSettings, stored, f" in {config}")
+    others: list[type[Settings]] = (
+        [] if issubclass(kind, TrainSettings) else [method.settings for method in METHODS.values()]
+    )
+    _refuse_unknown([name for each in [*others, kind] for name in each.model_fields], stored, f" in {config}")
     stored = {name: value for name, value in stored.items() if name in kind.model_fields}
     for name, rival in _REPLACES.items():
         if given.get(name) is not None:
@@ -42,18 +46,18 @@ _FORGOTTEN_WITH = {
 }
 
 
-def read_resumed_settings(config: Path, given: Mapping[str, Any], has_ranks: bool) -> TrainSettings:
+def read_resumed_settings(kind: type[S], config: Path, given: Mapping[str, Any], has_ranks: bool) -> S:
     """A run's own settings, with the hardware and the paths that are `given`. It `has_ranks` under torchrun."""
-    if fixed := [name for name in given if name in TrainSettings.model_fields.keys() - ResumeSettings.model_fields]:
+    if fixed := [name for name in given if name in kind.model_fields.keys() - ResumeSettings.model_fields]:
         raise RefusedError(
             f"{flag(fixed[0])} cannot change when a run is resumed. Start a new run from its config.yaml."
         )
-    _refuse_unknown(ResumeSettings, given, "")
+    _refuse_unknown(ResumeSettings.model_fields, given, "")
     # Where the hosts meet is never the same twice.
     forgotten = {"nodes", "node_rank", "rendezvous"}.union(*(_FORGOTTEN_WITH.get(name, ()) for name in given))
     forgotten |= {"nproc", "devices"} if has_ranks else set()
     stored = {name: value for name, value in _read_yaml(config).items() if name not in forgotten}
-    return read_settings(TrainSettings, {**stored, **given, "out": config.parent})
+    return read_settings(kind, {**stored, **given, "out": config.parent})
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
@@ -75,6 +79,11 @@ _NAMES_ELSEWHERE = {
     "gradient_checkpointing": "recompute",
     "gradient_accumulation_steps": "batch_size",
     "lora_r": "rank",
+    "loss_type": "loss",
+    "num_generations": "group_size",
+    "num_iterations": "updates_per_rollout",
+    "max_completion_length": "max_new_tokens",
+    "reward_funcs": "reward",
 }
 
 
@@ -84,10 +93,10 @@ def nearest_setting(word: str, known: Iterable[str], spell: Callable[[str], str]
     return did_you_mean(spell(_NAMES_ELSEWHERE.get(name, name)), known)
 
 
-def _refuse_unknown(kind: type[Settings], values: Mapping[str, Any], where: str) -> None:
+def _refuse_unknown(known: Collection[str], values: Mapping[str, Any], where: str) -> None:
     for name in values:
-        if name not in kind.model_fields:
-            raise RefusedError(f"Unknown setting {name!r}{where}.{nearest_setting(name, kind.model_fields)}")
+        if name not in known:
+            raise RefusedError(f"Unknown setting {name!r}{where}.{nearest_setting(name, known)}")
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

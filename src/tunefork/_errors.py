@@ -20,6 +20,10 @@ class RunFailedError(TuneforkError):
     """A run or a check began and did not end well."""
 
 
+class PreparationError(RunFailedError):
+    """A step's inputs could not be made, as when a reward raises. All ranks raise it alike, so the run can save."""
+
+
 class RunStoppedError(TuneforkError):
     """Ctrl-C or SIGTERM ended a run, which saved a checkpoint first."""
 

@@ -84,6 +84,13 @@ def count_nodes(sequences: Sequence[TokenSequence]) -> int:
     return sum(map(len, sequences)) - sum(shared_lengths(sequences))
 
 
+def node_positions(sequences: Sequence[TokenSequence]) -> Indices:
+    """The forest's `positions`, without growing it."""
+    ordered = sorted(sequences, key=_sort_key)
+    spans = zip([0, *shared_lengths(ordered)], map(len, ordered), strict=True)
+    return np.concatenate([np.arange(shared, length) for shared, length in spans])
+
+
 def shared_lengths(sequences: Sequence[TokenSequence]) -> list[int]:
     """How many tokens each sequence after the first finds already in the forest."""
     return [_shared_length(*pair) for pair in pairwise(sorted(sequences, key=_sort_key))]

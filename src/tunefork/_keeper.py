@@ -7,37 +7,50 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from itertools import chain
 from time import monotonic
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from tunefork._budget import Budget
 from tunefork._checkpoints import Checkpoint, Checkpoints
-from tunefork._config import TrainSettings
 from tunefork._devices import Device
-from tunefork._errors import RunStoppedError
+from tunefork._errors import PreparationError, RunFailedError, RunStoppedError
+from tunefork._objectives.base import Objective
 from tunefork._optimizer import Counters, Optimizer
 from tunefork._parallel import Parallel
 from tunefork._run_folder import CHECKPOINTS, METRICS, Run, flush_to_disk, resume_command
+from tunefork._schedule import Schedule
 from tunefork._terminal import say
+
+_OBJECTIVE = "objective."
 
 
 class Keeper:
     """Every rank calls each method; only rank 0 touches the folder."""
 
     def __init__(
-        self, run: Run, settings: TrainSettings, optimizer: Optimizer, parallel: Parallel, budget: Budget
+        self,
+        run: Run,
+        schedule: Schedule,
+        objective: Objective[Any, Any],
+        optimizer: Optimizer,
+        parallel: Parallel,
+        budget: Budget,
     ) -> None:
         self._budget = budget
         self._run = run
         self._store = Checkpoints(run.path / CHECKPOINTS)
-        self._settings = settings
+        self._schedule = schedule
+        self._settings = schedule.settings
+        self._objective = objective
         self._optimizer = optimizer
         self._parallel = parallel
         self._ranks = parallel.ranks
         self._best: dict[str, Any] | None = None
         self._saved_at = monotonic()
+        self._saved_step = 0
         self._signal = 0
 
     def restore(self, checkpoint: Checkpoint, device: Device) -> None:
@@ -45,22 +58,33 @@ class Keeper:
             whole = checkpoint.read(name) if self._ranks.is_first else torch.empty(weight.shape)
             part.copy_(self._parallel.part(self._ranks.broadcast(whole.to(device.torch))))
         self._optimizer.counters = Counters(**checkpoint.state["optimizer"])
-        self._best = checkpoint.state["best"]
+        self._best, self._saved_step = checkpoint.state["best"], checkpoint.state["step"]
+        names = [name for name in checkpoint.state["tensors"] if name.startswith(_OBJECTIVE) and self._ranks.is_first]
+        state = self._ranks.share({name.removeprefix(_OBJECTIVE): checkpoint.read(name) for name in names})
+        self._objective.restore(state)
 
-    def after_step(self, step: int, eval_loss: float | None, is_last: bool) -> None:
-        settings = self._settings
+    def has_evaluated(self, step: int) -> bool:
+        lines = self._run.metrics if self._ranks.is_first else []
+        return self._ranks.share(any((line["step"], line["split"]) == (step, "eval") for line in lines))
+
+    def after_step(self, step: int, eval_loss: float | None) -> None:
+        settings, is_last = self._settings, step == self._schedule.steps
         is_late = monotonic() - self._saved_at >= settings.save_minutes * 60
         # A signal, and the clock, reach each rank at another moment.
         stop, is_due = self._ranks.highest([self._signal, is_late])
         is_best = eval_loss is not None and eval_loss < (self._best["eval_loss"] if self._best else math.inf)
-        is_scheduled = bool(settings.save_every) and step % (settings.save_every or 1) == 0
         # The last step's weights are about to be the run's model.
-        if is_scheduled or (not is_last and (stop or is_due or is_best)):
+        if self._schedule.is_due(step, settings.save_every) or (not is_last and (stop or is_due or is_best)):
             if is_best:
                 self._best = {"step": step, "eval_loss": eval_loss}
             self._save(step)
         if stop and not is_last:
             raise RunStoppedError(f"Stopped after step {step}. Go on with: {resume_command(self._run)}", stop)
+
+    def save_and_fail(self, step: int, error: PreparationError) -> NoReturn:
+        if step > self._saved_step:
+            self._save(step)
+        raise RunFailedError(f"{error} Once that is mended, go on with: {resume_command(self._run)}") from error
 
     @contextmanager
     def listening_for_signals(self) -> Iterator[None]:
@@ -87,10 +111,11 @@ class Keeper:
             flush_to_disk(self._run.path / METRICS)
             budget = {"micro_tokens": self._budget.micro_tokens, "recompute": self._budget.recompute}
             state = {"optimizer": asdict(self._optimizer.counters), "best": self._best, "budget": budget}
-            self._store.save(step, tensors, state)
+            remembered = ((_OBJECTIVE + name, tensor) for name, tensor in self._objective.state().items())
+            self._store.save(step, chain(tensors, remembered), state)
             self._store.prune(self._settings.keep_last, self._best["step"] if self._best else None)
         else:
             deque(tensors, maxlen=0)  # Rank 0 needs this rank's shards.
         # Waiting here is allowed to take longer than waiting in the device's next collective.
         self._ranks.highest([0])
-        self._saved_at = monotonic()
+        self._saved_at, self._saved_step = monotonic(), step

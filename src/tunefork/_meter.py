@@ -2,13 +2,22 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from enum import Enum, auto
 from typing import Any
 
 from tunefork._models.flops import FlopCounter
 from tunefork._models.policy import Policy
-from tunefork._objectives.base import Group
 from tunefork._ranks import Ranks
+from tunefork._sequences import TokenSequence
 from tunefork._tracer import Tracer
+
+
+class Purpose(Enum):
+    TRAINING = auto()
+    EVALUATION = auto()
+    # The passes that prepare a step cost operations, and add nothing to its tokens.
+    READING = auto()
+    SAMPLING = auto()
 
 
 class Meter:
@@ -28,15 +37,15 @@ class Meter:
         self._flops = 0.0
         self._tracer.reset()
 
-    def count(self, micro_batches: Sequence[Sequence[Group]], trains: bool) -> None:
-        for groups in micro_batches:
-            sequences = [sequence for group in groups for sequence in group]
-            self._tokens.update(
-                tokens=sum(map(len, sequences)),
-                trained_tokens=sum(sequence.target_count for sequence in sequences),
-                computed_tokens=self._policy.computed_tokens(sequences),
-            )
-            self._flops += self._flops_of(sequences) if trains else 0
+    def count(self, passes: Sequence[Sequence[TokenSequence]], purpose: Purpose) -> None:
+        for sequences in passes:
+            self._flops += self._flops_of(sequences, trains=purpose is Purpose.TRAINING)
+            targets = sum(sequence.target_count for sequence in sequences)
+            if purpose is Purpose.SAMPLING:
+                self._tokens.update(sampled_tokens=targets)
+            elif purpose is not Purpose.READING:
+                computed = self._policy.computed_tokens(sequences)
+                self._tokens.update(tokens=sum(map(len, sequences)), trained_tokens=targets, computed_tokens=computed)
 
     def read(self) -> dict[str, Any]:
         """Work is that of all ranks, memory that of the fullest, and times are this rank's."""

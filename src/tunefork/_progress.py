@@ -34,7 +34,7 @@ class ProgressDisplay:
     def show(self, metrics: Mapping[str, Any]) -> None:
         step = metrics["step"]
         if metrics["split"] == "eval":
-            say(f"held-out loss {metrics['loss']:.4f} " + (f"after step {step}" if step else "before training"))
+            say(f"held-out {', '.join(_headlines(metrics))} " + (f"after step {step}" if step else "before training"))
             return
         self._recent.append(metrics)
         self._bar.update(self._task, completed=step, description=self._describe(metrics))
@@ -45,10 +45,14 @@ class ProgressDisplay:
     def _describe(self, metrics: Mapping[str, Any]) -> str:
         seconds = sum(each["seconds"] for each in self._recent)
         parts = [
-            f"loss {metrics['loss']:.4f}",
+            *_headlines(metrics),
             f"{sum(each['tokens'] for each in self._recent) / seconds:,.0f} tokens/s",
         ]
         if "peak_memory_bytes" in metrics:
             parts.append(f"{metrics['peak_memory_bytes'] / 1e9:.1f} GB")
         left = seconds / len(self._recent) * (self._steps - metrics["step"])
         return "  ".join([*parts, f"{timedelta(seconds=round(left))} left"])
+
+
+def _headlines(metrics: Mapping[str, Any]) -> list[str]:
+    return [f"{name} {metrics[name]:.4f}" for name in ("loss", "accuracy", "reward") if name in metrics]

@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -62,14 +62,10 @@ class RunWriter:
         self.update(choices={**self._info.get("choices", {}), name: vars(choice)})
 
     def log(self, metrics: Mapping[str, Any]) -> None:
-        # JSON has no NaN, and a zero would pass for a real value.
-        line = {key: None if _is_not_finite(value) else value for key, value in metrics.items()}
-        with self._explaining(), (self.run.path / METRICS).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line) + "\n")
+        self._append(METRICS, [metrics])
 
-    def write_samples(self, samples: Sequence[Mapping[str, Any]]) -> None:
-        with self._explaining():
-            self._write(SAMPLES, "".join(json.dumps(sample) + "\n" for sample in samples))
+    def log_samples(self, samples: Iterable[Mapping[str, Any]]) -> None:
+        self._append(SAMPLES, samples)
 
     def save_model(self, write: Callable[[Path], None]) -> None:
         """`model/` appears whole or not at all."""
@@ -84,24 +80,34 @@ class RunWriter:
 
     def _begin(self, settings: TrainSettings, steps_done: int) -> None:
         folder = self.run.path
-        kept = self._metrics_through(steps_done)
+        kept = {name: self._lines_through(name, steps_done) for name in (METRICS, SAMPLES)}
         (folder / BEGINNING).touch()
         # run.json goes first and comes back last: no old checkpoint is ever found beside new settings.
         for entry in reversed(ENTRIES) if self._replaces else [MODEL_FOLDER]:
             _remove(folder / entry)
-        self._write(METRICS, kept)
+        for name, lines in kept.items():
+            self._write(name, lines)
         self._write(CONFIG, yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True))
         self.update()
         (folder / BEGINNING).unlink()
 
-    def _metrics_through(self, step: int) -> str:
+    def _lines_through(self, name: str, step: int) -> str:
         """Later lines, the last of them perhaps torn, are of steps that will be done again."""
         kept = ""
-        if step and (path := self.run.path / METRICS).exists():
+        if step and (path := self.run.path / name).exists():
             for line in path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True):
                 with suppress(ValueError):
                     kept += line if json.loads(line)["step"] <= step else ""
         return kept
+
+    def _append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
+        with self._explaining(), (self.run.path / name).open("a", encoding="utf-8") as file:
+            for line in lines:
+                # JSON has no NaN, and a zero would pass for a real value.
+                print(
+                    json.dumps({key: None if _is_not_finite(value) else value for key, value in line.items()}),
+                    file=file,
+                )
 
     def _aside(self, name: str) -> Path:
         return self.run.path / f".{name}.partial"

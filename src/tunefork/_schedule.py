@@ -19,6 +19,10 @@ class Schedule:
 
     @property
     def steps_per_epoch(self) -> int:
+        return self._batches_per_epoch * self.settings.steps_per_batch
+
+    @property
+    def _batches_per_epoch(self) -> int:
         return math.ceil(self.records / self.settings.batch_size)
 
     @property
@@ -32,16 +36,28 @@ class Schedule:
 
     @property
     def peak_lr(self) -> float:
-        default = 2e-5 if self.settings.adapter == "none" else 2e-4
+        default = self.settings.default_lrs[self.settings.adapter == "none"]
         return default if self.settings.lr is None else self.settings.lr
 
     def rows(self, step: int) -> Sequence[int]:
         """An epoch's last step takes the records that are left, however few."""
-        epoch, place = divmod(step - 1, self.steps_per_epoch)
+        epoch, place = divmod((step - 1) // self.settings.steps_per_batch, self._batches_per_epoch)
         size = self.settings.batch_size
         if not self.settings.shuffle:
             return range(self.records)[place * size : (place + 1) * size]
         return _shuffled(self.records, self.settings.seed, epoch)[place * size : (place + 1) * size].tolist()
+
+    def ends_batch(self, step: int) -> bool:
+        """Only between batches does a run evaluate, save or stop."""
+        return step % self.settings.steps_per_batch == 0 or step == self.steps
+
+    def is_due(self, step: int, every: int | None) -> bool:
+        """Whether a multiple of `every` is among the steps of the batch that `step` ends."""
+        before = (step - 1) // self.settings.steps_per_batch * self.settings.steps_per_batch
+        return every is not None and step // every > before // every
+
+    def evaluates_after(self, step: int) -> bool:
+        return step in (0, self.steps) or self.is_due(step, self.settings.eval_every)
 
     def lr(self, step: int) -> float:
         done = step - 1

@@ -2,19 +2,20 @@
 
 import json
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tunefork import _api
 from tunefork._cli.parsing import Command
-from tunefork._config import DataSettings, DoctorSettings, ResumeSettings, TrainSettings
+from tunefork._config import DataSettings, DoctorSettings, ResumeSettings
 from tunefork._config_reading import read_settings
+from tunefork._methods import METHODS
 from tunefork._run_folder import Run
 from tunefork._terminal import printable, stdout
 
 
-def _sft(**given: Any) -> int:
-    """Fine-tune a model on example replies."""
-    result = _api.sft(**given)
+def _train(method: str, **given: Any) -> int:
+    result = _api.trainer(method)(**given)
     if isinstance(result, Run):
         stdout.print(printable(str(result.path)))
     else:
@@ -30,11 +31,11 @@ def _resume(folder: str, **given: Any) -> int:
     return 0
 
 
-def _preview(as_json: bool, rows: int | None, config: str | None, **given: Any) -> int:
+def _preview(as_json: bool, method: str | None, rows: int | None, config: str | None, **given: Any) -> int:
     """Show which tokens would be trained."""
     from tunefork._jobs.preview import run_preview
 
-    run_preview(read_settings(DataSettings, given, config), as_json, rows)
+    run_preview(read_settings(DataSettings, given, config), METHODS[method].takes if method else None, as_json, rows)
     return 0
 
 
@@ -86,14 +87,18 @@ _Arguments = dict[str, dict[str, Any]]
 _JSON: _Arguments = {"--json": {"dest": "as_json", "action": "store_true", "help": "Print JSON."}}
 _CONFIG: _Arguments = {"--config": {"metavar": "FILE", "help": "A YAML file of settings; flags override it."}}
 _ROWS: _Arguments = {"--rows": {"type": int, "metavar": "N", "help": "Records to show. Default: 5, or all as JSON."}}
+_METHOD: _Arguments = {"--method": {"choices": list(METHODS), "help": "Show the records as this method takes them."}}
 _REPORT: _Arguments = {"--report": {"metavar": "FILE", "help": "Also draw both runs and the verdict on this page."}}
 _OUT: _Arguments = {"--out": {"metavar": "FILE", "help": "Default: report.html in the run's folder; here for several."}}
 _MODEL_AND_DATA = "--model MODEL --data DATA"
 
 COMMANDS = {
-    "sft": Command(_sft, _MODEL_AND_DATA, TrainSettings, _CONFIG),
+    **{
+        name: Command(partial(_train, name), _MODEL_AND_DATA, method.settings, _CONFIG, method.summary)
+        for name, method in METHODS.items()
+    },
     "resume": Command(_resume, "DIR", ResumeSettings, {"folder": {"help": "The run's folder."}}),
-    "preview": Command(_preview, _MODEL_AND_DATA, DataSettings, _CONFIG | _JSON | _ROWS),
+    "preview": Command(_preview, _MODEL_AND_DATA, DataSettings, _CONFIG | _METHOD | _JSON | _ROWS),
     "devices": Command(_devices, arguments=_JSON),
     "doctor": Command(_doctor, settings=DoctorSettings, arguments=_JSON),
     "compare": Command(

@@ -16,13 +16,14 @@ from tunefork._errors import RefusedError, did_you_mean
 
 @dataclass(frozen=True)
 class Command:
-    """`run` returns the exit status, and its docstring is the command's help."""
+    """`run` returns the exit status, and its docstring is the command's help unless there is a `summary`."""
 
     run: Callable[..., int]
     usage: str = ""
     settings: type[Settings] | None = None
     # What is no setting, as argparse takes it.
     arguments: dict[str, dict[str, Any]] = field(default_factory=dict)
+    summary: str | None = None
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,7 +37,8 @@ def parse(argv: Sequence[str], commands: dict[str, Command], description: str | 
     parsers = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
     starts_with_flag = len(argv) > 1 and argv[1].startswith("-")
     for name, command in commands.items():
-        summary, usage = command.run.__doc__, f"%(prog)s {command.usage}".rstrip() + " [options]"
+        summary = command.summary or command.run.__doc__
+        usage = f"%(prog)s {command.usage}".rstrip() + " [options]"
         own = parsers.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
         for argument, options in command.arguments.items():
             own.add_argument(argument, **options)
@@ -65,12 +67,14 @@ def _refuse_unknown(word: str, command: Command) -> NoReturn:
 
 def _add_settings(parser: argparse.ArgumentParser, kind: type[Settings], sources_take: int | str) -> None:
     """One group of flags for each class that declares settings, titled by its docstring."""
+    left = set(kind.model_fields)
     for part in reversed(kind.__mro__):
-        if names := [name for name in vars(part).get("__annotations__", {}) if name in kind.model_fields]:
+        if names := [name for name in vars(part).get("__annotations__", {}) if name in left]:
+            left -= set(names)
             group = parser.add_argument_group(part.__doc__)
             for name in names:
                 options = _describe(kind.model_fields[name])
-                if name in SOURCE_SETTINGS:
+                if name in (*SOURCE_SETTINGS, "reward"):
                     options |= {"action": "extend", "nargs": sources_take}
                 # Flags that are not given stay absent, so that a config file's values show through.
                 group.add_argument(flag(name), default=argparse.SUPPRESS, **options)

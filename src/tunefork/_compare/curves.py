@@ -45,7 +45,7 @@ def unlike_steps(pairs: Sequence[Pair], tolerances: Tolerances) -> Iterator[Depa
     for a, b in pairs:
         if (a.tokens, a.trained_tokens) != (b.tokens, b.trained_tokens):
             counts = f"{a.tokens} tokens ({a.trained_tokens} trained) against {b.tokens} ({b.trained_tokens})"
-            yield Departure(f"Step {a.step} has other records: {counts}.", a.step)
+            yield Departure(f"Step {a.step} has other records or completions: {counts}.", a.step)
             break
     for a, b in pairs:
         if abs(relative_gap(a.lr or 0, b.lr or 0)) > tolerances.lr:

@@ -75,6 +75,8 @@ class Adviser:
 
     def _shorter(self) -> Iterator[Changes]:
         """Powers of two, as long as most records keep a trained token."""
+        if self.settings.new_tokens:
+            return
         first_targets = sorted(int(example.sequences[0].trained.argmax()) for example in self.data)
         lengths = (2**power for power in range((self.data.longest - 1).bit_length() - 1, 0, -1))
         for length in takewhile(lambda length: length > first_targets[len(first_targets) // 2], lengths):

@@ -36,7 +36,8 @@ def telling_progress(
     with ExitStack() as stack:
         stack.callback(report.refresh)  # Last, so that it shows how the run ended.
         stack.enter_context(writer.running(settings, info, steps_done))
-        writer.write_samples(list(_samples(inputs)))
+        if not steps_done and not settings.new_tokens:
+            writer.log_samples(_samples(inputs))
         report.refresh()
         trackers = Trackers(settings.track, run.path / TRACKERS, info["id"], run.config, steps_done)
         stack.push(lambda _, error, __: trackers.close(has_failed=not isinstance(error, RunStoppedError | None)))
@@ -44,6 +45,8 @@ def telling_progress(
         end_step = stack.enter_context(profiling(run.path / TRACE if settings.profile else None, steps - steps_done))
 
         def tell(metrics: Metrics) -> None:
+            place = {name: metrics[name] for name in ("step", "split")}
+            writer.log_samples(place | sample for sample in metrics.pop("samples"))
             writer.log(metrics)
             progress.show(metrics)
             trackers.log(metrics)

@@ -1,22 +1,27 @@
 """What a run would choose and hold, under its own settings or under changed ones."""
 
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pkgutil import resolve_name
 
 import numpy as np
 
-from tunefork._budget import Budget
+from tunefork._budget import Budget, size_of
 from tunefork._config import TrainSettings
 from tunefork._data.encoding import cut
 from tunefork._devices import Device, Precision
 from tunefork._forest import count_nodes
 from tunefork._jobs.inputs import Inputs
+from tunefork._jobs.workload import Workload
+from tunefork._methods import Method
 from tunefork._models.adapters import load_trainable_model
 from tunefork._models.footprint import Footprint, PassBytes, Placement
 from tunefork._models.memory import USABLE_SHARE, MemoryPlan, choose_plan, fitting_tokens, free_for_each_rank
-from tunefork._models.policy import Policy
+from tunefork._models.policy import Head, Policy
 from tunefork._models.skeleton import Skeleton, UntraceableError
+from tunefork._objectives.base import Group, sequences_of
 from tunefork._ranks import Ranks
 from tunefork._schedule import Schedule
 from tunefork._sequences import TokenSequence
@@ -56,7 +61,9 @@ def ranks_on_host(settings: TrainSettings) -> int:
 class Forecaster:
     """Remembers its rehearsals, since the search for advice asks for many alike."""
 
-    def __init__(self, settings: TrainSettings, inputs: Inputs, device: Device) -> None:
+    def __init__(self, method: Method, settings: TrainSettings, inputs: Inputs, device: Device) -> None:
+        self._objective = resolve_name(method.objective)(settings)
+        self._workload = workload = Workload(inputs.dataset, settings, method.takes)
         self._inputs = inputs
         self._device = device
         self._skeletons: dict[str, Skeleton] = {}
@@ -69,13 +76,12 @@ class Forecaster:
         self.steps, self.tokens, self.trained_tokens = schedule.steps, int(tokens.sum()), int(trained.sum())
         heavy = sorted({*np.argsort(tokens)[-_HEAVY_STEPS:].tolist(), int(longest.argmax())})
         self._heavy_steps = [
-            [each for row in schedule.rows(index + 1) for each in data[row].sequences] for index in heavy
+            [group for row in schedule.rows(index + 1) for group in workload.groups(data[row])] for index in heavy
         ]
-        self._sample = [data[row].sequences[0] for row in range(0, len(data), max(1, len(data) // 8))]
 
     def __call__(self, settings: TrainSettings, precision: Precision) -> Forecast:
         skeleton, ranks = self._skeleton(settings), ranks_on_host(settings) * settings.nodes
-        placement = Placement(skeleton.size, settings, self._device, precision, ranks)
+        placement = Placement(skeleton.size, settings, self._device, precision, ranks, self._objective.needs_reference)
         state = placement.state()
         offloaded = state.total if settings.offload else 0
         free = free_for_each_rank(self._device, ranks_on_host(settings))
@@ -88,9 +94,11 @@ class Forecaster:
             room = free - (0 if settings.offload else state.weights) - placement.reserved()
             return fitting_tokens(policy, room, lambda sequence: rehearse([sequence], recompute).kept)
 
-        longest = min(self._inputs.dataset.longest, settings.max_length or self._inputs.dataset.longest)
+        longest = self._workload.largest_group
+        if settings.max_length != self._workload.settings.max_length:  # The advice tries shorter ones.
+            longest = max(size_of(group) for step in self._cut_steps(settings) for group in step)
         try:
-            plan = choose_plan(settings, self._device, longest, self._sample, fitting)
+            plan = choose_plan(settings, self._device, longest, self._workload.sample, fitting)
             worst, accumulates = self._worst_pass(policy, settings, ranks, plan.micro_tokens.value)
             memory = placement.peak(rehearse(worst, plan.recompute.value), accumulates)
         except UntraceableError as error:
@@ -100,7 +108,8 @@ class Forecaster:
 
     def _skeleton(self, settings: TrainSettings) -> Skeleton:
         if settings.adapter not in self._skeletons:
-            model = load_trainable_model(self._inputs.source, settings, self._device, Precision("fp32"), empty=True)
+            scores = self._objective.head is Head.SCORE
+            model = load_trainable_model(self._inputs.source, settings, self._device, Precision("fp32"), True, scores)
             self._skeletons[settings.adapter] = Skeleton(model, self._device, settings.plain)
         return self._skeletons[settings.adapter]
 
@@ -118,11 +127,16 @@ class Forecaster:
     ) -> tuple[list[TokenSequence], bool]:
         """The pass with the most tokens, and whether any rank makes several passes in a step."""
         budget = Budget(policy, Ranks(size=ranks), micro_tokens, False, False, "", lambda *_: None)
-        steps = [[cut(each, settings.max_length) for each in step] for step in self._heavy_steps]
-        shares = [share for step in steps for share in budget.cut([[each] for each in step if each])]
-        passes = [[each for group in groups for each in group] for share in shares for groups in share]
+        shares = [share for step in self._cut_steps(settings) for share in budget.cut(step)]
+        passes = [sequences_of(groups) for share in shares for groups in share]
         worst = max(passes, key=lambda sequences: (count_nodes(sequences), _counts(sequences)))
         return worst, any(len(share) > 1 for share in shares)
+
+    def _cut_steps(self, settings: TrainSettings) -> Iterator[list[Group]]:
+        for step in self._heavy_steps:
+            shorter = ([cut(each, settings.max_length) or each for each in group.sequences] for group in step)
+            limit = (settings.max_length or math.inf) + settings.new_tokens
+            yield [Group(sequences) for sequences in shorter if max(map(len, sequences)) <= limit]
 
 
 def _counts(sequences: Sequence[TokenSequence]) -> tuple[int, int, int]:

@@ -75,7 +75,8 @@ def recorded_budget(earlier: Info, now: Info, checkpoint: Checkpoint | None, set
 
 def refuse_unlike_ranks(settings: TrainSettings, inputs: Inputs, ranks: Ranks) -> None:
     """Each host reads its own flags and files, and a difference would repeat or lose records without a sign."""
-    own = {flag(name): getattr(settings, name) for name in _THE_SAME_ON_ALL_RANKS}
+    of_the_method = type(settings).model_fields.keys() - TrainSettings.model_fields.keys() - {"reward"}
+    own = {flag(name): getattr(settings, name) for name in (*_THE_SAME_ON_ALL_RANKS, *sorted(of_the_method))}
     own["the data"] = inputs.dataset.fingerprint
     own["the held-out data"] = inputs.eval_dataset and inputs.eval_dataset.fingerprint
     first, *others = ranks.gather(own)

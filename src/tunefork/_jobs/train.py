@@ -3,35 +3,42 @@
 import math
 from contextlib import ExitStack
 from functools import partial
+from pkgutil import resolve_name
 
 from torch import Tensor
 
 from tunefork._budget import Budget
 from tunefork._checkpoints import Checkpoint, Checkpoints
 from tunefork._config import TrainSettings
+from tunefork._evaluation import evaluate
 from tunefork._jobs import provenance
 from tunefork._jobs.audience import telling_progress
 from tunefork._jobs.inputs import Inputs
 from tunefork._jobs.provenance import Info
-from tunefork._jobs.setup import Choices, Hardware, build_policy, fill_in_defaults, take_hardware
+from tunefork._jobs.setup import Choices, Hardware, fill_in_defaults, take_hardware
+from tunefork._jobs.trainee import build_trainee
+from tunefork._jobs.workload import Workload
 from tunefork._keeper import Keeper
 from tunefork._loop import Loop
 from tunefork._meter import Meter
+from tunefork._methods import METHODS
 from tunefork._models.loading import replace_weights
 from tunefork._models.policy import Policy
 from tunefork._models.saving import save_model
-from tunefork._objectives.base import Objective
 from tunefork._optimizer import Optimizer
 from tunefork._parallel import Parallel
+from tunefork._passes import Passes
 from tunefork._ranks import local_part
+from tunefork._rewards import Rewards
 from tunefork._run_folder import CHECKPOINTS, Run, choose_folder, holding, resume_command
 from tunefork._run_writer import RunWriter
 from tunefork._schedule import Schedule
+from tunefork._scout import ModelScout
 from tunefork._terminal import say
 from tunefork._trackers import refuse_absent_trackers
 
 
-def train(method: str, objective: Objective, settings: TrainSettings, inputs: Inputs, resume: bool) -> Run:
+def train(method: str, settings: TrainSettings, inputs: Inputs, rewards: Rewards | None, resume: bool) -> Run:
     if not resume:
         refuse_absent_trackers(settings.track)
     with take_hardware(settings) as hardware, ExitStack() as stack:
@@ -49,8 +56,11 @@ def train(method: str, objective: Objective, settings: TrainSettings, inputs: In
         steps_done = checkpoint.state["step"] if checkpoint else 0
 
         tuned = settings.model_copy(update={name: choice.value for name, choice in recorded.items()})
-        policy, parallel, tuning = build_policy(tuned, inputs, hardware)
-        choices |= hardware.choices | tuning | recorded
+        objective = resolve_name(METHODS[method].objective)(settings)
+        workload = Workload(inputs.dataset, tuned, METHODS[method].takes)
+        trainee = build_trainee(objective, workload, inputs, rewards, hardware)
+        policy, parallel = trainee.policy, trainee.parallel
+        choices |= hardware.choices | trainee.choices | recorded
         optimizer = Optimizer(policy.trainable(), settings, device, hardware.precision)
 
         # Only now, with nothing left to refuse, is a run that --overwrite gave up removed.
@@ -64,23 +74,24 @@ def train(method: str, objective: Objective, settings: TrainSettings, inputs: In
             resume_command=resume_command(writer.run),
             record=writer.update_choice,
         )
-        keeper = Keeper(writer.run, settings, optimizer, parallel, budget)
+        schedule = Schedule(settings, len(inputs.dataset))
+        keeper = Keeper(writer.run, schedule, objective, optimizer, parallel, budget)
         if checkpoint:
             keeper.restore(checkpoint, device)
         stack.enter_context(keeper.listening_for_signals())
 
-        schedule = Schedule(settings, len(inputs.dataset))
+        passes = Passes(parallel, budget, Meter(policy, ranks, choices["peak_flops"].value))
+        scout = ModelScout(passes, trainee.reference, trainee.rollouts)
         info["choices"] = provenance.describe_choices(choices)
         Loop(
             device=device,
-            parallel=parallel,
+            passes=passes,
             objective=objective,
+            scout=scout,
             optimizer=optimizer,
             schedule=schedule,
             data=inputs.dataset,
-            eval_data=inputs.eval_dataset,
-            budget=budget,
-            meter=Meter(policy, ranks, choices["peak_flops"].value),
+            evaluate=partial(evaluate, objective, scout, passes, inputs.eval_dataset) if inputs.eval_dataset else None,
             keeper=keeper,
             log=stack.enter_context(telling_progress(writer, settings, inputs, info, steps_done, schedule.steps)),
         ).run(steps_done)

@@ -1,11 +1,11 @@
-"""The floating-point operations that a training pass cannot avoid."""
+"""The floating-point operations that a pass cannot avoid."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tunefork._forest import grow_forest
+from tunefork._forest import node_positions
 from tunefork._models.policy import FastPath, Policy
 from tunefork._sequences import TokenSequence
 
@@ -17,8 +17,7 @@ class FlopCounter:
         self._policy = policy
         model = policy.language_model
         config = model.config.get_text_config()
-        head = model.get_output_embeddings().weight
-        self._per_target = _cost(head)
+        self._per_target = _cost(policy.output_layer.weight)
         self._per_token = sum(
             _cost(weight) * (_share_of_experts(config, weight) if ".experts." in name else 1)
             for layer in policy.layers or [model.get_decoder()]
@@ -26,24 +25,27 @@ class FlopCounter:
             if weight.ndim > 1
         )
         heads = getattr(config, "num_attention_heads", 0)
-        self._per_pair = 12 * heads * (getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1))
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1)
+        self._per_pair = np.array([4, 12]) * heads * head_size
         window = getattr(config, "sliding_window", None)
         usual = "sliding_attention" if window else "full_attention"
         kinds = getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers
         self._attention_layers = [(None, kinds.count("full_attention")), (window, kinds.count("sliding_attention"))]
 
-    def __call__(self, sequences: Sequence[TokenSequence]) -> float:
+    def __call__(self, sequences: Sequence[TokenSequence], trains: bool = True) -> float:
         if FastPath.FOREST in self._policy.fast_paths:
-            keys = grow_forest(sequences).positions + 1
+            keys = node_positions(sequences) + 1
         else:
             keys = np.concatenate([np.arange(len(sequence)) + 1 for sequence in sequences])
         pairs = sum(layers * int(np.minimum(keys, window or keys).sum()) for window, layers in self._attention_layers)
         targets = sum(sequence.target_count for sequence in sequences)
-        return len(keys) * self._per_token + targets * self._per_target + pairs * self._per_pair
+        costs = len(keys) * self._per_token + targets * self._per_target + pairs * self._per_pair
+        return float(costs[int(trains)])
 
 
-def _cost(weight: Any) -> int:
-    return weight.numel() * (6 if weight.requires_grad else 4)
+def _cost(weight: Any) -> np.ndarray:
+    """Without a backward pass, and with one."""
+    return np.array([2.0, 6.0 if weight.requires_grad else 4.0]) * weight.numel()
 
 
 def _share_of_experts(config: Any, stack: Any) -> float:

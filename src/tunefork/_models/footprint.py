@@ -83,6 +83,7 @@ class Placement:
     device: Device
     precision: Precision
     ranks: int
+    has_reference: bool = False
 
     @property
     def is_sharded(self) -> bool:
@@ -93,7 +94,10 @@ class Placement:
         weights = self.model.weights
         shards = (self.settings.shard_size or self.ranks) if self.is_sharded else 1
         trainable = _FP32 * weights.trainable // shards
-        return Footprint(weights.frozen * self.precision.dtype.itemsize // shards + trainable, trainable, 2 * trainable)
+        # The reference of a whole model is on the host.
+        copies = 2 if self.has_reference and (self.device.is_host or self.settings.adapter != "none") else 1
+        frozen = weights.frozen * self.precision.dtype.itemsize // shards
+        return Footprint(frozen + copies * trainable, trainable, 2 * trainable)
 
     def reserved(self) -> int:
         """What training needs on the device beside the loaded weights, however short the pass."""

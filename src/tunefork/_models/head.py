@@ -21,6 +21,7 @@ class ChunkedHead:
     # Some families scale their logits after the head, and some then squash them into (-cap, cap).
     scale: float
     cap: float | None
+    temperature: float = 1.0
 
     @classmethod
     def of(cls, config: Any, device: Device, dtype: torch.dtype) -> "ChunkedHead":
@@ -46,25 +47,28 @@ class ChunkedHead:
         return (slice(start, start + rows) for start in range(0, len(hidden), rows))
 
     def logprobs(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
-        return self._logits(hidden, weight, bias).log_softmax(dim=1).gather(1, targets[:, None])[:, 0]
+        return self.logits(hidden, weight, bias).log_softmax(dim=1).gather(1, targets[:, None])[:, 0]
 
     def logprobs_and_slope(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The targets' log-probabilities, and their derivative by the head's raw output."""
-        logits = self._logits(hidden, weight, bias)
+        logits = self.logits(hidden, weight, bias)
         logprobs = logits.log_softmax(dim=1).gather(1, targets[:, None])
-        slope = logits.softmax(dim=1).mul_(-self.scale)
-        slope.scatter_(1, targets[:, None], logprobs.expm1() * -self.scale)
+        factor = -self.scale / self.temperature
+        slope = logits.softmax(dim=1).mul_(factor)
+        slope.scatter_(1, targets[:, None], logprobs.expm1() * factor)
         if self.cap:
-            slope *= 1 - logits.div_(self.cap).square_()
+            slope *= 1 - logits.mul_(self.temperature / self.cap).square_()
         return logprobs[:, 0], slope
 
-    def _logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         logits = self.device.linear(hidden, weight, bias).float()
         if self.scale != 1:
             logits *= self.scale
-        return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
+        if self.cap:
+            logits.div_(self.cap).tanh_().mul_(self.cap)
+        return logits if self.temperature == 1 else logits.div_(self.temperature)
 
 
 class _FrozenHead(torch.autograd.Function):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.utils import logging
 
 from tunefork._devices import Capability, Device
@@ -30,32 +30,56 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def load_base_model(source: ModelSource, dtype: torch.dtype, device: Device, empty: bool = False) -> Any:
-    """The model on the host, ready for `device`. An `empty` one is on the meta device, and no weights are read."""
+def load_base_model(
+    source: ModelSource, dtype: torch.dtype, device: Device, empty: bool = False, scores: bool = False
+) -> Any:
+    """The model on the host, ready for `device`. An `empty` one is on the meta device, and no weights are read.
+
+    One that `scores` has a `score` layer in place of its head, which is random unless the files hold it.
+    """
     if getattr(source.config, "quantization_config", None):
         raise RefusedError(f"{source.base} holds quantised weights, which cannot be trained. Use the original model.")
-    # transformers' SDPA attention relies on the causal flag, and cannot cap attention scores.
-    is_capped = getattr(source.config.get_text_config(), "attn_logit_softcapping", None)
-    eager = is_capped or device.lacks(Capability.SDPA) or device.lacks(Capability.CAUSAL_FLAG)
+    kind: Any = AutoModelForSequenceClassification if scores else AutoModelForCausalLM
+    config = deepcopy(source.config)
+    if scores:
+        config.num_labels = 1
     options = {
         "dtype": dtype,
-        "attn_implementation": "eager" if eager else None,
+        "attn_implementation": own_attention(config, device),
         "trust_remote_code": source.trust_remote_code,
     }
-    with refusing_unreadable(source.base):
+    with refusing_unreadable(source.base), _without_load_report():
         if empty:
             with torch.device("meta"):
-                return AutoModelForCausalLM.from_config(deepcopy(source.config), **options)
+                return kind.from_config(config, **options)
         # Mismatched sizes are let through, so that they are reported below.
-        model, report = AutoModelForCausalLM.from_pretrained(
-            source.base, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        model, report = kind.from_pretrained(
+            source.base, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
-    if missing := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
+    is_new = {"score.weight", "score.bias"} if source.adapter or not source.is_reward_model else set()
+    if missing := sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])} - is_new):
         raise RefusedError(
             f"{source.base} lacks {len(missing)} of the weights that its config.json describes, such as {missing[0]}. "
             "They would be random. Use a whole causal language model."
         )
     return model
+
+
+def own_attention(config: Any, device: Device) -> str | None:
+    """transformers' SDPA attention relies on the causal flag, and cannot cap attention scores."""
+    is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    return "eager" if is_capped or device.lacks(Capability.SDPA) or device.lacks(Capability.CAUSAL_FLAG) else None
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """transformers warns of a new score layer and an unused head. What matters in its report is refused by name."""
+    before = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(before)
 
 
 def move_to(model: nn.Module, device: Device) -> None:

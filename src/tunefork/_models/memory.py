@@ -93,7 +93,7 @@ def fitting_tokens(policy: Policy, room: int, kept_by: Callable[[TokenSequence],
     # Two lengths tell the cost of a token from that of the weights' half-precision copies.
     short, long = (kept_by(TokenSequence(np.arange(n, dtype=np.int32), np.arange(n) > 0)) for n in (8, 24))
     per_token = (long - short) / 16
-    head = policy.language_model.get_output_embeddings().weight
+    head = policy.output_layer.weight
     # A head that trains sums its gradient over the chunks in a tensor of its own.
     usable = room * USABLE_SHARE - (short - 8 * per_token) - (8 * head.numel() if head.requires_grad else 0)
     # One layer's gradients, and with recomputation its activations, exist beside all that is kept.

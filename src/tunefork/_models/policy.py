@@ -1,6 +1,7 @@
 """The model as an objective sees it."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import replace
 from enum import StrEnum
 from functools import partial
 from typing import Any
@@ -47,9 +48,11 @@ class Head(StrEnum):
 class Policy(nn.Module):
     """The one root module. Only it is called, so that whatever wraps it sees every pass."""
 
-    def __init__(self, model: Any, device: Device, precision: Precision) -> None:
+    def __init__(self, model: Any, device: Device, precision: Precision, value_head: nn.Linear | None = None) -> None:
+        """`model` is a causal language model, or a classifier with one label, which gives `Head.SCORE`."""
         super().__init__()
         self.model = model
+        self.value_head = value_head
         self.device = device
         self.precision = precision
         self.fast_paths: frozenset[FastPath] = frozenset()
@@ -58,6 +61,8 @@ class Policy(nn.Module):
         self.head = ChunkedHead.of(model.config, device, precision.dtype)
         self._fused = fused_forwards(model, device, precision.dtype)
         self._rope_thresholds = rope_thresholds(model.config)
+        # Under FSDP: from this rank's number of calls to the backbone in a pass, the most that any rank has.
+        self.most_calls: Callable[[int], int] = int
 
     @property
     def language_model(self) -> Any:
@@ -65,11 +70,20 @@ class Policy(nn.Module):
         return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
 
     @property
+    def is_scorer(self) -> bool:
+        return self.language_model.get_output_embeddings() is None
+
+    @property
+    def output_layer(self) -> Any:
+        return self.language_model.score if self.is_scorer else self.language_model.get_output_embeddings()
+
+    @property
     def layers(self) -> list[nn.Module]:
         return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
     def trainable(self) -> dict[str, nn.Parameter]:
-        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+        named = ((name.removeprefix("model."), weight) for name, weight in self.named_parameters())
+        return {name: weight for name, weight in named if weight.requires_grad}
 
     def use(self, fast_paths: Collection[FastPath]) -> None:
         self.fast_paths = frozenset(fast_paths)
@@ -96,29 +110,46 @@ class Policy(nn.Module):
     def computed_tokens(self, sequences: Sequence[TokenSequence]) -> int:
         return count_nodes(sequences) if FastPath.FOREST in self.fast_paths else sum(map(len, sequences))
 
-    def forward(self, sequences: Sequence[TokenSequence]) -> Tensor:
-        """The log-probability of every target, sequence after sequence, in fp32."""
+    def forward(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> Tensor:
+        """What the `Head` gives for every target, sequence after sequence."""
+        is_forest = FastPath.FOREST in self.fast_paths
+        if is_forest and not self._rope_thresholds:
+            return self._together(sequences, temperature)
+        is_one_regime = len({self.regime(len(each)) for each in sequences}) == 1
+        pieces = [sequences] if is_forest and is_one_regime else [[each] for each in sequences]
+        idle = self.most_calls(len(pieces)) - len(pieces)
+        outputs = [self._together(piece, temperature) for piece in pieces + pieces[:1] * idle]
+        # An idle call must have a backward pass too, and so an empty place in the result.
+        return torch.cat([output if index < len(pieces) else output[:0] for index, output in enumerate(outputs)])
+
+    def call(self, work: Callable[[], None]) -> None:
+        """A second way in, which FSDP surrounds as it does `forward`."""
+        work()
+
+    def _together(self, sequences: Sequence[TokenSequence], temperature: float) -> Tensor:
+        """One call to the backbone. Without the forest, it takes one sequence."""
+        targets = self._tensor(np.concatenate([sequence.ids[sequence.trained] for sequence in sequences]))
         with self.precision.autocast(self.device):
-            if FastPath.HEAD not in self.fast_paths:
-                return torch.cat([self._plain_logprobs(sequence) for sequence in sequences])
-            if FastPath.FOREST in self.fast_paths and len({self.regime(len(each)) for each in sequences}) == 1:
-                hidden = self._hidden_in_forest(sequences)
+            if self.is_scorer:
+                return _scalars(self.output_layer, self._hidden(sequences))
+            if FastPath.HEAD in self.fast_paths:
+                hidden = self._hidden(sequences)
+                logprobs = replace(self.head, temperature=temperature)(self.output_layer, hidden, targets)
             else:
-                hidden = torch.cat([self._hidden_alone(sequence) for sequence in sequences])
-            targets = self._tensor(np.concatenate([sequence.ids[sequence.trained] for sequence in sequences]))
-            return self.head(self.language_model.get_output_embeddings(), hidden, targets)
+                logprobs, hidden = self._through_own_head(sequences[0], targets, temperature)
+        return logprobs if self.value_head is None else torch.stack([logprobs, _scalars(self.value_head, hidden)], 1)
 
-    def _plain_logprobs(self, sequence: TokenSequence) -> Tensor:
-        logits = self.model(input_ids=self._tensor(sequence.ids)[None], use_cache=False).logits[0]
-        logprobs = logits.index_select(0, self._tensor(_predictors(sequence))).float().log_softmax(dim=1)
-        return logprobs.gather(1, self._tensor(sequence.ids[sequence.trained])[:, None])[:, 0]
+    def _through_own_head(self, sequence: TokenSequence, targets: Tensor, temperature: float) -> tuple[Tensor, Any]:
+        wants_hidden, places = self.value_head is not None, self._tensor(self._read_at(sequence))
+        ids = self._tensor(sequence.ids)[None]
+        output = self.model(input_ids=ids, use_cache=False, output_hidden_states=wants_hidden)
+        logprobs = (output.logits[0].index_select(0, places).float() / temperature).log_softmax(dim=1)
+        hidden = output.hidden_states[-1][0].index_select(0, places) if wants_hidden else None
+        return logprobs.gather(1, targets[:, None])[:, 0], hidden
 
-    def _hidden_alone(self, sequence: TokenSequence) -> Tensor:
-        if FastPath.FOREST in self.fast_paths:
-            return self._hidden_in_forest([sequence])
-        return self._backbone(sequence.ids).index_select(0, self._tensor(_predictors(sequence)))
-
-    def _hidden_in_forest(self, sequences: Sequence[TokenSequence]) -> Tensor:
+    def _hidden(self, sequences: Sequence[TokenSequence]) -> Tensor:
+        if FastPath.FOREST not in self.fast_paths:
+            return self._backbone(sequences[0].ids).index_select(0, self._tensor(self._read_at(sequences[0])))
         forest = grow_forest(sequences)
         attention = ForestAttention(forest, self.device, self.attention_span)
         hidden = self._backbone(
@@ -126,8 +157,12 @@ class Policy(nn.Module):
         )
         if has_window(self.language_model.config) and not attention.has_seen_window:
             raise UnsupportedAttentionError("it does not tell its attention of its sliding window")
-        nodes = [path[_predictors(sequence)] for path, sequence in zip(forest.paths, sequences, strict=True)]
+        nodes = [path[self._read_at(sequence)] for path, sequence in zip(forest.paths, sequences, strict=True)]
         return hidden.index_select(0, self._tensor(np.concatenate(nodes)))
+
+    def _read_at(self, sequence: TokenSequence) -> np.ndarray:
+        """A token is predicted at the position before it, and scored at its own."""
+        return np.flatnonzero(sequence.trained) - (0 if self.is_scorer else 1)
 
     def _backbone(self, ids: np.ndarray, **arguments: Any) -> Tensor:
         output = self.language_model.base_model(input_ids=self._tensor(ids)[None], use_cache=False, **arguments)
@@ -137,9 +172,10 @@ class Policy(nn.Module):
         return torch.from_numpy(integers.astype(np.int64)).to(self.device.torch)
 
 
-def _predictors(sequence: TokenSequence) -> np.ndarray:
-    """The positions whose next token is a target."""
-    return np.flatnonzero(sequence.trained) - 1
+def _scalars(layer: Any, hidden: Tensor) -> Tensor:
+    """A layer with one output, in fp32: as a matrix product, autocast would round it."""
+    scalars = (hidden.float() * layer.weight.float()).sum(dim=1)
+    return scalars if layer.bias is None else scalars + layer.bias.float()
 
 
 def _replace_forward(module: nn.Module, forward: Any) -> None:

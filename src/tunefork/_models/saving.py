@@ -16,6 +16,9 @@ _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_
 
 
 def save_model(model: Any, source: ModelSource, stop_ids: Collection[int], folder: Path) -> None:
+    is_scorer = model.get_output_embeddings() is None
+    if is_scorer:
+        _pad_apart_from(stop_ids={*source.stop_ids, *stop_ids}, tokenizer=source.tokenizer, config=model.config)
     try:
         model.save_pretrained(folder)
         source.tokenizer.save_pretrained(folder)
@@ -27,3 +30,14 @@ def save_model(model: Any, source: ModelSource, stop_ids: Collection[int], folde
         (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
     except (OSError, SafetensorError) as error:
         raise RunFailedError(f"Cannot save the model in {folder.parent}: {error}") from None
+
+
+def _pad_apart_from(stop_ids: Collection[int], tokenizer: Any, config: Any) -> None:
+    """transformers reads a score at the last token that is not padding, so a text must not end with that token."""
+    candidates = [tokenizer.pad_token_id, tokenizer.unk_token_id, *tokenizer.added_tokens_decoder]
+    taken = {*stop_ids, tokenizer.eos_token_id, None}
+    pad = next(
+        (token for token in candidates if token not in taken and token < config.get_text_config().vocab_size), None
+    )
+    tokenizer.pad_token = None if pad is None else tokenizer.convert_ids_to_tokens(pad)
+    config.pad_token_id = config.get_text_config().pad_token_id = pad

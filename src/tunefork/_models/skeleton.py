@@ -117,7 +117,7 @@ def _on_host(device: Device) -> Device:
 
 def _likely_fast_paths(policy: Policy) -> set[FastPath]:
     """Those that the start-up check will try. Whether they agree with the plain forward needs the weights."""
-    if type(policy.language_model.get_output_embeddings()) is not nn.Linear:
+    if not policy.is_scorer and type(policy.output_layer) is not nn.Linear:
         return {FastPath.LAYERS}
     if policy.device.lacks(Capability.SDPA) or why_no_forest(policy.language_model):
         return {FastPath.LAYERS, FastPath.HEAD}

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 from transformers.utils import cached_file
 
-from tunefork._config import DataSettings
+from tunefork._config import ModelSettings
 from tunefork._errors import RefusedError, first_line
 from tunefork._run_folder import MODEL_FOLDER, holds_run
 
@@ -34,11 +34,17 @@ class ModelSource:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
     @property
+    def is_reward_model(self) -> bool:
+        if self.adapter:
+            return self.adapter_config.get("task_type") == "SEQ_CLS"
+        return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or [])
+
+    @property
     def vocabulary_size(self) -> int:
         return self.config.get_text_config().vocab_size
 
 
-def open_source(settings: DataSettings) -> ModelSource:
+def open_source(settings: ModelSettings) -> ModelSource:
     name = _model_folder_of_run(settings.model)
     # An explicit False keeps transformers from asking at the terminal.
     trust = {"trust_remote_code": settings.trust_remote_code}

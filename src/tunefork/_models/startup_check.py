@@ -63,7 +63,7 @@ def choose_fast_paths(
 
 def _ruled_out(policy: Policy, path: FastPath) -> str | None:
     model = policy.language_model
-    if path is not FastPath.LAYERS and type(model.get_output_embeddings()) is not nn.Linear:
+    if path is not FastPath.LAYERS and not policy.is_scorer and type(policy.output_layer) is not nn.Linear:
         return "the model's head is not a plain linear layer"
     if path is FastPath.FOREST and (reason := policy.device.lacks(Capability.SDPA)):
         return f"it needs SDPA: {reason}"
@@ -101,9 +101,10 @@ def _run(policy: Policy, paths: Collection[FastPath], probe: list[TokenSequence]
         logprobs = []
         for together in [probe] if FastPath.FOREST in paths else [[sequence] for sequence in probe]:
             logprobs.append(policy(together))
-            (logprobs[-1].sum() / sum(sequence.target_count for sequence in probe)).backward()
+            if logprobs[-1].requires_grad:
+                (logprobs[-1].sum() / sum(sequence.target_count for sequence in probe)).backward()
         gradients = [_sample_of_gradient(weight) for weight in policy.trainable().values()]
-        return _Outcome(torch.cat(logprobs).detach().cpu(), torch.cat(gradients).cpu())
+        return _Outcome(torch.cat(logprobs).detach().cpu(), torch.cat(gradients or [torch.zeros(1)]).cpu())
     finally:
         policy.zero_grad()
 

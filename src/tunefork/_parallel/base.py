@@ -2,15 +2,20 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from tunefork._ranks import Ranks
 
+T = TypeVar("T")
+
 
 class Parallel:
     """After a step's last pass, each rank holds its part of the gradients' sum over all ranks."""
+
+    # Whether every rank must call the model's layers equally often.
+    in_lockstep = False
 
     def __init__(self, policy: nn.Module, ranks: Ranks) -> None:
         self.ranks = ranks
@@ -25,6 +30,10 @@ class Parallel:
     def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
         """Surrounds one forward and backward pass."""
         return nullcontext()
+
+    def inside(self, work: Callable[[], T]) -> T:
+        """Do `work` without gradients on the policy's parts, with the weights outside its layers whole."""
+        return work()
 
     def recover(self) -> None:
         """Forget a pass that an error cut short."""

@@ -8,11 +8,13 @@ from torch import Tensor, nn
 
 from tunefork._devices import Device
 from tunefork._errors import RunFailedError
-from tunefork._parallel.base import Parallel
+from tunefork._parallel.base import Parallel, T
 from tunefork._ranks import Ranks
 
 
 class Fsdp(Parallel):
+    in_lockstep = True
+
     def __init__(
         self,
         policy: nn.Module,
@@ -28,7 +30,13 @@ class Fsdp(Parallel):
         """`bring` puts a module's weights on the device. Each layer is sharded before the next is brought."""
         # Late: these take a second to import, and a build without torch.distributed lacks them.
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+        from torch.distributed.fsdp import (
+            CPUOffloadPolicy,
+            MixedPrecisionPolicy,
+            OffloadPolicy,
+            fully_shard,
+            register_fsdp_forward_method,
+        )
 
         super().__init__(policy, ranks)
         self._device, self._shard_size = device, shard_size
@@ -51,12 +59,19 @@ class Fsdp(Parallel):
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
         self._root: Any = sharded
+        register_fsdp_forward_method(policy, "call")
         # Ranks whose tokens reach different experts must still exchange the same gradients.
         if hasattr(self._root, "set_reduce_scatter_unused_params"):
             self._root.set_reduce_scatter_unused_params(True)
 
     def passes(self, own: int, most: int) -> int:
         return most
+
+    def inside(self, work: Callable[[], T]) -> T:
+        results: list[T] = []
+        # FSDP would search the result for tensors, and rebuild it.
+        self._root.call(lambda: results.append(work()))
+        return results[0]
 
     def recover(self) -> None:
         if not hasattr(self._root, "reset_iter_state"):

@@ -17,6 +17,7 @@ _FEWEST_TO_SMOOTH = 20
 _COMMON = {
     *("step", "split", "loss", "grad_norm", "lr", "skipped", "records", "tokens", "trained_tokens", "computed_tokens"),
     *("seconds", "phases", "flops_per_second", "utilisation", "peak_memory_bytes", "peak_host_memory_bytes"),
+    "sampled_tokens",
 }
 
 

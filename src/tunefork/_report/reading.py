@@ -49,6 +49,7 @@ class Record(Stretch):
 @dataclass(frozen=True)
 class Sample:
     step: Any
+    split: Any
     prompt: Any
     completion: Any
     scores: dict[str, float]
@@ -143,7 +144,7 @@ def _latest_samples(file: Path) -> list[Sample]:
 
 def _sample(line: dict[str, Any]) -> Sample:
     scores = {name: value for name, value in line.items() if name != "step" and is_number(value)}
-    return Sample(line.get("step"), line.get("prompt", ""), line.get("completion", ""), scores)
+    return Sample(line.get("step"), line.get("split"), line.get("prompt", ""), line.get("completion", ""), scores)
 
 
 def _mapping(content: Any) -> dict[Any, Any]:

@@ -1,0 +1,82 @@
+"""What a method that samples needs beside its policy: a sampler, and rewards with their models."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+
+from tunefork._config import ModelSettings
+from tunefork._data.scoring import ScoringEncoder
+from tunefork._devices import Device, Precision
+from tunefork._errors import RefusedError
+from tunefork._forest import cut_micro_batches
+from tunefork._jobs.inputs import Inputs
+from tunefork._methods.reinforcement import RolloutSettings
+from tunefork._models.adapters import load_frozen_model
+from tunefork._models.loading import move_to
+from tunefork._models.policy import Policy
+from tunefork._models.source import ModelSource, open_source
+from tunefork._models.startup_check import choose_fast_paths
+from tunefork._parallel import Parallel
+from tunefork._ranks import Ranks
+from tunefork._rewards import Rewards
+from tunefork._sampling import Sampler
+from tunefork._scout import Rollouts
+from tunefork._sequences import Completion, Question, TokenSequence
+from tunefork._terminal import warn
+
+
+def make_rollouts(
+    policy: Policy, parallel: Parallel, rewards: Rewards, settings: RolloutSettings, inputs: Inputs
+) -> Rollouts:
+    def load(name: str) -> RewardModel:
+        source = open_reward_model(name, settings.trust_remote_code)
+        return RewardModel(source, policy.device, policy.precision, parallel.ranks, settings.plain)
+
+    rewards.load_models(load)
+    stop_ids = {*inputs.source.stop_ids, *inputs.dataset.stop_ids}
+    sampler = Sampler(policy, parallel, stop_ids, settings.max_new_tokens, settings.temperature)
+    return Rollouts(sampler, rewards, settings.seed, settings.group_size, partial(_text_of, inputs.source))
+
+
+def open_reward_model(name: str, trust_remote_code: bool) -> ModelSource:
+    source = open_source(ModelSettings(model=name, trust_remote_code=trust_remote_code))
+    if not source.is_reward_model:
+        raise RefusedError(f"--reward {name} is not a reward model. Train one with `tunefork reward`.")
+    return source
+
+
+def _text_of(source: ModelSource, completion: Completion) -> str:
+    ids = completion.ids[:-1] if completion.has_stopped else completion.ids
+    return source.tokenizer.decode(ids.tolist(), skip_special_tokens=True)
+
+
+class RewardModel:
+    """Whole on each rank's device. It reads text, so its tokenizer need not be the policy's."""
+
+    def __init__(self, source: ModelSource, device: Device, precision: Precision, ranks: Ranks, plain: bool) -> None:
+        self._ranks, self._context = ranks, source.context_length
+        self._encode = ScoringEncoder(source.tokenizer, source.stop_ids)
+        self._policy = Policy(load_frozen_model(source, device, precision), device, precision)
+        move_to(self._policy, device)
+        choose_fast_paths(self._policy, np.arange(40) % source.vocabulary_size, plain, ranks)
+
+    @torch.no_grad()
+    def __call__(self, questions: Sequence[Question], completions: Sequence[str]) -> list[float]:
+        rank, size = self._ranks.rank, self._ranks.size
+        own = slice(len(questions) * rank // size, len(questions) * (rank + 1) // size)
+        sequences = [self._fitted(*each) for each in zip(questions[own], completions[own], strict=True)]
+        scores = [0.0] * len(sequences)
+        policy = self._policy
+        for cut in cut_micro_batches([[each] for each in sequences], policy.device.saturating_tokens, policy.regime):
+            for index, score in zip(cut, policy([sequences[index] for index in cut]).tolist(), strict=True):
+                scores[index] = score
+        return [score for share in self._ranks.gather(scores) for score in share]
+
+    def _fitted(self, question: Question, completion: str) -> TokenSequence:
+        sequence = self._encode(question, completion)
+        if not self._context or len(sequence) <= self._context:
+            return sequence
+        warn(f"{question.place}: the reward model reads only the last {self._context:,} of {len(sequence):,} tokens.")
+        return TokenSequence(sequence.ids[-self._context :], sequence.trained[-self._context :])

@@ -1,0 +1,82 @@
+"""From settings to a policy that is ready to train, on every rank."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from tunefork._devices import Precision, choose_peak_flops
+from tunefork._doctor.gate import vet
+from tunefork._errors import RefusedError
+from tunefork._jobs.inputs import Inputs
+from tunefork._jobs.rollouts import make_rollouts
+from tunefork._jobs.setup import Choices, Hardware, is_sharded
+from tunefork._jobs.workload import Workload
+from tunefork._methods.reinforcement import RolloutSettings
+from tunefork._models.adapters import load_trainable_model, new_value_head
+from tunefork._models.loading import move_to, receive_from_first_rank
+from tunefork._models.memory import plan_memory
+from tunefork._models.policy import Head, Policy
+from tunefork._models.reference import Reference
+from tunefork._models.startup_check import choose_fast_paths
+from tunefork._objectives.base import Objective
+from tunefork._parallel import Ddp, Fsdp, Parallel
+from tunefork._rewards import Rewards
+from tunefork._scout import Rollouts
+from tunefork._terminal import say
+
+
+@dataclass(frozen=True)
+class Trainee:
+    policy: Policy
+    parallel: Parallel
+    reference: Reference | None
+    rollouts: Rollouts | None
+    choices: Choices
+
+
+def build_trainee(
+    objective: Objective[Any, Any], workload: Workload, inputs: Inputs, rewards: Rewards | None, hardware: Hardware
+) -> Trainee:
+    settings, device, precision, ranks = workload.settings, hardware.device, hardware.precision, hardware.ranks
+    choices = vet(device, precision, settings.plain, config=inputs.source.config)
+    policy, parallel = _place_policy(objective.head, workload, inputs, hardware)
+    policy.recompute_activations(bool(settings.recompute))
+    paths: Choices = {
+        path.value: choice
+        for path, choice in choose_fast_paths(policy, workload.text, settings.plain, ranks, parallel.recover).items()
+    }
+    reference = rollouts = None
+    if objective.needs_reference:
+        reference = Reference(policy.trainable().values(), on_host=settings.adapter == "none")
+    if rewards and isinstance(settings, RolloutSettings):
+        rollouts = make_rollouts(policy, parallel, rewards, settings, inputs)
+        paths["shared_decoding"] = rollouts.sampler.choose_path(workload.text, settings.plain)
+    for path, choice in paths.items():
+        if not choice.value and not settings.plain:
+            say(f"{path.replace('_', ' ')} is off: {choice.reason}")
+    # Only now is all in memory that stays there.
+    choices |= paths | vars(plan_memory(policy, settings, workload.largest_group, workload.sample, ranks))
+    choices["peak_flops"] = choose_peak_flops(device, precision)
+    # Last, since DDP would take the checks' passes for training.
+    if ranks.size > 1 and not is_sharded(settings, ranks.size):
+        parallel = Ddp(policy, ranks, Precision(settings.reduce_precision).dtype)
+    return Trainee(policy, parallel, reference, rollouts, choices)
+
+
+def _place_policy(head: Head, workload: Workload, inputs: Inputs, hardware: Hardware) -> tuple[Policy, Parallel]:
+    settings, device, precision, ranks = workload.settings, hardware.device, hardware.precision, hardware.ranks
+    shards = is_sharded(settings, ranks.size)
+    empty = shards and not ranks.is_first
+    model = load_trainable_model(inputs.source, settings, device, precision, empty, scores=head is Head.SCORE)
+    value_head = new_value_head(model, settings.seed) if head is Head.TOKENS_AND_VALUES else None
+    policy = Policy(model, device, precision, value_head)
+    if not shards:
+        move_to(policy, device)
+        return policy, Parallel(policy, ranks)
+    if not policy.layers:
+        raise RefusedError("This model marks no layers for FSDP to gather one at a time. Use --parallel ddp.")
+    policy.most_calls = lambda calls: ranks.highest([calls])[0]
+    bring = partial(receive_from_first_rank, device=device, ranks=ranks, arrived=set())
+    dtypes = precision.dtype, Precision(settings.reduce_precision).dtype
+    shard_size = settings.shard_size or ranks.size
+    return policy, Fsdp(policy, ranks, device, policy.layers, bring, shard_size, settings.offload, *dtypes)

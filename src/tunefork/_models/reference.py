@@ -1,0 +1,31 @@
+"""The model that a run began with, which is the policy with other values in the weights that train."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from tunefork._ranks import local_part
+
+
+class Reference:
+    """Keeps this rank's part of the first values: of an adapter little, and of a whole model a copy on the host."""
+
+    def __init__(self, weights: Iterable[Tensor], on_host: bool) -> None:
+        self._weights = list(weights)
+        parts = map(local_part, self._weights)
+        self._others = [part.to("cpu" if on_host else part.device, copy=True) for part in parts]
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for index, weight in enumerate(self._weights):
+            part, other = local_part(weight), self._others[index]
+            self._others[index] = part.to(other.device, copy=True)
+            part.copy_(other)

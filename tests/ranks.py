@@ -1,0 +1,34 @@
+"""Running many jobs on several ranks, which are started once."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import tunefork
+
+
+def run_on_ranks(size, device_type, jobs, folder):
+    """Gives each job's run, and what each rank reported. A job with `run` resumes it."""
+    if device_type != "cpu" and torch.accelerator.device_count() < size:
+        pytest.skip(f"it needs {size} devices")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    script = Path(__file__).with_name("ranks_job.py")
+    command = [sys.executable, script, device_type, json.dumps(jobs, default=os.fspath), folder]
+    meeting = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(size)}
+    ranks = [
+        subprocess.Popen(command, env={**meeting, "RANK": str(rank), "LOCAL_RANK": str(rank)}) for rank in range(size)
+    ]
+    try:
+        assert [rank.wait(600) for rank in ranks] == [0] * size
+    finally:
+        for rank in ranks:
+            rank.kill()
+    runs = {name: tunefork.Run(job.get("run") or job["out"]) for name, job in jobs.items()}
+    return runs, [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(size)]

@@ -1,0 +1,97 @@
+"""Each objective on each device, under each kind of parallelism, and resumed, against one unbroken CPU process."""
+
+from functools import cache
+
+import pytest
+from oracles import column, flat, relative_gap, saved_weights, stopping_after
+from ranks import run_on_ranks
+from tiny import VOCABULARY, save_tiny_model, uneven_pairs, uneven_records, write_jsonl
+from transformers import GenerationConfig
+
+import tunefork
+
+# Seven records, so that a step of one leaves a rank without work; and passes so small that their numbers differ.
+COMMON = {"batch_size": 3, "steps": 4, "lr": 1e-3, "micro_tokens": 60, "precision": "fp32", "eval_every": 2}
+SAMPLING = {"max_new_tokens": 6, "temperature": 0.8, "updates_per_rollout": 2, "steps": 6, "beta": 0.1}
+LEARNING = {
+    "sft": {},
+    "dpo": {"loss": "sigmoid=1,sft=0.5"},
+    "kto": {},
+    "reward": {},
+    "grpo": {**SAMPLING, "group_size": 3},
+    "ppo": SAMPLING,
+}
+FULL, PLAIN, RESUMED = {"adapter": "none"}, {"plain": True}, {"stop_after": 1}
+# For each method, what goes with one process, with DDP and with FSDP.
+CASES = {
+    "sft": ({}, RESUMED, FULL),
+    "dpo": (RESUMED, FULL, RESUMED | PLAIN),
+    "kto": (FULL | RESUMED, PLAIN, RESUMED),
+    "reward": (RESUMED, FULL | RESUMED, PLAIN),
+    "grpo": (RESUMED, FULL | PLAIN, RESUMED),
+    "ppo": (FULL | RESUMED, RESUMED, PLAIN),
+}
+PLACES = ("alone", "ddp", "fsdp")
+COSTS = {"seconds", "phases", "computed_tokens", "flops_per_second", "utilisation"}
+
+
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("objectives")
+    model = save_tiny_model(folder / "model")
+    # With a third of the tokens as stops, some ranks finish at their first token while others go on.
+    GenerationConfig(eos_token_id=list(range(2, VOCABULARY, 3))).save_pretrained(model)
+    replies, pairs = (
+        write_jsonl(folder / "a.jsonl", uneven_records(7)),
+        write_jsonl(folder / "b.jsonl", uneven_pairs(7)),
+    )
+    judge = tunefork.reward(model=model, data=pairs, out=folder / "judge", steps=1, device="cpu", precision="fp32")
+    found = {}
+    for method, own in LEARNING.items():
+        data = pairs if method in ("dpo", "kto", "reward") else replies
+        rewards = {"reward": [str(judge.path), "pattern:[a-m]"]} if "temperature" in own else {}
+        for place, case in zip(PLACES, CASES[method], strict=True):
+            found[method, place] = {"model": model, "data": data, "eval_data": data, **COMMON, **own, **rewards, **case}
+    return found
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(jobs, tmp_path_factory):
+    @cache
+    def run(device_type):
+        folder, queue = tmp_path_factory.mktemp("ranks"), {}
+        for (method, place), job in jobs.items():
+            if place != "alone":
+                name = f"{method}-{place}"
+                queue[name] = {**job, "method": method, "parallel": place, "device": device_type, "out": folder / name}
+                queue |= {f"{name}-resumed": {"run": folder / name}} if "stop_after" in job else {}
+        return run_on_ranks(2, device_type, queue, folder)[0]
+
+    return run
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("method", CASES)
+def test_a_run_is_the_same_wherever_it_runs_and_stops(method, place, device, jobs, on_two_ranks, tmp_path):
+    train, job = getattr(tunefork, method), dict(jobs[method, place])
+    stop_after = job.pop("stop_after", None)
+    if place == "alone":
+        with stopping_after(stop_after):
+            train(**job, device=device.type, out=tmp_path / "run")
+        run = tunefork.resume(tmp_path / "run")
+    else:
+        run = on_two_ranks(device.type)[f"{method}-{place}"]
+    job |= {"device": "cpu", "plain": False}
+    unbroken = train(**job, out=tmp_path / "unbroken")
+    start = train(**job | {"lr": 0, "steps": 1, "eval_data": None, "eval_every": None}, out=tmp_path / "start")
+
+    assert len(run.info.get("earlier_stretches", [])) == bool(stop_after)
+    assert len(run.metrics) == len(unbroken.metrics)
+    for found, expected in zip(run.metrics, unbroken.metrics, strict=True):
+        figures = {name: value for name, value in expected.items() if name not in COSTS and "memory" not in name}
+        assert {name: found[name] for name in figures} == pytest.approx(figures, rel=1e-4, abs=2e-5)
+    origin = flat(saved_weights(start))
+    assert relative_gap(flat(saved_weights(run)) - origin, flat(saved_weights(unbroken)) - origin) < 1e-3
+    if (place, device.type) == ("alone", "cpu"):
+        assert column(run, "loss") == column(unbroken, "loss")
+        assert flat(saved_weights(run)).equal(flat(saved_weights(unbroken)))
