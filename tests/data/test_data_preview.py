@@ -19,7 +19,7 @@ def settings(tmp_path_factory):
 
 
 def test_json_has_one_line_for_every_sequence(settings, capsys):
-    preview.run_preview(settings, as_json=True, rows=None)
+    preview.run_preview(settings, None, as_json=True, rows=None)
     printed = capsys.readouterr()
     lines = [json.loads(line) for line in printed.out.splitlines()]
     assert [line["row"] for line in lines] == [1, 3, 5, 7, 9, 11, 13]
@@ -33,7 +33,7 @@ def test_json_has_one_line_for_every_sequence(settings, capsys):
 def test_without_colour_trained_text_is_bracketed_and_stays_text(settings, monkeypatch, rows, shown):
     pipe = io.StringIO()
     monkeypatch.setattr(preview, "stdout", Console(file=pipe, color_system=None))
-    preview.run_preview(settings, as_json=False, rows=rows)
+    preview.run_preview(settings, None, as_json=False, rows=rows)
     assert pipe.getvalue().count("[red]é<|im_end|>\n<|im_start|>assistant\n⟦🙂\\x1b[2J<|im_end|>⟧") == shown
     assert "\x1b" not in pipe.getvalue()
 
@@ -52,7 +52,7 @@ def shown(settings, tmp_path, capsys):
 
     def show(records, as_json=False, **options):
         data = write_jsonl(tmp_path / "shown.jsonl", records)
-        preview.run_preview(DataSettings(model=settings.model, data=data, **options), as_json, rows=None)
+        preview.run_preview(DataSettings(model=settings.model, data=data, **options), None, as_json, rows=None)
         return capsys.readouterr()
 
     return show
@@ -95,7 +95,7 @@ def test_markup_and_escapes_stay_text_in_records_names_and_warnings(settings, tm
     hostile = "<script>alert(1)</script>[bold]\x1b]0;title\x07\x9b2J"
     records = [{"prompt": "Q", "completion": hostile}, {"messages": [{"role": hostile, "content": "A"}]}]
     data = write_jsonl(tmp_path / "\x1b[2J.jsonl", records)
-    preview.run_preview(DataSettings(model=settings.model, data=data, weights=2, skip_bad_rows=True), False, None)
+    preview.run_preview(DataSettings(model=settings.model, data=data, weights=2, skip_bad_rows=True), None, False, None)
     printed = capsys.readouterr()
     assert "<script>alert(1)</script>[bold]\\x1b]0;title\\x07\\x9b2J" in printed.out
     assert not set("\x1b\x07\x9b") & set(printed.out + printed.err)

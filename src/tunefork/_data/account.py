@@ -1,11 +1,12 @@
 """What became of a source's records: all that was cut, left out or worth a warning."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, get_args
 
 from pydantic import BaseModel
 
-Event = Literal["empty", "out_of_reach", "cut", "partly_empty", "empty_prompt", "windowed", "spells_marker"]
+Drop = Literal["empty", "out_of_reach", "alike", "alike_once_cut", "no_prompt", "long_prompt"]
+Event = Literal[Drop, "cut", "partly_empty", "empty_prompt", "windowed", "spells_marker"]
 
 _PLACES_SHOWN = 5
 
@@ -20,6 +21,7 @@ class Tally(BaseModel):
 
 
 class Account(BaseModel):
+    form: str
     max_length: int | None
     window: int | None
     rows: int = 0
@@ -27,8 +29,6 @@ class Account(BaseModel):
     tallies: dict[Event, Tally] = {}
     stop_ids: set[int] = set()
     highest_id: int = 0
-    objection_to_sft: str | None = None
-    """Names the first pair or labelled record."""
     chat_template: str | None = None
     """The template that the records were written with, where it is not the tokenizer's own."""
     notes: list[str] = []
@@ -39,14 +39,22 @@ class Account(BaseModel):
         if tally.count <= _PLACES_SHOWN:
             tally.first_places.append(place)
 
-    def count(self, *events: Event) -> int:
-        return sum(self.tallies[event].count for event in events if event in self.tallies)
+    @property
+    def dropped(self) -> int:
+        return sum(tally.count for event, tally in self.tallies.items() if event in get_args(Drop))
 
     def causes(self) -> Iterator[tuple[str, Tally]]:
         limit = f"{self.max_length} tokens (--max-length)"
         wording: dict[Event, str] = {
             "empty": "dropped, with no reply or text to train",
             "out_of_reach": f"dropped, with no trained token in the first {limit}",
+            "alike": "dropped, with the same tokens as chosen and as rejected",
+            "alike_once_cut": f"dropped, with no difference between chosen and rejected in the first {limit}",
+            "no_prompt": "dropped, with no prompt",
+            "long_prompt": (
+                f"dropped, with a prompt over {self.max_length} tokens "
+                "(--max-length, or the model's context less --max-new-tokens)"
+            ),
             "cut": f"cut on the right at {limit}",
             "partly_empty": "kept with a reply untrained, since it is empty or nothing comes before it",
             "empty_prompt": "kept with an empty message from the user",

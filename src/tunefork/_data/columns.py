@@ -45,6 +45,8 @@ MESSAGES = Shape(("messages",), ("system", "tools", "label"))
 PROMPT_COMPLETION = Shape(("prompt", "completion"), (*_CONTEXT_ROLES, "label"))
 TEXT = Shape(("text",))
 PAIR = Shape(("chosen", "rejected"), ("prompt", "messages", *_CONTEXT_ROLES))
+# Only where none of the others fits.
+PROMPT = Shape(("prompt",), _CONTEXT_ROLES)
 _SHAPES = (MESSAGES, PROMPT_COMPLETION, TEXT, PAIR)
 
 
@@ -61,14 +63,15 @@ class Layout:
     """The columns of input, system, history and tools that --columns names."""
     unread_label: str | None
     """A label column that --columns has set aside."""
-    possible_prompt: str | None
-    """An unknown column that may hold the prompt of a pair."""
+    unknown_column: str | None
+    """It may hold what the record lacks: the prompt of a pair, or the reply to a prompt."""
+    answer_beside_messages: str | None
 
     @property
     def contents(self) -> str:
         if "label" in self.columns:
             return "labelled replies"
-        return {TEXT: "documents", PAIR: "pairs"}.get(self.shape, "conversations")
+        return {TEXT: "documents", PAIR: "pairs", PROMPT: "prompts"}.get(self.shape, "conversations")
 
 
 def plain_name(name: str) -> str:
@@ -78,7 +81,8 @@ def plain_name(name: str) -> str:
 class ColumnChooser:
     """Holds the first record's shape, and fits every later record to it."""
 
-    def __init__(self, asked: Mapping[str, str] | None) -> None:
+    def __init__(self, asked: Mapping[str, str] | None, as_prompts: bool = False) -> None:
+        self.as_prompts = as_prompts
         self._asked = _roles_asked_for(asked or {})
         self._asked_as_instruction = "instruction" in map(plain_name, asked or {})
         self._layouts: dict[tuple[str, ...], Layout] = {}
@@ -109,6 +113,8 @@ class ColumnChooser:
                     f"each of {listed(candidates[role])} could be the {role}. Choose with {' or '.join(lines)}"
                 )
         roles_left_out = {*_JUDGING_ROLES, *(_CONTEXT_ROLES if shape is MESSAGES else ())} - set(shape.roles)
+        if shape is PROMPT:
+            roles_left_out = set()  # A reward is given them.
         meaningful = {*_MEANINGFUL, *(name for role in roles_left_out for name in _NAMES_OF_ROLE[role])}
         if not self._asked and (unread := [name for name in names if plain_name(name) in meaningful]):
             raise BadRecordError(
@@ -119,9 +125,19 @@ class ColumnChooser:
         is_instruction = self._asked_as_instruction or plain_name(columns.get("prompt", "")) == "instruction"
         named_context = {role: columns[role] for role in _CONTEXT_ROLES if role in self._asked and role in columns}
         unknown = (name for name in names if name not in columns.values() and plain_name(name) != "id")
-        possible_prompt = None if "chosen" in self._asked else next(unknown, None)
+        if "label" in columns and self._layouts and "label" not in next(iter(self._layouts.values())).columns:
+            raise BadRecordError(
+                f"it has {columns['label']!r}, which the first record lacks. "
+                f"To train without it, add {_option(shape, candidates)}"
+            )
         return Layout(
-            shape, columns, is_instruction or "input" in columns, named_context, unread_label, possible_prompt
+            shape,
+            columns,
+            is_instruction or "input" in columns,
+            named_context,
+            unread_label,
+            unknown_column=None if "chosen" in self._asked else next(unknown, None),
+            answer_beside_messages=candidates.get("completion", [None])[0] if shape is MESSAGES else None,
         )
 
     def _candidates(self, names: Sequence[str]) -> dict[str, list[str]]:
@@ -151,19 +167,27 @@ class ColumnChooser:
         ]
         if PAIR in shapes:
             return PAIR
+        if not shapes and "prompt" in candidates and set(self._asked) <= set(PROMPT.roles):
+            return PROMPT
         if len(shapes) > 1:
             lines = " or ".join(_option(shape, candidates) for shape in shapes)
             raise BadRecordError(f"the columns {listed(names)} can be read in several ways. Choose with {lines}")
         # Beside a prompt or a completion, `text` is more likely the other half than a document; and a completion
         # beside `messages` is more likely their reply.
         is_doubtful = not self._asked and (
-            (shapes == [TEXT] and len(candidates) > 1) or (shapes == [MESSAGES] and "completion" in candidates)
+            (shapes == [TEXT] and len(candidates) > 1)
+            or (shapes == [MESSAGES] and "completion" in candidates and not self.as_prompts)
         )
+        if (not shapes or is_doubtful) and self.as_prompts:
+            raise BadRecordError(
+                f"cannot tell the prompt from the columns {listed(names)}. "
+                f"Name it, as in {_guess(PROMPT, names, candidates)}"
+            )
         if not shapes or is_doubtful:
             otherwise = _option(shapes[0], candidates) if shapes else "--columns messages=NAME or --columns text=NAME"
             raise BadRecordError(
                 f"cannot tell what to train from the columns {listed(names)}. "
-                f"Say which is which, as in {_guess(names, candidates)} or {otherwise}"
+                f"Say which is which, as in {_guess(PROMPT_COMPLETION, names, candidates)} or {otherwise}"
             )
         return shapes[0]
 
@@ -217,12 +241,12 @@ def columns_option(columns: Mapping[str, str]) -> str:
     return "--columns " + shlex.quote(",".join(f"{role}={column.strip()}" for role, column in columns.items()))
 
 
-def _guess(names: Sequence[str], candidates: Mapping[str, list[str]]) -> str:
+def _guess(shape: Shape, names: Sequence[str], candidates: Mapping[str, list[str]]) -> str:
     known = {role: candidates[role] for role in PROMPT_COMPLETION.required if role in candidates}
     unlikely = ("id", "system", "history", "tools", "rejected")
     spare = (name for name in names if [name] not in known.values() and plain_name(name) not in unlikely)
     guess = {role: known.get(role) or [next(spare, "NAME")] for role in PROMPT_COMPLETION.required}
-    return _option(PROMPT_COMPLETION, guess)
+    return _option(shape, guess)
 
 
 def listed(names: Sequence[str]) -> str:

@@ -58,11 +58,14 @@ class Part:
     def column(self, name: str) -> NDArray[Any]:
         return self.store.examples[name][self.taken]
 
+    def example(self, index: int) -> Example:
+        return self.store.example(self.taken[index], self.first_row, self.name)
+
     @cached_property
     def counts(self) -> Counts:
         account, rows = self.store.account, self.column("row")
         kept = int(np.count_nonzero(np.bincount(rows)))
-        dropped, skipped = (0, 0) if self.is_split_off else (account.count("empty", "out_of_reach"), account.skipped)
+        dropped, skipped = (0, 0) if self.is_split_off else (account.dropped, account.skipped)
         return Counts(
             rows=kept + dropped + skipped + self.held_out + self.left_out,
             kept=kept,
@@ -95,7 +98,7 @@ class Dataset:
         self._starts = [0, *accumulate(len(part.taken) for part in parts)]
         accounts = [part.store.account for part in parts]
         self.stop_ids = sorted({token for account in accounts for token in account.stop_ids})
-        """The tokens that replies are trained to end with. Generation must stop at each."""
+        """The tokens that replies are trained to end with, or should end with after these prompts."""
         self.highest_id = max(account.highest_id for account in accounts)
         self.longest = int(self.column("longest").max(initial=0))
         self.counts = Counts(*map(sum, zip(*(vars(part.counts).values() for part in parts), strict=True)))
@@ -106,11 +109,10 @@ class Dataset:
     def __getitem__(self, index: int) -> Example:
         index = range(len(self))[index]
         number = bisect_right(self._starts, index) - 1
-        part = self.parts[number]
-        return part.store.example(part.taken[index - self._starts[number]], part.first_row)
+        return self.parts[number].example(index - self._starts[number])
 
     def __iter__(self) -> Iterator[Example]:
-        return (part.store.example(index, part.first_row) for part in self.parts for index in part.taken)
+        return (part.example(index) for part in self.parts for index in range(len(part.taken)))
 
     def column(self, name: str) -> NDArray[Any]:
         """One of the store's figures, for each example."""
@@ -129,9 +131,16 @@ class Dataset:
         examples = f"{counted(counts.examples, 'example')} an epoch; " if counts.examples != counts.kept else ""
         return (
             f"{name}: {counts.kept:,} of {counted(counts.rows)} kept ({counts.cut:,} cut, {counts.dropped:,} dropped"
-            f"{others}); {examples}{counts.tokens:,} tokens, {counts.trained_tokens:,} of them trained; "
-            f"longest {self.longest:,}."
+            f"{others}); {examples}{counts.tokens:,} tokens{self._use_of_tokens()}; longest {self.longest:,}."
         )
+
+    @property
+    def form(self) -> str:
+        return self.parts[0].store.account.form
+
+    def _use_of_tokens(self) -> str:
+        trained = f", {self.counts.trained_tokens:,} of them trained"
+        return {"prompts": " in prompts", "whole_pairs": " in conversations to score"}.get(self.form, trained)
 
     def warnings(self) -> list[str]:
         return [warning for part in self.parts for warning in part.warnings()]

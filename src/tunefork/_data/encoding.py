@@ -27,6 +27,13 @@ class Encoder:
         wholes = self._encode([turn.prompt + turn.reply for turn in turns])
         return [self._sequence(*parts) for parts in zip(turns, prompts, wholes, strict=True)]
 
+    def prompts(self, turns: Sequence[Turn]) -> list[list[int]]:
+        """The ids that `sequences` puts before each reply."""
+        return [
+            ids if turn.is_templated or _starts_with(ids, self._opening_ids) else self._opening_ids + ids
+            for turn, ids in zip(turns, self._encode([turn.prompt for turn in turns]), strict=True)
+        ]
+
     def _sequence(self, turn: Turn, prompt: list[int], whole: list[int]) -> TokenSequence:
         reply = whole[len(prompt) :] if _starts_with(whole, prompt) else self._continuation(turn.reply)
         if not turn.is_templated and not _starts_with(whole, self._opening_ids):

@@ -5,12 +5,14 @@ from typing import Any
 
 from tunefork._data.messages import Message
 from tunefork._data.problems import Place
+from tunefork._sequences import Question
 
 
 @dataclass(frozen=True, slots=True)
 class Document:
     place: Place
     text: str
+    column: str = "text"
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,4 +41,34 @@ class Pair:
     """The --columns option that reads the chosen side alone."""
 
 
-Record = Document | Conversation | Pair
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    place: Place
+    conversation: Conversation
+    """Up to where the model is asked. It has no `replies`."""
+    text: str | None
+    """The prompt, where the record has it as text."""
+    answer: str | None
+    columns: dict[str, Any]
+    sft_hint: str
+    """The --columns option that would name a reply."""
+
+
+@dataclass(frozen=True)
+class RecordedQuestion(Question):
+    """With what else it takes to write the prompt for another model, as `Conversation` has it."""
+
+    tools: list[dict[str, Any]] | None
+    plain_prompt: str | None
+
+
+Record = Document | Conversation | Pair | Prompt
+
+
+def sides_of(record: Record) -> list[tuple[Document | Conversation, bool | None]]:
+    """The record's texts or conversations, each with its label."""
+    if isinstance(record, Pair):
+        return [(record.chosen, True), (record.rejected, False)]
+    if isinstance(record, Prompt):
+        return [(record.conversation, None)]
+    return [(record, record.label if isinstance(record, Conversation) else None)]

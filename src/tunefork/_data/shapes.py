@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from tunefork._data.columns import MESSAGES, PAIR, TEXT, Layout, columns_option
+from tunefork._data.columns import MESSAGES, PAIR, PROMPT, TEXT, Layout, columns_option
 from tunefork._data.messages import (
     Message,
     as_text,
@@ -16,7 +16,7 @@ from tunefork._data.messages import (
     read_transcript,
 )
 from tunefork._data.problems import BadRecordError, Place
-from tunefork._data.records import Conversation, Document, Pair, Record
+from tunefork._data.records import Conversation, Document, Pair
 
 _Cells = dict[str, tuple[Any, str]]
 """The value and the column of each role."""
@@ -27,7 +27,7 @@ _LABELS = {
 }
 
 
-def read_record(place: Place, values: Mapping[str, Any], layout: Layout) -> Record:
+def read_record(place: Place, values: Mapping[str, Any], layout: Layout) -> Document | Conversation | Pair:
     # An optional column that is empty counts as absent.
     cells = {
         role: (values[column], column)
@@ -35,7 +35,9 @@ def read_record(place: Place, values: Mapping[str, Any], layout: Layout) -> Reco
         if role in layout.shape.required or role == "label" or values[column] not in (None, "", [])
     }
     if layout.shape is TEXT:
-        return Document(place, _text(*cells["text"]))
+        return Document(place, _text(*cells["text"]), layout.columns["text"])
+    if layout.shape is PROMPT:
+        return _unanswered(place, cells, layout)
     if layout.shape is PAIR:
         return _pair(place, cells, layout)
     if layout.shape is MESSAGES:
@@ -62,6 +64,17 @@ def _completed(place: Place, cells: _Cells, role: str, layout: Layout) -> Conver
     if not isinstance(prompt, list | dict) and not isinstance(reply, list | dict):
         plain_prompt = turns[0]["content"] + ("\n" if layout.is_instruction else "")
     return _conversation(place, cells, turns, _turns(*cells[role], role="assistant"), plain_prompt)
+
+
+def _unanswered(place: Place, cells: _Cells, layout: Layout) -> Conversation:
+    """The prompt, followed by an empty reply unless it ends with one."""
+    conversation = _completed(place, {**cells, "completion": ("", "")}, "completion", layout)
+    *prompt, _ = conversation.messages
+    return (
+        replace(conversation, messages=prompt, replies=[])
+        if prompt and prompt[-1]["role"] == "assistant"
+        else conversation
+    )
 
 
 def _conversation(
@@ -102,6 +115,10 @@ def _pair(place: Place, cells: _Cells, layout: Layout) -> Pair:
     return Pair(place, chosen, rejected, _hint(layout, hint))
 
 
+def holds_prompt(side: object, column: str) -> bool:
+    return bool(_whole_conversation(side, column))
+
+
 def _whole_conversation(value: object, column: str) -> list[Message]:
     """One side's messages if they begin with the prompt; otherwise none."""
     turns = read_messages(value, column) if isinstance(value, list) or is_transcript(value) else []
@@ -129,9 +146,9 @@ def _part_conversations(
 
 def _part_texts(place: Place, cells: _Cells, layout: Layout) -> list[Conversation]:
     """Two texts whose prompt is the words that both begin with."""
-    if layout.possible_prompt:
+    if layout.unknown_column:
         raise BadRecordError(
-            f"the pair has no prompt. Name it, as in {columns_option({'prompt': layout.possible_prompt})}, or if both "
+            f"the pair has no prompt. Name it, as in {columns_option({'prompt': layout.unknown_column})}, or if both "
             f"texts begin with it, add {columns_option({role: layout.columns[role] for role in PAIR.required})}"
         )
     texts = [_text(*cells[role]) for role in PAIR.required]

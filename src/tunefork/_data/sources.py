@@ -11,9 +11,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tunefork._data.columns import ColumnChooser, Layout, listed
+from tunefork._data.columns import PROMPT, ColumnChooser, Layout, listed
 from tunefork._data.messages import parse_table_cell
 from tunefork._data.problems import BadRecordError, BadRow, Place, kind_of, refusing_at
+from tunefork._data.prompts import read_prompt
 from tunefork._data.readers.columnar import without_padding
 from tunefork._data.readers.files import FORMATS, find_files, format_of, read_rows, suffix_of
 from tunefork._data.readers.hub import is_hub_name, load_from_hub
@@ -40,13 +41,16 @@ class Source(ABC):
     def _parts(self, asked: Collection[str]) -> Iterator[tuple[Path, Iterator[Row]]]:
         """The rows of each file. `asked` are the columns in --columns."""
 
-    def records(self, columns: Mapping[str, str] | None = None) -> Iterator[Record | BadRow]:
-        """One item for each record, as it is read. `columns` maps roles to the columns that play them."""
+    def records(self, columns: Mapping[str, str] | None = None, as_prompts: bool = False) -> Iterator[Record | BadRow]:
+        """One item for each record, as it is read. `columns` maps roles to the columns that play them.
+
+        `as_prompts` makes a prompt of every record but a document.
+        """
         asked = list((columns or {}).values())
         row = 0
         first: tuple[Path, Layout] | None = None
         for path, rows in self._parts(asked):
-            chooser, layout, first_row = ColumnChooser(columns), None, row
+            chooser, layout, first_row = ColumnChooser(columns, as_prompts), None, row
             is_table = format_of(path, asked) in ("CSV", "TSV")
             for line, values in rows:
                 place = Place(path, line, row)
@@ -76,7 +80,7 @@ class Source(ABC):
             return BadRow(place, f"the record is {kind_of(values)}, but must be an object with named columns.")
         try:
             layout = chooser.layout(tuple(values))
-            if label := layout.unread_label:
+            if (label := layout.unread_label) and not chooser.as_prompts:
                 self._warn(f"{place.path}: {label!r} is not read, so any replies that it marks as bad are used too.")
             for role in layout.columns.keys() & {"prompt", "completion", "chosen", "rejected"}:
                 column = layout.columns[role]
@@ -85,7 +89,8 @@ class Source(ABC):
                 elif isinstance(values[column], str) and _SPELLED_MESSAGES.match(values[column]):
                     # Unlike a table, this format could have held a list, so the text may be meant.
                     self._warn(f"{place.path}: {column!r} holds messages written as JSON text, and is read as text.")
-            return read_record(place, values, layout)
+            read = read_prompt if chooser.as_prompts or layout.shape is PROMPT else read_record
+            return read(place, values, layout)
         except BadRecordError as error:
             return BadRow(place, str(error))
 

@@ -6,20 +6,22 @@ import zlib
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tunefork._data.account import Account
-from tunefork._sequences import Example, TokenSequence
+from tunefork._data.records import RecordedQuestion
+from tunefork._sequences import Example, Question, TokenSequence
 
 _NO_LABEL = -1
 # Whatever is summed over a data set has a column here, so that a start needs no loop over the records.
 _EXAMPLE = np.dtype(
     [
-        *[(name, "<i8") for name in ("row", "first_sequence")],
-        *[(name, "<i4") for name in ("sequences", "tokens", "trained_tokens", "longest", "is_cut")],
+        *[(name, "<i8") for name in ("row", "first_sequence", "question_start", "question_length")],
+        *[(name, "<i4") for name in ("sequences", "tokens", "trained_tokens", "longest")],
+        *[(name, "i1") for name in ("is_cut", "has_good", "has_bad")],
         *[(name, "<u8") for name in ("digest", "prompt_digest")],
     ]
 )
@@ -29,37 +31,50 @@ _ARRAYS: dict[str, np.dtype[Any]] = {
     "trained": np.dtype("?"),
     "sequences": _SEQUENCE,
     "examples": _EXAMPLE,
+    "questions": np.dtype("u1"),  # JSON
 }
 _ACCOUNT, _SKIPPED, _CHECKSUMS = "account.json", "skipped.txt", "checksums.json"
 _FILES = (*_ARRAYS, _SKIPPED, _ACCOUNT)
 
 
+class Entry(NamedTuple):
+    example: Example
+    is_cut: bool = False
+    prompt: str | None = None
+    """Stands for the prompt where the targets do not show its end."""
+
+
 class StoreWriter:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._tokens = self._sequences = 0
+        self._tokens = self._sequences = self._question_bytes = 0
         self.highest_id = 0
         for name in _FILES:
             (folder / name).touch()
 
-    def add(self, examples: Sequence[tuple[Example, bool]]) -> None:
-        """Append examples, each with whether its record was cut."""
-        if not examples:
+    def add(self, entries: Sequence[Entry]) -> None:
+        if not entries:
             return
-        example_rows, sequence_rows = [], []
-        for example, is_cut in examples:
+        example_rows, sequence_rows, questions = [], [], bytearray()
+        for example, is_cut, prompt in entries:
             lengths = [len(sequence) for sequence in example.sequences]
             trained = sum(np.count_nonzero(sequence.trained) for sequence in example.sequences)
             sizes = len(lengths), sum(lengths), trained, max(lengths)
-            example_rows.append((example.row, self._sequences, *sizes, is_cut, *_digests(example)))
+            question = _json(vars(example.question)) if example.question else b""
+            starts = self._sequences, self._question_bytes + len(questions)
+            flags = is_cut, True in example.labels, False in example.labels
+            example_rows.append((example.row, *starts, len(question), *sizes, *flags, *_digests(example, prompt)))
+            questions += question
             for length, label in zip(lengths, example.labels or [_NO_LABEL] * len(lengths), strict=True):
                 sequence_rows.append((self._tokens, length, label))
                 self._tokens += length
             self._sequences += len(lengths)
-        sequences = [sequence for example, _ in examples for sequence in example.sequences]
+        self._question_bytes += len(questions)
+        sequences = [sequence for entry in entries for sequence in entry.example.sequences]
         ids = np.concatenate([sequence.ids for sequence in sequences])
         self.highest_id = max(self.highest_id, int(ids.max()))
-        columns = ids, np.concatenate([sequence.trained for sequence in sequences]), sequence_rows, example_rows
+        masks = np.concatenate([sequence.trained for sequence in sequences])
+        columns = ids, masks, sequence_rows, example_rows, questions
         for (name, dtype), values in zip(_ARRAYS.items(), columns, strict=True):
             self._append(name, np.asarray(values, dtype).tobytes())
 
@@ -80,19 +95,21 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.account = Account.model_validate(json.loads((folder / _ACCOUNT).read_bytes()))
         self.skipped_list = folder / _SKIPPED
-        self._ids, self._trained, self._sequences, self.examples = (
+        self._ids, self._trained, self._sequences, self.examples, self._questions = (
             _mapped(folder / name, dtype) for name, dtype in _ARRAYS.items()
         )
 
-    def example(self, index: int, first_row: int) -> Example:
-        row, first, count, *_ = self.examples[index].item()
+    def example(self, index: int, first_row: int, source_name: str) -> Example:
+        row, first, question_start, question_length, count, *_ = self.examples[index].item()
         spans = self._sequences[first : first + count].tolist()
         # Copies, since torch cannot take over memory that is read-only.
         sequences = tuple(
             TokenSequence(self._ids[start : start + length].copy(), self._trained[start : start + length].copy())
             for start, length, _ in spans
         )
-        return Example(first_row + row, sequences, tuple(bool(label) for *_, label in spans if label != _NO_LABEL))
+        labels = tuple(bool(label) for *_, label in spans if label != _NO_LABEL)
+        written = self._questions[question_start : question_start + question_length].tobytes()
+        return Example(first_row + row, sequences, labels, _question(written, source_name) if written else None)
 
     def first_skipped(self, count: int) -> list[str]:
         with self.skipped_list.open(encoding="utf-8") as file:
@@ -120,14 +137,26 @@ def _mapped(path: Path, dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.asarray(np.memmap(path, dtype, mode="r")) if path.stat().st_size else np.empty(0, dtype)
 
 
-def _digests(example: Example) -> tuple[int, int]:
+def _json(value: object, sort_keys: bool = False) -> bytes:
+    # Arrow has dates, decimals and bytes.
+    return json.dumps(value, default=str, sort_keys=sort_keys).encode()
+
+
+def _question(written: bytes, source_name: str) -> Question:
+    fields = json.loads(written, parse_constant=str)
+    return RecordedQuestion(**{**fields, "place": f"{source_name}, {fields['place']}"})
+
+
+def _digests(example: Example, prompt_text: str | None) -> tuple[int, int]:
     """Of all that is trained, and of the prompt of the last reply. Plain text is its own prompt."""
     parts = [repr(([len(sequence) for sequence in example.sequences], example.labels)).encode()]
     for sequence in example.sequences:
         parts += sequence.ids.astype("<i4", copy=False).tobytes(), sequence.trained.tobytes()
     prompt_length = parts[-1].rfind(b"\0") + 1
     prompt = parts[-2][: 4 * prompt_length] if prompt_length > 1 else parts[-2]
-    return _digest(b"".join(parts)), _digest(prompt)
+    if question := example.question:
+        parts.append(_json([question.prompt, question.answer, question.columns], sort_keys=True))
+    return _digest(b"".join(parts)), _digest(prompt if prompt_text is None else prompt_text.encode())
 
 
 def _digest(content: bytes) -> int:

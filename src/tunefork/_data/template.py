@@ -45,13 +45,27 @@ class ChatTemplate:
 
     def split(self, messages: list[Message], tools: Tools) -> tuple[str, str, int]:
         """The prompt that asks for the last message, that message's text up to its stop token, and the token."""
-        if self._reads_only_parts:
-            raise refusal("is for a vision model: it reads content only as a list of parts, never as text")
-        prompt = self._prompt(messages[:-1], tools)
-        self._refuse_lost_prompt(messages[:-1], tools, prompt)
+        prompt = self.ask(messages[:-1], tools)
         reply = self._replies.write(messages, tools, prompt)
         ending = self._ending(messages, tools, reply)
         return prompt, reply.removesuffix(ending.text), ending.stop_id
+
+    def ask(self, messages: list[Message], tools: Tools) -> str:
+        if self._reads_only_parts:
+            raise refusal("is for a vision model: it reads content only as a list of parts, never as text")
+        prompt = self._prompt(messages, tools)
+        self._refuse_lost_prompt(messages, tools, prompt)
+        return prompt
+
+    def finish(self, messages: list[Message], tools: Tools) -> str:
+        """The whole conversation, with all that the template writes after the last reply."""
+        self.ask(messages[:-1], tools)  # For its refusals.
+        return self._render(messages, tools)
+
+    @property
+    def usual_stop_id(self) -> int:
+        """What ends a reply in words."""
+        return self._usual_ending.stop_id if self._usual_ending else self._stop_before_user
 
     def _prompt(self, messages: list[Message], tools: Tools) -> str:
         try:

@@ -9,6 +9,7 @@ from tunefork._data.markers import Markers
 from tunefork._data.messages import REASONING_KEYS, Message
 from tunefork._data.problems import BadRecordError
 from tunefork._data.records import Conversation, Document
+from tunefork._data.rendering import Tools
 from tunefork._data.stops import StopTokens
 from tunefork._data.template import ChatTemplate
 
@@ -59,29 +60,54 @@ class TurnWriter:
             return self._plain("", record.text)
         if self._tokenizer.chat_template:
             return self._templated(record)
-        if record.plain_prompt is None:
-            raise BadRecordError(
-                "messages, system prompts and tools need a chat template, and the model has none. "
-                "Give one with --chat-template FILE."
-            )
-        return self._plain(record.plain_prompt, record.messages[-1]["content"])
+        return self._plain(_needed(record.plain_prompt), record.messages[-1]["content"])
+
+    def asking(self, record: Conversation) -> Turn:
+        """The prompt for a reply to the whole record, and the token that should end that reply."""
+        if not self._tokenizer.chat_template:
+            return Turn(_needed(record.plain_prompt), "", self._stops.end_of_text(), is_templated=False)
+        self._template.extend_for(record.messages, record.tools)
+        prompt = self._template.ask(record.messages, record.tools)
+        return Turn(prompt, "", self._template.usual_stop_id, is_templated=True)
+
+    def finished(self, messages: list[Message], tools: Tools, plain_prompt: str | None) -> Turn:
+        """A conversation with its last reply, all as the `prompt`, since none of it is learned token by token."""
+        if not self._tokenizer.chat_template:
+            text = _needed(plain_prompt) + self._without_eos(messages[-1]["content"])
+            return Turn(text, "", self._stops.end_of_text(), is_templated=False)
+        self._template.extend_for(messages, tools)
+        return Turn(self._template.finish(messages, tools), "", self._template.usual_stop_id, is_templated=True)
 
     def _plain(self, prompt: str, reply: str) -> list[Turn]:
-        stop_id = self._stops.end_of_text()
-        eos = self._tokenizer.convert_ids_to_tokens(stop_id)
-        if reply.rstrip().endswith(eos):
-            reply = reply.rstrip().removesuffix(eos)
-        return [Turn(prompt, reply, stop_id, is_templated=False)] if reply.strip() else []
+        reply = self._without_eos(reply)
+        return [Turn(prompt, reply, self._stops.end_of_text(), is_templated=False)] if reply.strip() else []
+
+    def _without_eos(self, reply: str) -> str:
+        eos = self._tokenizer.convert_ids_to_tokens(self._stops.end_of_text())
+        return reply.rstrip().removesuffix(eos) if reply.rstrip().endswith(eos) else reply
 
     def _templated(self, record: Conversation) -> list[Turn]:
         self._template.extend_for(record.messages, record.tools)
         turns = []
-        for index in record.replies:
-            # No model is ever asked for the first message, so a greeting there has no prompt to be trained under.
-            if index > 0 and not _is_empty(record.messages[index]):
-                prompt, reply, stop_id = self._template.split(record.messages[: index + 1], record.tools)
-                turns.append(Turn(prompt, reply, stop_id, is_templated=True))
+        for index in answered(record):
+            prompt, reply, stop_id = self._template.split(record.messages[: index + 1], record.tools)
+            turns.append(Turn(prompt, reply, stop_id, is_templated=True))
         return turns
+
+
+def answered(record: Conversation) -> list[int]:
+    """The replies that say something."""
+    # No model is ever asked for the first message, so a greeting there has no prompt to be trained under.
+    return [index for index in record.replies if index > 0 and not _is_empty(record.messages[index])]
+
+
+def _needed(plain_prompt: str | None) -> str:
+    if plain_prompt is None:
+        raise BadRecordError(
+            "messages, system prompts and tools need a chat template, and the model has none. "
+            "Give one with --chat-template FILE."
+        )
+    return plain_prompt
 
 
 def _is_empty(reply: Message) -> bool:

@@ -1,6 +1,6 @@
 """Reading a job's model description and data, all before any weights load."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,8 +9,10 @@ from tunefork._config import DataSettings
 from tunefork._data import Dataset, Options, Tokeniser, hold_out, load_sources, weigh
 from tunefork._data.problems import BadRow
 from tunefork._data.sources import Source, open_source
-from tunefork._data.tokenising import objection_to_sft, refusal_of
+from tunefork._data.suitability import lacks_reply, objection
+from tunefork._data.tokenising import refusal_of
 from tunefork._errors import RefusedError
+from tunefork._sequences import Takes
 from tunefork._terminal import say, warn
 
 if TYPE_CHECKING:
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
 
 # A context can be 131,072 tokens, and few devices could train on a window of that length.
 _DEFAULT_WINDOW = 2048
+# Of the heavier label's total weight to the lighter one's.
+_WORST_BALANCE = 2
 
 
 @dataclass(frozen=True)
@@ -27,15 +31,23 @@ class Inputs:
     eval_dataset: Dataset | None
 
 
-def read_inputs(settings: DataSettings, takes_labels: bool = False) -> Inputs:
-    """Pairs and labelled records are refused, unless the job `takes_labels`."""
-    sources = [_open(name, settings, takes_labels) for name in settings.data]
-    eval_sources = [_open(name, settings, takes_labels) for name in settings.eval_data or ()]
+def read_inputs(settings: DataSettings, takes: Takes | None = "replies", new_tokens: int = 0) -> Inputs:
+    """Data of another kind than the job `takes` is refused; None takes any. A prompt leaves room for `new_tokens`."""
+    sources = [open_source(name) for name in settings.data]
+    eval_sources = [open_source(name) for name in settings.eval_data or ()]
+    takes = takes or _only_use(sources + eval_sources, settings)
+    for source in sources + eval_sources:
+        _check_first_record(source, settings, takes)
     # Imported late, so that a bad file is refused without the seconds that torch takes to load.
     from tunefork._models.source import open_source as open_model
 
     model = open_model(settings)
-    tokeniser = Tokeniser(model.tokenizer, model.stop_ids, _options(settings, model.context_length))
+    options = _options(settings, model.context_length)
+    if takes == "whole_pairs":
+        options = replace(options, form=takes)
+    elif takes == "prompts":
+        options = replace(options, form=takes, max_length=_longest_prompt(settings, model.context_length, new_tokens))
+    tokeniser = Tokeniser(model.tokenizer, model.stop_ids, options)
     dataset = load_sources(sources, tokeniser)
     eval_dataset = load_sources(eval_sources, tokeniser) if eval_sources else None
     if settings.eval_share:
@@ -45,28 +57,41 @@ def read_inputs(settings: DataSettings, takes_labels: bool = False) -> Inputs:
 
     for label, each in (("data", dataset), ("held-out data", eval_dataset)):
         if each is not None:
-            _check(label, each, model, takes_labels)
+            _check(label, each, model)
             say(f"{label}: {each.summary()}")
             for warning in each.warnings():
                 warn(warning)
             _adopt_template(model, each)
-    if eval_dataset is not None and (seen := np.isin(eval_dataset.column("digest"), dataset.column("digest")).sum()):
+    if takes == "labels":
+        _warn_of_imbalance(dataset, settings)
+    same = "prompt_digest" if takes == "prompts" else "digest"
+    if eval_dataset is not None and (seen := np.isin(eval_dataset.column(same), dataset.column(same)).sum()):
         warn(f"{seen:,} of {len(eval_dataset):,} held-out examples are also trained, which flatters the held-out loss.")
     return Inputs(model, dataset, eval_dataset)
 
 
-def _open(name: str, settings: DataSettings, takes_labels: bool) -> Source:
-    """The first record shows most mistakes, such as columns that are not recognised."""
-    source = open_source(name)
-    first = next(source.records(settings.columns))
-    if isinstance(first, BadRow):
+def _only_use(sources: list[Source], settings: DataSettings) -> Takes | None:
+    for source in sources:
+        if all(map(lacks_reply, source.records(settings.columns))):
+            warn(
+                f"{source.name} has no replies, so the data is read as grpo and ppo read it. "
+                "If a column holds replies, name it with --columns completion=NAME."
+            )
+            return "prompts"
+    return None
+
+
+def _check_first_record(source: Source, settings: DataSettings, takes: Takes | None) -> None:
+    """It shows most mistakes, such as columns that are not recognised, and what kind all the others are."""
+    for record in source.records(settings.columns, as_prompts=takes == "prompts"):
+        if not isinstance(record, BadRow):
+            if takes and (cause := objection(record, takes)):
+                raise RefusedError(str(BadRow(record.place, cause)))
+            break
         if not settings.skip_bad_rows:
-            raise refusal_of(first)
-    elif not takes_labels and (objection := objection_to_sft(first)):
-        raise RefusedError(str(BadRow(first.place, objection)))
+            raise refusal_of(record)
     for warning in source.warnings:
         warn(warning)
-    return source
 
 
 def _options(settings: DataSettings, context: int | None) -> Options:
@@ -78,10 +103,32 @@ def _options(settings: DataSettings, context: int | None) -> Options:
     return Options(settings.columns, max_length, settings.window or usual_window, settings.skip_bad_rows)
 
 
-def _check(label: str, dataset: Dataset, model: "ModelSource", takes_labels: bool) -> None:
-    for part in dataset.parts:
-        if not takes_labels and (objection := part.store.account.objection_to_sft):
-            raise RefusedError(f"{part.name}, {objection}")
+def _longest_prompt(settings: DataSettings, context: int | None, new_tokens: int) -> int | None:
+    if context is None:
+        return settings.max_length
+    if new_tokens >= context:
+        raise RefusedError(
+            f"--max-new-tokens {new_tokens} leaves no room for a prompt, since the model takes {context:,} tokens. "
+            "Lower it."
+        )
+    return min(settings.max_length or context, context - new_tokens)
+
+
+def _warn_of_imbalance(dataset: Dataset, settings: DataSettings) -> None:
+    good, bad = (np.count_nonzero(dataset.column(name)) for name in ("has_good", "has_bad"))
+    counts = f"The data has {good:,} good and {bad:,} bad replies"
+    if not good or not bad:
+        warn(f"{counts}. kto learns from the contrast, so add {'bad' if good else 'good'} ones or check the labels.")
+        return
+    # A preview has no such settings.
+    good_weight, bad_weight = (getattr(settings, name, 1) for name in ("good_weight", "bad_weight"))
+    if good * good_weight > _WORST_BALANCE * bad * bad_weight:
+        warn(f"{counts}, so the good ones dominate. --bad-weight {good * good_weight / bad:.3g} evens them out.")
+    elif bad * bad_weight > _WORST_BALANCE * good * good_weight:
+        warn(f"{counts}, so the bad ones dominate. --good-weight {bad * bad_weight / good:.3g} evens them out.")
+
+
+def _check(label: str, dataset: Dataset, model: "ModelSource") -> None:
     if model.context_length and dataset.longest > model.context_length:
         raise RefusedError(
             f"The {label} has a record of {dataset.longest:,} tokens, and the model takes {model.context_length:,}. "

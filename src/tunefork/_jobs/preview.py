@@ -11,10 +11,11 @@ from rich.text import Text
 
 from tunefork._config import DataSettings
 from tunefork._data import Dataset
+from tunefork._data.columns import listed
 from tunefork._errors import RefusedError
 from tunefork._jobs.inputs import read_inputs
 from tunefork._jobs.summary import sum_up
-from tunefork._sequences import Example, TokenSequence
+from tunefork._sequences import Example, Question, Takes, TokenSequence
 from tunefork._terminal import printable, say, stdout
 
 if TYPE_CHECKING:
@@ -24,16 +25,16 @@ _DEFAULT_ROWS = 5
 _OPEN, _CLOSE = "⟦", "⟧"
 
 
-def preview_sequences(settings: DataSettings) -> list[dict[str, Any]]:
-    """Every sequence as `{"row", "ids", "trained"}`, and with `"label"` if it has one."""
-    return list(_sequence_lines(read_inputs(settings, takes_labels=True).dataset, None))
+def preview_sequences(settings: DataSettings, takes: Takes | None = None) -> list[dict[str, Any]]:
+    """Every sequence as `{"row", "ids", "trained"}`, and with `"label"` or a prompt's `"answer"` if it has one."""
+    return list(_sequence_lines(read_inputs(settings, takes).dataset, None))
 
 
-def run_preview(settings: DataSettings, as_json: bool, rows: int | None) -> None:
+def run_preview(settings: DataSettings, takes: Takes | None, as_json: bool, rows: int | None) -> None:
     """Print the first `rows` records: by default all of them as JSON, or a few as text. Then sum up."""
     if rows is not None and rows < 1:
         raise RefusedError(f"--rows cannot be {rows}: it must be at least 1.")
-    inputs = read_inputs(settings, takes_labels=True)
+    inputs = read_inputs(settings, takes)
     if as_json:
         for line in _sequence_lines(inputs.dataset, rows):
             print(json.dumps(line))
@@ -47,12 +48,15 @@ def print_preview(dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", rows: 
     has_colour = stdout.color_system is not None and not stdout.no_color
     # Not every encoding that a pipe may have can write the brackets.
     marks = (_OPEN, _CLOSE) if stdout.encoding.startswith("utf") else ("[[", "]]")
-    say("Trained tokens are green." if has_colour else f"Trained tokens stand between {marks[0]} and {marks[1]}.")
+    subject = "The score is read at tokens that" if dataset.form == "whole_pairs" else "Trained tokens"
+    if dataset.form != "prompts":
+        say(f"{subject} are green." if has_colour else f"{subject} stand between {marks[0]} and {marks[1]}.")
     for example in islice(dataset, min(rows, len(dataset))):
         for number, sequence in enumerate(example.sequences, 1):
             part = f", sequence {number} of {len(example.sequences)}" if len(example.sequences) > 1 else ""
             title = f"row {example.row}{part}{_verdict(example, number - 1)}"
-            stdout.print(f"--- {title}: {len(sequence)} tokens, {sequence.target_count} trained", style="bold")
+            use = f", {sequence.target_count} trained" if dataset.form == "replies" else ""
+            stdout.print(f"--- {title}: {len(sequence)} tokens{use}", style="bold")
             shown = Text()
             for text, is_trained in _stretches(sequence, tokenizer):
                 text = _writable(text)
@@ -61,6 +65,13 @@ def print_preview(dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", rows: 
                 else:
                     shown.append(text, style="dim")
             stdout.print(shown, end="\n\n")
+        if example.question:
+            stdout.print(Text(_writable(_for_rewards(example.question))), end="\n\n")
+
+
+def _for_rewards(question: Question) -> str:
+    answer = "no answer" if question.answer is None else f"the answer {question.answer!r}"
+    return f"Rewards get {answer}" + (f", and the columns {listed(list(question.columns))}" if question.columns else "")
 
 
 def _writable(text: str) -> str:
@@ -78,8 +89,10 @@ def _verdict(example: Example, index: int) -> str:
 def _sequence_lines(dataset: Dataset, rows: int | None) -> Iterator[dict[str, Any]]:
     for example in islice(dataset, min(rows or len(dataset), len(dataset))):
         for index, sequence in enumerate(example.sequences):
-            label = {"label": example.labels[index]} if example.labels else {}
-            yield {"row": example.row, "ids": sequence.ids.tolist(), "trained": sequence.trained.tolist(), **label}
+            extra: dict[str, Any] = {"label": example.labels[index]} if example.labels else {}
+            if example.question and example.question.answer is not None:
+                extra["answer"] = example.question.answer
+            yield {"row": example.row, "ids": sequence.ids.tolist(), "trained": sequence.trained.tolist(), **extra}
 
 
 def _stretches(sequence: TokenSequence, tokenizer: "PreTrainedTokenizerBase") -> Iterator[tuple[str, bool]]:

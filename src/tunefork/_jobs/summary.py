@@ -22,12 +22,13 @@ _ROWS_SHOWN = 5
 def sum_up(inputs: Inputs, settings: DataSettings) -> str:
     dataset, counts = inputs.dataset, inputs.dataset.counts
     lengths = np.percentile(dataset.column("longest"), list(_PERCENTILES.values()), method="inverted_cdf")
+    trained = f"{counts.trained_tokens / counts.tokens:.1%} of {counted(counts.tokens, 'token')}"
     topics = {
         "records": [f"{counts.rows:,} read, {counts.kept:,} kept; {counted(counts.examples, 'example')} an epoch"],
         "of which": list(_fates(dataset)),
         "sources": list(_sources(dataset)) if len(dataset.parts) > 1 or settings.weights else [],
         "lengths": [", ".join(f"{name} {length:,}" for name, length in zip(_PERCENTILES, lengths, strict=True))],
-        "trained": [f"{counts.trained_tokens / counts.tokens:.1%} of {counted(counts.tokens, 'token')}"],
+        "trained": [trained] if dataset.form == "replies" else [],
         "duplicates": [_duplicates(dataset)],
         "overlap": [] if inputs.eval_dataset is None else [_overlap(dataset, inputs.eval_dataset)],
         "sharing": [_sharing(dataset, settings)],
@@ -50,10 +51,11 @@ def _fates(dataset: Dataset) -> Iterator[str]:
 def _sources(dataset: Dataset) -> Iterator[str]:
     for part in dataset.parts:
         counts = part.counts
-        yield (
-            f"{part.name}, weight {part.weight:g}: {counts.kept:,} of {counted(counts.rows)}, "
-            f"{counts.trained_tokens / dataset.counts.trained_tokens:.1%} of the trained tokens"
-        )
+        if dataset.form == "replies":
+            share = f"{counts.trained_tokens / dataset.counts.trained_tokens:.1%} of the trained tokens"
+        else:
+            share = f"{counts.examples / len(dataset):.1%} of the examples"
+        yield f"{part.name}, weight {part.weight:g}: {counts.kept:,} of {counted(counts.rows)}, {share}"
 
 
 def _duplicates(dataset: Dataset) -> str:

@@ -1,0 +1,160 @@
+"""The forms of example that a record can become: replies to learn, a pair to score, or a prompt to sample from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from tunefork._data.account import Event
+from tunefork._data.encoding import Encoder, cut, merge
+from tunefork._data.records import Conversation, Document, Pair, Prompt, Record, RecordedQuestion, sides_of
+from tunefork._data.scoring import cut_scored, scored_sequences
+from tunefork._data.store import Entry
+from tunefork._data.turns import Turn, TurnWriter, answered
+from tunefork._sequences import Example, TokenSequence
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Note = Callable[[Event], None]
+Sides = list[list[TokenSequence]]
+
+
+@dataclass(frozen=True)
+class Options:
+    columns: Mapping[str, str] | None = None
+    max_length: int | None = None
+    window: int | None = None
+    """The length of the pieces that long plain text is split into."""
+    skip_bad_rows: bool = False
+    form: Literal["replies", "whole_pairs", "prompts"] = "replies"
+    """Replies may be labelled or paired, so preview, sft, dpo and kto share their entries in the cache."""
+
+
+class Form(ABC):
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", stop_ids: Collection[int], options: Options) -> None:
+        self.writer, self._encoder = TurnWriter(tokenizer, stop_ids), Encoder(tokenizer)
+        self._options = options
+        self.stop_ids: set[int] = set()
+        """What the replies of the examples so far end with."""
+
+    @abstractmethod
+    def write(self, side: Document | Conversation) -> list[Turn]:
+        """The texts to tokenise; none if the side has nothing to use."""
+
+    @abstractmethod
+    def encode(self, turns: Sequence[Turn]) -> list[TokenSequence]:
+        """One sequence for each turn."""
+
+    @abstractmethod
+    def entries(self, record: Record, place: str, sides: Sides, note: Note) -> list[Entry]:
+        """What is kept of a record. `note` is told of every loss."""
+
+
+class Replies(Form):
+    def write(self, side: Document | Conversation) -> list[Turn]:
+        return self.writer.turns(side)
+
+    def encode(self, turns: Sequence[Turn]) -> list[TokenSequence]:
+        return self._encoder.sequences(turns)
+
+    def entries(self, record: Record, place: str, sides: Sides, note: Note) -> list[Entry]:
+        if not all(sides):
+            note("empty")
+            return []
+        if isinstance(record, Document) and (window := self._options.window) and len(sides[0][0]) > window:
+            note("windowed")
+            self.stop_ids.add(int(sides[0][0].ids[-1]))
+            return [Entry(Example(record.place.row, (piece,))) for piece in _windows(sides[0][0], window)]
+
+        wholes = [merge(side) for side in sides]
+        kept = [[short for each in side if (short := cut(each, self._options.max_length))] for side in wholes]
+        if not all(kept):
+            note("out_of_reach")
+            return []
+        if not (entries := _unless_alike(record, wholes, kept, note)):
+            return []
+        self.stop_ids.update(int(reply.ids[-1]) for side in sides for reply in side)
+        asked = (len(side.replies) for side, _ in sides_of(record) if isinstance(side, Conversation))
+        if sum(map(len, sides)) < sum(asked):
+            note("partly_empty")
+        return entries
+
+
+class WholePairs(Form):
+    def write(self, side: Document | Conversation) -> list[Turn]:
+        assert isinstance(side, Conversation)
+        return [self.writer.finished(side.messages, side.tools, side.plain_prompt)] if answered(side) else []
+
+    def encode(self, turns: Sequence[Turn]) -> list[TokenSequence]:
+        return scored_sequences(self._encoder, turns)
+
+    def entries(self, record: Record, place: str, sides: Sides, note: Note) -> list[Entry]:
+        assert isinstance(record, Pair)
+        if not all(sides):
+            note("empty")
+            return []
+        kept = [[cut_scored(whole, self._options.max_length)] for (whole,) in sides]
+        prompt = repr([message["content"] for message in record.chosen.messages[: record.chosen.replies[0]]])
+        return [entry._replace(prompt=prompt) for entry in _unless_alike(record, sides, kept, note)]
+
+
+class Prompts(Form):
+    def write(self, side: Document | Conversation) -> list[Turn]:
+        assert isinstance(side, Conversation)
+        if not any(message["content"].strip() for message in side.messages):
+            return []
+        turn = self.writer.asking(side)
+        self.stop_ids.add(turn.stop_id)
+        return [turn]
+
+    def encode(self, turns: Sequence[Turn]) -> list[TokenSequence]:
+        return [
+            TokenSequence(np.array(ids, np.int32), np.zeros(len(ids), bool)) for ids in self._encoder.prompts(turns)
+        ]
+
+    def entries(self, record: Record, place: str, sides: Sides, note: Note) -> list[Entry]:
+        assert isinstance(record, Prompt)
+        if not sides[0]:
+            note("no_prompt")
+            return []
+        if self._options.max_length and len(sides[0][0]) > self._options.max_length:
+            note("long_prompt")
+            return []
+        asked = record.conversation
+        prompt = asked.messages if record.text is None else record.text
+        question = RecordedQuestion(
+            prompt, asked.messages, record.answer, record.columns, place, asked.tools, asked.plain_prompt
+        )
+        return [Entry(Example(record.place.row, tuple(sides[0]), question=question))]
+
+
+FORMS: dict[str, type[Form]] = {"replies": Replies, "whole_pairs": WholePairs, "prompts": Prompts}
+
+
+def _unless_alike(record: Record, wholes: Sides, kept: Sides, note: Note) -> list[Entry]:
+    """The one entry of what is `kept`, unless it is a pair that has no difference to learn from."""
+    if isinstance(record, Pair) and _are_alike(*kept):
+        note("alike" if _are_alike(*wholes) else "alike_once_cut")
+        return []
+    sequences = tuple(sequence for side in kept for sequence in side)
+    is_cut = sum(map(len, sequences)) < sum(len(sequence) for side in wholes for sequence in side)
+    if is_cut:
+        note("cut")
+    labels = [label for (_, label), side in zip(sides_of(record), kept, strict=True) for _ in side if label is not None]
+    return [Entry(Example(record.place.row, sequences, tuple(labels)), is_cut)]
+
+
+def _are_alike(chosen: list[TokenSequence], rejected: list[TokenSequence]) -> bool:
+    return [each.ids.tobytes() for each in chosen] == [each.ids.tobytes() for each in rejected]
+
+
+def _windows(sequence: TokenSequence, length: int) -> Iterator[TokenSequence]:
+    """A window's first token cannot be a target, so it is the last token of the window before."""
+    for start in range(0, len(sequence) - 1, length - 1):
+        trained = sequence.trained[start : start + length].copy()
+        trained[0] = False
+        if trained.any():
+            yield TokenSequence(sequence.ids[start : start + length], trained)

@@ -1,0 +1,53 @@
+"""A finished conversation as a reward model reads it, in training and in use alike."""
+
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tunefork._data.encoding import Encoder
+from tunefork._data.problems import BadRecordError
+from tunefork._data.records import RecordedQuestion
+from tunefork._data.turns import Turn, TurnWriter
+from tunefork._errors import RefusedError
+from tunefork._sequences import Question, TokenSequence
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class ScoringEncoder:
+    """Gives the ids of `apply_chat_template`, or without a template those of the prompt, the reply and EOS."""
+
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", stop_ids: Collection[int], max_length: int | None = None
+    ) -> None:
+        self._writer, self._encoder = TurnWriter(tokenizer, stop_ids), Encoder(tokenizer)
+        self._max_length = max_length
+
+    def __call__(self, question: Question, completion: str) -> TokenSequence:
+        """`completion` is without its stop token. The one target is the last token, where the score is read."""
+        if isinstance(question, RecordedQuestion):
+            tools, plain_prompt = question.tools, question.plain_prompt
+        else:
+            tools, plain_prompt = None, question.prompt if isinstance(question.prompt, str) else None
+        messages = [*question.messages, {"role": "assistant", "content": completion}]
+        try:
+            turn = self._writer.finished(messages, tools, plain_prompt)
+        except BadRecordError as error:
+            raise RefusedError(f"The reward model cannot read {question.place}: {error}") from None
+        return cut_scored(scored_sequences(self._encoder, [turn])[0], self._max_length)
+
+
+def scored_sequences(encoder: Encoder, finished: Sequence[Turn]) -> list[TokenSequence]:
+    # A template has written its own ending.
+    endings = [[] if turn.is_templated else [turn.stop_id] for turn in finished]
+    return [_scored(ids + ending) for ids, ending in zip(encoder.prompts(finished), endings, strict=True)]
+
+
+def cut_scored(sequence: TokenSequence, max_length: int | None) -> TokenSequence:
+    return _scored(sequence.ids[:max_length].tolist()) if max_length and len(sequence) > max_length else sequence
+
+
+def _scored(ids: list[int]) -> TokenSequence:
+    return TokenSequence(np.array(ids, dtype=np.int32), np.arange(len(ids)) == len(ids) - 1)
