@@ -36,14 +36,14 @@ class Function(Reward):
                 raise RefusedError(f"{self._who} must take `{each.name}` by keyword.")
             if each.name not in given:
                 raise RefusedError(
-                    f"{self._who} takes `{each.name}`, which is no column of the data. "
+                    f"{self._who} takes `{each.name}`, which is no column of the data beside the prompt. "
                     f"It can take {', '.join(given)}.{did_you_mean(each.name, given)}"
                 )
 
     def opinions(self, attempts: Sequence[Attempt]) -> list[float | None]:
         try:
             result = self._call(attempts)
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit) as error:  # noqa: BLE001 (a user's code may raise anything)
             raise PreparationError(self._explain(error, attempts)) from None
         return checked_opinions(result, attempts, self._who)
 
@@ -68,7 +68,7 @@ class Function(Reward):
         for place, own in groupby(attempts, key=lambda attempt: attempt.question.place):
             try:
                 self._call(list(own))
-            except (Exception, SystemExit) as again:
+            except (Exception, SystemExit) as again:  # noqa: BLE001 (a user's code may raise anything)
                 if type(again) is type(error):
                     return f"The reward {self.label} failed on {place}: {describe_error(again, self._file)}."
         return (

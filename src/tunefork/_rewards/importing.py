@@ -60,7 +60,7 @@ def import_file(file: str) -> ModuleType:
     token = _is_importing.set(True)
     try:
         exec(compile(path.read_bytes(), file, "exec"), vars(module))
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit) as error:  # noqa: BLE001 (a user's code may raise anything)
         raise RefusedError(f"Cannot import the reward's file {path}: {describe_error(error, file)}.") from None
     finally:
         _is_importing.reset(token)
