@@ -3,8 +3,11 @@ from pathlib import Path
 import pytest
 from tiny import tiny_tokenizer, write_jsonl
 
+from tunefork._config import DataSettings
+from tunefork._config_reading import read_settings
 from tunefork._data import Options, Tokeniser, load_sources
 from tunefork._data.sources import open_source
+from tunefork._jobs.inputs import read_inputs
 
 
 @pytest.fixture
@@ -17,6 +20,18 @@ def load(tmp_path):
         return load_sources([open_source(str(path))], tokeniser)
 
     return load_records
+
+
+@pytest.fixture
+def prepare(llama, tmp_path):
+    """The same, as a job that `takes` one kind of data reads it."""
+
+    def prepare_records(records, takes, new_tokens=0, **settings):
+        path = records if isinstance(records, Path) else write_jsonl(tmp_path / "data.jsonl", records)
+        parsed = read_settings(DataSettings, {"model": llama, "data": path, **settings})
+        return read_inputs(parsed, takes, new_tokens).dataset
+
+    return prepare_records
 
 
 @pytest.fixture

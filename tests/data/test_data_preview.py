@@ -50,9 +50,9 @@ def test_on_a_terminal_trained_text_is_green(load, monkeypatch):
 def shown(settings, tmp_path, capsys):
     """What `preview` prints of some records."""
 
-    def show(records, as_json=False, **options):
+    def show(records, as_json=False, takes=None, **options):
         data = write_jsonl(tmp_path / "shown.jsonl", records)
-        preview.run_preview(DataSettings(model=settings.model, data=data, **options), None, as_json, rows=None)
+        preview.run_preview(DataSettings(model=settings.model, data=data, **options), takes, as_json, rows=None)
         return capsys.readouterr()
 
     return show
@@ -89,6 +89,21 @@ def test_sharing_is_counted_at_the_batch_size_and_sampled_when_large(shown, monk
 def test_pairs_and_labels_are_named(shown, records, titles):
     assert re.findall(r"--- .*\((\w+)\)", shown(records).out) == titles
     assert [json.loads(line)["label"] for line in shown(records, as_json=True).out.splitlines()] == [True, False]
+
+
+@pytest.mark.parametrize("record", [{"prompt": "Q"}, {"messages": [{"role": "user", "content": "Q"}]}])
+def test_prompts_alone_are_shown_without_a_method(shown, record):
+    printed = shown([{**record, "level": 1}], weights=2)
+    assert "Q<|im_end|>\n<|im_start|>assistant\n\n\nRewards get no answer, and the columns 'level'" in printed.out
+    assert "has no replies" in printed.err
+    assert "trained" not in printed.out
+
+
+def test_a_method_decides_what_is_shown(shown):
+    pair = [{"prompt": "Q", "chosen": "red", "rejected": "blue"}]
+    assert "red<|im_end|>⟦\n⟧" in shown(pair, takes="whole_pairs").out
+    (line,) = map(json.loads, shown(pair, as_json=True, takes="prompts").out.splitlines())
+    assert (line["answer"], any(line["trained"])) == ("red", False)
 
 
 def test_markup_and_escapes_stay_text_in_records_names_and_warnings(settings, tmp_path, capsys):

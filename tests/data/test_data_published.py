@@ -1,5 +1,6 @@
 """Data as others have published it. The files are not part of the repository."""
 
+import json
 import math
 import re
 from pathlib import Path
@@ -42,6 +43,36 @@ def test_preview_reads_every_row(model, capsys, name):
     assert status == 0, printed.err
     assert re.search(rf"^records +{int(ROWS[name]):,} read", printed.out, re.MULTILINE)
     assert bool(re.search(r"^--- .*\((chosen|good|bad)\)", printed.out, re.MULTILINE)) == (name in NOT_FOR_SFT)
+
+
+@pytest.mark.parametrize("takes", ["pairs", "whole_pairs", "labels"])
+@pytest.mark.parametrize("name", sorted(NOT_FOR_SFT - {"kto_en.json"}))
+def test_every_pair_that_differs_is_kept(prepare, model, name, takes):
+    dataset = prepare(FOLDER / name, takes, model=model)
+    alike = {"politeness_preferences.json": 6, "hh_helpful_100.jsonl": 1}.get(name, 0)
+    assert (dataset.counts.kept, dataset.counts.dropped, dataset.counts.cut) == (int(ROWS[name]) - alike, alike, 0)
+    assert {example.labels for example in dataset} == {(True, False)}
+
+
+def test_labelled_replies_keep_their_labels(prepare, model):
+    records = json.loads((FOLDER / "kto_en.json").read_bytes())
+    dataset = prepare(FOLDER / "kto_en.json", "labels", model=model)
+    assert [example.labels for example in dataset] == [(record["label"],) for record in records]
+
+
+def test_gsm8k_is_read_as_prompts(prepare, model):
+    path = FOLDER / "gsm8k_test_300.jsonl"
+    questions = [example.question for example in prepare(path, "prompts", 64, model=model)]
+    records = [json.loads(line) for line in path.read_bytes().splitlines()]
+    assert [{"question": each.prompt, **each.columns} for each in questions] == records
+    assert [each.answer for each in questions] == [record["answer"] for record in records]
+
+
+@pytest.mark.parametrize("name", sorted(NOT_FOR_SFT))
+def test_judged_replies_serve_as_prompts(prepare, model, name):
+    dataset = prepare(FOLDER / name, "prompts", model=model)
+    assert len(dataset) == int(ROWS[name])
+    assert all(each.question.answer and each.question.messages[-1]["role"] == "user" for each in dataset)
 
 
 @pytest.mark.parametrize("name", sorted(ROWS.keys() - NOT_FOR_SFT))
