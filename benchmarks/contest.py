@@ -2,25 +2,16 @@
 
 import json
 import sys
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from benchmarks.process import run_module
-from benchmarks.search import TrlSettings, search
+from benchmarks.search import UNFINISHED, Tried, read_tried, write_tried
 from benchmarks.trial import Trial
+from benchmarks.trl_settings import TrlSettings
+from benchmarks.workload import Workload
 
 TUNEFORK, TRL_BEST, TRL_DEFAULTS = "tunefork", "TRL, best", "TRL, defaults"
-
-
-class Workload(Protocol):
-    precision: str
-    device_type: str
-    threads: int
-
-    def run_tunefork(self) -> Trial: ...
-
-    def run_trl(self, settings: TrlSettings | None, time_limit: float | None = None) -> Trial:
-        """With no settings, TRL runs on its defaults."""
 
 
 @dataclass
@@ -35,27 +26,33 @@ class Contest:
         return not any(trial.disagreement if name == TRL_DEFAULTS else trial.problem for name, trial in runs)
 
 
-def search_trl(work: Workload) -> dict[TrlSettings, Trial]:
-    reference = _announced("tunefork, for its losses", work.run_tunefork())
+def search_trl(work: Workload) -> Tried:
+    """A candidate that ends the search's process is marked with the cause, and a new process goes on."""
+    work, path = replace(work, most_steps=1), work.folder / "tried.json"
+    reference = _announced("tunefork's first step, to check TRL's against", work.run_tunefork())
+    write_tried(path, {})
+    while True:
+        job = work.to_json(), json.dumps(reference.steps), path
+        child = run_module("benchmarks.children.trl_search", *job, threads=work.threads)
+        tried = read_tried(path)
+        if UNFINISHED not in tried.values():
+            child.checked("The search for TRL's best")
+            return tried
+        last, _ = tried.popitem()
+        write_tried(path, tried | {last: _announced(f"TRL, {last}", Trial(failure=child.failure))})
 
-    def run(settings: TrlSettings, time_limit: float | None) -> Trial:
-        return _announced(
-            f"TRL, {settings}", work.run_trl(settings, time_limit).checked_against(reference, work.precision)
-        )
 
-    return search(run)
-
-
-def alternate(work: Workload, peers: dict[str, TrlSettings | None], repeats: int) -> Contest:
+def alternate(work: Workload, peers: dict[str, TrlSettings | None], repeats: int, with_matmul_rates: bool) -> Contest:
     """Each round runs every side once, so that a slow spell of the machine falls on all of them."""
     contest = Contest({name: [] for name in [TUNEFORK, *peers]})
     for repeat in range(1, repeats + 1):
-        contest.matmul_rates.append(_matmul_rate(work))
+        if with_matmul_rates:
+            contest.matmul_rates.append(_matmul_rate(work))
         reference = _announced(f"{repeat}/{repeats} {TUNEFORK}", work.run_tunefork())
         contest.trials[TUNEFORK].append(reference)
         for name, settings in peers.items():
             if not any(trial.failure for trial in contest.trials[name]):
-                trial = work.run_trl(settings).checked_against(reference, work.precision)
+                trial = work.checked(work.run_trl(settings), reference)
                 contest.trials[name].append(_announced(f"{repeat}/{repeats} {name}", trial))
     return contest
 

@@ -32,13 +32,13 @@ class Child:
     stderr: str
     seconds: float
     peak_resident_bytes: int
+    started_at: float
+    """By the clock that dates files."""
 
     @property
     def failure(self) -> str | None:
         if self.status == 0:
             return None
-        if self.status == -signal.SIGALRM:
-            return "stopped: slower than the best so far"
         last_line = self.stderr.strip().rpartition("\n")[2]
         if self.status == -signal.SIGKILL or OUT_OF_MEMORY in last_line.lower():
             return OUT_OF_MEMORY
@@ -54,13 +54,13 @@ def run_module(module: str, *arguments: object, threads: int | None = None) -> C
     limits = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(threads)) if threads else {}
     command = [sys.executable, "-m", module, *map(str, arguments)]
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
-        started = time.perf_counter()
+        started, started_at = time.perf_counter(), time.time()
         with subprocess.Popen(command, stdout=stdout, stderr=stderr, env=os.environ | limits) as process:
             process.returncode, peak = _wait(process.pid)
         seconds = time.perf_counter() - started
         stdout.seek(0)
         stderr.seek(0)
-        return Child(process.returncode, stdout.read(), stderr.read(), seconds, peak)
+        return Child(process.returncode, stdout.read(), stderr.read(), seconds, peak, started_at)
 
 
 def _wait(pid: int) -> tuple[int, int]:

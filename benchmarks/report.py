@@ -10,8 +10,8 @@ import psutil
 
 from benchmarks.contest import TRL_BEST, TRL_DEFAULTS, TUNEFORK, Contest
 from benchmarks.flops import FORMULA
-from benchmarks.search import TrlSettings, fastest
-from benchmarks.trial import Trial
+from benchmarks.search import Tried, fastest
+from benchmarks.trial import ROLLOUT_MARGIN, Trial
 
 _LIBRARIES = ("tunefork", "trl", "torch", "transformers", "peft")
 
@@ -29,33 +29,46 @@ def facts(named: Mapping[str, object]) -> str:
     return "\n".join(f"- {name}: {value}" for name, value in named.items())
 
 
-def search_table(tried: Mapping[TrlSettings, Trial]) -> str:
+def search_table(tried: Tried) -> str:
     best = fastest(tried)
     rows = [
         [
             str(settings),
             "" if trial.failure else f"{trial.seconds:.2f}",
-            _spread(_gigabytes([trial])),
             trial.problem or ("chosen" if settings == best else ""),
         ]
         for settings, trial in tried.items()
     ]
-    return _table(["TRL's settings", "Training, s", "Peak memory, GB", "Outcome"], rows)
+    return _table(["TRL's settings", "First step, s", "Outcome"], rows)
 
 
-def timing_table(contest: Contest, tokens: int) -> str:
+def timing_table(contest: Contest, tokens: int | None) -> str:
+    """Without a number of `tokens` that all runs share, each run is measured by its own completion tokens."""
+
+    def rates(trials: Iterable[Trial]) -> list[float]:
+        return [(tokens or trial.trained_tokens) / trial.seconds for trial in trials]
+
     ours = contest.trials[TUNEFORK]
+    header = ["Trainer", "Training, s", "Tokens", "Tokens/s", "To first step, s", "Process, s", "Peak memory, GB"]
+    header += ["Our speed", "Our memory"]
     rows = []
     for name, trials in contest.trials.items():
         if problem := next((trial.problem for trial in trials if trial.problem), None):
-            rows.append([name, problem, "", "", "", "", ""])
+            rows.append([name, problem, *[""] * (len(header) - 2)])
             continue
-        whole = [trial.process_seconds for trial in trials]
-        figures = [_spread(_seconds(trials)), f"{tokens / median(_seconds(trials)):.0f}", _spread(whole)]
-        ratios = [_ratio(_seconds(trials), _seconds(ours)), _ratio(_gigabytes(ours), _gigabytes(trials))]
-        rows.append([name, *figures, _spread(_gigabytes(trials)), *(["", ""] if name == TUNEFORK else ratios)])
-    header = ["Trainer", "Training, s", "Tokens/s", "Process, s", "Peak memory, GB", "Our speed", "Our memory"]
+        figures = [
+            _spread(_seconds(trials)),
+            str(tokens or _spread([trial.trained_tokens for trial in trials], ".0f")),
+            f"{median(rates(trials)):.1f}",
+            _spread([trial.start_seconds for trial in trials], ".1f"),
+            _spread([trial.process_seconds for trial in trials], ".1f"),
+            _spread(_gigabytes(trials)),
+        ]
+        ratios = [_ratio(rates(ours), rates(trials)), _ratio(_gigabytes(ours), _gigabytes(trials))]
+        rows.append([name, *figures, *(["", ""] if name == TUNEFORK else ratios)])
     note = f"Median (least-most) of {len(ours)}. The spread of a ratio is over the rounds."
+    if not tokens:
+        note += f" Tokens are those of the completions, and may differ by {ROLLOUT_MARGIN:.0%}; speed is by the token."
     if _defaults_won(contest):
         note += " TRL's defaults beat its best settings, so those are not its best: search again on a quiet machine."
     return f"{_table(header, rows)}\n\n{note}"

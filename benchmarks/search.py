@@ -1,50 +1,24 @@
 """The search for TRL's fastest settings.
 
-Each way to cut a step into micro-batches is tried without checkpointing, and again with it if it ran out of memory.
-Then the fastest is tried with checkpointing. A candidate is stopped once it has used more time than the best so far,
-and one that fails, or whose losses are not tunefork's, is never chosen.
+It starts from the likely best, and climbs each of the method's ladders for as long as every rung is a new best. A
+candidate takes the first step only, and is stopped once it has used more time than the best so far. One that fails, or
+whose work is not tunefork's, is never chosen. Checkpointing repeats the forward pass, so it is tried only where memory
+ran out.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Self
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
 
+from benchmarks.methods import Method
 from benchmarks.process import OUT_OF_MEMORY
 from benchmarks.trial import Trial
+from benchmarks.trl_settings import TrlSettings
 
-BATCH_SIZE = 8
-MICRO_BATCHES = (1, 2, 4, 8)
-_SWITCHES = {"checkpointing": "checkpointing", "grouped": "grouped", "padding-free": "padding_free"}
-
-
-@dataclass(frozen=True)
-class TrlSettings:
-    micro_batch: int
-    checkpointing: bool = False
-    grouped: bool = False
-    """Sort each step's records by length. TRL's own sampler would also move records between steps."""
-    padding_free: bool = False
-
-    def __str__(self) -> str:
-        switches = [word for word, name in _SWITCHES.items() if getattr(self, name)]
-        return ",".join([f"micro-batch={self.micro_batch}", *switches])
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        size, *switches = text.split(",")
-        sizes = {f"micro-batch={count}": count for count in MICRO_BATCHES}
-        if size not in sizes or not set(switches) <= set(_SWITCHES):
-            raise ValueError(f"expected micro-batch=1, 2, 4 or 8, then any of {', '.join(_SWITCHES)}, with commas")
-        return cls(sizes[size], **{_SWITCHES[word]: True for word in switches})
-
-
-def layouts() -> Iterator[TrlSettings]:
-    """Small micro-batches first: they fit in memory, and so set a time limit for the rest."""
-    for size in MICRO_BATCHES:
-        # Grouping only ever removes padding, so wherever it changes the micro-batches it is on.
-        yield TrlSettings(size, grouped=1 < size < BATCH_SIZE)
-        if size > 1:
-            yield TrlSettings(size, padding_free=True)
+Tried = dict[TrlSettings, Trial]
+SLOWER = "stopped: slower than the best so far"
+UNFINISHED = Trial(failure="unfinished")
 
 
 def fastest(tried: Mapping[TrlSettings, Trial]) -> TrlSettings | None:
@@ -52,19 +26,29 @@ def fastest(tried: Mapping[TrlSettings, Trial]) -> TrlSettings | None:
     return min(sound, key=lambda settings: tried[settings].seconds, default=None)
 
 
-def search(run: Callable[[TrlSettings, float | None], Trial]) -> dict[TrlSettings, Trial]:
+def search(method: Method, run: Callable[[TrlSettings, float | None], Trial]) -> Tried:
     """Every candidate that was tried, in order. `run` takes the settings and a limit on the training time."""
-    tried: dict[TrlSettings, Trial] = {}
+    tried: Tried = {}
 
-    def attempt(settings: TrlSettings) -> Trial:
-        if settings not in tried:
+    def wins(settings: TrlSettings) -> bool:
+        if settings not in tried and settings.is_possible:
             best = fastest(tried)
             tried[settings] = run(settings, tried[best].seconds if best else None)
-        return tried[settings]
+            if tried[settings].failure == OUT_OF_MEMORY and not settings.checkpointing:
+                return wins(replace(settings, checkpointing=True))
+        return fastest(tried) == settings
 
-    for layout in layouts():
-        if attempt(layout).failure == OUT_OF_MEMORY:
-            attempt(replace(layout, checkpointing=True))
-    if best := fastest(tried):
-        attempt(replace(best, checkpointing=True))
+    wins(method.likely_best)
+    for ladder in method.ladders:
+        for rung in ladder:
+            if not wins(replace(fastest(tried) or method.likely_best, **rung)):
+                break
     return tried
+
+
+def read_tried(path: Path) -> Tried:
+    return {TrlSettings(**settings): Trial(**trial) for settings, trial in json.loads(path.read_text())}
+
+
+def write_tried(path: Path, tried: Tried) -> None:
+    path.write_text(json.dumps([[asdict(settings), asdict(trial)] for settings, trial in tried.items()]))

@@ -1,0 +1,18 @@
+"""The shapes of real models, for `--model random:NAME`."""
+
+PREFIX = "random:"
+
+_KEYS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
+_HEAD_KEYS = ("num_attention_heads", "num_key_value_heads", "head_dim")
+
+
+def _shape(family: str, *sizes: int) -> dict[str, object]:
+    named = dict(zip(_KEYS + _HEAD_KEYS, sizes, strict=True))
+    return {"model_type": family, "tie_word_embeddings": True, "max_position_embeddings": 32768, **named}
+
+
+SHAPES = {
+    "smollm2-135m": _shape("llama", 49152, 576, 1536, 30, 9, 3, 64),
+    "qwen3-0.6b": _shape("qwen3", 151936, 1024, 3072, 28, 16, 8, 128),
+    "llama3.2-1b": _shape("llama", 128256, 2048, 8192, 16, 32, 8, 64),
+}

@@ -1,0 +1,145 @@
+"""One pass of a training method over some records, as tunefork and as TRL run it."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Self
+
+from benchmarks import shapes
+from benchmarks.flops import ModelShape, keys_in_sight, useful_flops
+from benchmarks.methods import METHODS, Method
+from benchmarks.process import BenchmarkError, Child, run_module
+from benchmarks.trial import Trial, loss_disagreement, rollout_disagreement
+from benchmarks.trl_settings import TrlSettings
+
+_LEARNING_RATES = {"lora": 2e-4, "none": 2e-5}
+
+# A record's sequences, as `tunefork preview --json` gives them.
+Row = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    folder: Path
+    """Holds the records, their tokens, the first weights and the latest runs."""
+    method_name: str
+    model: str
+    data_flags: list[str]
+    adapter: str
+    precision: str
+    device: str
+    threads: int
+    device_type: str = ""
+    """torch's name for the device, known after `prepared`."""
+    most_steps: int | None = None
+
+    @property
+    def method(self) -> Method:
+        return METHODS[self.method_name]
+
+    @property
+    def lr(self) -> float:
+        return _LEARNING_RATES[self.adapter]
+
+    @property
+    def first_run(self) -> Path:
+        return self.folder / "first"
+
+    @property
+    def first_adapter(self) -> Path | None:
+        return None if self.adapter == "none" else self.first_run / "model"
+
+    @property
+    def records(self) -> Path:
+        return self.folder / "records.jsonl"
+
+    @property
+    def trl_metrics(self) -> Path:
+        return self.folder / "trl.jsonl"
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), default=str)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        fields = json.loads(text)
+        return cls(**fields | {"folder": Path(fields["folder"])})
+
+    def prepared(self, records: list[Any]) -> Self:
+        """Have tunefork tokenise the records, and write the weights that its runs start from."""
+        self.records.write_text("".join(json.dumps(record) + "\n" for record in records))
+        work = self._with_random_model() if self.model.startswith(shapes.PREFIX) else self
+        work._tokenise(len(records))
+        # The first weights come from the seed alone, so the least run will do.
+        text = self.folder / "least.jsonl"
+        text.write_text('{"text": "One short record."}\n')
+        work._train("sft", self.first_run, "--data", text, "--lr", 0, "--steps", 1, "--batch-size", 1)
+        return replace(work, device_type=work.hardware()["type"])
+
+    def hardware(self) -> dict[str, Any]:
+        return json.loads((self.first_run / "run.json").read_text())["device"]
+
+    def steps(self) -> list[list[Row]]:
+        sequences = map(json.loads, (self.folder / "tokens.jsonl").read_text().splitlines())
+        rows = [list(row) for _, row in groupby(sequences, key=lambda sequence: sequence["row"])]
+        size = self.method.batch_size
+        return [rows[start : start + size] for start in range(0, len(rows), size)][: self.most_steps]
+
+    def lengths(self) -> list[int]:
+        return [len(sequence["ids"]) for step in self.steps() for row in step for sequence in row]
+
+    def run_tunefork(self) -> Trial:
+        out = self.folder / "tunefork"
+        length = ["--steps", self.most_steps] if self.most_steps else ["--epochs", 1]
+        learning = ["--lr", self.lr, "--batch-size", self.method.batch_size, *length, *self.method.flags]
+        child = self._train(self.method_name, out, "--data", self.records, *self.data_flags, *learning)
+        return Trial.read(child, out / "metrics.jsonl", self.device_type)
+
+    def run_trl(self, settings: TrlSettings | None) -> Trial:
+        """With no settings, TRL runs on its defaults."""
+        tuned = [json.dumps(asdict(settings))] if settings else []
+        child = run_module("benchmarks.children.trl_run", self.to_json(), *tuned, threads=self.threads)
+        return Trial.read(child, self.trl_metrics, self.device_type)
+
+    def checked(self, trial: Trial, reference: Trial) -> Trial:
+        """TRL's trial, with how its work differs from tunefork's."""
+        if trial.failure:
+            return trial
+        if self.method.samples:
+            return replace(trial, disagreement=rollout_disagreement(trial, reference))
+        return replace(trial, disagreement=loss_disagreement(trial, reference, self.precision, self.method.loss_slack))
+
+    def useful_flops(self, trial: Trial) -> int:
+        """Of supervised fine-tuning."""
+        child = run_module("benchmarks.children.model_shape", *filter(None, [self.model, self.first_adapter]))
+        shape = ModelShape(**json.loads(child.checked("Reading the model's shape").stdout))
+        keys = [count for step in self.steps() for count in keys_in_sight(_before_last_target(*row) for row in step)]
+        return useful_flops(shape, sum(trial.each("computed_tokens")), sum(trial.each("trained_tokens")), keys)
+
+    def _with_random_model(self) -> Self:
+        name, folder = self.model.removeprefix(shapes.PREFIX), self.folder / "model"
+        run_module("benchmarks.children.random_model", name, self.records, folder).checked("Making the model")
+        return replace(self, model=str(folder))
+
+    def _tokenise(self, rows: int) -> None:
+        preview = self._tunefork(
+            "preview", "--method", self.method_name, "--data", self.records, *self.data_flags, "--json"
+        )
+        (self.folder / "tokens.jsonl").write_text(preview.stdout)
+        each = self.method.sequences_per_row
+        if [len(row) for step in self.steps() for row in step] != [each] * rows:
+            raise BenchmarkError(f"TRL can take the same steps only if each record gives exactly {each} sequence(s).")
+
+    def _train(self, command: str, out: Path, *flags: object) -> Child:
+        hardware = ["--device", self.device, "--precision", self.precision]
+        learning = ["--adapter", self.adapter, "--no-shuffle", "--schedule", "constant", "--warmup", 0]
+        return self._tunefork(command, "--out", out, "--overwrite", *hardware, *learning, *flags)
+
+    def _tunefork(self, command: str, *flags: object) -> Child:
+        child = run_module("tunefork", command, "--model", self.model, *flags, threads=self.threads)
+        return child.checked(f"tunefork {command}")
+
+
+def _before_last_target(sequence: dict[str, Any]) -> list[int]:
+    return sequence["ids"][: max(index for index, is_target in enumerate(sequence["trained"]) if is_target)]
