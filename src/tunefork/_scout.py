@@ -14,7 +14,7 @@ from tunefork._objectives.base import Group, sequences_of
 from tunefork._passes import Passes, Work
 from tunefork._rewards import Rewards
 from tunefork._sampling import Request, Sampler
-from tunefork._sequences import Completion, Example, Judgement, Question, TokenSequence
+from tunefork._sequences import Completion, Example, Judgement, Question
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class ModelScout:
         with self.passes.meter.phase("sampling"):
             completions = self.rollouts.sampler(requests)
         groups = zip(prompts, completions, strict=True)
-        self.passes.meter.count([[_joined(ids, each) for each in group] for ids, group in groups], Purpose.SAMPLING)
+        self.passes.meter.count([[each.after(ids) for each in group] for ids, group in groups], Purpose.SAMPLING)
         return completions
 
     def judge(self, examples: Sequence[Example], completions: Sequence[Sequence[Completion]]) -> list[list[Judgement]]:
@@ -82,11 +82,6 @@ class ModelScout:
         shares = parallel.ranks.gather(self.passes.run(groups, read_own, Purpose.READING))
         found = {number: values for share in shares for number, values in share.items()}
         return [torch.from_numpy(found[number_of[sequence]]) for sequence in sequences]
-
-
-def _joined(prompt: np.ndarray, completion: Completion) -> TokenSequence:
-    ids = np.concatenate([prompt, completion.ids])
-    return TokenSequence(ids, np.arange(len(ids)) >= len(prompt))
 
 
 def _question(example: Example) -> Question:

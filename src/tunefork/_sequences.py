@@ -40,6 +40,9 @@ class Question:
     columns: Mapping[str, Any]
     place: str
     """Names the record in a message."""
+    # What else it takes to write the prompt for a reward model, which may have another template or none.
+    tools: list[dict[str, Any]] | None = None
+    plain_prompt: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +69,10 @@ class Completion:
     """Of each token, at the temperature that it was drawn with."""
     has_stopped: bool
     """Its last token is a stop token; otherwise it was cut off."""
+
+    def after(self, prompt: NDArray[np.int32]) -> TokenSequence:
+        ids = np.concatenate([prompt, self.ids])
+        return TokenSequence(ids, np.arange(len(ids)) >= len(prompt))
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """From the sums of many passes, on many ranks, to a loss and its figures."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -35,6 +36,8 @@ def figures_of(
     """The loss and each mean, but for that of a term which is the whole loss."""
     means = {name: total / counts[name] for name, total in sums.items() if counts[name]}
     loss = sum(weight * means.get(term, 0.0) for term, weight in weights.items())
+    if "loss" in sums:
+        loss = means.pop("loss", math.nan)
     if list(weights.values()) == [1]:
         means.pop(next(iter(weights)), None)
     return {"loss": loss, **means}

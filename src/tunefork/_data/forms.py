@@ -9,11 +9,11 @@ import numpy as np
 
 from tunefork._data.account import Event
 from tunefork._data.encoding import Encoder, cut, merge
-from tunefork._data.records import Conversation, Document, Pair, Prompt, Record, RecordedQuestion, sides_of
+from tunefork._data.records import Conversation, Document, Pair, Prompt, Record, sides_of
 from tunefork._data.scoring import cut_scored, scored_sequences
 from tunefork._data.store import Entry
 from tunefork._data.turns import Turn, TurnWriter, answered
-from tunefork._sequences import Example, TokenSequence
+from tunefork._sequences import Example, Question, TokenSequence
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -125,7 +125,7 @@ class Prompts(Form):
             return []
         asked = record.conversation
         prompt = asked.messages if record.text is None else record.text
-        question = RecordedQuestion(
+        question = Question(
             prompt, asked.messages, record.answer, record.columns, place, asked.tools, asked.plain_prompt
         )
         return [Entry(Example(record.place.row, tuple(sides[0]), question=question))]

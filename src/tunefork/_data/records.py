@@ -5,7 +5,6 @@ from typing import Any
 
 from tunefork._data.messages import Message
 from tunefork._data.problems import Place
-from tunefork._sequences import Question
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,14 +51,6 @@ class Prompt:
     columns: dict[str, Any]
     sft_hint: str
     """The --columns option that would name a reply."""
-
-
-@dataclass(frozen=True)
-class RecordedQuestion(Question):
-    """With what else it takes to write the prompt for another model, as `Conversation` has it."""
-
-    tools: list[dict[str, Any]] | None
-    plain_prompt: str | None
 
 
 Record = Document | Conversation | Pair | Prompt

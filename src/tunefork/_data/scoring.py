@@ -7,7 +7,6 @@ import numpy as np
 
 from tunefork._data.encoding import Encoder
 from tunefork._data.problems import BadRecordError
-from tunefork._data.records import RecordedQuestion
 from tunefork._data.turns import Turn, TurnWriter
 from tunefork._errors import RefusedError
 from tunefork._sequences import Question, TokenSequence
@@ -27,13 +26,9 @@ class ScoringEncoder:
 
     def __call__(self, question: Question, completion: str) -> TokenSequence:
         """`completion` is without its stop token. The one target is the last token, where the score is read."""
-        if isinstance(question, RecordedQuestion):
-            tools, plain_prompt = question.tools, question.plain_prompt
-        else:
-            tools, plain_prompt = None, question.prompt if isinstance(question.prompt, str) else None
         messages = [*question.messages, {"role": "assistant", "content": completion}]
         try:
-            turn = self._writer.finished(messages, tools, plain_prompt)
+            turn = self._writer.finished(messages, question.tools, question.plain_prompt)
         except BadRecordError as error:
             raise RefusedError(f"The reward model cannot read {question.place}: {error}") from None
         return cut_scored(scored_sequences(self._encoder, [turn])[0], self._max_length)

@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunefork._data.account import Account
-from tunefork._data.records import RecordedQuestion
 from tunefork._sequences import Example, Question, TokenSequence
 
 _NO_LABEL = -1
@@ -144,7 +143,7 @@ def _json(value: object, sort_keys: bool = False) -> bytes:
 
 def _question(written: bytes, source_name: str) -> Question:
     fields = json.loads(written, parse_constant=str)
-    return RecordedQuestion(**{**fields, "place": f"{source_name}, {fields['place']}"})
+    return Question(**{**fields, "place": f"{source_name}, {fields['place']}"})
 
 
 def _digests(example: Example, prompt_text: str | None) -> tuple[int, int]:

@@ -92,5 +92,5 @@ class Objective(ABC, Generic[S, G]):
         """Host tensors for a checkpoint to keep."""
         return {}
 
-    def restore(self, state: Mapping[str, Tensor]) -> None:  # noqa: B027 (most have no state)
+    def restore(self, state: Mapping[str, Tensor]) -> None:
         """Take back what `state` gave."""

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from statistics import stdev
 from typing import Any, Self, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tunefork._methods.reinforcement import RolloutSettings
 from tunefork._objectives.base import Batch, Group, Objective, Scout
-from tunefork._sequences import Completion, Example, Judgement, TokenSequence
+from tunefork._sequences import Completion, Example, Judgement
 
 _PROMPTS_SHOWN = 2
 _COMPLETIONS_SHOWN = 4
@@ -49,7 +48,7 @@ class Rollout:
     def groups(self) -> list[Group]:
         """One for each completion, prompt after prompt."""
         return [
-            Group([_joined(example.sequences[0], completion)])
+            Group([completion.after(example.sequences[0].ids)])
             for example, completions in zip(self.examples, self.completions, strict=True)
             for completion in completions
         ]
@@ -97,11 +96,6 @@ class RolloutObjective(Objective[S, Episode]):
         rollout = Rollout.draw(examples, scout, step=0)
         rewards = [each.reward for row in rollout.judgements for each in row if each.reward is not None]
         return rollout.batch([], {"loss": len(rewards)}, {"loss": 0.0 - sum(rewards)})
-
-
-def _joined(prompt: TokenSequence, completion: Completion) -> TokenSequence:
-    ids = np.concatenate([prompt.ids, completion.ids])
-    return TokenSequence(ids, np.arange(len(ids)) >= len(prompt))
 
 
 def _rewards_by_name(judgement: Judgement) -> dict[str, float | None]:

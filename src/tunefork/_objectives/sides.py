@@ -33,6 +33,8 @@ def sum_by_owner(values: Tensor, owners: NDArray[np.integer], count: int) -> Ten
     return torch.where(is_own, values, 0).sum(1)
 
 
+# A margin this small is rounding, as between a model and its own reference, and counts as half right.
+_TIE = 1e-4
 RANKING_FIGURES = ("accuracy", "margin", "chosen_reward", "rejected_reward")
 
 
@@ -40,5 +42,6 @@ def ranking_sums(rewards: Tensor) -> dict[str, Tensor]:
     """The sums of `RANKING_FIGURES`, from a row of the chosen and the rejected reward for each pair."""
     rewards = rewards.detach()
     margins = lead(rewards)
-    totals = torch.stack([(margins > 0).float(), margins, *rewards.unbind(1)]).sum(1)
+    is_right = torch.where(margins.abs() < _TIE, 0.5, (margins > 0).float())
+    totals = torch.stack([is_right, margins, *rewards.unbind(1)]).sum(1)
     return dict(zip(RANKING_FIGURES, totals.unbind(), strict=True))
