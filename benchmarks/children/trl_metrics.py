@@ -31,6 +31,7 @@ class StepLog(TrainerCallback):
         self.counts: Counter[str] = Counter()
         """What the trainer has counted in the current step."""
         self._seconds_before = 0.0
+        self._started = 0.0
 
     @contextmanager
     def before_training(self) -> Iterator[None]:

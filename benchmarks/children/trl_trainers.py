@@ -2,7 +2,7 @@
 
 import json
 import sys
-from typing import Any
+from typing import Any, cast
 
 from datasets import Dataset
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
@@ -16,7 +16,7 @@ from benchmarks.workload import Row
 _IGNORED = -100
 _PAGE = 32
 # Nothing is cut, and no record moves to another step.
-_AS_GIVEN = {"max_length": None, "train_sampling_strategy": "sequential"}
+_AS_GIVEN: dict[str, Any] = {"max_length": None, "train_sampling_strategy": "sequential"}
 
 
 class Logged:
@@ -26,7 +26,7 @@ class Logged:
 
     def __init__(self, step_log: StepLog, **arguments: Any) -> None:
         self.step_log = step_log
-        super().__init__(callbacks=[step_log], **arguments)
+        super().__init__(**arguments | {"callbacks": [step_log]})
 
 
 class Sft(Logged, SFTTrainer):
@@ -78,7 +78,7 @@ class Grpo(Logged, GRPOTrainer):
     def __init__(self, step_log: StepLog, args: GRPOConfig, train_dataset: Dataset, **arguments: Any) -> None:
         # Left to itself, continuous batching fills half of the free memory with its cache.
         longest = max(len(json.loads(prompt)) for prompt in train_dataset["prompt"]) + NEW_TOKENS
-        pages = args.generation_batch_size * (longest // _PAGE + 2)
+        pages = cast(int, args.generation_batch_size) * (longest // _PAGE + 2)
         args.transformers_continuous_batching_config = {
             "page_size": _PAGE,
             "num_blocks": pages,
@@ -122,4 +122,4 @@ def _prompt_and_reply(sequence: dict[str, Any]) -> tuple[list[int], list[int]]:
     return sequence["ids"][: targets[0]], sequence["ids"][targets[0] : targets[-1] + 1]
 
 
-TRAINERS = {"sft": Sft, "dpo": Dpo, "grpo": Grpo}
+TRAINERS: dict[str, type[Sft | Dpo | Grpo]] = {"sft": Sft, "dpo": Dpo, "grpo": Grpo}
