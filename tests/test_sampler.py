@@ -15,7 +15,7 @@ from tunefork._models.loading import move_to
 from tunefork._models.policy import FastPath, Policy
 from tunefork._parallel import Parallel
 from tunefork._ranks import ALONE, Ranks
-from tunefork._sampling import Request, Sampler
+from tunefork._sampling import Request, Sampler, lean
 from tunefork._sampling.cache import GroupCache
 from tunefork._sampling.drawing import draw, seed_of
 from tunefork._sampling.waves import own_share
@@ -104,10 +104,15 @@ def test_greedy_equals_generate(family, adapt, device):
     stops = STOPS[::3]
     expected = [[generated(model, request.prompt, stops)] * request.count for request in REQUESTS]
     policy = policy_of(model, choose_device(str(device)).value)
-    before = policy.fast_paths, model.config._attn_implementation
+
+    def state():
+        forwards = [vars(module).get("forward") for module in model.modules()]
+        return policy.fast_paths, model.config._attn_implementation, forwards
+
+    before = state()
     for plain in (False, True):
         assert ids_of(sampler_of(policy, plain, stops, temperature=0)(REQUESTS)) == expected
-        assert (policy.fast_paths, model.config._attn_implementation) == before
+        assert state() == before
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_moe", "lfm2"])
@@ -278,3 +283,11 @@ def test_a_faulty_fast_decoder_gives_way_to_the_plain_one(mask, reason, monkeypa
     assert not choice.value
     assert reason in choice.reason
     assert ids_of(sampler(REQUESTS)) == expected
+
+
+def test_the_check_sees_a_fault_in_a_new_adapters_arithmetic(monkeypatch):
+    policy = policy_of(get_peft_model(tiny_model(), LoraConfig(r=4, target_modules="all-linear")).eval())
+    project = lean._project
+    monkeypatch.setattr(lean, "_project", lambda policy, layer, _, x: project(policy, layer, None, x))
+    assert "differ from the plain" in Sampler(policy, Parallel(policy, ALONE), STOPS, NEW, 1.0).choose_path(TEXT).reason
+    assert not any(weight.any() for name, weight in policy.trainable().items() if "lora_B" in name)

@@ -111,7 +111,7 @@ class GroupCache:
 
     def _seated(self, states: Tensor) -> Tensor:
         """From (1, heads, rows, size) to (lanes, seats, heads, size), with zeros in the empty seats."""
-        rows = states[0].transpose(0, 1)
+        rows = states[0].transpose(0, 1).contiguous()
         if not self._is_full:
             rows = rows.new_zeros(len(self._padding) * self._width, *rows.shape[1:]).index_copy_(0, self._places, rows)
         return rows.unflatten(0, (-1, self._width))

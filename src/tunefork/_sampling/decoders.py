@@ -1,7 +1,7 @@
 """Two ways to a wave's next logits: over the shared cache, and by the model's own forward and cache."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from inspect import signature
 from itertools import count
 from typing import Any
@@ -15,6 +15,7 @@ from tunefork._forest import Indices, count_nodes, grow_forest
 from tunefork._models.attention import ForestAttention
 from tunefork._models.policy import FastPath, Policy
 from tunefork._sampling.cache import GroupCache
+from tunefork._sampling.lean import goes_weight_first, lean_layers
 from tunefork._sampling.waves import Group
 from tunefork._sequences import TokenSequence
 
@@ -28,6 +29,10 @@ class Decoder:
         self._most_steps = most_steps
         self._before_pass = before_pass
         self._sizes = [len(group) for group in wave]
+
+    def in_use(self) -> AbstractContextManager[None]:
+        """Surrounds the other calls, and leaves the policy as it was."""
+        raise NotImplementedError
 
     def start(self) -> Tensor:
         """The logits after the prompts."""
@@ -47,6 +52,9 @@ class Decoder:
 
 class FastDecoder(Decoder):
     """Every pass is one flat row, as in training, and its attention enters where the forest's does."""
+
+    def in_use(self) -> AbstractContextManager[None]:
+        return lean_layers(self._policy)
 
     def start(self) -> Tensor:
         lengths, sizes = [len(group.prompt) for group in self._wave], self._sizes
@@ -98,13 +106,19 @@ class FastDecoder(Decoder):
         return output.last_hidden_state[0]
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        layer, dtype = self._policy.language_model.get_output_embeddings(), self._policy.precision.dtype
+        layer, dtype = self._policy.output_layer, self._policy.precision.dtype
+        if layer.bias is None and goes_weight_first(self._policy, len(hidden)):
+            # Scale and cap are pointwise, so the operands can change places.
+            return self._policy.head.logits(layer.weight, hidden.T.contiguous().T, None).T
         bias = None if layer.bias is None else layer.bias.to(dtype)
         return self._policy.head.logits(hidden.to(dtype), layer.weight.to(dtype), bias)
 
 
 class PlainDecoder(Decoder):
     """The prompts are of one length, so nothing is padded."""
+
+    def in_use(self) -> AbstractContextManager[None]:
+        return own_attention(self._policy)
 
     def start(self) -> Tensor:
         prompts, of_group = np.unique([group.prompt for group in self._wave], axis=0, return_inverse=True)
@@ -128,14 +142,13 @@ class PlainDecoder(Decoder):
     def _select(self, rows: Tensor) -> None:
         self._ids = self._ids.index_select(0, rows)
         for cache in self._past.values():
-            cache.reorder_cache(rows)  # type: ignore[arg-type]
+            cache.reorder_cache(rows)
 
     def _forward(self, ids: Tensor) -> Tensor:
         model = self._policy.language_model
         last_only = {"logits_to_keep": 1} if "logits_to_keep" in signature(model.forward).parameters else {}
         self._before_pass()
-        with own_attention(self._policy):
-            output = model(input_ids=ids, use_cache=True, **self._past, **last_only)
+        output = model(input_ids=ids, use_cache=True, **self._past, **last_only)
         # Families and versions name the cache differently, but each takes it back by the name that it gave.
         self._past = {name: part for name, part in output.items() if isinstance(part, Cache)}
         return output.logits[:, -1].float()

@@ -24,6 +24,7 @@ def draw(logits: Tensor, temperature: float, seeds: Tensor, position: int) -> tu
     about twice the square root of the noise that a single draw would.
     """
     if temperature == 0:
+        logits = logits.contiguous()
         tokens = logits.argmax(dim=1)
         return tokens, logits.log_softmax(dim=1).gather(1, tokens[:, None])[:, 0]
     if temperature != 1:
@@ -33,7 +34,8 @@ def draw(logits: Tensor, temperature: float, seeds: Tensor, position: int) -> tu
     if spare := -vocabulary % width:
         logits = functional.pad(logits, (0, spare), value=-torch.inf)
     blocks = logits.reshape(rows, -1, width)
-    totals = blocks.logsumexp(dim=2)
+    # With the rows last, this is as fast for logits that lie in memory token by token as row by row.
+    totals = blocks.permute(1, 2, 0).logsumexp(dim=1).T
     noise = _gumbel_noise(seeds, position, width + totals.shape[1])
     block = (totals + noise[:, width:]).argmax(dim=1, keepdim=True)
     candidates = blocks.gather(1, block[:, :, None].expand(rows, 1, width))[:, 0]

@@ -13,7 +13,7 @@ from tunefork._models.policy import FastPath, Policy
 from tunefork._parallel import Parallel
 from tunefork._sampling.cache import MOST_SEATS
 from tunefork._sampling.check import disagreement
-from tunefork._sampling.decoders import FastDecoder, PlainDecoder, own_attention
+from tunefork._sampling.decoders import Decoder, FastDecoder, PlainDecoder, own_attention
 from tunefork._sampling.drawing import draw, seed_of
 from tunefork._sampling.room import Room
 from tunefork._sampling.waves import Group, Request, next_wave, own_share
@@ -120,6 +120,10 @@ class Sampler:
     def _decode(self, wave: list[Group], on_token: Callable[[int], None] | None) -> _Drawn:
         kind = FastDecoder if self._goes_fast(wave[0]) else PlainDecoder
         decoder = kind(self._policy, wave, self._max_new_tokens - 1, partial(self._does_any_rank_pass, True))
+        with decoder.in_use():
+            return self._follow(decoder, wave, on_token)
+
+    def _follow(self, decoder: Decoder, wave: list[Group], on_token: Callable[[int], None] | None) -> _Drawn:
         samples = [(group, sample) for group in wave for sample in group.samples]
         seeds = torch.tensor([seed_of(group.key, sample) for group, sample in samples]).to(self._policy.device.torch)
         ids = np.zeros((len(samples), self._max_new_tokens), dtype=np.int32)
