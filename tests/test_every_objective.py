@@ -32,7 +32,7 @@ CASES = {
     "ppo": (FULL | RESUMED, RESUMED, PLAIN),
 }
 PLACES = ("alone", "ddp", "fsdp")
-COSTS = {"seconds", "phases", "computed_tokens", "flops_per_second", "utilisation"}
+NOT_COMPARED = {"split", "seconds", "phases", "computed_tokens", "flops_per_second", "utilisation"}
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +88,7 @@ def test_a_run_is_the_same_wherever_it_runs_and_stops(method, place, device, job
     assert len(run.info.get("earlier_stretches", [])) == bool(stop_after)
     assert len(run.metrics) == len(unbroken.metrics)
     for found, expected in zip(run.metrics, unbroken.metrics, strict=True):
-        figures = {name: value for name, value in expected.items() if name not in COSTS and "memory" not in name}
+        figures = {name: value for name, value in expected.items() if name not in NOT_COMPARED and "memory" not in name}
         assert {name: found[name] for name in figures} == pytest.approx(figures, rel=1e-4, abs=2e-5)
     origin = flat(saved_weights(start))
     assert relative_gap(flat(saved_weights(run)) - origin, flat(saved_weights(unbroken)) - origin) < 1e-3

@@ -1,4 +1,4 @@
-"""What scores a completion: built-in checks, users' functions and reward models. Only `model` needs torch."""
+"""What scores a completion: built-in checks, users' functions and reward models."""
 
 from tunefork._rewards.importing import name_functions
 from tunefork._rewards.panel import Rewards, Scorer, open_rewards
