@@ -14,6 +14,7 @@ from tunefork._devices import Cpu, Precision, choose_device
 from tunefork._forest import cut_micro_batches
 from tunefork._models import attention, fused, head
 from tunefork._models.attention import ForestAttention
+from tunefork._models.fused import projections
 from tunefork._models.head import ChunkedHead
 from tunefork._models.loading import move_to
 from tunefork._models.policy import FastPath, Policy
@@ -170,13 +171,13 @@ def without_the_logit_cap(monkeypatch):
 
 
 def with_a_wrong_adapter_gradient(monkeypatch):
-    backward = fused._Projection.backward
+    backward = projections._Projections.backward
 
-    def wrong(ctx, grad):
-        *first, down_grad, up_grad, scale, device = backward(ctx, grad)
-        return (*first, None if down_grad is None else down_grad * 1.1, up_grad, scale, device)
+    def wrong(ctx, *grads):
+        *first, down_grad, up_grad = backward(ctx, *grads)
+        return (*first, None if down_grad is None else down_grad * 1.1, up_grad)
 
-    monkeypatch.setattr(fused._Projection, "backward", staticmethod(wrong))
+    monkeypatch.setattr(projections._Projections, "backward", staticmethod(wrong))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from oracles import sequence
 
+from tunefork._budget import _balance
 from tunefork._forest import count_nodes, cut_micro_batches, grow_forest
+from tunefork._objectives.base import Group, sequences_of
 
 # Few distinct tokens, so that shared prefixes, duplicates and whole-sequence prefixes are common.
 token_lists = st.lists(st.lists(st.sampled_from([0, 1, 256, 70_000]), min_size=1, max_size=7), min_size=1, max_size=8)
@@ -42,3 +44,11 @@ def test_micro_batches_hold_each_group_once_within_the_budget_and_one_regime(lis
 def test_a_shared_prefix_counts_once_against_the_budget():
     groups = [[sequence([7] * 100 + [reply] * 5)] for reply in range(8)]
     assert len(cut_micro_batches(groups, 140, lambda _: None)) == 1
+
+
+def test_a_prompts_completions_stay_in_one_pass_and_on_one_rank():
+    groups = [[sequence([prompt] * 40 + [100 + sample] * 10)] for sample in range(4) for prompt in range(4)]
+    passes = cut_micro_batches(groups, 135, lambda _: None)
+    assert [count_nodes([groups[index][0] for index in each]) for each in passes] == [80] * 4
+    shares = _balance([Group(group) for group in groups], 4)
+    assert [count_nodes(sequences_of(share)) for share in shares] == [80] * 4

@@ -15,8 +15,9 @@ from tunefork._models.loading import move_to
 from tunefork._models.policy import FastPath, Policy
 from tunefork._parallel import Parallel
 from tunefork._ranks import ALONE, Ranks
-from tunefork._sampling import Request, Sampler, lean
+from tunefork._sampling import Request, Sampler
 from tunefork._sampling.cache import GroupCache
+from tunefork._sampling.decoders import FastDecoder
 from tunefork._sampling.drawing import draw, seed_of
 from tunefork._sampling.waves import own_share
 
@@ -287,7 +288,12 @@ def test_a_faulty_fast_decoder_gives_way_to_the_plain_one(mask, reason, monkeypa
 
 def test_the_check_sees_a_fault_in_a_new_adapters_arithmetic(monkeypatch):
     policy = policy_of(get_peft_model(tiny_model(), LoraConfig(r=4, target_modules="all-linear")).eval())
-    project = lean._project
-    monkeypatch.setattr(lean, "_project", lambda policy, layer, _, x: project(policy, layer, None, x))
+    start = FastDecoder.start
+
+    def start_without_the_adapter(decoder):
+        with policy.model.disable_adapter():
+            return start(decoder)
+
+    monkeypatch.setattr(FastDecoder, "start", start_without_the_adapter)
     assert "differ from the plain" in Sampler(policy, Parallel(policy, ALONE), STOPS, NEW, 1.0).choose_path(TEXT).reason
     assert not any(weight.any() for name, weight in policy.trainable().items() if "lora_B" in name)

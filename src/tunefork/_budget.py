@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tunefork._choices import Choice
 from tunefork._errors import RunFailedError
-from tunefork._forest import count_nodes, cut_micro_batches
+from tunefork._forest import count_nodes, cut_micro_batches, in_forest_order
 from tunefork._models.policy import FastPath, Policy
 from tunefork._objectives.base import G, Group, sequences_of
 from tunefork._ranks import Ranks
@@ -64,6 +64,20 @@ def size_of(group: Group) -> int:
 
 
 def _balance(groups: Sequence[G], ranks: int) -> list[list[G]]:
+    """Whichever way leaves the busiest rank less to do."""
+    if ranks == 1:
+        return [list(groups)]
+    ways = _dealt_out(groups, ranks), _in_runs(groups, ranks)
+    return min(ways, key=lambda shares: max(count_nodes(sequences_of(share)) for share in shares))
+
+
+def _in_runs(groups: Sequence[G], ranks: int) -> list[list[G]]:
+    """Equal numbers of neighbours, which keeps a prompt's completions on one rank."""
+    ordered = [groups[index] for index in in_forest_order([group.sequences for group in groups])]
+    return [ordered[len(ordered) * rank // ranks : len(ordered) * (rank + 1) // ranks] for rank in range(ranks)]
+
+
+def _dealt_out(groups: Sequence[G], ranks: int) -> list[list[G]]:
     """The longest first, each to the rank with the fewest tokens so far."""
     shares: list[list[G]] = [[] for _ in range(ranks)]
     loads = [0] * ranks

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from tunefork._sequences import TokenSequence
 
 Indices = NDArray[np.int64]
+# Of a pass's budget.
+_WORTHWHILE_SHARE = 1 / 32
 
 
 @dataclass(frozen=True)
@@ -60,23 +62,34 @@ def cut_micro_batches(
     A group is never split, so one that is over the budget goes alone. Groups share a micro-batch only
     where `regime` gives the same value for their lengths.
     """
-    batches: list[list[int]] = []
-    size = 0
+    batches = []
     regimes = [regime(max(map(len, group))) for group in groups]
     for kind in dict.fromkeys(regimes):
-        members = [index for index, other in enumerate(regimes) if other == kind]
-        previous = None
-        for index in sorted(members, key=lambda index: _sort_key(groups[index][0])):
-            first, nodes = groups[index][0], count_nodes(groups[index])
-            shared = 0 if previous is None else _shared_length(previous, first)
-            if previous is None or size + nodes - shared > budget:
-                batches.append([index])
-                size = nodes
-            else:
-                batches[-1].append(index)
-                size += nodes - shared
-            previous = first
+        members = [index for index in in_forest_order(groups) if regimes[index] == kind]
+        shared = np.array([0, *shared_lengths([groups[index][0] for index in members])])
+        added = np.array([count_nodes(groups[index]) for index in members]) - shared
+        start = 0
+        while start < len(members):
+            stop = start + _groups_in_next_pass(shared[start:], added[start:], budget)
+            batches.append(members[start:stop])
+            start = stop
     return batches
+
+
+def _groups_in_next_pass(shared: Indices, added: Indices, budget: int) -> int:
+    """As many as fit, or fewer where that spares the following pass a long prefix, such as a group's prompt."""
+    sizes = shared[0] + np.cumsum(added)
+    most = max(1, int(np.searchsorted(sizes, budget, side="right")))
+    if most == len(sizes):
+        return most
+    half_full = [count for count in range(most, 0, -1) if 2 * sizes[count - 1] >= budget]
+    cheapest = min(half_full, key=lambda count: shared[count], default=most)
+    return cheapest if shared[most] - shared[cheapest] > budget * _WORTHWHILE_SHARE else most
+
+
+def in_forest_order(groups: Sequence[Sequence[TokenSequence]]) -> list[int]:
+    """The groups' indices, with those that begin alike side by side."""
+    return sorted(range(len(groups)), key=lambda index: _sort_key(groups[index][0]))
 
 
 def count_nodes(sequences: Sequence[TokenSequence]) -> int:

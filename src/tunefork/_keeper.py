@@ -67,16 +67,21 @@ class Keeper:
         lines = self._run.metrics if self._ranks.is_first else []
         return self._ranks.share(any((line["step"], line["split"]) == (step, "eval") for line in lines))
 
+    def note_evaluation(self, step: int, loss: float | None) -> bool:
+        """Whether it is the best so far of a trained model."""
+        if not step or loss is None or not loss < (self._best["eval_loss"] if self._best else math.inf):
+            return False
+        self._best = {"step": step, "eval_loss": loss}
+        return True
+
     def after_step(self, step: int, eval_loss: float | None) -> None:
         settings, is_last = self._settings, step == self._schedule.steps
         is_late = monotonic() - self._saved_at >= settings.save_minutes * 60
         # A signal, and the clock, reach each rank at another moment.
         stop, is_due = self._ranks.highest([self._signal, is_late])
-        is_best = eval_loss is not None and eval_loss < (self._best["eval_loss"] if self._best else math.inf)
+        is_best = self.note_evaluation(step, eval_loss)
         # The last step's weights are about to be the run's model.
         if self._schedule.is_due(step, settings.save_every) or (not is_last and (stop or is_due or is_best)):
-            if is_best:
-                self._best = {"step": step, "eval_loss": eval_loss}
             self._save(step)
         if stop and not is_last:
             raise RunStoppedError(f"Stopped after step {step}. Go on with: {resume_command(self._run)}", stop)

@@ -45,7 +45,7 @@ class Loop:
         self._steps_done = steps_done
         try:
             if not self.keeper.has_evaluated(steps_done):
-                self._evaluation(steps_done)
+                self.keeper.note_evaluation(steps_done, self._evaluation(steps_done))
             for step in range(steps_done + 1, self.schedule.steps + 1):
                 self._report(step, "train", partial(self._step, step))
                 self._steps_done = step

@@ -91,9 +91,8 @@ class Device:
         return functional.linear(x, weight, bias)
 
     def add_linear(self, total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        """`total + x @ weight.T`, rounded once. It may write into `total`, which is contiguous."""
-        total.view(-1, total.shape[-1]).addmm_(x.reshape(-1, x.shape[-1]), weight.T)
-        return total
+        """`total + x @ weight.T`, rounded once. All three are matrices, and it may write into `total`."""
+        return total.addmm_(x, weight.T)
 
     def why_no_bf16(self) -> str | None:
         return self._why_no_autocast(torch.bfloat16)

@@ -16,15 +16,17 @@ from torch import Tensor
 from tunefork._devices.base import Device
 
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+# A product repacks its second operand. With this few rows, as in decoding, that should not be the weight.
+_FEW_ROWS = range(4, 65)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class Cpu(Device):
     vendor = "CPU"
     is_host = True
-    saturating_tokens = 512
+    saturating_tokens = 640
     attention_span = 128
-    head_chunk_elements = 2**23
+    head_chunk_elements = 2**24
     attends_with_grouped_keys = True
 
     def __init__(self) -> None:
@@ -51,14 +53,21 @@ class Cpu(Device):
         """The CPU's operators return when they are done."""
 
     @cached_property
+    def _has_onednn(self) -> bool:
+        return bool(self._features.get("avx512_f")) and torch.backends.mkldnn.is_available()
+
+    @cached_property
     def _prefers_onednn(self) -> bool:
         # MKL, torch's fp32 default, leaves AVX-512 unused on AMD, where oneDNN is about twice as fast.
-        return "AMD" in self.name and bool(self._features.get("avx512_f")) and torch.backends.mkldnn.is_available()
+        return "AMD" in self.name and self._has_onednn
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if self._prefers_onednn and x.dtype == torch.float32 and x.numel():
-            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-        return super().linear(x, weight, bias)
+        if x.dtype != torch.float32 or not x.numel():
+            return super().linear(x, weight, bias)
+        if self._has_onednn and x.ndim == 2 and len(x) in _FEW_ROWS and bias is None and weight.is_contiguous():
+            # The result is transposed in memory, and pointwise operators keep it so for the next product.
+            return _onednn_linear(weight, x, None).T
+        return _onednn_linear(x, weight, bias) if self._prefers_onednn else super().linear(x, weight, bias)
 
     def add_linear(self, total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         if self._prefers_onednn and x.dtype == torch.float32:
@@ -101,3 +110,7 @@ class Cpu(Device):
 
     def empty_cache(self) -> None:
         """torch keeps no cache of host memory."""
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")

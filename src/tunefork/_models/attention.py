@@ -4,7 +4,7 @@ The forest's nodes are cut into blocks. A block's queries need only the block it
 of its first node, so each block is one small SDPA call and unrelated sequences cost nothing.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -150,15 +150,16 @@ def _forest_attention(
     forest_attention: ForestAttention | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    # What an unknown argument does may show only at lengths that the start-up check never reaches.
-    unknown = [name for name, given in others.items() if _is_set(given) and name not in _HARMLESS_ARGUMENTS]
-    if attention_mask is not None:
-        unknown.append("a mask of its own")
-    if unknown:
-        raise UnsupportedAttentionError(f"its attention takes {', '.join(unknown)}")
+    refuse_unknown_arguments(others | {"attention_mask": attention_mask})
     if forest_attention is None:
         raise UnsupportedAttentionError("it does not pass arguments on to its attention")
     return forest_attention(query, key, value, scaling, sliding_window), None
+
+
+def refuse_unknown_arguments(arguments: Mapping[str, Any]) -> None:
+    """What an unknown argument does may show only at lengths that the start-up check never reaches."""
+    if unknown := [name for name, given in arguments.items() if name not in _HARMLESS_ARGUMENTS and _is_set(given)]:
+        raise UnsupportedAttentionError(f"its attention takes {', '.join(unknown)}")
 
 
 def _is_set(argument: Any) -> bool:

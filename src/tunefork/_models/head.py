@@ -52,15 +52,18 @@ class ChunkedHead:
     def logprobs_and_slope(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The targets' log-probabilities, and their derivative by the head's raw output."""
+        """The targets' log-probabilities, and their derivative by the head's raw output, less the `slope_factor`."""
         logits = self.logits(hidden, weight, bias)
-        logprobs = logits.log_softmax(dim=1).gather(1, targets[:, None])
-        factor = -self.scale / self.temperature
-        slope = logits.softmax(dim=1).mul_(factor)
-        slope.scatter_(1, targets[:, None], logprobs.expm1() * factor)
+        every = logits.log_softmax(dim=1)
+        logprobs = every.gather(1, targets[:, None])
+        slope = every.exp_().scatter_(1, targets[:, None], logprobs.expm1())
         if self.cap:
             slope *= 1 - logits.mul_(self.temperature / self.cap).square_()
         return logprobs[:, 0], slope
+
+    @property
+    def slope_factor(self) -> float:
+        return -self.scale / self.temperature
 
     def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         logits = self.device.linear(hidden, weight, bias).float()
@@ -84,12 +87,13 @@ class _FrozenHead(torch.autograd.Function):
             logprobs[rows], slope = head.logprobs_and_slope(hidden[rows], weight, bias, targets[rows])
             directions[rows] = head.device.linear(slope.to(head.dtype), weight.T)
         ctx.save_for_backward(directions)
+        ctx.factor = head.slope_factor
         return logprobs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (directions,) = ctx.saved_tensors
-        return directions * grad[:, None], None, None, None, None
+        return directions * (grad * ctx.factor)[:, None], None, None, None, None
 
 
 class _RecomputedHead(torch.autograd.Function):
@@ -113,7 +117,7 @@ class _RecomputedHead(torch.autograd.Function):
         bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for rows in head.chunks(hidden, weight):
             _, slope = head.logprobs_and_slope(hidden[rows], weight, bias, targets[rows])
-            logit_grad = slope.mul_(grad[rows, None]).to(head.dtype)
+            logit_grad = slope.mul_(grad[rows, None] * head.slope_factor).to(head.dtype)
             hidden_grad[rows] = head.device.linear(logit_grad, weight.T)
             if weight_grad is not None:
                 weight_grad += head.device.linear(logit_grad.T, hidden[rows].T)

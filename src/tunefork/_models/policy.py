@@ -32,9 +32,9 @@ class FastPath(StrEnum):
     """Each has a plain twin: the model's own head, its own layers, and each sequence alone."""
 
     HEAD = "chunked_head"
-    LAYERS = "fused_layers"
     # It builds on the chunked head, since the model's own would score every node.
     FOREST = "prefix_forest"
+    LAYERS = "fused_layers"
 
 
 class Head(StrEnum):
@@ -60,6 +60,7 @@ class Policy(nn.Module):
         self._own_attention = model.config._attn_implementation
         self.head = ChunkedHead.of(model.config, device, precision.dtype)
         self._fused = fused_forwards(model, device, precision.dtype)
+        self._recomputes = False
         self._rope_thresholds = rope_thresholds(model.config)
         # Under FSDP: from this rank's number of calls to the backbone in a pass, the most that any rank has.
         self.most_calls: Callable[[int], int] = int
@@ -89,8 +90,7 @@ class Policy(nn.Module):
         self.fast_paths = frozenset(fast_paths)
         attention = FOREST_ATTENTION if FastPath.FOREST in fast_paths else self._own_attention
         self.language_model.config._attn_implementation = attention
-        for module, forward in self._fused.items():
-            _replace_forward(module, forward if FastPath.LAYERS in fast_paths else None)
+        self._install_forwards()
 
     def recompute_activations(self, enabled: bool) -> None:
         """transformers' own switch works only in training mode, which would turn dropout on."""
@@ -98,10 +98,16 @@ class Policy(nn.Module):
             raise RefusedError(
                 "This model marks no layers to recompute. Pass --no-recompute, with a lower --max-length."
             )
-        for layer in self.layers:
-            own = partial(type(layer).forward, layer)
-            recomputed = partial(checkpoint, own, use_reentrant=False, preserve_rng_state=False)
-            _replace_forward(layer, recomputed if enabled else None)
+        self._recomputes = enabled
+        self._install_forwards()
+
+    def _install_forwards(self) -> None:
+        forwards = dict(self._fused) if FastPath.LAYERS in self.fast_paths else {}
+        for layer in self.layers if self._recomputes else []:
+            inner = forwards.get(layer) or partial(type(layer).forward, layer)
+            forwards[layer] = partial(checkpoint, inner, use_reentrant=False, preserve_rng_state=False)
+        for module in (*self._fused, *self.layers):
+            _replace_forward(module, forwards.get(module))
 
     def regime(self, length: int) -> Hashable:
         """Sequences can share a pass only where this is the same for their lengths."""

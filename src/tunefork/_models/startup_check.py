@@ -17,7 +17,7 @@ from tunefork._ranks import ALONE, Ranks, local_part
 from tunefork._sequences import TokenSequence
 
 # The largest relative gaps, in log-probabilities and in gradients, that rounding explains in a deep model.
-_TOLERANCES = {"fp32": (1e-4, 2e-3), "fp16": (5e-3, 5e-2), "bf16": (3e-2, 3e-1)}
+TOLERANCES = {"fp32": (1e-4, 2e-3), "fp16": (5e-3, 5e-2), "bf16": (3e-2, 3e-1)}
 _SHARED_PREFIX = 6
 _GRADIENT_SAMPLE = 4096
 
@@ -40,7 +40,7 @@ def choose_fast_paths(
     `recover` is called after a pass that an error cut short.
     """
     probe = _make_probe(text)
-    with _adapter_awake(policy):
+    with adapter_awake(policy):
         plain = _run(policy, [], probe)
         _refuse_if_unsound(policy, plain, probe)
         reasons = {
@@ -80,7 +80,7 @@ def _make_probe(text: np.ndarray) -> list[TokenSequence]:
 
 
 @contextmanager
-def _adapter_awake(policy: Policy) -> Iterator[None]:
+def adapter_awake(policy: Policy) -> Iterator[None]:
     """A new LoRA's B is zero, which would hide any fault in its half of the arithmetic."""
     ups = [weight for name, weight in policy.trainable().items() if ".lora_B." in name]
     asleep = [weight for weight in ups if not local_part(weight).any()]
@@ -146,7 +146,7 @@ def _excess(policy: Policy, fast: _Outcome, plain: _Outcome) -> str | None:
         "log-probabilities": _gap(fast.logprobs, plain.logprobs),
         "gradients": _gap(fast.gradients, plain.gradients),
     }
-    for (what, gap), tolerance in zip(gaps.items(), _TOLERANCES[policy.precision.name], strict=True):
+    for (what, gap), tolerance in zip(gaps.items(), TOLERANCES[policy.precision.name], strict=True):
         if not gap <= tolerance:
             return f"its {what} differ from the plain forward's by {gap:.1e}, over the limit of {tolerance:.0e}"
     return None
@@ -159,7 +159,7 @@ def _refuse_if_unsound(policy: Policy, plain: _Outcome, probe: list[TokenSequenc
             f"This model's own forward is not finite in {policy.precision} on {policy.device}. {way_out}"
         )
     first, second, _ = plain.logprobs.split([sequence.target_count for sequence in probe])
-    if _gap(first[: _SHARED_PREFIX - 1], second[: _SHARED_PREFIX - 1]) > _TOLERANCES[policy.precision.name][0]:
+    if _gap(first[: _SHARED_PREFIX - 1], second[: _SHARED_PREFIX - 1]) > TOLERANCES[policy.precision.name][0]:
         raise RefusedError(
             "This model's predictions change with later tokens, so it would learn to copy its targets. "
             "Use a causal language model."

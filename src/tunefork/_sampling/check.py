@@ -7,7 +7,7 @@ from torch import Tensor
 from tunefork._errors import first_line
 from tunefork._models.attention import UnsupportedAttentionError
 from tunefork._models.policy import Policy
-from tunefork._models.startup_check import _TOLERANCES, _adapter_awake
+from tunefork._models.startup_check import TOLERANCES, adapter_awake
 from tunefork._parallel import Parallel
 from tunefork._sampling.decoders import Decoder, FastDecoder, PlainDecoder
 from tunefork._sampling.waves import Group
@@ -29,7 +29,7 @@ def disagreement(policy: Policy, parallel: Parallel, text: np.ndarray) -> str | 
         with torch.no_grad(), policy.precision.autocast(policy.device), decoder.in_use():
             return parallel.inside(lambda: _follow(decoder, rows, tokens))
 
-    with _adapter_awake(policy):
+    with adapter_awake(policy):
         try:
             fast = run(FastDecoder, wave, [0, 1, 2, 3])
         except (UnsupportedAttentionError, RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
@@ -39,7 +39,7 @@ def disagreement(policy: Policy, parallel: Parallel, text: np.ndarray) -> str | 
             return f"it fails on this model and device: {first_line(error)}"
         plain = run(PlainDecoder, wave[:1], [0, 1, 2]) | run(PlainDecoder, wave[1:], [3])
     found, expected = (torch.stack([logprobs[place] for place in plain]) for logprobs in (fast, plain))
-    gap, tolerance = float((found - expected).norm() / expected.norm()), _TOLERANCES[policy.precision.name][0]
+    gap, tolerance = float((found - expected).norm() / expected.norm()), TOLERANCES[policy.precision.name][0]
     if gap <= tolerance:
         return None
     return f"its log-probabilities differ from the plain decoder's by {gap:.1e}, over the limit of {tolerance:.0e}"

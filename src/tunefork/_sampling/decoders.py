@@ -1,7 +1,7 @@
 """Two ways to a wave's next logits: over the shared cache, and by the model's own forward and cache."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from inspect import signature
 from itertools import count
 from typing import Any
@@ -15,7 +15,6 @@ from tunefork._forest import Indices, count_nodes, grow_forest
 from tunefork._models.attention import ForestAttention
 from tunefork._models.policy import FastPath, Policy
 from tunefork._sampling.cache import GroupCache
-from tunefork._sampling.lean import goes_weight_first, lean_layers
 from tunefork._sampling.waves import Group
 from tunefork._sequences import TokenSequence
 
@@ -32,7 +31,7 @@ class Decoder:
 
     def in_use(self) -> AbstractContextManager[None]:
         """Surrounds the other calls, and leaves the policy as it was."""
-        raise NotImplementedError
+        return nullcontext()
 
     def start(self) -> Tensor:
         """The logits after the prompts."""
@@ -52,9 +51,6 @@ class Decoder:
 
 class FastDecoder(Decoder):
     """Every pass is one flat row, as in training, and its attention enters where the forest's does."""
-
-    def in_use(self) -> AbstractContextManager[None]:
-        return lean_layers(self._policy)
 
     def start(self) -> Tensor:
         lengths, sizes = [len(group.prompt) for group in self._wave], self._sizes
@@ -107,9 +103,6 @@ class FastDecoder(Decoder):
 
     def _logits(self, hidden: Tensor) -> Tensor:
         layer, dtype = self._policy.output_layer, self._policy.precision.dtype
-        if layer.bias is None and goes_weight_first(self._policy, len(hidden)):
-            # Scale and cap are pointwise, so the operands can change places.
-            return self._policy.head.logits(layer.weight, hidden.T.contiguous().T, None).T
         bias = None if layer.bias is None else layer.bias.to(dtype)
         return self._policy.head.logits(hidden.to(dtype), layer.weight.to(dtype), bias)
 

@@ -20,7 +20,7 @@ class Room:
         self._max_new_tokens = max_new_tokens
         self._sharers = ranks.local_size if self._device.is_host else 1
         # A row keeps a whole completion's keys and values, so fewer are taken than a training pass takes tokens.
-        self._most_rows = self._device.saturating_tokens // 8
+        self._most_rows = self._device.saturating_tokens // 10
         self._free: int | None = None
         self._has_asked = self._has_run_out = False
 

@@ -1,0 +1,146 @@
+"""Linear layers that read the same input, with their LoRA and what comes just before them, as one function."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor
+from torch.nn import functional
+
+from tunefork._devices import Device
+from tunefork._models.fused.pointwise import inverse_rms, normalise, normalise_backward, swiglu
+
+# A layer's weight and bias, and its LoRA's down and up.
+_PARTS = 4
+
+
+@dataclass(frozen=True)
+class Projections:
+    """Holds modules and not weights, which FSDP replaces as it gathers them."""
+
+    layers: Sequence[Any]
+    device: Device
+    dtype: torch.dtype
+    # An RMSNorm that the input goes through first.
+    norm: Any = None
+
+    def __call__(self, x: Tensor, gate: Tensor | None = None) -> Sequence[Tensor]:
+        """Each layer's output for the rows of `x`. With a `gate`, the input is `silu(gate) * x`."""
+        parts: list[Tensor | None] = []
+        scales = []
+        for layer in self.layers:
+            *tensors, scale = _parts_of(layer)
+            parts += [part if part is None or part.dtype == self.dtype else part.to(self.dtype) for part in tensors]
+            scales.append(scale)
+        norm_weight = None if self.norm is None else self.norm.weight
+        if torch.is_grad_enabled():
+            return _Projections.apply(self, scales, x, gate, norm_weight, *parts)
+        inverse = None if self.norm is None else inverse_rms(x, self.norm.variance_epsilon)
+        return self.outputs(self.inputs(x, gate, inverse, norm_weight), scales, parts)[0]
+
+    def inputs(self, x: Tensor, gate: Tensor | None, inverse: Tensor | None, norm_weight: Tensor | None) -> Tensor:
+        if inverse is not None and norm_weight is not None:
+            x = normalise(x, inverse, norm_weight)
+        return (x if gate is None else swiglu(x, gate)).to(self.dtype)
+
+    def outputs(self, inputs: Tensor, scales: Sequence[float], parts: Sequence[Any]) -> tuple[list[Tensor], Any]:
+        """Also gives the adapters' narrow rows, side by side."""
+        downs = [down for down in parts[2::_PARTS] if down is not None]
+        narrow = functional.linear(inputs, _stacked(downs)) if downs else None
+        narrows = iter(_columns_of(narrow, downs))
+        outputs = []
+        for index, scale in enumerate(scales):
+            weight, bias, _, up = parts[index * _PARTS : (index + 1) * _PARTS]
+            if up is None:
+                output = self.device.linear(inputs, weight, bias)
+            elif self.dtype == torch.float32:
+                output = self.device.linear(inputs, weight, bias).addmm_(next(narrows), up.T, alpha=scale)
+            else:
+                # In this order the sum is rounded once. Added to a half-precision product that is already rounded,
+                # a young adapter's small update would be lost.
+                output = functional.linear(next(narrows), up).addmm_(inputs, weight.T, beta=scale)
+                output = output if bias is None else output.add_(bias)
+            outputs.append(output)
+        return outputs, narrow
+
+
+class _Projections(torch.autograd.Function):
+    """Keeps what it was given, and makes the normalised or gated input again: that is cheap, and it is wide."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, group: Projections, scales: list[float], x: Tensor, gate: Tensor | None, norm_weight: Any, *parts: Any
+    ) -> tuple[Tensor, ...]:
+        inverse = None if group.norm is None else inverse_rms(x, group.norm.variance_epsilon)
+        outputs, narrow = group.outputs(group.inputs(x, gate, inverse, norm_weight), scales, parts)
+        ctx.group, ctx.scales = group, scales
+        is_needed = gate is not None or inverse is not None or any(ctx.needs_input_grad[5:])
+        ctx.save_for_backward(x if is_needed else None, gate, norm_weight, inverse, narrow, *parts)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        x, gate, norm_weight, inverse, narrow, *parts = ctx.saved_tensors
+        group: Projections = ctx.group
+        device, wanted = group.device, ctx.needs_input_grad[5:]
+        if gate is not None:
+            opened = functional.silu(gate)
+            inputs = opened * x
+        elif any(wanted):
+            inputs = group.inputs(x, None, inverse, norm_weight)
+
+        part_grads: list[Tensor | None] = [None] * len(parts)
+        adapted = [index for index in range(len(grads)) if parts[index * _PARTS + 2] is not None]
+        downs = [parts[index * _PARTS + 2] for index in adapted]
+        narrow_grads = []
+        for index, own_narrow in zip(adapted, _columns_of(narrow, downs), strict=True):
+            grad, up, scale = grads[index], parts[index * _PARTS + 3], ctx.scales[index]
+            narrow_grads.append(_product(grad, up, scale))
+            part_grads[index * _PARTS + 3] = _product(grad.T, own_narrow, scale) if wanted[index * _PARTS + 3] else None
+        narrow_grad = _stacked(narrow_grads, dim=1) if adapted else None
+        if narrow_grad is not None and any(wanted[2::_PARTS]):
+            for index, down_grad in zip(adapted, (narrow_grad.T @ inputs).split(list(map(len, downs))), strict=True):
+                part_grads[index * _PARTS + 2] = down_grad
+        for index, grad in enumerate(grads):
+            if wanted[index * _PARTS]:
+                part_grads[index * _PARTS] = device.linear(grad.T, inputs.T)
+            if wanted[index * _PARTS + 1]:
+                part_grads[index * _PARTS + 1] = grad.sum(0)
+
+        x_grad = gate_grad = norm_grad = None
+        if any(ctx.needs_input_grad[2:5]):
+            x_grad = None if narrow_grad is None else narrow_grad @ _stacked(downs)
+            for grad, weight in zip(grads, parts[::_PARTS], strict=True):
+                x_grad = device.linear(grad, weight.T) if x_grad is None else device.add_linear(x_grad, grad, weight.T)
+        if x_grad is not None and gate is not None:
+            gate_grad = torch.ops.aten.silu_backward(torch.mul(x_grad, x, out=inputs), gate)
+            x_grad *= opened
+        elif x_grad is not None and inverse is not None:
+            x_grad, norm_grad = normalise_backward(x_grad, x, inverse, norm_weight)
+        return None, None, x_grad, gate_grad, norm_grad, *part_grads
+
+
+def _parts_of(layer: Any) -> tuple[Any, Any, Any, Any, float]:
+    if not isinstance(layer, lora.Linear):
+        return layer.weight, layer.bias, None, None, 0.0
+    base = layer.base_layer
+    if layer.disable_adapters or layer.merged:
+        return base.weight, base.bias, None, None, 0.0
+    ((name, down),) = layer.lora_A.items()
+    return base.weight, base.bias, down.weight, layer.lora_B[name].weight, layer.scaling[name]
+
+
+def _stacked(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim)
+
+
+def _columns_of(narrow: Tensor | None, downs: Sequence[Tensor]) -> Sequence[Tensor]:
+    if narrow is None:
+        return []
+    return [narrow] if len(downs) == 1 else narrow.split([len(down) for down in downs], dim=1)
+
+
+def _product(left: Tensor, right: Tensor, scale: float) -> Tensor:
+    return left.new_empty(len(left), right.shape[1]).addmm_(left, right, beta=0, alpha=scale)
