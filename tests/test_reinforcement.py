@@ -357,3 +357,29 @@ def test_the_reward_rises(method, train):
     given |= {"adapter": "none", "schedule": "constant"}
     before, after = column(train(method, reward=low_share, eval_data=train.data, **given), "reward", "eval")
     assert after > before + 0.25
+
+
+def test_a_resume_in_the_same_process_reads_a_given_functions_file_anew(train, tmp_path, monkeypatch):
+    file = tmp_path / "tunefork_test_mended.py"
+    file.write_text("def mine(completions): return 1 / 0")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(RunFailedError, match="ZeroDivisionError"):
+        train("grpo", reward=__import__(file.stem).mine, steps=1, out=tmp_path / "run")
+    file.write_text("def mine(completions): return [2] * len(completions)")
+    assert column(tunefork.resume(tmp_path / "run"), "reward") == [2]
+
+
+@pytest.mark.parametrize(("first", "warnings"), [([1.0] * 4, 1), ([None] * 4, 1), (REWARDS[0], 0)])
+def test_a_start_without_anything_to_learn_from_is_warned_of_once(first, warnings, capsys):
+    objective = Grpo(settings_of(GrpoSettings))
+    for rewards in (first, *[[0.0] * 4] * 6):
+        prepared(objective, Script([rewards], COMPLETIONS[:1]))
+    assert capsys.readouterr().err.count("nothing to learn from") == warnings
+
+
+def test_a_preview_drops_the_prompts_that_leave_no_room(llama, tmp_path):
+    given = {"method": "grpo", "model": llama, "data": [{"prompt": "q"}, {"prompt": "q " * 40}]}
+    short, long = (len(line["ids"]) for line in tunefork.preview(max_new_tokens=1, **given))
+    config = tmp_path / "config.yaml"
+    config.write_text(f"max_new_tokens: {tiny_model().config.max_position_embeddings - long + 1}")
+    assert [len(line["ids"]) for line in tunefork.preview(config=config, **given)] == [short]

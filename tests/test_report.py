@@ -16,6 +16,8 @@ from hypothesis import strategies as st
 from tunefork import RefusedError
 from tunefork._compare import compare_runs
 from tunefork._report import write_report
+from tunefork._report.charts import _losses
+from tunefork._report.reading import read_runs
 from tunefork._report.scales import linear_scale
 from tunefork._report.series import Series
 
@@ -266,3 +268,9 @@ def test_users_text_stays_text_in_a_browser(hostile_report, tmp_path):
     loaded = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=120)
     assert_text_stayed_text(Page(loaded.stdout))
     assert "Content Security Policy" not in loaded.stderr, "the policy blocks a part of the page itself"
+
+
+def test_minus_the_reward_is_not_drawn_as_a_loss(tmp_path):
+    run = make_run(tmp_path, [step(1), step(1, split="eval", loss=-0.5, reward=0.5)])
+    assert len(_losses(read_runs([run]))) == 1
+    assert "Held-out reward" in write_report([run]).read_text()

@@ -84,3 +84,45 @@ def test_a_reward_run_scores_completions_as_transformers_does(llama, pairs, tmp_
         tunefork.sft(model=judge.path, data=prompts, out=tmp_path / "refused")
     with pytest.raises(tunefork.RefusedError, match="is not a reward model"):
         tunefork.ppo(model=llama, data=prompts, out=tmp_path / "refused", reward=llama)
+
+
+@pytest.fixture
+def judged(llama, tmp_path):
+    """The settings of a short run under a random reward model, whose template cannot write the word `taboo`."""
+    judge = save_tiny_model(tmp_path / "judge")
+    AutoModelForSequenceClassification.from_pretrained(judge, num_labels=1).save_pretrained(judge)
+    template = judge / "chat_template.jinja"
+    guard = "{% for m in messages if 'taboo' in m.content %}{{ raise_exception('taboo') }}{% endfor %}"
+    template.write_text(guard + template.read_text())
+    sampling = {"reward": judge, "group_size": 3, "max_new_tokens": 5, "batch_size": 1, "steps": 2, **HARDWARE}
+    return {"model": llama, "data": [{"prompt": "Why?"}], "out": tmp_path / "run", **sampling}
+
+
+def test_a_dry_run_counts_completions_and_the_reward_model(judged):
+    plan, alone = (tunefork.grpo(dry_run=True, **judged | other) for other in ({}, {"reward": "pattern:a"}))
+    (prompt,) = tunefork.preview(method="grpo", model=judged["model"], data=judged["data"], max_new_tokens=5)
+    assert (plan["tokens"], plan["trained_tokens"]) == (2 * 3 * (len(prompt["ids"]) + 5), 2 * 3 * 5)
+    size = 4 * AutoModelForSequenceClassification.from_pretrained(judged["reward"]).num_parameters()
+    assert plan["memory_bytes"]["weights"] - alone["memory_bytes"]["weights"] == size
+
+
+def test_a_prompt_that_the_reward_model_cannot_read_is_refused_at_the_start(judged):
+    with pytest.raises(tunefork.RefusedError, match="reward model cannot read"):
+        tunefork.grpo(**judged | {"data": [{"prompt": "Why?"}, {"prompt": "taboo"}]})
+    assert not judged["out"].exists()
+
+
+def test_an_unreadable_completion_saves_the_run_and_a_changed_reward_model_must_be_named(judged, monkeypatch):
+    texts = iter(["fine"] * 3 + ["taboo"] * 3)
+    monkeypatch.setattr("tunefork._jobs.rollouts._text_of", lambda *_: next(texts, "fine"))
+    with pytest.raises(tunefork.RunFailedError, match=r"(?s)reward model cannot read.*resume"):
+        tunefork.grpo(**judged)
+    changed = AutoModelForSequenceClassification.from_pretrained(judged["reward"])
+    changed.score.weight.data = changed.score.weight.data * 2
+    changed.save_pretrained(judged["reward"])
+    with pytest.raises(tunefork.RefusedError, match="give --reward again"):
+        tunefork.resume(judged["out"])
+    info = tunefork.resume(judged["out"], reward=judged["reward"]).info
+    (earlier,) = info["earlier_stretches"]
+    assert earlier["until_step"] == 1
+    assert earlier["reward"]["fingerprints"] != info["reward"]["fingerprints"]

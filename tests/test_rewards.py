@@ -1,5 +1,6 @@
 """Built-in rewards, users' functions, and what is said when they cannot serve."""
 
+import asyncio
 import json
 import runpy
 import sys
@@ -224,3 +225,18 @@ def test_other_ranks_run_models_but_take_a_functions_opinion_from_the_first(tmp_
     for ranks in (first, second):
         with pytest.raises(PreparationError, match="ZeroDivisionError"):
             judge(rewards, [""], ranks=ranks)
+
+
+def test_an_async_function_works_inside_a_running_loop():
+    async def notebook_cell():
+        return scores(awaited, ["a", "b"])
+
+    assert asyncio.run(notebook_cell()) == [1, 0]
+
+
+def test_a_file_in_a_package_can_import_relatively():
+    Path("tunefork_test_package/inner").mkdir(parents=True)
+    Path("tunefork_test_package/__init__.py").write_text("WORTH = 3")
+    Path("tunefork_test_package/inner/__init__.py").touch()
+    Path("tunefork_test_package/inner/own.py").write_text("from .. import WORTH\nmine = lambda: [WORTH]")
+    assert scores("tunefork_test_package/inner/own.py:mine", ["a"]) == [3]

@@ -5,12 +5,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Protocol, overload
 
-from tunefork._config import SOURCE_SETTINGS, DataSettings, DoctorSettings, TrainSettings
+from tunefork._config import SOURCE_SETTINGS, DoctorSettings, TrainSettings
 from tunefork._config_reading import read_resumed_settings, read_settings
 from tunefork._errors import RefusedError
+from tunefork._jobs.preview_settings import PreviewSettings
 from tunefork._launch import is_first_rank, is_launched_outside, launch
 from tunefork._methods import METHODS, Method
-from tunefork._rewards import name_functions
+from tunefork._rewards import forget_functions_in_files, name_functions
 from tunefork._run_folder import CONFIG, Run, open_run, refuse_if_live
 from tunefork._terminal import say
 
@@ -62,12 +63,12 @@ def resume(run: FilePath, **settings: Any) -> Run:
     if opened.info["status"] == "finished":
         say("The run has already finished.")
         return opened
-    return _train(opened.info["method"], parsed, resume=True)
+    return _train(opened.info["method"], parsed, resume=True, new_reward="reward" in settings)
 
 
-def _train(method: str, settings: TrainSettings, resume: bool) -> Run:
+def _train(method: str, settings: TrainSettings, resume: bool, new_reward: bool = False) -> Run:
     given = {**settings.model_dump(mode="json", exclude_unset=True), "overwrite": settings.overwrite}
-    request = {"method": method, "settings": given, "resume": resume}
+    request = {"method": method, "settings": given, "resume": resume, "new_reward": new_reward}
     return Run(launch("tunefork._jobs.entry:train_rank", request, settings, settings.device))
 
 
@@ -75,6 +76,7 @@ def _by_name(settings: dict[str, Any]) -> dict[str, Any]:
     """Records in memory become a file, and functions their names, which other ranks and a resumed run can use."""
     from tunefork._data.in_memory import source_names
 
+    forget_functions_in_files()
     namers: dict[str, Any] = {**dict.fromkeys(SOURCE_SETTINGS, source_names), "reward": name_functions}
     return {name: namers[name](value) if name in namers else value for name, value in settings.items()}
 
@@ -93,7 +95,7 @@ def preview(*, method: str | None = None, config: ConfigFile = None, **settings:
     """
     from tunefork._jobs.preview import preview_sequences
 
-    parsed = read_settings(DataSettings, _by_name(settings), config)
+    parsed = read_settings(PreviewSettings, _by_name(settings), config)
     return preview_sequences(parsed, _method(method).takes if method else None)
 
 

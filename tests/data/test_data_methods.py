@@ -121,7 +121,5 @@ def test_any_completion_can_be_scored_or_is_refused_with_its_place():
     tokenizer, question = tiny_tokenizer(), Question(chat("Q"), chat("Q"), None, {}, "here, line 3")
     whole = tokenizer.apply_chat_template(chat("Q", ""))["input_ids"]
     assert ScoringEncoder(tokenizer, ())(question, "").ids.tolist() == whole
-    short = ScoringEncoder(tokenizer, (), max_length=4)(question, "")
-    assert (short.ids.tolist(), short.trained.tolist()) == (whole[:4], [False, False, False, True])
     with pytest.raises(RefusedError, match=r"cannot read here, line 3: .*need a chat template"):
         ScoringEncoder(tiny_tokenizer(None), ())(question, "red")

@@ -7,8 +7,9 @@ from typing import Any
 
 from tunefork import _api
 from tunefork._cli.parsing import Command
-from tunefork._config import DataSettings, DoctorSettings, ResumeSettings
+from tunefork._config import DoctorSettings, ResumeSettings
 from tunefork._config_reading import read_settings
+from tunefork._jobs.preview_settings import PreviewSettings
 from tunefork._methods import METHODS
 from tunefork._run_folder import Run
 from tunefork._terminal import printable, stdout
@@ -35,7 +36,7 @@ def _preview(as_json: bool, method: str | None, rows: int | None, config: str | 
     """Show which tokens would be trained."""
     from tunefork._jobs.preview import run_preview
 
-    run_preview(read_settings(DataSettings, given, config), METHODS[method].takes if method else None, as_json, rows)
+    run_preview(read_settings(PreviewSettings, given, config), METHODS[method].takes if method else None, as_json, rows)
     return 0
 
 
@@ -98,7 +99,7 @@ COMMANDS = {
         for name, method in METHODS.items()
     },
     "resume": Command(_resume, "DIR", ResumeSettings, {"folder": {"help": "The run's folder."}}),
-    "preview": Command(_preview, _MODEL_AND_DATA, DataSettings, _CONFIG | _METHOD | _JSON | _ROWS),
+    "preview": Command(_preview, _MODEL_AND_DATA, PreviewSettings, _CONFIG | _METHOD | _JSON | _ROWS),
     "devices": Command(_devices, arguments=_JSON),
     "doctor": Command(_doctor, settings=DoctorSettings, arguments=_JSON),
     "compare": Command(

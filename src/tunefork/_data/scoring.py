@@ -18,20 +18,26 @@ if TYPE_CHECKING:
 class ScoringEncoder:
     """Gives the ids of `apply_chat_template`, or without a template those of the prompt, the reply and EOS."""
 
-    def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", stop_ids: Collection[int], max_length: int | None = None
-    ) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", stop_ids: Collection[int]) -> None:
         self._writer, self._encoder = TurnWriter(tokenizer, stop_ids), Encoder(tokenizer)
-        self._max_length = max_length
 
     def __call__(self, question: Question, completion: str) -> TokenSequence:
         """`completion` is without its stop token. The one target is the last token, where the score is read."""
+        return scored_sequences(self._encoder, [self._finished(question, completion)])[0]
+
+    def check(self, questions: Sequence[Question]) -> None:
+        """Refuse a question that could not be read whatever its reply."""
+        for question in questions:
+            self._finished(question, "Yes.")
+
+    def _finished(self, question: Question, completion: str) -> Turn:
         messages = [*question.messages, {"role": "assistant", "content": completion}]
         try:
-            turn = self._writer.finished(messages, question.tools, question.plain_prompt)
+            return self._writer.finished(messages, question.tools, question.plain_prompt)
         except BadRecordError as error:
-            raise RefusedError(f"The reward model cannot read {question.place}: {error}") from None
-        return cut_scored(scored_sequences(self._encoder, [turn])[0], self._max_length)
+            # That flag would give the policy a template, not the reward model.
+            cause = str(error).replace("--chat-template FILE", "`tunefork reward --chat-template FILE`")
+            raise RefusedError(f"The reward model cannot read {question.place}: {cause}") from None
 
 
 def scored_sequences(encoder: Encoder, finished: Sequence[Turn]) -> list[TokenSequence]:

@@ -36,6 +36,7 @@ def plan_run(method: str, settings: TrainSettings) -> dict[str, Any]:
         "steps": forecaster.steps,
         "tokens": forecaster.tokens,
         "trained_tokens": forecaster.trained_tokens,
+        "tokens_are_upper_bounds": bool(settings.new_tokens),
         **choices,
         "largest_pass_tokens": forecast.pass_tokens,
         "memory_bytes": {**asdict(forecast.memory), "total": forecast.memory.total},
@@ -54,11 +55,12 @@ def print_plan(plan: dict[str, Any]) -> None:
 
 def _work_lines(plan: dict[str, Any]) -> list[str]:
     ranks = f"{plan['ranks']} under {plan['parallel'].upper()}" if plan["parallel"] else "1"
+    bound = "at most " if plan["tokens_are_upper_bounds"] else ""
     rows = {
         "device": f"{plan['device']['type']} ({plan['device']['name']}) in {plan['precision']}",
         "ranks": ranks,
         "steps": f"{plan['steps']:,}",
-        "tokens": f"{plan['tokens']:,}, of which {plan['trained_tokens']:,} are trained",
+        "tokens": f"{bound}{plan['tokens']:,}, of which {bound}{plan['trained_tokens']:,} are trained",
     }
     if budget := plan["micro_tokens"]:
         rows["token budget"] = f"{budget['value']:,} ({budget['reason']})"

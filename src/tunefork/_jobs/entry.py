@@ -1,8 +1,10 @@
 """What each rank of a training job runs. Its request and its result are JSON, so that they can cross processes."""
 
+from dataclasses import replace
 from typing import Any
 
 from tunefork._config import TrainSettings
+from tunefork._data.scoring import ScoringEncoder
 from tunefork._errors import RefusedError
 from tunefork._jobs.inputs import Inputs, read_inputs
 from tunefork._launch import is_first_rank
@@ -22,7 +24,7 @@ def train_rank(request: dict[str, Any]) -> str:
 
     from tunefork._jobs.train import train
 
-    return str(train(method, settings, inputs, rewards, request["resume"]).path)
+    return str(train(method, settings, inputs, rewards, request["resume"], request["new_reward"]).path)
 
 
 def read_request(method: str, settings: TrainSettings) -> tuple[Inputs, Rewards | None]:
@@ -34,8 +36,11 @@ def read_request(method: str, settings: TrainSettings) -> tuple[Inputs, Rewards 
     if rewards:
         from tunefork._jobs.rollouts import open_reward_model
 
+        models = {name: open_reward_model(name, settings.trust_remote_code) for name in rewards.models}
         for data in filter(None, (inputs.dataset, inputs.eval_dataset)):
-            rewards.check(example.question for example in data if example.question)
-        for name in rewards.models:
-            open_reward_model(name, settings.trust_remote_code)
+            questions = [example.question for example in data if example.question]
+            rewards.check(questions)
+            for model in models.values():
+                ScoringEncoder(model.tokenizer, model.stop_ids).check(questions)
+        inputs = replace(inputs, reward_models=models)
     return inputs, rewards

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pkgutil import resolve_name
 
 import numpy as np
+import torch
 
 from tunefork._budget import Budget, size_of
 from tunefork._config import TrainSettings
@@ -16,8 +17,10 @@ from tunefork._forest import count_nodes
 from tunefork._jobs.inputs import Inputs
 from tunefork._jobs.workload import Workload
 from tunefork._methods import Method
+from tunefork._methods.reinforcement import RolloutSettings
 from tunefork._models.adapters import load_trainable_model
 from tunefork._models.footprint import Footprint, PassBytes, Placement
+from tunefork._models.loading import load_base_model
 from tunefork._models.memory import USABLE_SHARE, MemoryPlan, choose_plan, fitting_tokens, free_for_each_rank
 from tunefork._models.policy import Head, Policy
 from tunefork._models.skeleton import Skeleton, UntraceableError
@@ -66,11 +69,15 @@ class Forecaster:
         self._workload = workload = Workload(inputs.dataset, settings, method.takes)
         self._inputs = inputs
         self._device = device
+        judges = (load_base_model(each, torch.float32, device, True, True) for each in inputs.reward_models.values())
+        self._reward_weights = sum(weight.numel() for judge in judges for weight in judge.parameters())
         self._skeletons: dict[str, Skeleton] = {}
         self._rehearsed: dict[Hashable, PassBytes] = {}
         data = inputs.dataset
         schedule = Schedule(settings, len(data))
         counts = np.stack([data.column(name) for name in ("tokens", "trained_tokens", "longest")], axis=1)
+        if isinstance(settings, RolloutSettings):  # With every completion as long as it can be.
+            counts = (counts.astype(np.int64) + settings.max_new_tokens) * [settings.group_size, settings.group_size, 1]
         by_step = (counts[schedule.rows(step)] for step in range(1, schedule.steps + 1))
         tokens, trained, longest = np.array([(*step[:, :2].sum(0), step[:, 2].max()) for step in by_step]).T
         self.steps, self.tokens, self.trained_tokens = schedule.steps, int(tokens.sum()), int(trained.sum())
@@ -87,11 +94,16 @@ class Forecaster:
         free = free_for_each_rank(self._device, ranks_on_host(settings))
         policy = skeleton.policy(precision, casts_all=placement.is_sharded)
         rehearse = partial(self._rehearse, placement, policy)
+        reward_bytes = self._reward_weights * precision.dtype.itemsize
+
+        def peak(worst: PassBytes, accumulates: bool) -> Footprint:
+            own = placement.peak(worst, accumulates)
+            return replace(own, weights=own.weights + reward_bytes)
 
         def fitting(recompute: bool) -> int | None:
             if free is None:
                 return None
-            room = free - (0 if settings.offload else state.weights) - placement.reserved()
+            room = free - (0 if settings.offload else state.weights) - placement.reserved() - reward_bytes
             return fitting_tokens(policy, room, lambda sequence: rehearse([sequence], recompute).kept)
 
         longest = self._workload.largest_group
@@ -100,9 +112,9 @@ class Forecaster:
         try:
             plan = choose_plan(settings, self._device, longest, self._workload.sample, fitting)
             worst, accumulates = self._worst_pass(policy, settings, ranks, plan.micro_tokens.value)
-            memory = placement.peak(rehearse(worst, plan.recompute.value), accumulates)
+            memory = peak(rehearse(worst, plan.recompute.value), accumulates)
         except UntraceableError as error:
-            least = placement.peak(PassBytes(0, 0, 0, 0), accumulates=False)
+            least = peak(PassBytes(0, 0, 0, 0), accumulates=False)
             return Forecast(ranks, None, None, least, offloaded, free, problem=str(error))
         return Forecast(ranks, plan, policy.computed_tokens(worst), memory, offloaded, free)
 

@@ -1,6 +1,7 @@
 """Reading a job's model description and data, all before any weights load."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -29,6 +30,8 @@ class Inputs:
     source: "ModelSource"
     dataset: Dataset
     eval_dataset: Dataset | None
+    # By their names in --reward.
+    reward_models: Mapping[str, "ModelSource"] = field(default_factory=dict)
 
 
 def read_inputs(settings: DataSettings, takes: Takes | None = "replies", new_tokens: int = 0) -> Inputs:

@@ -13,7 +13,8 @@ from tunefork._config import DataSettings
 from tunefork._data import Dataset
 from tunefork._data.columns import listed
 from tunefork._errors import RefusedError
-from tunefork._jobs.inputs import read_inputs
+from tunefork._jobs.inputs import Inputs, read_inputs
+from tunefork._jobs.preview_settings import PreviewSettings
 from tunefork._jobs.summary import sum_up
 from tunefork._sequences import Example, Question, Takes, TokenSequence
 from tunefork._terminal import printable, say, stdout
@@ -27,14 +28,14 @@ _OPEN, _CLOSE = "⟦", "⟧"
 
 def preview_sequences(settings: DataSettings, takes: Takes | None = None) -> list[dict[str, Any]]:
     """Every sequence as `{"row", "ids", "trained"}`, and with `"label"` or a prompt's `"answer"` if it has one."""
-    return list(_sequence_lines(read_inputs(settings, takes).dataset, None))
+    return list(_sequence_lines(_read(settings, takes).dataset, None))
 
 
 def run_preview(settings: DataSettings, takes: Takes | None, as_json: bool, rows: int | None) -> None:
     """Print the first `rows` records: by default all of them as JSON, or a few as text. Then sum up."""
     if rows is not None and rows < 1:
         raise RefusedError(f"--rows cannot be {rows}: it must be at least 1.")
-    inputs = read_inputs(settings, takes)
+    inputs = _read(settings, takes)
     if as_json:
         for line in _sequence_lines(inputs.dataset, rows):
             print(json.dumps(line))
@@ -42,6 +43,11 @@ def run_preview(settings: DataSettings, takes: Takes | None, as_json: bool, rows
     else:
         print_preview(inputs.dataset, inputs.source.tokenizer, rows or _DEFAULT_ROWS)
         stdout.print(_writable(sum_up(inputs, settings)))
+
+
+def _read(settings: DataSettings, takes: Takes | None) -> Inputs:
+    new_tokens = settings.max_new_tokens if takes == "prompts" and isinstance(settings, PreviewSettings) else 0
+    return read_inputs(settings, takes, new_tokens)
 
 
 def print_preview(dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", rows: int) -> None:

@@ -14,6 +14,7 @@ from tunefork._data import Dataset
 from tunefork._errors import RefusedError
 from tunefork._jobs.inputs import Inputs
 from tunefork._jobs.setup import Choices, Hardware
+from tunefork._methods.reinforcement import RolloutSettings
 from tunefork._models.source import ModelSource, defining_files
 from tunefork._ranks import Ranks
 
@@ -28,13 +29,17 @@ _THE_SAME_ON_ALL_RANKS = (
 _COARSEST_LAST = ("fp32", "fp16", "bf16")
 
 
-def describe_inputs(method: str, inputs: Inputs) -> Info:
-    return {
+def describe_inputs(method: str, settings: TrainSettings, inputs: Inputs) -> Info:
+    info: Info = {
         "method": method,
         "model": {"fingerprint": _fingerprint(inputs.source)},
         "data": _describe_data(inputs.dataset),
         "eval_data": None if inputs.eval_dataset is None else _describe_data(inputs.eval_dataset),
     }
+    if isinstance(settings, RolloutSettings):
+        fingerprints = {name: _fingerprint(source) for name, source in inputs.reward_models.items()}
+        info["reward"] = {"names": settings.reward, "fingerprints": fingerprints}
+    return info
 
 
 def describe_hardware(hardware: Hardware, settings: TrainSettings) -> Info:
@@ -60,6 +65,15 @@ def refuse_changed_inputs(earlier: Info, now: Info, settings: TrainSettings) -> 
     for key, what in parts.items():
         if (earlier[key] or {}).get("fingerprint") != (now[key] or {}).get("fingerprint"):
             raise RefusedError(f"{what} is not what this run began with. Put the original back, or start a new run.")
+
+
+def refuse_changed_reward_models(earlier: Info, now: Info) -> None:
+    for name, fingerprint in earlier.get("reward", {}).get("fingerprints", {}).items():
+        if now["reward"]["fingerprints"].get(name) != fingerprint:
+            raise RefusedError(
+                f"The reward model {name} is not the one that this run has used. "
+                "Put the original back, or give --reward again to go on with the new one."
+            )
 
 
 def recorded_budget(earlier: Info, now: Info, checkpoint: Checkpoint | None, settings: TrainSettings) -> Choices:
@@ -89,10 +103,8 @@ def refuse_unlike_ranks(settings: TrainSettings, inputs: Inputs, ranks: Ranks) -
 
 def describe_resumed(earlier: Info, now: Info, step: int) -> Info:
     """The run's figures are those of its latest stretch, but its precision is the coarsest that it has had."""
-    stretch = {
-        "until_step": step,
-        **{key: earlier[key] for key in ("device", "layout", "precision", "versions", "choices")},
-    }
+    kept = ["device", "layout", "precision", "versions", "choices", "reward"]
+    stretch = {"until_step": step, **{key: earlier[key] for key in kept if key in earlier}}
     return {
         **now,
         "precision": max(earlier["precision"], now["precision"], key=_COARSEST_LAST.index),

@@ -5,11 +5,12 @@ from functools import partial
 
 import numpy as np
 import torch
+from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
 from tunefork._config import ModelSettings
 from tunefork._data.scoring import ScoringEncoder
 from tunefork._devices import Device, Precision
-from tunefork._errors import RefusedError
+from tunefork._errors import PreparationError, RefusedError
 from tunefork._forest import cut_micro_batches
 from tunefork._jobs.inputs import Inputs
 from tunefork._methods.reinforcement import RolloutSettings
@@ -31,8 +32,7 @@ def make_rollouts(
     policy: Policy, parallel: Parallel, rewards: Rewards, settings: RolloutSettings, inputs: Inputs
 ) -> Rollouts:
     def load(name: str) -> RewardModel:
-        source = open_reward_model(name, settings.trust_remote_code)
-        return RewardModel(source, policy.device, policy.precision, parallel.ranks, settings.plain)
+        return RewardModel(inputs.reward_models[name], policy.device, policy.precision, parallel.ranks, settings.plain)
 
     rewards.load_models(load)
     stop_ids = {*inputs.source.stop_ids, *inputs.dataset.stop_ids}
@@ -41,9 +41,14 @@ def make_rollouts(
 
 
 def open_reward_model(name: str, trust_remote_code: bool) -> ModelSource:
-    source = open_source(ModelSettings(model=name, trust_remote_code=trust_remote_code))
+    try:
+        source = open_source(ModelSettings(model=name, trust_remote_code=trust_remote_code))
+    except RefusedError as error:
+        raise RefusedError(f"--reward {name}: {str(error).replace('--model takes', '--reward takes')}") from None
     if not source.is_reward_model:
         raise RefusedError(f"--reward {name} is not a reward model. Train one with `tunefork reward`.")
+    if type(source.config) in MODEL_FOR_MASKED_LM_MAPPING:
+        raise RefusedError(f"--reward {name} is an encoder. Call it from a function: --reward FILE.py:FUNCTION.")
     return source
 
 
@@ -66,7 +71,14 @@ class RewardModel:
     def __call__(self, questions: Sequence[Question], completions: Sequence[str]) -> list[float]:
         rank, size = self._ranks.rank, self._ranks.size
         own = slice(len(questions) * rank // size, len(questions) * (rank + 1) // size)
-        sequences = [self._fitted(*each) for each in zip(questions[own], completions[own], strict=True)]
+        sequences, failure = [], None
+        try:
+            sequences = [self._fitted(*each) for each in zip(questions[own], completions[own], strict=True)]
+        except RefusedError as error:
+            failure = str(error)
+        # Only together can the ranks save the run.
+        if failure := next(filter(None, self._ranks.gather(failure)), None):
+            raise PreparationError(failure)
         scores = [0.0] * len(sequences)
         policy = self._policy
         for cut in cut_micro_batches([[each] for each in sequences], policy.device.saturating_tokens, policy.regime):

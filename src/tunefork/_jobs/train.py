@@ -38,7 +38,9 @@ from tunefork._terminal import say
 from tunefork._trackers import refuse_absent_trackers
 
 
-def train(method: str, settings: TrainSettings, inputs: Inputs, rewards: Rewards | None, resume: bool) -> Run:
+def train(
+    method: str, settings: TrainSettings, inputs: Inputs, rewards: Rewards | None, resume: bool, new_reward: bool
+) -> Run:
     if not resume:
         refuse_absent_trackers(settings.track)
     with take_hardware(settings) as hardware, ExitStack() as stack:
@@ -46,12 +48,12 @@ def train(method: str, settings: TrainSettings, inputs: Inputs, rewards: Rewards
         settings, choices = fill_in_defaults(settings, inputs)
         provenance.refuse_unlike_ranks(settings, inputs, ranks)
         info = provenance.describe_hardware(hardware, settings) | (
-            provenance.describe_inputs(method, inputs) if ranks.is_first else {}
+            provenance.describe_inputs(method, settings, inputs) if ranks.is_first else {}
         )
         checkpoint, recorded = None, Choices()
         if resume:
             checkpoint, recorded, info = ranks.share(
-                _take_over(settings, info, stack) if ranks.is_first else (None, {}, {})
+                _take_over(settings, info, new_reward, stack) if ranks.is_first else (None, {}, {})
             )
         steps_done = checkpoint.state["step"] if checkpoint else 0
 
@@ -103,12 +105,16 @@ def train(method: str, settings: TrainSettings, inputs: Inputs, rewards: Rewards
     return writer.run
 
 
-def _take_over(settings: TrainSettings, info: Info, stack: ExitStack) -> tuple[Checkpoint | None, Choices, Info]:
+def _take_over(
+    settings: TrainSettings, info: Info, new_reward: bool, stack: ExitStack
+) -> tuple[Checkpoint | None, Choices, Info]:
     """Hold the folder of the run to resume, and find where it got to."""
     assert settings.out is not None
     stack.enter_context(holding(settings.out))
     earlier = Run(settings.out).info
     provenance.refuse_changed_inputs(earlier, info, settings)
+    if not new_reward:
+        provenance.refuse_changed_reward_models(earlier, info)
     checkpoint = Checkpoints(settings.out / CHECKPOINTS).latest()
     step = checkpoint.state["step"] if checkpoint else 0
     say(f"Going on after step {step}." if step else "The run has no whole checkpoint, so it starts again.")

@@ -11,11 +11,6 @@ def clipped_surrogate(log_ratios: Tensor, advantages: Tensor, low: float, high: 
     return -torch.minimum(free, clipped), clipped < free
 
 
-def sequence_means(values: Tensor, owners: Tensor, lengths: Tensor, count: int) -> Tensor:
-    """Each value gives way to the mean over its sequence, which is number `owners` of `count` and `lengths` long."""
-    return values.new_zeros(count).index_add(0, owners, values).index_select(0, owners) / lengths
-
-
 def kl_estimate(logprobs: Tensor, reference: Tensor, log_ratios: Tensor) -> Tensor:
     """Never negative. The ratio makes up for tokens that an older policy drew, in the gradient too."""
     gap = reference - logprobs

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tunefork._losses.advantages import group_advantages
-from tunefork._losses.policy_gradient import clipped_surrogate, kl_estimate, sequence_means
+from tunefork._losses.policy_gradient import clipped_surrogate, kl_estimate
 from tunefork._methods.reinforcement import GrpoSettings
 from tunefork._objectives.base import Batch, Forward, Scout, sequences_of
 from tunefork._objectives.rollout import Episode, Rollout, RolloutObjective, columns_on
@@ -25,6 +25,7 @@ class Grpo(RolloutObjective[GrpoSettings]):
         rollout = Rollout.draw(examples, scout, step)
         groups = rollout.groups()
         advantages = group_advantages(rollout.rewards(), settings.advantage).flatten().tolist()
+        self.note_signal(any(advantages))
         lengths = [sequence.target_count for sequence in sequences_of(groups)]
         divisors = {"grpo": len(groups), "dr_grpo": len(groups) * settings.max_new_tokens, "dapo": sum(lengths)}
         counts = {"policy_loss": divisors[settings.loss], "clipped": sum(lengths)}
@@ -54,9 +55,8 @@ class Grpo(RolloutObjective[GrpoSettings]):
         columns = columns_on(logprobs.device, groups)
         token_log_ratios = log_ratios = logprobs - columns.get("old", logprobs.detach())
         if settings.ratio == "sequence":
-            lengths = torch.tensor([sequence.target_count for sequence in sequences_of(groups)])
-            owners = torch.repeat_interleave(lengths).to(logprobs.device)
-            log_ratios = sequence_means(log_ratios, owners, columns["length"], len(groups))
+            lengths = [sequence.target_count for sequence in sequences_of(groups)]
+            log_ratios = torch.cat([own.mean().expand_as(own) for own in log_ratios.split(lengths)])
         losses, is_clipped = clipped_surrogate(
             log_ratios, columns["advantage"], settings.clip, settings.clip_high or settings.clip
         )

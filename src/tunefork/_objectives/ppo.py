@@ -32,6 +32,7 @@ class Ppo(RolloutObjective[PpoSettings]):
         # A completion without a reward has no return to learn from, so it is left out. A step still needs one pass:
         # where none has a reward, the first stays, with a weight of 0.
         judged = (~scores.isnan()).nonzero()[:, 0].tolist()
+        self.note_signal(len(judged) == 1 or len(scores[judged].unique()) > 1)
         kept, everything = judged or [0], rollout.groups()
         groups = [everything[number] for number in kept]
 

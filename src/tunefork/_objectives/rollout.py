@@ -12,9 +12,11 @@ from torch import Tensor
 from tunefork._methods.reinforcement import RolloutSettings
 from tunefork._objectives.base import Batch, Group, Objective, Scout
 from tunefork._sequences import Completion, Example, Judgement
+from tunefork._terminal import warn
 
 _PROMPTS_SHOWN = 2
 _COMPLETIONS_SHOWN = 4
+_ROLLOUTS_BEFORE_WARNING = 3
 
 S = TypeVar("S", bound=RolloutSettings)
 
@@ -91,6 +93,19 @@ class Rollout:
 
 
 class RolloutObjective(Objective[S, Episode]):
+    _rollouts = 0
+    _has_had_signal = False
+
+    def note_signal(self, has_signal: bool) -> None:
+        """Call it for each training rollout, with whether its rewards prefer any completion to another."""
+        self._rollouts += 1
+        self._has_had_signal |= has_signal
+        if self._rollouts == _ROLLOUTS_BEFORE_WARNING and not self._has_had_signal:
+            warn(
+                f"{self._rollouts} rollouts in a row gave nothing to learn from: the rewards were equal or None. "
+                "Read samples.jsonl, and try a reward that the model can earn, or more --max-new-tokens."
+            )
+
     def prepare_evaluation(self, examples: Sequence[Example], scout: Scout) -> Batch[Episode]:
         """Every evaluation has the same noise, so a change in the reward is a change in the model."""
         rollout = Rollout.draw(examples, scout, step=0)

@@ -26,7 +26,7 @@ def learning_charts(runs: Sequence[ShownRun], departure: int | None) -> list[Cha
     skipped = [step for run in runs for step in run.train.skipped_steps]
     own = dict.fromkeys(name for run in runs for name in run.train.names | run.held_out.names if name not in _COMMON)
     return _drawn(
-        chart("Loss", _both_splits(runs, "loss"), axis="log if wide", skipped=skipped),
+        chart("Loss", _losses(runs), axis="log if wide", skipped=skipped),
         *(chart(name, _both_splits(runs, name)) for name in own),
         chart("Gradient norm", _noisy(run.train["grad_norm"] for run in runs), axis="log if wide", skipped=skipped),
         chart("Learning rate", _plain(run.train["lr"] for run in runs), axis="from zero"),
@@ -58,6 +58,13 @@ def gap_charts(comparison: Mapping[str, Any]) -> list[Chart]:
         return draw(f"Gap in {label}", curves, steps[-1], departure=comparison["first_departure"])
 
     return _drawn(*(chart(name, label) for name, label in CURVES.items()))
+
+
+def _losses(runs: Sequence[ShownRun]) -> list[Curve]:
+    """Where completions are rewarded, the held-out loss is minus the reward, which has its own chart."""
+    alike = [(place, run) for place, run in enumerate(runs) if "reward" not in run.held_out.names]
+    held_out = [Curve(place, "held-out", run.held_out["loss"]) for place, run in alike]
+    return _noisy(run.train["loss"] for run in runs) + held_out
 
 
 def _both_splits(runs: Sequence[ShownRun], name: str) -> list[Curve]:

@@ -70,9 +70,10 @@ def _learning(run: ShownRun) -> Iterator[Figure]:
         latest = loss.values[-max(1, int(len(loss) * _LATEST_SHARE)) :]
         note = f"mean of the last {len(latest):,}" if len(latest) > 1 else f"at step {loss.steps[-1]:,.0f}"
         yield Figure("Training loss", formats.figure(latest.mean()), note)
-    if loss := run.held_out["loss"].known():
-        note = f"at step {loss.steps[-1]:,.0f}" + (f", from {formats.figure(loss.values[0])}" if len(loss) > 1 else "")
-        yield Figure("Held-out loss", formats.figure(loss.values[-1]), note)
+    name = "reward" if "reward" in run.held_out.names else "loss"
+    if held := run.held_out[name].known():
+        note = f"at step {held.steps[-1]:,.0f}" + (f", from {formats.figure(held.values[0])}" if len(held) > 1 else "")
+        yield Figure(f"Held-out {name}", formats.figure(held.values[-1]), note)
 
 
 def _costs(run: ShownRun) -> Iterator[Figure]:

@@ -2,7 +2,8 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from itertools import groupby
 from typing import Any
@@ -61,7 +62,7 @@ class Function(Reward):
             given = {each.name: given[each.name] for each in self._parameters if each.name in given}
         # Copies, so that what a function does to them reaches no other completion, reward or step.
         result = self._function(**{name: list(map(deepcopy, values)) for name, values in given.items()})
-        return asyncio.run(result) if inspect.iscoroutine(result) else result
+        return _awaited(result) if inspect.iscoroutine(result) else result
 
     def _explain(self, error: BaseException, attempts: Sequence[Attempt]) -> str:
         """An error does not say which record it is about, so each is tried alone."""
@@ -75,3 +76,18 @@ class Function(Reward):
             f"The reward {self.label} failed on the records that begin with {attempts[0].question.place}, "
             f"though on none of them alone: {describe_error(error, self._file)}."
         )
+
+
+def _awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    if not _has_running_loop():
+        return asyncio.run(coroutine)
+    # A notebook's thread has a loop already, which is waiting for this very call.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(asyncio.run, coroutine).result()
+
+
+def _has_running_loop() -> bool:
+    try:
+        return asyncio.get_running_loop().is_running()
+    except RuntimeError:
+        return False

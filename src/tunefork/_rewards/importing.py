@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -35,6 +35,12 @@ def name_functions(value: Any) -> Any:
     return name
 
 
+def forget_functions_in_files() -> None:
+    """A function stands in for its file only in the call that gave it. Later calls must see a mended file."""
+    for name in [name for name in _given if not name.startswith(IN_THIS_PROCESS)]:
+        del _given[name]
+
+
 def given_function(name: str) -> Callable[..., Any] | None:
     if name.startswith(IN_THIS_PROCESS) and name not in _given:
         raise RefusedError(
@@ -46,7 +52,7 @@ def given_function(name: str) -> Callable[..., Any] | None:
 
 
 def import_file(file: str) -> ModuleType:
-    """Run the file anew, so that a mended one is seen. It can import the modules beside it."""
+    """Run the file anew, so that a mended one is seen. It can import the modules beside it, and its package."""
     path, script = Path(file), sys.modules["__main__"]
     if not path.is_file():
         raise RefusedError(f"The reward's file {path} does not exist. Give its place in --reward FILE.py:FUNCTION.")
@@ -55,8 +61,11 @@ def import_file(file: str) -> ModuleType:
     module = ModuleType(f"tunefork_reward_{path.stem}")
     module.__file__ = file
     sys.modules[module.__name__] = module
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
+    packages = list(takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents))
+    module.__package__ = ".".join(folder.name for folder in reversed(packages))
+    for folder in map(str, (path.parents[len(packages)], path.parent)):
+        if folder not in sys.path:
+            sys.path.append(folder)
     token = _is_importing.set(True)
     try:
         exec(compile(path.read_bytes(), file, "exec"), vars(module))
