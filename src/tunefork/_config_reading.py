@@ -23,10 +23,9 @@ def read_settings(kind: type[S], given: Mapping[str, Any], config: str | os.Path
     _refuse_unknown(kind.model_fields, given, "")
     stored = _read_yaml(Path(config)) if config else {}
     # A training run's file also serves a command that takes only some of its settings.
-    others: list[type[Settings]] = (
-        [] if issubclass(kind, TrainSettings) else [method.settings for method in METHODS.values()]
-    )
-    _refuse_unknown([name for each in [*others, kind] for name in each.model_fields], stored, f" in {config}")
+    of_methods = [name for method in METHODS.values() for name in method.settings.model_fields]
+    known = [*kind.model_fields, *([] if issubclass(kind, TrainSettings) else of_methods)]
+    _refuse_unknown(known, stored, f" in {config}")
     stored = {name: value for name, value in stored.items() if name in kind.model_fields}
     for name, rival in _REPLACES.items():
         if given.get(name) is not None:

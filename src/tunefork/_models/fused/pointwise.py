@@ -52,7 +52,8 @@ class Rotary(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return rotate(grad, *ctx.saved_tensors, direction=-1), None, None
+        cos, sin = ctx.saved_tensors
+        return rotate(grad, cos, sin, direction=-1), None, None
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int = 1) -> Tensor:
