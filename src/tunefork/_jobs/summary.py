@@ -79,7 +79,7 @@ def _overlap(dataset: Dataset, held_out: Dataset) -> str:
 
 
 def _sharing(dataset: Dataset, settings: DataSettings) -> str:
-    schedule = Schedule(TrainSettings.model_validate(settings.model_dump()), len(dataset))
+    schedule = Schedule(TrainSettings.model_construct(**dict(settings)), len(dataset))
     steps = schedule.steps_per_epoch
     sampled = min(steps, max(1, _EXAMPLES_SAMPLED // settings.batch_size))
     tokens = nodes = 0
