@@ -11,6 +11,7 @@ from tunefork._errors import RefusedError
 from tunefork._jobs.preview_settings import PreviewSettings
 from tunefork._launch import is_first_rank, is_launched_outside, launch
 from tunefork._methods import METHODS, Method
+from tunefork._methods.pairings import refuse_impossible_pairing
 from tunefork._rewards import forget_functions_in_files, name_functions
 from tunefork._run_folder import CONFIG, Run, open_run, refuse_if_live
 from tunefork._terminal import say
@@ -34,6 +35,7 @@ def trainer(method: str) -> Trainer:
 
     def train(*, config: ConfigFile = None, **settings: Any) -> Any:
         parsed = read_settings(METHODS[method].settings, _by_name(settings), config)
+        refuse_impossible_pairing(method, parsed)
         if not parsed.dry_run:
             return _train(method, parsed, resume=False)
         from tunefork._jobs.dry_run import plan_run
@@ -58,6 +60,7 @@ def resume(run: FilePath, **settings: Any) -> Run:
     opened = open_run(Path(run).absolute())
     kind = _method(opened.info["method"]).settings
     parsed = read_resumed_settings(kind, opened.path / CONFIG, _by_name(settings), is_launched_outside())
+    refuse_impossible_pairing(opened.info["method"], parsed)
     if is_first_rank(parsed):
         refuse_if_live(opened.path)
     if opened.info["status"] == "finished":

@@ -160,15 +160,41 @@ class LearningSettings(OrderSettings):
     """Clip the gradient to this norm; 0 turns clipping off."""
 
 
+_ADAPTERS_WITH = {
+    **dict.fromkeys(("rslora", "targets", "train_tokens"), ("lora", "dora", "eva")),
+    "eva_batches": ("eva",),
+    "shots": ("cpt",),
+}
+
+
 class AdapterSettings(Settings):
     """Adapter"""
 
-    adapter: Literal["lora", "none"] = "lora"
-    """LoRA on all linear layers but the head, or none to train every weight."""
+    adapter: Literal["lora", "dora", "eva", "cpt", "none"] = "lora"
+    """eva is LoRA begun from the data's activations, cpt tunes a prompt of examples, and none trains every weight."""
     rank: int = Field(16, ge=1)
-    """LoRA's rank."""
+    """LoRA's rank; with eva, the mean over the layers."""
     alpha: float = Field(32, gt=0)
     """LoRA's update is scaled by alpha / rank."""
+    rslora: bool = False
+    """Scale by alpha over the square root of the rank, which suits high ranks."""
+    targets: Annotated[list[str] | None, BeforeValidator(_comma_separated)] = Field(None, min_length=1)
+    """Adapt only the linear layers with these parts in their names, as in q_proj,v_proj or mlp. Default: all."""
+    train_tokens: Annotated[list[str] | None, BeforeValidator(_comma_separated)] = None
+    """Tokens whose embeddings train beside the adapter, or none. Default: the markers that the model never learned."""
+    quantize: Literal["none", "nf4"] = "none"
+    """Hold the frozen linear layers in 4 bits (QLoRA)."""
+    eva_batches: int = Field(64, ge=2)
+    """With eva, the most batches to read while waiting for the layers to converge."""
+    shots: int = Field(4, ge=1)
+    """With cpt, the examples in the prompt."""
+
+    @model_validator(mode="after")
+    def _options_suit_the_adapter(self) -> Self:
+        for name, adapters in _ADAPTERS_WITH.items():
+            if self.adapter not in adapters and getattr(self, name) != AdapterSettings.model_fields[name].default:
+                raise ValueError(f"{flag(name)} has no part in --adapter {self.adapter}: leave it out")
+        return self
 
 
 class LaunchSettings(Settings):

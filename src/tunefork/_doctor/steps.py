@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
+from tunefork._adapters.lora import lora_config, with_lora
 from tunefork._config import TrainSettings
 from tunefork._devices import Capability, Cpu, Device, Precision
 from tunefork._doctor.configs import step_config
@@ -18,7 +19,6 @@ from tunefork._doctor.departure import Recording
 from tunefork._doctor.protocol import Subject
 from tunefork._doctor.trial import DisagreementError, SkipError, Trial, on_host, relative_gap
 from tunefork._errors import RefusedError, first_line
-from tunefork._models.adapters import with_new_lora
 from tunefork._models.loading import move_to
 from tunefork._models.policy import FastPath, Policy
 from tunefork._models.startup_check import choose_fast_paths
@@ -173,7 +173,9 @@ def _random_model(subject: Subject, lora: bool) -> Any:
         raise SkipError(f"at these widths the step needs about {needed / 2**30:.0f} GiB of host memory")
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
-        model = with_new_lora(build(), _settings(plain=True)) if lora else build()
+        model = build()
+        if lora:
+            model = with_lora(model, lora_config(model, _settings(plain=True)), Cpu(), seed=0)
         for name, weight in model.named_parameters():
             # Norms of one, and biases or a LoRA B of zero, would hide a fault in their use.
             if weight.ndim == 1 or ".lora_B." in name:

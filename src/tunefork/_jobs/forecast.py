@@ -9,6 +9,8 @@ from pkgutil import resolve_name
 import numpy as np
 import torch
 
+from tunefork._adapters.building import load_trainable_model
+from tunefork._adapters.request import Request
 from tunefork._budget import Budget, size_of
 from tunefork._config import TrainSettings
 from tunefork._data.encoding import cut
@@ -18,7 +20,6 @@ from tunefork._jobs.inputs import Inputs
 from tunefork._jobs.workload import Workload
 from tunefork._methods import Method
 from tunefork._methods.reinforcement import RolloutSettings
-from tunefork._models.adapters import load_trainable_model
 from tunefork._models.footprint import Footprint, PassBytes, Placement
 from tunefork._models.loading import load_base_model
 from tunefork._models.memory import USABLE_SHARE, MemoryPlan, choose_plan, fitting_tokens, free_for_each_rank
@@ -121,7 +122,8 @@ class Forecaster:
     def _skeleton(self, settings: TrainSettings) -> Skeleton:
         if settings.adapter not in self._skeletons:
             scores = self._objective.head is Head.SCORE
-            model = load_trainable_model(self._inputs.source, settings, self._device, Precision("fp32"), True, scores)
+            source, data, fp32 = self._inputs.source, self._inputs.dataset, Precision("fp32")
+            model = load_trainable_model(Request(source, settings, data, self._device, fp32, empty=True, scores=scores))
             self._skeletons[settings.adapter] = Skeleton(model, self._device, settings.plain)
         return self._skeletons[settings.adapter]
 

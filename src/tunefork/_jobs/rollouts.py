@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
+from tunefork._adapters.building import load_frozen_model
 from tunefork._config import ModelSettings
 from tunefork._data.scoring import ScoringEncoder
 from tunefork._devices import Device, Precision
@@ -14,7 +15,6 @@ from tunefork._errors import PreparationError, RefusedError
 from tunefork._forest import cut_micro_batches
 from tunefork._jobs.inputs import Inputs
 from tunefork._methods.reinforcement import RolloutSettings
-from tunefork._models.adapters import load_frozen_model
 from tunefork._models.loading import move_to
 from tunefork._models.policy import Policy
 from tunefork._models.source import ModelSource, open_source

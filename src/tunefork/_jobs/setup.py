@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from tunefork._adapters.saved import inherited_settings
 from tunefork._choices import Choice
 from tunefork._config import TrainSettings
 from tunefork._devices import (
@@ -17,7 +18,6 @@ from tunefork._devices import (
 )
 from tunefork._errors import RefusedError, RunFailedError
 from tunefork._jobs.inputs import Inputs
-from tunefork._models.adapters import inherited_settings
 from tunefork._models.loading import quiet_transformers
 from tunefork._ranks import Ranks, join_ranks, local_rank, world_size
 from tunefork._schedule import Schedule

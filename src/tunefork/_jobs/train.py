@@ -60,7 +60,7 @@ def train(
         tuned = settings.model_copy(update={name: choice.value for name, choice in recorded.items()})
         objective = resolve_name(METHODS[method].objective)(settings)
         workload = Workload(inputs.dataset, tuned, METHODS[method].takes)
-        trainee = build_trainee(objective, workload, inputs, rewards, hardware)
+        trainee = build_trainee(objective, workload, inputs, rewards, hardware, info.setdefault("adapter", {}))
         policy, parallel = trainee.policy, trainee.parallel
         choices |= hardware.choices | trainee.choices | recorded
         optimizer = Optimizer(policy.trainable(), settings, device, hardware.precision)
@@ -121,7 +121,7 @@ def _take_over(
     return (
         checkpoint,
         provenance.recorded_budget(earlier, info, checkpoint, settings),
-        provenance.describe_resumed(earlier, info, step) | {"id": earlier["id"]},
+        provenance.describe_resumed(earlier, info, step) | {name: earlier[name] for name in ("id", "adapter")},
     )
 
 

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from tunefork._adapters.building import load_trainable_model
+from tunefork._adapters.request import Request
+from tunefork._adapters.scalar_heads import new_value_head
 from tunefork._devices import Precision, choose_peak_flops
 from tunefork._doctor.gate import vet
 from tunefork._errors import RefusedError
@@ -12,7 +15,6 @@ from tunefork._jobs.rollouts import make_rollouts
 from tunefork._jobs.setup import Choices, Hardware, is_sharded
 from tunefork._jobs.workload import Workload
 from tunefork._methods.reinforcement import RolloutSettings
-from tunefork._models.adapters import load_trainable_model, new_value_head
 from tunefork._models.loading import move_to, receive_from_first_rank
 from tunefork._models.memory import plan_memory
 from tunefork._models.policy import Head, Policy
@@ -35,11 +37,19 @@ class Trainee:
 
 
 def build_trainee(
-    objective: Objective[Any, Any], workload: Workload, inputs: Inputs, rewards: Rewards | None, hardware: Hardware
+    objective: Objective[Any, Any],
+    workload: Workload,
+    inputs: Inputs,
+    rewards: Rewards | None,
+    hardware: Hardware,
+    notes: dict[str, Any],
 ) -> Trainee:
+    """The adapter reads and writes its `notes`, which run.json keeps."""
     settings, device, precision, ranks = workload.settings, hardware.device, hardware.precision, hardware.ranks
     choices = vet(device, precision, settings.plain, config=inputs.source.config)
-    policy, parallel = _place_policy(objective.head, workload, inputs, hardware)
+    empty, scores = is_sharded(settings, ranks.size) and not ranks.is_first, objective.head is Head.SCORE
+    request = Request(inputs.source, settings, inputs.dataset, device, precision, ranks, empty, scores, notes)
+    policy, parallel = _place_policy(objective.head, request)
     policy.recompute_activations(bool(settings.recompute))
     paths: Choices = {
         path.value: choice
@@ -63,14 +73,12 @@ def build_trainee(
     return Trainee(policy, parallel, reference, rollouts, choices)
 
 
-def _place_policy(head: Head, workload: Workload, inputs: Inputs, hardware: Hardware) -> tuple[Policy, Parallel]:
-    settings, device, precision, ranks = workload.settings, hardware.device, hardware.precision, hardware.ranks
-    shards = is_sharded(settings, ranks.size)
-    empty = shards and not ranks.is_first
-    model = load_trainable_model(inputs.source, settings, device, precision, empty, scores=head is Head.SCORE)
+def _place_policy(head: Head, request: Request) -> tuple[Policy, Parallel]:
+    settings, device, precision, ranks = request.settings, request.device, request.precision, request.ranks
+    model = load_trainable_model(request)
     value_head = new_value_head(model, settings.seed) if head is Head.TOKENS_AND_VALUES else None
     policy = Policy(model, device, precision, value_head)
-    if not shards:
+    if not is_sharded(settings, ranks.size):
         move_to(policy, device)
         return policy, Parallel(policy, ranks)
     if not policy.layers:

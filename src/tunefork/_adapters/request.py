@@ -1,0 +1,26 @@
+"""All that the making of an adapter may depend on."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tunefork._config import TrainSettings
+from tunefork._data import Dataset
+from tunefork._devices import Device, Precision
+from tunefork._models.source import ModelSource
+from tunefork._ranks import ALONE, Ranks
+
+
+@dataclass(frozen=True)
+class Request:
+    source: ModelSource
+    settings: TrainSettings
+    data: Dataset
+    device: Device
+    precision: Precision
+    ranks: Ranks = ALONE
+    # Only the outline is wanted, on the meta device: by a dry run, and under FSDP by every rank but the first.
+    empty: bool = False
+    # A reward model is wanted.
+    scores: bool = False
+    # JSON that run.json keeps under `adapter`. A resumed run finds here what its first start wrote.
+    notes: dict[str, Any] = field(default_factory=dict)
