@@ -24,3 +24,5 @@ class Request:
     scores: bool = False
     # JSON that run.json keeps under `adapter`. A resumed run finds here what its first start wrote.
     notes: dict[str, Any] = field(default_factory=dict)
+    # The run resumes from a checkpoint, which is about to replace the weights that train.
+    has_checkpoint: bool = False
