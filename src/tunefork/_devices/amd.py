@@ -10,6 +10,7 @@ from tunefork._devices.host import kernel_module_version
 
 class Amd(Device):
     vendor = "AMD"
+    has_bitsandbytes_kernels = True
     # An MI250X card is two devices.
     published_tflops: ClassVar = {
         "MI250X": 191.5, "MI300A": 980.6, "MI300X": 1307, "MI325X": 1307, "MI350X": 2300, "MI355X": 2500,

@@ -9,6 +9,7 @@ from tunefork._devices.base import Device
 
 class Apple(Device):
     vendor = "Apple"
+    has_bitsandbytes_kernels = True
     # The GPU shares the host's memory, and is small beside a data-centre card.
     saturating_tokens = 2048
     head_chunk_elements = 2**25

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from importlib.util import find_spec
 from time import perf_counter
 from types import ModuleType
 from typing import Any, ClassVar
@@ -34,6 +35,8 @@ class Device:
     needs_boolean_mask: ClassVar[bool] = False
     # Elsewhere, fewer key heads than query heads can send SDPA to its quadratic-memory kernel.
     attends_with_grouped_keys: ClassVar[bool] = False
+    # Elsewhere bitsandbytes falls back on torch's own operators, as the portable NF4 path does.
+    has_bitsandbytes_kernels: ClassVar[bool] = False
     # Dense half-precision TFLOP/s by a part of the device's name. The longest match counts.
     published_tflops: ClassVar[Mapping[str, float]] = {}
 
@@ -41,6 +44,8 @@ class Device:
         self.type = type
         self.torch = torch.device(type) if index is None else torch.device(type, index)
         self._lacking: dict[Capability, str | None] = {}
+        # What is used only once a probe has shown it to be right.
+        self.proven: set[Capability] = set()
 
     def __str__(self) -> str:
         return f"{self.torch} ({self.name})"
@@ -128,6 +133,11 @@ class Device:
 
     def why_no_fused_adamw(self) -> str | None:
         return "it is not known to be sound on this kind of device"
+
+    def why_no_bitsandbytes(self) -> str | None:
+        if not self.has_bitsandbytes_kernels:
+            return "it is not known to have kernels for this kind of device"
+        return None if find_spec("bitsandbytes") else "it is not installed: pip install 'tunefork[bitsandbytes]'"
 
     def why_no_event_timing(self) -> str | None:
         return None if self._ask(self.record_event) else "the backend cannot record events"

@@ -17,6 +17,8 @@ class Capability(StrEnum):
     # SDPA's `is_causal`. Without it, the forest uses masks and the plain forward eager attention.
     CAUSAL_FLAG = "causal_flag"
     FUSED_ADAMW = "fused_adamw"
+    # Its NF4 kernels. Without them, `--quantize nf4` uses torch's own operators.
+    BITSANDBYTES = "bitsandbytes"
     EVENT_TIMING = "event_timing"
     COLLECTIVES = "collectives"
     FSDP = "fsdp"

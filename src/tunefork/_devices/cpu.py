@@ -23,6 +23,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 class Cpu(Device):
     vendor = "CPU"
+    has_bitsandbytes_kernels = True
     is_host = True
     saturating_tokens = 640
     attention_span = 128

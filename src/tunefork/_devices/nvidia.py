@@ -10,6 +10,7 @@ from tunefork._devices.host import kernel_module_version
 
 class Nvidia(Device):
     vendor = "NVIDIA"
+    has_bitsandbytes_kernels = True
     published_tflops: ClassVar = {
         "A30": 165, "A40": 149.7, "A100": 312, "A800": 312, "RTX A6000": 154.85,
         "L4": 121, "L20": 119.5, "L40": 181, "L40S": 362,

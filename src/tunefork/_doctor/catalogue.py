@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from tunefork._config import PrecisionName
 from tunefork._devices import Capability, Device, Precision
-from tunefork._doctor import attention, operators, runtime, updates
+from tunefork._doctor import attention, dequantising, operators, runtime, updates
 from tunefork._doctor.protocol import FOUNDATION, Result, Status, Subject, Task
 from tunefork._doctor.tf32 import blame_tf32
 from tunefork._doctor.trial import DisagreementError, SkipError, Trial
@@ -72,6 +72,8 @@ PROBES = {
     "SDPA, empty row": Probe(attention.empty_row, needs=Capability.SDPA),
     "causal SDPA": Probe(attention.causal, needs=Capability.SDPA),
     "long causal SDPA": Probe(attention.long_causal, needs=Capability.SDPA),
+    "portable NF4": Probe(dequantising.portable),
+    "bitsandbytes NF4": Probe(dequantising.bitsandbytes, needs=Capability.BITSANDBYTES),
     # Weights that train, and their gradients, are fp32 in every precision.
     "clipping": Probe(updates.clipping, _FP32),
     "AdamW": Probe(updates.plain_adamw, _FP32),

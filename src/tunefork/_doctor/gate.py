@@ -1,4 +1,4 @@
-"""The quick probes that a run on an accelerator passes before its weights load."""
+"""The quick probes that a run passes before its weights load."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -27,18 +27,26 @@ _TWINS = {
 }
 _PRODUCTS = ("large matmul", "long matmul", "layer matmul", "head matmul", "device linear")
 _WITHOUT_TWIN = (FOUNDATION, "copy", *_PRODUCTS, "softmax", "indexing", "clipping")
+_BITSANDBYTES = "bitsandbytes NF4"
 # A run does these in fp32 whatever its precision.
 _ALWAYS_FP32 = {"softmax", "clipping", "AdamW", "fused AdamW", "event timing"}
 
 
 def vet(
-    device: Device, precision: Precision, plain: bool, time_limit: float = 60, *, config: Any = None
+    device: Device,
+    precision: Precision,
+    plain: bool,
+    time_limit: float = 60,
+    *,
+    config: Any = None,
+    quantize: str = "none",
 ) -> dict[str, Choice[Any]]:
     """Withdraw from `device` what it gets wrong, or stop the run if nothing can stand in for that.
 
     `config` is the model's, from transformers. Without it the probes take a small Llama's shapes.
     """
-    if isinstance(device, Cpu):
+    is_cpu, is_quantised = isinstance(device, Cpu), quantize == "nf4"
+    if is_cpu and not is_quantised:
         return {}
 
     def task(name: str) -> Task:
@@ -46,11 +54,14 @@ def vet(
 
     widths = Widths() if config is None else widths_of(config)
     behind = {**_BEHIND, Capability.SDPA: (*_BEHIND[Capability.SDPA], *_rare_attention(widths))}
-    offered = [capability for capability in _BEHIND if not device.lacks(capability)]
+    offered = [capability for capability in _BEHIND if not is_cpu and not device.lacks(capability)]
     if plain and Capability.FUSED_ADAMW in offered:
         offered.remove(Capability.FUSED_ADAMW)
+    needed = [*_WITHOUT_TWIN, *(["portable NF4"] if is_quantised else [])]
     # Plain AdamW is probed with the rest, since it would take a second process once the fused one has failed.
-    names = [*_WITHOUT_TWIN, "AdamW", *(name for capability in offered for name in behind[capability])]
+    names = [] if is_cpu else [*needed, "AdamW", *(name for capability in offered for name in behind[capability])]
+    if is_quantised and not plain and not device.lacks(Capability.BITSANDBYTES):
+        names.append(_BITSANDBYTES)
     memo = Memo(device, precision, widths)
     results = memo.read()
     unknown = [task(name) for name in names if task(name) not in results]
@@ -62,17 +73,34 @@ def vet(
     failures = {name: result for name, result in outcomes.items() if result.status == "failed"}
 
     uses_fused = Capability.FUSED_ADAMW in offered and "fused AdamW" not in failures
-    for name in _WITHOUT_TWIN if uses_fused else (*_WITHOUT_TWIN, "AdamW"):
+    for name in needed if uses_fused else (*needed, "AdamW"):
         if name in failures:
             raise RunFailedError(_explain_stop(device, failures[name], memo))
-    choices: dict[str, Choice[Any]] = {"probes": _summarise(list(outcomes.values()), was_remembered=not unknown)}
+    choices: dict[str, Choice[Any]] = {}
+    if outcomes:
+        choices["probes"] = _summarise(list(outcomes.values()), was_remembered=not unknown)
     for capability in offered:
         if failure := next((failures[name] for name in behind[capability] if name in failures), None):
             reason = f"the probe of {failure.task} failed ({failure.detail})"
             device.withdraw(capability, reason)
             warn(f"On {device} {reason}. This run uses {_TWINS[capability]}.")
             choices[capability.value] = Choice(False, reason)
+    if is_quantised:
+        choices[Capability.BITSANDBYTES.value] = _choose_bitsandbytes(device, outcomes.get(_BITSANDBYTES))
     return choices
+
+
+def _choose_bitsandbytes(device: Device, result: Result | None) -> Choice[bool]:
+    """It is native code from outside torch, so it needs a pass even on the CPU, and a skip will not do."""
+    if result is None:
+        return Choice(False, device.lacks(Capability.BITSANDBYTES) or "--plain was asked for")
+    if result.status == "passed":
+        device.proven.add(Capability.BITSANDBYTES)
+        return Choice(True, "its NF4 kernels agree with the portable path")
+    reason = f"the probe of {result.task} {'failed' if result.status == 'failed' else 'did not run'} ({result.detail})"
+    device.withdraw(Capability.BITSANDBYTES, reason)
+    warn(f"On {device} {reason}. This run uses the portable NF4 path.")
+    return Choice(False, reason)
 
 
 def _rare_attention(widths: Widths) -> Iterator[str]:

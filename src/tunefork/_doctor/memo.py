@@ -6,6 +6,7 @@ import platform
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
+from importlib.metadata import distributions
 from pathlib import Path
 from uuid import uuid4
 
@@ -32,6 +33,7 @@ class Memo:
             "name": device.name,
             "driver": device.driver,
             "torch": str(torch.__version__),
+            "bitsandbytes": [each.version for each in distributions(name="bitsandbytes")],
             "precision": precision.name,
             "fp32 products": matmul_settings(),
             "widths": asdict(widths),
@@ -61,9 +63,9 @@ class Memo:
 
 
 def _digest_of_probes() -> str:
-    """Their source, with that of the device methods which they call."""
+    """Their source, with that of the device methods and the NF4 code which they call."""
     package = Path(__file__).parents[1]
-    files = sorted([*package.glob("_doctor/*.py"), *package.glob("_devices/*.py")])
+    files = sorted([*package.glob("_doctor/*.py"), *package.glob("_devices/*.py"), package / "_models/nf4.py"])
     return _digest(b"".join(file.read_bytes() for file in files))
 
 

@@ -6,8 +6,12 @@ from typing import Any
 import numpy as np
 
 from tunefork._forest import node_positions
+from tunefork._models.nf4_linear import nf4_layers
 from tunefork._models.policy import FastPath, Policy
 from tunefork._sequences import TokenSequence
+
+# A weight's cost without a backward pass, and with one.
+_FROZEN, _TRAINING = np.array([2.0, 4.0]), np.array([2.0, 6.0])
 
 
 class FlopCounter:
@@ -18,9 +22,11 @@ class FlopCounter:
         model = policy.language_model
         config = model.config.get_text_config()
         self._per_target = _cost(policy.output_layer.weight)
-        self._per_token = sum(
+        layers = policy.layers or [model.get_decoder()]
+        quantised = sum(each.in_features * each.out_features for layer in layers for each in nf4_layers(layer))
+        self._per_token = _FROZEN * quantised + sum(
             _cost(weight) * (_share_of_experts(config, weight) if ".experts." in name else 1)
-            for layer in policy.layers or [model.get_decoder()]
+            for layer in layers
             for name, weight in layer.named_parameters(prefix="layer")
             if weight.ndim > 1
         )
@@ -44,8 +50,7 @@ class FlopCounter:
 
 
 def _cost(weight: Any) -> np.ndarray:
-    """Without a backward pass, and with one."""
-    return np.array([2.0, 6.0 if weight.requires_grad else 4.0]) * weight.numel()
+    return (_TRAINING if weight.requires_grad else _FROZEN) * weight.numel()
 
 
 def _share_of_experts(config: Any, stack: Any) -> float:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tunefork._config import TrainSettings
 from tunefork._devices import Capability, Device, Precision
+from tunefork._models.nf4_linear import nf4_layers
 from tunefork._models.policy import Policy
 
 _FP32 = 4
@@ -36,6 +37,8 @@ class ModelSize:
     root: Weights
     embedding: Weights
     largest_layer: Weights
+    # Of the quantised weights, which are in none of the counts above.
+    packed_bytes: int = 0
 
     @classmethod
     def of(cls, policy: Policy) -> "ModelSize":
@@ -46,6 +49,7 @@ class ModelSize:
             root=Weights.of([weight for weight in policy.parameters() if id(weight) not in in_layers]),
             embedding=Weights.of(list(policy.language_model.get_input_embeddings().parameters())),
             largest_layer=max(layers, key=lambda layer: layer.count, default=Weights(0, 0)),
+            packed_bytes=sum(layer.packed_bytes for layer in nf4_layers(policy)),
         )
 
 
@@ -96,7 +100,7 @@ class Placement:
         trainable = _FP32 * weights.trainable // shards
         # The reference of a whole model is on the host.
         copies = 2 if self.has_reference and (self.device.is_host or self.settings.adapter != "none") else 1
-        frozen = weights.frozen * self.precision.dtype.itemsize // shards
+        frozen = weights.frozen * self.precision.dtype.itemsize // shards + self.model.packed_bytes
         return Footprint(frozen + copies * trainable, trainable, 2 * trainable)
 
     def reserved(self) -> int:

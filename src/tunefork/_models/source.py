@@ -13,7 +13,11 @@ from transformers.utils import cached_file
 
 from tunefork._config import ModelSettings
 from tunefork._errors import RefusedError, first_line
+from tunefork._models.nf4_linear import nf4_layers
 from tunefork._run_folder import MODEL_FOLDER, holds_run
+
+# Beside an adapter that was trained on a quantised base. peft would warn of such a key in its own config.
+_QUANTISATION_FILE = "base_quantization.json"
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,8 @@ class ModelSource:
     tokenizer: Any
     stop_ids: frozenset[int]
     trust_remote_code: bool
+    # How the base was held while the adapter trained: "none" or "nf4".
+    quantize: str = "none"
 
     @property
     def context_length(self) -> int | None:
@@ -55,6 +61,9 @@ def open_source(settings: ModelSettings) -> ModelSource:
         has_own_tokenizer = _read_json(name, "tokenizer_config.json")
         tokenizer = AutoTokenizer.from_pretrained(name if has_own_tokenizer else base, **trust)
         generation = _read_json(name, "generation_config.json") or _read_json(base, "generation_config.json")
+        quantize = _read_json(name, _QUANTISATION_FILE).get("quantize", "none") if adapter_config else "none"
+    if quantize not in ("none", "nf4"):
+        raise RefusedError(f"{_QUANTISATION_FILE} in {name} names {quantize!r}, and this tunefork knows only nf4.")
     remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     if config.is_encoder_decoder or not (remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
         raise RefusedError(
@@ -77,7 +86,14 @@ def open_source(settings: ModelSettings) -> ModelSource:
         tokenizer=tokenizer,
         stop_ids=frozenset([stop] if isinstance(stop, int) else stop or []),
         trust_remote_code=settings.trust_remote_code,
+        quantize=quantize,
     )
+
+
+def mark_if_quantised(model: Any, folder: Path) -> None:
+    """Leave beside a saved adapter what `open_source` reads as `quantize`."""
+    if nf4_layers(model):
+        (folder / _QUANTISATION_FILE).write_text(json.dumps({"quantize": "nf4"}) + "\n")
 
 
 @contextmanager

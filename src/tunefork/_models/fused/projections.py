@@ -11,8 +11,9 @@ from torch.nn import functional
 
 from tunefork._devices import Device
 from tunefork._models.fused.pointwise import inverse_rms, normalise, normalise_backward, swiglu
+from tunefork._models.nf4_linear import Nf4Linear
 
-# A layer's weight and bias, and its LoRA's down and up.
+# A layer's weight and bias, and its LoRA's down and up. A quantised weight is None here, so that nothing keeps it.
 _PARTS = 4
 
 
@@ -45,6 +46,10 @@ class Projections:
             x = normalise(x, inverse, norm_weight)
         return (x if gate is None else swiglu(x, gate)).to(self.dtype)
 
+    def weight(self, index: int, parts: Sequence[Any]) -> Tensor:
+        weight = parts[index * _PARTS]
+        return _base_of(self.layers[index]).dequantised(self.dtype) if weight is None else weight
+
     def outputs(self, inputs: Tensor, scales: Sequence[float], parts: Sequence[Any]) -> tuple[list[Tensor], Any]:
         """Also gives the adapters' narrow rows, side by side."""
         downs = [down for down in parts[2::_PARTS] if down is not None]
@@ -52,7 +57,8 @@ class Projections:
         narrows = iter(_columns_of(narrow, downs))
         outputs = []
         for index, scale in enumerate(scales):
-            weight, bias, _, up = parts[index * _PARTS : (index + 1) * _PARTS]
+            _, bias, _, up = parts[index * _PARTS : (index + 1) * _PARTS]
+            weight = self.weight(index, parts)
             if up is None:
                 output = self.device.linear(inputs, weight, bias)
             elif self.dtype == torch.float32:
@@ -112,7 +118,8 @@ class _Projections(torch.autograd.Function):
         x_grad = gate_grad = norm_grad = None
         if any(ctx.needs_input_grad[2:5]):
             x_grad = None if narrow_grad is None else narrow_grad @ _stacked(downs)
-            for grad, weight in zip(grads, parts[::_PARTS], strict=True):
+            for index, grad in enumerate(grads):
+                weight = group.weight(index, parts)
                 x_grad = device.linear(grad, weight.T) if x_grad is None else device.add_linear(x_grad, grad, weight.T)
         if x_grad is not None and gate is not None:
             gate_grad = torch.ops.aten.silu_backward(torch.mul(x_grad, x, out=inputs), gate)
@@ -122,14 +129,17 @@ class _Projections(torch.autograd.Function):
         return None, None, x_grad, gate_grad, norm_grad, *part_grads
 
 
+def _base_of(layer: Any) -> Any:
+    return layer.base_layer if isinstance(layer, lora.Linear) else layer
+
+
 def _parts_of(layer: Any) -> tuple[Any, Any, Any, Any, float]:
-    if not isinstance(layer, lora.Linear):
-        return layer.weight, layer.bias, None, None, 0.0
-    base = layer.base_layer
-    if layer.disable_adapters or layer.merged:
-        return base.weight, base.bias, None, None, 0.0
+    base = _base_of(layer)
+    weight = None if isinstance(base, Nf4Linear) else base.weight
+    if base is layer or layer.disable_adapters or layer.merged:
+        return weight, base.bias, None, None, 0.0
     ((name, down),) = layer.lora_A.items()
-    return base.weight, base.bias, down.weight, layer.lora_B[name].weight, layer.scaling[name]
+    return weight, base.bias, down.weight, layer.lora_B[name].weight, layer.scaling[name]
 
 
 def _stacked(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:

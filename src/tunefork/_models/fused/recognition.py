@@ -19,6 +19,9 @@ from transformers.models.mistral.modeling_mistral import MistralAttention
 from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
 from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
+from tunefork._models.nf4_linear import Nf4Linear
+
+_LINEAR = (nn.Linear, Nf4Linear)
 # Each kind of attention, and where it finds its sliding window.
 _WINDOWS: dict[type, Callable[[Any], int | None]] = {
     llama.LlamaAttention: lambda _: None,
@@ -31,8 +34,8 @@ _WINDOWS: dict[type, Callable[[Any], int | None]] = {
 def is_projection(module: Any) -> bool:
     if type(module) is lora.Linear:
         is_plain_lora = len(module.lora_A) == 1 and not module.lora_variant and not any(module.lora_bias.values())
-        return is_plain_lora and type(module.base_layer) is nn.Linear
-    return type(module) is nn.Linear
+        return is_plain_lora and type(module.base_layer) in _LINEAR
+    return type(module) in _LINEAR
 
 
 def is_rms_norm(module: nn.Module) -> bool:

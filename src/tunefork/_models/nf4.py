@@ -1,0 +1,69 @@
+"""NF4: four bits for each weight and a scale for each block of 64, laid out as bitsandbytes has them."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+BLOCK = 64
+# Quantiles of a normal distribution, with an exact zero, from the QLoRA paper.
+# fmt: off
+_LEVELS = torch.tensor([
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
+    -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
+    0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+])
+# fmt: on
+# The two levels that each of the 256 bytes stands for, on each device that has asked. A look-up needs no operators on
+# bits, which a plug-in may lack.
+_PAIRS = {_LEVELS.device: torch.cartesian_prod(_LEVELS, _LEVELS)}
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A matrix, row after row. Zeros fill its last block."""
+
+    # uint8, two weights in each, the earlier in the high bits.
+    codes: Tensor
+    # fp32: each block's largest magnitude.
+    scales: Tensor
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, weight: Tensor) -> "Packed":
+        # Through bf16, so that a weight has the same codes whether it was loaded in that or in fp32.
+        flat = weight.detach().bfloat16().flatten()
+        blocks = functional.pad(flat, (0, -len(flat) % BLOCK)).float().view(-1, BLOCK)
+        scales = blocks.abs().amax(dim=1)
+        blocks *= scales.clamp(min=1e-38).reciprocal()[:, None]
+        borders = ((_LEVELS[:-1] + _LEVELS[1:]) / 2).to(weight.device)
+        high, low = torch.bucketize(blocks, borders, out_int32=True).view(-1, 2).unbind(1)
+        return cls(low.add(high, alpha=16).to(torch.uint8), scales, tuple(weight.shape))
+
+    def values(self, dtype: torch.dtype, by_bitsandbytes: bool = False) -> Tensor:
+        blocks = self._through_bitsandbytes(dtype) if by_bitsandbytes else self._through_torch(dtype)
+        return blocks.view(-1)[: math.prod(self.shape)].view(self.shape)
+
+    def _through_torch(self, dtype: torch.dtype) -> Tensor:
+        device = self.codes.device
+        if device not in _PAIRS:
+            _PAIRS[device] = _PAIRS[_LEVELS.device].to(device)
+        levels = _PAIRS[device].index_select(0, self.codes.int())
+        return levels.view(-1, BLOCK).mul_(self.scales[:, None]).to(dtype)
+
+    def _through_bitsandbytes(self, dtype: torch.dtype) -> Tensor:
+        # It is an extra, and takes seconds to import.
+        from bitsandbytes.functional import QuantState, dequantize_4bit
+
+        # As rows of one block each, since its kernels do not take every width.
+        shape = torch.Size([len(self.scales), BLOCK])
+        state = QuantState(self.scales, shape, blocksize=BLOCK, quant_type="nf4", dtype=dtype)
+        return dequantize_4bit(self.codes[:, None], state)
+
+
+def rounded_as_nf4(weight: Tensor) -> Tensor:
+    """What a quantised layer computes with in place of this (out, in) weight, in the weight's dtype."""
+    return Packed.of(weight).values(weight.dtype)
