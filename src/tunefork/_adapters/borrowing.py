@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
@@ -26,14 +27,32 @@ def borrowing(device: Device, layer: nn.Module) -> Iterator[None]:
 
 def merged(model: Any, device: Device) -> Any:
     """The transformers model inside a peft model, with the adapter added into its weights."""
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    ends = [end for end in (model.get_input_embeddings(), model.get_output_embeddings()) if end is not None]
+    if len(ends) == 2 and any(isinstance(end, LoraLayer) for end in ends):
+        _untie(*ends)
     # These two may be tied, and what is merged into them is too little to be worth the journey.
-    staying = {module for end in ends if end is not None for module in end.modules()}
-    for layer in model.modules():
-        if isinstance(layer, BaseTunerLayer) and layer not in staying:
+    for end in ends:
+        merge_layers(end, Cpu())
+    merge_layers(model, device)
+    model = model.unload()
+    head = model.get_output_embeddings()
+    if head is not None and head.weight is not model.get_input_embeddings().weight:
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model
+
+
+def merge_layers(module: nn.Module, device: Device) -> None:
+    for layer in module.modules():
+        if isinstance(layer, BaseTunerLayer) and not layer.merged:
             with borrowing(device, layer):
                 layer.merge()
-    for layer in staying:
-        if isinstance(layer, BaseTunerLayer) and not layer.merged:
-            layer.merge()
-    return model.unload()
+                if isinstance(layer, LoraLayer):
+                    # DoRA keeps its norms for an unmerge, and they would stay behind on the device.
+                    layer._caches.clear()
+
+
+def _untie(embedding: Any, head: Any) -> None:
+    """A LoRA update to one of the two must not reach the other."""
+    embedding, head = (end.get_base_layer() if isinstance(end, LoraLayer) else end for end in (embedding, head))
+    if head.weight is embedding.weight:
+        head.weight = nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)

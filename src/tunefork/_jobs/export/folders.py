@@ -1,0 +1,53 @@
+"""Where an export may go, and how it gets there whole."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import mkdtemp
+
+from tunefork._errors import RefusedError, RunFailedError, first_line
+from tunefork._jobs.export.settings import ExportSettings
+from tunefork._run_folder import ENTRIES, MODEL_FOLDER, flush_to_disk, holds_run
+
+
+def refuse_unfit_out(settings: ExportSettings, origin: Path) -> None:
+    out = settings.out.resolve()
+    if blocker := next((path for path in (out, *out.parents) if path.exists() and not path.is_dir()), None):
+        raise RefusedError(f"--out needs a folder, and {blocker} is a file.")
+    refuse_replacing(out, origin, "what is to be exported")
+    refuse_replacing(out, Path.cwd(), "the current folder")
+    if holds_run(out) or any(holds_run(path.parent) and path.name in ENTRIES for path in (out, *out.parents)):
+        raise RefusedError(f"{out} belongs to a run, which an export would damage. Choose another --out.")
+    if not settings.overwrite and out.is_dir() and any(out.iterdir()):
+        raise RefusedError(f"{out} is not empty. Choose another --out, or pass --overwrite to replace all it holds.")
+
+
+def refuse_replacing(out: Path, needed: Path, what: str) -> None:
+    if needed.resolve().is_relative_to(out.resolve()):
+        raise RefusedError(f"An export to {out} would replace {what}. Choose another --out.")
+
+
+@contextmanager
+def writing_aside(out: Path) -> Iterator[Path]:
+    """An empty folder, which becomes `out` if the block ends well. Until then `out` stays as it is."""
+    out = out.resolve()
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        aside = Path(mkdtemp(prefix=f".{out.name}.partial-", dir=out.parent))
+    except OSError as error:
+        raise RefusedError(f"Cannot write to {out.parent}: {error.strerror}. Choose another --out.") from None
+    try:
+        # One level down, since only its owner may read a temporary folder.
+        folder = aside / MODEL_FOLDER
+        folder.mkdir()
+        yield folder
+        for path in (*folder.iterdir(), folder):
+            flush_to_disk(path)
+        if out.exists():
+            out.rename(aside / "replaced")
+        folder.rename(out)
+    except OSError as error:
+        raise RunFailedError(f"Cannot write the export to {out}: {first_line(error)}") from None
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
