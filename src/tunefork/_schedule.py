@@ -9,6 +9,9 @@ import numpy as np
 
 from tunefork._config import TrainSettings
 
+# A context has few weights and few steps, and a projection keeps it from going far.
+_CPT_LR = 3e-3
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -36,7 +39,8 @@ class Schedule:
 
     @property
     def peak_lr(self) -> float:
-        default = self.settings.default_lrs[self.settings.adapter == "none"]
+        adapter = self.settings.adapter
+        default = _CPT_LR if adapter == "cpt" else self.settings.default_lrs[adapter == "none"]
         return default if self.settings.lr is None else self.settings.lr
 
     def rows(self, step: int) -> Sequence[int]:

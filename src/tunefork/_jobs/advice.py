@@ -9,6 +9,7 @@ from tunefork._config import TrainSettings, flag
 from tunefork._data import Dataset
 from tunefork._devices import Capability, Device, Precision, find_accelerators
 from tunefork._jobs.forecast import Forecast, Forecaster, ranks_on_host
+from tunefork._methods.pairings import why_not
 
 Changes = dict[str, Any]
 # The most devices that a host commonly has.
@@ -59,6 +60,8 @@ class Adviser:
     def _spreads(self) -> list[list[Changes]]:
         # The CPU's ranks share one memory, so more of them gain nothing.
         if self.device.is_host or self.device.lacks(Capability.FSDP):
+            return []
+        if why_not("sft", self.settings.adapter, self.settings.quantize, "fsdp"):
             return []
         most = max(len(find_accelerators()), _RANKS_ON_A_LARGE_HOST)
         now = ranks_on_host(self.settings)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from tunefork._adapters.building import load_trainable_model
+from tunefork._adapters.cpt import policy_of
 from tunefork._adapters.request import Request
 from tunefork._budget import Budget, size_of
 from tunefork._config import TrainSettings
@@ -124,7 +125,7 @@ class Forecaster:
             scores = self._objective.head is Head.SCORE
             source, data, fp32 = self._inputs.source, self._inputs.dataset, Precision("fp32")
             model = load_trainable_model(Request(source, settings, data, self._device, fp32, empty=True, scores=scores))
-            self._skeletons[settings.adapter] = Skeleton(model, self._device, settings.plain)
+            self._skeletons[settings.adapter] = Skeleton(model, self._device, settings.plain, policy_of)
         return self._skeletons[settings.adapter]
 
     def _rehearse(

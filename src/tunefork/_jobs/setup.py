@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from tunefork._adapters.cpt import refuse_unfit_context
 from tunefork._adapters.saved import inherited_settings
 from tunefork._choices import Choice
 from tunefork._config import TrainSettings
@@ -77,6 +78,8 @@ def fill_in_defaults(settings: TrainSettings, inputs: Inputs) -> tuple[TrainSett
     if settings.adapter != "none" and (new := sorted(set(inputs.dataset.stop_ids) - inputs.source.stop_ids)):
         tokens = ", ".join(inputs.source.tokenizer.convert_ids_to_tokens(new))
         warn(f"Replies end with {tokens}, where the base model does not stop. Give generate() eos_token_id={new}.")
+    if settings.adapter == "cpt":
+        refuse_unfit_context(inputs.source, settings, inputs.dataset, inputs.eval_dataset)
     if schedule.warmup >= schedule.steps:
         warn(f"The warm-up of {schedule.warmup:,} steps outlasts the run's {schedule.steps:,}: --lr is never reached.")
     return settings.model_copy(update={name: choice.value for name, choice in choices.items()}), choices

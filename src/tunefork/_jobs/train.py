@@ -25,6 +25,7 @@ from tunefork._methods import METHODS
 from tunefork._models.loading import replace_weights
 from tunefork._models.policy import Policy
 from tunefork._models.saving import save_model
+from tunefork._objectives.cpt import suited_to
 from tunefork._optimizer import Optimizer
 from tunefork._parallel import Parallel
 from tunefork._passes import Passes
@@ -62,6 +63,7 @@ def train(
         workload = Workload(inputs.dataset, tuned, METHODS[method].takes)
         trainee = build_trainee(objective, workload, inputs, rewards, hardware, info.setdefault("adapter", {}))
         policy, parallel = trainee.policy, trainee.parallel
+        objective = suited_to(policy, objective)
         choices |= hardware.choices | trainee.choices | recorded
         optimizer = Optimizer(policy.trainable(), settings, device, hardware.precision)
 
@@ -100,7 +102,8 @@ def train(
 
         moved = ranks.gather(optimizer.squared_update_norm() if parallel.is_first_replica else 0)
         writer.update(update_norm=math.sqrt(sum(moved)))
-        _bring_home(policy, parallel, everything=settings.adapter == "none")
+        # peft saves a context as the sum of a frozen weight and a trained one, which must be in one place.
+        _bring_home(policy, parallel, everything=settings.adapter in ("none", "cpt"))
         writer.save_model(partial(save_model, policy.model, inputs.source, inputs.dataset.stop_ids))
     return writer.run
 

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from tunefork._adapters.building import load_trainable_model
+from tunefork._adapters.cpt import policy_of
 from tunefork._adapters.request import Request
 from tunefork._adapters.scalar_heads import new_value_head
 from tunefork._devices import Precision, choose_peak_flops
@@ -77,7 +78,7 @@ def _place_policy(head: Head, request: Request) -> tuple[Policy, Parallel]:
     settings, device, precision, ranks = request.settings, request.device, request.precision, request.ranks
     model = load_trainable_model(request)
     value_head = new_value_head(model, settings.seed) if head is Head.TOKENS_AND_VALUES else None
-    policy = Policy(model, device, precision, value_head)
+    policy = policy_of(model, device, precision, value_head)
     if not is_sharded(settings, ranks.size):
         move_to(policy, device)
         return policy, Parallel(policy, ranks)

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,12 +30,13 @@ class UntraceableError(Exception):
 class Skeleton:
     """Takes over a model on the meta device. Of layers that are alike, one or two stand for all."""
 
-    def __init__(self, model: Any, device: Device, plain: bool) -> None:
+    def __init__(self, model: Any, device: Device, plain: bool, policy_of: Callable[..., Policy] = Policy) -> None:
+        self._policy_of = policy_of
         self._model = model
         self._own_attention = model.config._attn_implementation
         self._device = _on_host(device)
         self._mode = FakeTensorMode(allow_non_fake_inputs=True)
-        policy = Policy(model, self._device, Precision("fp32"))
+        policy = policy_of(model, self._device, Precision("fp32"))
         self.size = ModelSize.of(policy)
         self._stack = _decoder_stack(policy.language_model)
         self._left_out = _shorten(self._stack)
@@ -48,7 +49,7 @@ class Skeleton:
         with self._mode:
             _make_fake(self._model, precision.dtype, precision.dtype if casts_all else torch.float32)
         self._model.config._attn_implementation = self._own_attention  # The last policy has replaced it.
-        policy = Policy(self._model, self._device, precision)
+        policy = self._policy_of(self._model, self._device, precision)
         policy.use(self.fast_paths)
         return policy
 

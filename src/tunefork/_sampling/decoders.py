@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from inspect import signature
 from itertools import count
 from typing import Any
@@ -13,6 +14,7 @@ from transformers import Cache
 
 from tunefork._forest import Indices, count_nodes, grow_forest
 from tunefork._models.attention import ForestAttention
+from tunefork._models.context_policy import ContextPolicy
 from tunefork._models.policy import FastPath, Policy
 from tunefork._sampling.cache import GroupCache
 from tunefork._sampling.waves import Group
@@ -25,6 +27,10 @@ class Decoder:
     def __init__(self, policy: Policy, wave: Sequence[Group], most_steps: int, before_pass: Callable[[], Any]) -> None:
         self._policy = policy
         self._wave = wave
+        self._context_length = 0
+        if isinstance(policy, ContextPolicy):
+            self._wave = [replace(group, prompt=policy.after_context(group.prompt)) for group in wave]
+            self._context_length = len(policy.context_ids)
         self._most_steps = most_steps
         self._before_pass = before_pass
         self._sizes = [len(group) for group in wave]
@@ -126,7 +132,7 @@ class PlainDecoder(Decoder):
 
     def advance(self, tokens: Tensor) -> Tensor:
         self._ids = torch.cat([self._ids, tokens[:, None]], dim=1)
-        length = self._ids.shape[1]
+        length = self._ids.shape[1] - self._context_length
         if self._policy.regime(length) != self._policy.regime(length - 1):
             # From here on every position turns by other angles, those in the cache too.
             self._past = {}
