@@ -28,6 +28,7 @@ class Account(BaseModel):
     skipped: int = 0
     tallies: dict[Event, Tally] = {}
     stop_ids: set[int] = set()
+    added_ids: set[int] = set()
     highest_id: int = 0
     chat_template: str | None = None
     """The template that the records were written with, where it is not the tokenizer's own."""

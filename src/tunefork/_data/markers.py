@@ -39,6 +39,13 @@ class Markers:
         )
 
 
+def spelled_out_markers(tokenizer: "PreTrainedTokenizerBase") -> list[str]:
+    """The template's markers that have the shape of a special token, and are none."""
+    text = Renderer(tokenizer).attempt([QUESTION, ANSWER, QUESTION], ask=True)
+    known = tokenizer.get_vocab()
+    return [marker for marker in dict.fromkeys(_TOKEN_SHAPE.findall(text)) if marker not in known]
+
+
 def _role_markers(render: Renderer) -> Iterator[str]:
     """The tags between one message's words and the next's, or all that stands there if it has no tags."""
     text = render.attempt([QUESTION, ANSWER, QUESTION], ask=True)

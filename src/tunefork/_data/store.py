@@ -47,7 +47,7 @@ class StoreWriter:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._tokens = self._sequences = self._question_bytes = 0
-        self.highest_id = 0
+        self.used_ids: set[int] = set()
         for name in _FILES:
             (folder / name).touch()
 
@@ -71,7 +71,7 @@ class StoreWriter:
         self._question_bytes += len(questions)
         sequences = [sequence for entry in entries for sequence in entry.example.sequences]
         ids = np.concatenate([sequence.ids for sequence in sequences])
-        self.highest_id = max(self.highest_id, int(ids.max()))
+        self.used_ids.update(np.flatnonzero(np.bincount(ids)).tolist())
         masks = np.concatenate([sequence.trained for sequence in sequences])
         columns = ids, masks, sequence_rows, example_rows, questions
         for (name, dtype), values in zip(_ARRAYS.items(), columns, strict=True):

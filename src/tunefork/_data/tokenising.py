@@ -67,6 +67,7 @@ class _Pass:
     ) -> None:
         self._source, self._store, self._options = source, store, options
         self._form = FORMS[options.form](tokenizer, stop_ids, options)
+        self._added_ids = set(tokenizer.added_tokens_decoder)
         self._name, self._file_name = short_name(source), Path(source.name).name
         self._account = Account(form=options.form, max_length=options.max_length, window=options.window)
 
@@ -84,7 +85,8 @@ class _Pass:
             if (now := monotonic()) >= next_line_at:
                 say(f"tokenising {self._name}: {counted(account.rows)}, {account.rows / (now - started):,.0f} a second")
                 next_line_at = now + _SECONDS_BETWEEN_LINES
-        account.highest_id = self._store.highest_id
+        account.highest_id = max(self._store.used_ids, default=0)
+        account.added_ids = self._store.used_ids & self._added_ids
         account.stop_ids = self._form.stop_ids
         account.chat_template = self._form.writer.chat_template
         account.notes = self._form.writer.notes() + [each for each in self._source.warnings if each not in already_said]

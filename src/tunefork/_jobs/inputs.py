@@ -42,9 +42,11 @@ def read_inputs(settings: DataSettings, takes: Takes | None = "replies", new_tok
     for source in sources + eval_sources:
         _check_first_record(source, settings, takes)
     # Imported late, so that a bad file is refused without the seconds that torch takes to load.
+    from tunefork._jobs.vocabulary import add_named_tokens, with_room_for
     from tunefork._models.source import open_source as open_model
 
     model = open_model(settings)
+    added = add_named_tokens(model, settings)
     options = _options(settings, model.context_length)
     if takes == "whole_pairs":
         options = replace(options, form=takes)
@@ -57,6 +59,7 @@ def read_inputs(settings: DataSettings, takes: Takes | None = "replies", new_tok
         dataset, eval_dataset = hold_out(dataset, settings.eval_share, settings.seed)
     if settings.weights:
         dataset = weigh(dataset, settings.weights, settings.seed)
+    model = with_room_for(dataset, model, settings, added)
 
     for label, each in (("data", dataset), ("held-out data", eval_dataset)):
         if each is not None:
@@ -140,7 +143,8 @@ def _check(label: str, dataset: Dataset, model: "ModelSource") -> None:
     if dataset.highest_id >= model.vocabulary_size:
         raise RefusedError(
             f"The {label} has the token {model.tokenizer.convert_ids_to_tokens(dataset.highest_id)!r}, which the "
-            "tokenizer knows and the model has no embedding for. Use the tokenizer that belongs to the model."
+            "tokenizer knows, the model has no embedding for, and no training record would teach it. "
+            "Use the tokenizer that belongs to the model."
         )
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tunefork._devices import Device
+from tunefork._models.token_rows import TokenRows
 
 # Each chunk reads the whole head, so with fewer rows the product waits for memory.
 _FEWEST_ROWS = 128
@@ -22,6 +23,8 @@ class ChunkedHead:
     scale: float
     cap: float | None
     temperature: float = 1.0
+    # They take the place of a few rows of a frozen head.
+    token_rows: TokenRows | None = None
 
     @classmethod
     def of(cls, config: Any, device: Device, dtype: torch.dtype) -> "ChunkedHead":
@@ -33,10 +36,11 @@ class ChunkedHead:
         hidden, weight = hidden.to(self.dtype), layer.weight.to(self.dtype)
         bias = None if layer.bias is None else layer.bias.to(self.dtype)
         is_frozen = not any(part.requires_grad for part in layer.parameters())
+        trained = self.token_rows.values if self.token_rows else None
         # In fp16 small probabilities survive only when multiplied by the loss scale, which arrives later.
         if is_frozen and hidden.requires_grad and self.dtype != torch.float16:
-            return _FrozenHead.apply(hidden, weight, bias, targets, self)
-        return _RecomputedHead.apply(hidden, weight, bias, targets, self)
+            return _FrozenHead.apply(hidden, weight, bias, trained, targets, self)
+        return _RecomputedHead.apply(hidden, weight, bias, trained, targets, self)
 
     def rows_at_once(self, vocabulary: int) -> int:
         return max(_FEWEST_ROWS, self.device.head_chunk_elements // vocabulary)
@@ -61,12 +65,24 @@ class ChunkedHead:
             slope *= 1 - logits.mul_(self.temperature / self.cap).square_()
         return logprobs[:, 0], slope
 
+    def back_to_hidden(self, slope: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """`slope` times the head, and the columns of the `token_rows`, which are taken out of `slope`."""
+        if not self.token_rows:
+            return self.device.linear(slope, weight.T), slope.new_empty(len(slope), 0)
+        ids, values = self.token_rows
+        columns = slope.index_select(1, ids)
+        return self.device.linear(slope.index_fill_(1, ids, 0), weight.T) + columns @ values.to(self.dtype), columns
+
     @property
     def slope_factor(self) -> float:
         return -self.scale / self.temperature
 
     def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         logits = self.device.linear(hidden, weight, bias).float()
+        if self.token_rows:
+            ids, values = self.token_rows
+            own_bias = None if bias is None else bias.index_select(0, ids)
+            logits.index_copy_(1, ids, nn.functional.linear(hidden, values.to(self.dtype), own_bias).float())
         if self.scale != 1:
             logits *= self.scale
         if self.cap:
@@ -79,21 +95,32 @@ class _FrozenHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: ChunkedHead
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        trained: Tensor | None,
+        targets: Tensor,
+        head: ChunkedHead,
     ) -> Tensor:
         logprobs = torch.empty_like(targets, dtype=torch.float32)
-        directions = torch.empty_like(hidden)
+        directions, columns = torch.empty_like(hidden), []
         for rows in head.chunks(hidden, weight):
             logprobs[rows], slope = head.logprobs_and_slope(hidden[rows], weight, bias, targets[rows])
-            directions[rows] = head.device.linear(slope.to(head.dtype), weight.T)
-        ctx.save_for_backward(directions)
+            directions[rows], own_columns = head.back_to_hidden(slope.to(head.dtype), weight)
+            columns.append(own_columns)
+        ctx.save_for_backward(directions, *([torch.cat(columns), hidden] if ctx.needs_input_grad[3] else []))
         ctx.factor = head.slope_factor
         return logprobs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (directions,) = ctx.saved_tensors
-        return directions * (grad * ctx.factor)[:, None], None, None, None, None
+        directions, *for_token_rows = ctx.saved_tensors
+        factors, trained_grad = (grad * ctx.factor)[:, None], None
+        if for_token_rows:
+            columns, hidden = for_token_rows
+            trained_grad = (columns * factors).T @ hidden.float()
+        return directions * factors, None, None, trained_grad, None, None
 
 
 class _RecomputedHead(torch.autograd.Function):
@@ -101,7 +128,13 @@ class _RecomputedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: ChunkedHead
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        trained: Tensor | None,
+        targets: Tensor,
+        head: ChunkedHead,
     ) -> Tensor:
         ctx.head = head
         ctx.save_for_backward(hidden, weight, bias, targets)
@@ -115,12 +148,15 @@ class _RecomputedHead(torch.autograd.Function):
         hidden_grad = torch.empty_like(hidden)
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        columns = []
         for rows in head.chunks(hidden, weight):
             _, slope = head.logprobs_and_slope(hidden[rows], weight, bias, targets[rows])
             logit_grad = slope.mul_(grad[rows, None] * head.slope_factor).to(head.dtype)
-            hidden_grad[rows] = head.device.linear(logit_grad, weight.T)
+            hidden_grad[rows], own_columns = head.back_to_hidden(logit_grad, weight)
+            columns.append(own_columns)
             if weight_grad is not None:
                 weight_grad += head.device.linear(logit_grad.T, hidden[rows].T)
             if bias_grad is not None:
                 bias_grad += slope.sum(0)
-        return hidden_grad, weight_grad, bias_grad, None, None
+        trained_grad = torch.cat(columns).float().T @ hidden.float() if ctx.needs_input_grad[3] else None
+        return hidden_grad, weight_grad, bias_grad, trained_grad, None, None

@@ -25,6 +25,7 @@ from tunefork._models.attention import (
 )
 from tunefork._models.fused import fused_forwards
 from tunefork._models.head import ChunkedHead
+from tunefork._models.token_rows import lean_lookups, rows_of, without_rows
 from tunefork._sequences import TokenSequence
 
 
@@ -58,7 +59,8 @@ class Policy(nn.Module):
         self.fast_paths: frozenset[FastPath] = frozenset()
         self.attention_span = device.attention_span
         self._own_attention = model.config._attn_implementation
-        self.head = ChunkedHead.of(model.config, device, precision.dtype)
+        self._head = ChunkedHead.of(model.config, device, precision.dtype)
+        self._lookups = lean_lookups(self.language_model)
         self._fused = fused_forwards(model, device, precision.dtype)
         self._recomputes = False
         self._rope_thresholds = rope_thresholds(model.config)
@@ -76,7 +78,13 @@ class Policy(nn.Module):
 
     @property
     def output_layer(self) -> Any:
-        return self.language_model.score if self.is_scorer else self.language_model.get_output_embeddings()
+        """Without the rows of any tokens that train beside an adapter, which `head` puts in."""
+        model = self.language_model
+        return model.score if self.is_scorer else without_rows(model.get_output_embeddings())
+
+    @property
+    def head(self) -> ChunkedHead:
+        return replace(self._head, token_rows=rows_of(self.language_model.get_output_embeddings()))
 
     @property
     def layers(self) -> list[nn.Module]:
@@ -106,7 +114,9 @@ class Policy(nn.Module):
         for layer in self.layers if self._recomputes else []:
             inner = forwards.get(layer) or partial(type(layer).forward, layer)
             forwards[layer] = partial(checkpoint, inner, use_reentrant=False, preserve_rng_state=False)
-        for module in (*self._fused, *self.layers):
+        if FastPath.HEAD in self.fast_paths:
+            forwards |= self._lookups
+        for module in (*self._fused, *self._lookups, *self.layers):
             _replace_forward(module, forwards.get(module))
 
     def regime(self, length: int) -> Hashable:

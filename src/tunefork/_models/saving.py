@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 
 from tunefork._errors import RunFailedError
 from tunefork._models.source import ModelSource, find_file
+from tunefork._models.token_rows import rows_of
 
 # What a multimodal checkpoint needs beside its tokenizer.
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
@@ -19,8 +20,12 @@ def save_model(model: Any, source: ModelSource, stop_ids: Collection[int], folde
     is_scorer = model.get_output_embeddings() is None
     if is_scorer:
         _pad_apart_from(stop_ids={*source.stop_ids, *stop_ids}, tokenizer=source.tokenizer, config=model.config)
+    else:
+        _end_with_reply_token(source, stop_ids)
+    # The adapter holds every added row, and peft would save the whole embedding and head as well.
+    has_rows = rows_of(model.get_input_embeddings()) is not None
     try:
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, **({"save_embedding_layers": False} if has_rows else {}))
         source.tokenizer.save_pretrained(folder)
         for name in _PROCESSOR_FILES:
             if path := find_file(source.base, name):
@@ -30,6 +35,13 @@ def save_model(model: Any, source: ModelSource, stop_ids: Collection[int], folde
         (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
     except (OSError, SafetensorError) as error:
         raise RunFailedError(f"Cannot save the model in {folder.parent}: {error}") from None
+
+
+def _end_with_reply_token(source: ModelSource, stop_ids: Collection[int]) -> None:
+    """For servers that stop at the tokenizer's EOS. A template that writes `eos_token` would change with it."""
+    tokenizer, new = source.tokenizer, set(stop_ids) - source.stop_ids
+    if len(new) == 1 and tokenizer.eos_token_id not in stop_ids and "eos_token" not in str(tokenizer.chat_template):
+        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(new.pop())
 
 
 def _pad_apart_from(stop_ids: Collection[int], tokenizer: Any, config: Any) -> None:
