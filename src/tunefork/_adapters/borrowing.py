@@ -1,5 +1,6 @@
 """Ephemeral offload: a model stays in host memory, and borrows the accelerator for one layer at a time."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -34,11 +35,10 @@ def merged(model: Any, device: Device) -> Any:
     for end in ends:
         merge_layers(end, Cpu())
     merge_layers(model, device)
-    model = model.unload()
-    head = model.get_output_embeddings()
-    if head is not None and head.weight is not model.get_input_embeddings().weight:
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-    return model
+    # Not `unload`, which would drop the modules that trained whole, such as a reward model's score layer.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All adapters are already merged|Input and output embeddings are no longer")
+        return model.merge_and_unload()
 
 
 def merge_layers(module: nn.Module, device: Device) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 
@@ -66,25 +67,29 @@ def outputs_if_rounded(model: Any, tokens: Tensor, widen: Widen, dtype: torch.dt
     """What storing the weights in `dtype` would do, found without merging, so that a bad merge cannot excuse itself.
 
     A weight that the adapter adds to may be one that `dtype` holds exactly, where the sum is not. So it is moved at
-    random by as much as rounding could move the sum. All the others are simply rounded.
+    random by as much as rounding could move the sum. The other stored weights are simply rounded.
     """
-    sums = {
-        weight
-        for layer in model.modules()
-        if isinstance(layer, BaseTunerLayer) and hasattr(layer, "lora_A")
-        for weight in layer.get_base_layer().parameters()
-    }
+    adapted = {layer.get_base_layer().weight: layer for layer in model.modules() if isinstance(layer, lora.Linear)}
+    factors = {weight for name, weight in model.named_parameters() if ".lora_A." in name or ".lora_B." in name}
     generator = torch.Generator().manual_seed(0)
     # In fp32 less than a whole step would mostly be rounded away.
     reach = torch.finfo(dtype).eps * (1 if dtype == torch.float32 else 0.5)
 
     def rounded(weight: Tensor) -> Tensor:
         wide = widen(weight)
-        if weight not in sums:
-            return wide.to(dtype).float()
-        return torch.empty_like(wide).uniform_(-reach, reach, generator=generator).mul_(wide).add_(wide)
+        if weight not in adapted:
+            return wide if weight in factors else wide.to(dtype).float()
+        errors = torch.empty_like(wide).uniform_(-reach, reach, generator=generator)
+        return wide.addcmul(errors, _size_of_sum(wide, adapted[weight]))
 
     return outputs(model, tokens, rounded)
+
+
+def _size_of_sum(weight: Tensor, layer: Any) -> Tensor:
+    """The size of each merged entry, if the signs of its terms were random."""
+    [name] = layer.active_adapters
+    squares = (layer.scaling[name] * layer.lora_B[name].weight).square() @ layer.lora_A[name].weight.square()
+    return (squares.T if layer.fan_in_fan_out else squares).addcmul_(weight, weight).sqrt_()
 
 
 @contextmanager
