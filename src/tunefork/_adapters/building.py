@@ -62,4 +62,6 @@ def load_frozen_model(source: ModelSource, device: Device, precision: Precision)
         if source.is_reward_model:
             model.score.float()
         model = with_saved_adapter(model, source.adapter, device)
+    if source.quantize == "nf4":
+        quantise(model, device)
     return model.requires_grad_(False).eval()

@@ -25,6 +25,8 @@ def inherited_settings(source: ModelSource, settings: TrainSettings) -> dict[str
     stored = source.adapter_config
     if (method := stored.get("peft_type")) != "LORA":
         raise RefusedError(f"{source.adapter} is a {method} adapter, and only LoRA, DoRA and EVA can go on training.")
+    if settings.adapter == "none" and source.quantize != "none":
+        raise RefusedError(f"{source.adapter} was trained on quantised weights. Train its `tunefork export` instead.")
     if settings.adapter == "none":
         return {}
     inherited = {
@@ -34,10 +36,13 @@ def inherited_settings(source: ModelSource, settings: TrainSettings) -> dict[str
         "alpha": stored["lora_alpha"],
         "rslora": bool(stored.get("use_rslora")),
         "targets": None,
+        "train_tokens": None,
     }
+    if source.quantize != "none":
+        inherited["quantize"] = source.quantize
     for name, value in inherited.items():
         if name in settings.model_fields_set and getattr(settings, name) != value:
-            has = f"{name} {value}" if name != "targets" else "its own targets"
+            has = f"its own {name.removeprefix('train_')}" if value is None else f"{name} {value}"
             raise RefusedError(
                 f"The adapter in {source.adapter} has {has}. Leave out {flag(name)} to train it on, "
                 "or begin a new adapter on its `tunefork export`."
