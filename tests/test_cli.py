@@ -25,7 +25,15 @@ def command(llama, records, tmp_path, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("words", [["--help"], ["sft", "--help"], ["sft", "--model", "m", "--data", "absent.jsonl"]])
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--help"],
+        ["sft", "--help"],
+        ["sft", "--model", "m", "--data", "absent.jsonl"],
+        ["eval", "m", "--data", "absent.jsonl"],
+    ],
+)
 def test_help_and_early_refusals_need_no_torch(words):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "tunefork", *words], capture_output=True, text=True

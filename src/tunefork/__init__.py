@@ -2,7 +2,24 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tunefork._api import audit, compare, devices, doctor, dpo, grpo, kto, ppo, preview, report, resume, reward, sft
+from tunefork._api import (
+    audit,
+    chat,
+    compare,
+    devices,
+    doctor,
+    dpo,
+    eval,
+    export,
+    grpo,
+    kto,
+    ppo,
+    preview,
+    report,
+    resume,
+    reward,
+    sft,
+)
 from tunefork._errors import RefusedError, RunFailedError, RunStoppedError, TuneforkError
 from tunefork._launch import reserve_devices, visibility_mask
 from tunefork._run_folder import Run
@@ -18,10 +35,13 @@ __all__ = [
     "Tracer",
     "TuneforkError",
     "audit",
+    "chat",
     "compare",
     "devices",
     "doctor",
     "dpo",
+    "eval",
+    "export",
     "grpo",
     "kto",
     "ppo",

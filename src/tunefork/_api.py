@@ -1,6 +1,7 @@
 """The commands as Python functions. Each imports its job late, so that `--help` needs no torch."""
 
 import os
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Protocol, overload
@@ -8,7 +9,9 @@ from typing import Any, Literal, Protocol, overload
 from tunefork._config import SOURCE_SETTINGS, DoctorSettings, TrainSettings
 from tunefork._config_reading import read_resumed_settings, read_settings
 from tunefork._errors import RefusedError
+from tunefork._jobs.export import ExportSettings, export_run
 from tunefork._jobs.preview_settings import PreviewSettings
+from tunefork._jobs.using.settings import ChatSettings, EvalSettings
 from tunefork._launch import is_first_rank, is_launched_outside, launch
 from tunefork._methods import METHODS, Method
 from tunefork._methods.pairings import refuse_impossible_pairing
@@ -100,6 +103,35 @@ def preview(*, method: str | None = None, config: ConfigFile = None, **settings:
 
     parsed = read_settings(PreviewSettings, _by_name(settings), config)
     return preview_sequences(parsed, _method(method).takes if method else None)
+
+
+def eval(model: FilePath, **settings: Any) -> dict[str, Any]:
+    """Measure a model or a run on `data`, beside its base. Returns what `--json` prints.
+
+    Takes the options of `tunefork eval` as keywords. `data` may also be a list of dicts, and `reward` a function.
+    """
+    from tunefork._jobs.using.request import read_eval_request
+
+    parsed = read_settings(EvalSettings, {**_by_name(settings), "model": model})
+    request = read_eval_request(parsed)
+
+    from tunefork._jobs.using.evaluation import evaluate_model
+
+    return evaluate_model(parsed, request)
+
+
+def chat(model: FilePath, prompt: str | Sequence[dict[str, Any]], **settings: Any) -> str:
+    """A model's or a run's reply to a text or to a list of messages. Takes the options of `tunefork chat`."""
+    parsed = read_settings(ChatSettings, {**settings, "model": model})
+
+    from tunefork._jobs.using.chat import answer
+
+    return answer(parsed, prompt)
+
+
+def export(run: FilePath, **settings: Any) -> dict[str, Any]:
+    """Write a run as one merged transformers model in the folder `out`, and check it. Returns what `--json` prints."""
+    return export_run(Path(run), read_settings(ExportSettings, settings))
 
 
 def devices() -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What each command calls, prints and exits with."""
 
 import json
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,7 +10,9 @@ from tunefork import _api
 from tunefork._cli.parsing import Command
 from tunefork._config import DoctorSettings, ResumeSettings
 from tunefork._config_reading import read_settings
+from tunefork._jobs.export import ExportSettings, print_export
 from tunefork._jobs.preview_settings import PreviewSettings
+from tunefork._jobs.using.settings import ChatSettings, EvalSettings
 from tunefork._methods import METHODS
 from tunefork._run_folder import Run
 from tunefork._terminal import printable, stdout
@@ -37,6 +40,33 @@ def _preview(as_json: bool, method: str | None, rows: int | None, config: str | 
     from tunefork._jobs.preview import run_preview
 
     run_preview(read_settings(PreviewSettings, given, config), METHODS[method].takes if method else None, as_json, rows)
+    return 0
+
+
+def _eval(as_json: bool, **given: Any) -> int:
+    """Measure a model or a run on held-out data, beside its base model."""
+    from tunefork._jobs.using.display import print_evaluation
+
+    _show(_api.eval(**given), as_json, print_evaluation)
+    return 0
+
+
+def _chat(prompt: str | None, **given: Any) -> int:
+    """Talk with a model or a run, or have it answer one prompt."""
+    settings = read_settings(ChatSettings, given)
+
+    from tunefork._jobs.using.chat import answer, converse, read_stdin
+
+    if prompt is None:
+        converse(settings)
+    else:
+        answer(settings, read_stdin(sys.stdin.read).rstrip("\r\n") if prompt == "-" else prompt, shows=True)
+    return 0
+
+
+def _export(as_json: bool, run: str, **given: Any) -> int:
+    """Write a run as one merged transformers model, and check what was written."""
+    _show(_api.export(run, **given), as_json, print_export)
     return 0
 
 
@@ -91,6 +121,9 @@ _ROWS: _Arguments = {"--rows": {"type": int, "metavar": "N", "help": "Records to
 _METHOD: _Arguments = {"--method": {"choices": list(METHODS), "help": "Show the records as this method takes them."}}
 _REPORT: _Arguments = {"--report": {"metavar": "FILE", "help": "Also draw both runs and the verdict on this page."}}
 _OUT: _Arguments = {"--out": {"metavar": "FILE", "help": "Default: report.html in the run's folder; here for several."}}
+_MODEL: _Arguments = {"model": {"help": "A hub name, a model folder or a run's folder."}}
+_RUN: _Arguments = {"run": {"help": "A run's folder, or an adapter's."}}
+_PROMPT: _Arguments = {"--prompt": {"metavar": "TEXT", "help": "Answer this and end; - reads all of stdin."}}
 _MODEL_AND_DATA = "--model MODEL --data DATA"
 
 COMMANDS = {
@@ -100,6 +133,9 @@ COMMANDS = {
     },
     "resume": Command(_resume, "DIR", ResumeSettings, {"folder": {"help": "The run's folder."}}),
     "preview": Command(_preview, _MODEL_AND_DATA, PreviewSettings, _CONFIG | _METHOD | _JSON | _ROWS),
+    "eval": Command(_eval, "MODEL --data DATA", EvalSettings, _MODEL | _JSON),
+    "chat": Command(_chat, "MODEL", ChatSettings, _MODEL | _PROMPT),
+    "export": Command(_export, "DIR --out DIR2", ExportSettings, _RUN | _JSON),
     "devices": Command(_devices, arguments=_JSON),
     "doctor": Command(_doctor, settings=DoctorSettings, arguments=_JSON),
     "compare": Command(

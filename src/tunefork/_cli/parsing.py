@@ -1,7 +1,7 @@
 """Turning words into a call. Flags are made from the settings, which alone check the values."""
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.metadata import version
@@ -45,7 +45,7 @@ def parse(argv: Sequence[str], commands: dict[str, Command], description: str | 
         if command.settings:
             # In `resume --data FILE DIR`, the last word is no source.
             awaits_word = any(not argument.startswith("-") for argument in command.arguments) and starts_with_flag
-            _add_settings(own, command.settings, sources_take=1 if awaits_word else "+")
+            _add_settings(own, command.settings, command.arguments, sources_take=1 if awaits_word else "+")
 
     if argv and not argv[0].startswith("-") and argv[0] not in commands:
         raise RefusedError(f"Unknown command {argv[0]!r}.{did_you_mean(argv[0], commands)}")
@@ -61,13 +61,17 @@ def _refuse_unknown(word: str, command: Command) -> NoReturn:
     if not word.startswith("-"):
         raise RefusedError(f"Unexpected {word!r}: the command takes {command.usage or 'only options'}.")
     option = word.partition("=")[0]
+    if (name := option.lstrip("-")) in command.arguments:
+        raise RefusedError(f"Give the {name} without {option}: the command takes {command.usage}.")
     known = [*command.arguments, *map(flag, command.settings.model_fields if command.settings else ())]
     raise RefusedError(f"Unknown option {option}.{nearest_setting(option, known, flag)}")
 
 
-def _add_settings(parser: argparse.ArgumentParser, kind: type[Settings], sources_take: int | str) -> None:
-    """One group of flags for each class that declares settings, titled by its docstring."""
-    left = set(kind.model_fields)
+def _add_settings(
+    parser: argparse.ArgumentParser, kind: type[Settings], taken: Collection[str], sources_take: int | str
+) -> None:
+    """One group of flags for each class that declares settings, titled by its docstring. Words give the `taken`."""
+    left = set(kind.model_fields) - set(taken)
     for part in reversed(kind.__mro__):
         if names := [name for name in vars(part).get("__annotations__", {}) if name in left]:
             left -= set(names)

@@ -8,6 +8,7 @@ import torch
 from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
 from tunefork._adapters.building import load_frozen_model
+from tunefork._adapters.cpt import policy_of
 from tunefork._config import ModelSettings
 from tunefork._data.scoring import ScoringEncoder
 from tunefork._devices import Device, Precision
@@ -31,10 +32,20 @@ from tunefork._terminal import warn
 def make_rollouts(
     policy: Policy, parallel: Parallel, rewards: Rewards, settings: RolloutSettings, inputs: Inputs
 ) -> Rollouts:
-    def load(name: str) -> RewardModel:
-        return RewardModel(inputs.reward_models[name], policy.device, policy.precision, parallel.ranks, settings.plain)
+    load_reward_models(rewards, inputs, policy.device, policy.precision, parallel.ranks, settings.plain)
+    return rollouts_of(policy, parallel, rewards, settings, inputs)
 
-    rewards.load_models(load)
+
+def load_reward_models(
+    rewards: Rewards, inputs: Inputs, device: Device, precision: Precision, ranks: Ranks, plain: bool
+) -> None:
+    rewards.load_models(lambda name: RewardModel(inputs.reward_models[name], device, precision, ranks, plain))
+
+
+def rollouts_of(
+    policy: Policy, parallel: Parallel, rewards: Rewards, settings: RolloutSettings, inputs: Inputs
+) -> Rollouts:
+    """With `rewards` whose models are loaded."""
     stop_ids = {*inputs.source.stop_ids, *inputs.dataset.stop_ids}
     sampler = Sampler(policy, parallel, stop_ids, settings.max_new_tokens, settings.temperature)
     return Rollouts(sampler, rewards, settings.seed, settings.group_size, partial(_text_of, inputs.source))
@@ -63,7 +74,7 @@ class RewardModel:
     def __init__(self, source: ModelSource, device: Device, precision: Precision, ranks: Ranks, plain: bool) -> None:
         self._ranks, self._context = ranks, source.context_length
         self._encode = ScoringEncoder(source.tokenizer, source.stop_ids)
-        self._policy = Policy(load_frozen_model(source, device, precision), device, precision)
+        self._policy = policy_of(load_frozen_model(source, device, precision), device, precision)
         move_to(self._policy, device)
         choose_fast_paths(self._policy, np.arange(40) % source.vocabulary_size, plain, ranks)
 
