@@ -75,7 +75,7 @@ def metrics(run, split):
 
 
 def with_peft_alone(llama, run):
-    return PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(llama), run.model_path)
+    return PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(llama), run.model_path, torch_device="cpu")
 
 
 @pytest.mark.parametrize(
