@@ -54,7 +54,7 @@ def command(capsys, monkeypatch):
 
 def loaded(folder, run=None):
     model = AutoModelForCausalLM.from_pretrained(folder)
-    return (PeftModel.from_pretrained(model, run.model_path) if run else model).eval()
+    return (PeftModel.from_pretrained(model, run.model_path, torch_device="cpu") if run else model).eval()
 
 
 def user(text):
@@ -121,7 +121,9 @@ def test_the_base_may_be_an_earlier_run_or_changed_or_gone(train, tuned, tmp_pat
 def test_other_adapters_are_used_as_they_were_trained(train, settings):
     run = train("sft", RECORDS, plain=True, **settings)
     result = tunefork.eval(run, data=RECORDS, plain=True, **CPU)
-    assert result["model"]["loss"] == pytest.approx(column(run, "loss", "eval")[-1], rel=1e-5)
+    assert column(run, "loss", "eval")[-1] == pytest.approx(result["model"]["loss"], rel=1e-5)
+    if "quantize" in settings:
+        assert column(run, "loss", "eval") == both_losses(result)
 
 
 def test_preference_accuracy_by_likelihood_and_by_implicit_reward(llama, train):
