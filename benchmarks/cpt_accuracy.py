@@ -59,9 +59,9 @@ def main(reviews: Path, out: Path) -> None:
     chats = read_chats(reviews)
     trained, held_out = chats[:TRAINED], chats[-HELD_OUT:]
     records = [{"messages": chat} for chat in trained]
-    run = tunefork.sft(**yaml.safe_load(RECIPE.read_bytes()), data=records, out=out, device="cpu", precision="fp32")
+    tunefork.sft(**yaml.safe_load(RECIPE.read_bytes()), data=records, out=out, device="cpu", precision="fp32")
 
-    context, source = run.info["adapter"]["context"], open_source(ModelSettings(model=str(out)))
+    context, source = tunefork.Run(out).info["adapter"]["context"], open_source(ModelSettings(model=str(out)))
     device, fp32 = choose_device("cpu").value, Precision("fp32")
     model = load_frozen_model(source, device, fp32)
     base, turns = model.get_base_model(), [turn for row in context["rows"] for turn in trained[row]]
