@@ -47,7 +47,7 @@ def build_trainee(
 ) -> Trainee:
     """The adapter reads and writes its `notes`, which run.json keeps."""
     settings, device, precision, ranks = workload.settings, hardware.device, hardware.precision, hardware.ranks
-    choices = vet(device, precision, settings.plain, config=inputs.source.config)
+    choices = vet(device, precision, settings.plain, config=inputs.source.config, quantize=settings.quantize)
     empty, scores = is_sharded(settings, ranks.size) and not ranks.is_first, objective.head is Head.SCORE
     request = Request(inputs.source, settings, inputs.dataset, device, precision, ranks, empty, scores, notes)
     policy, parallel = _place_policy(objective.head, request)
