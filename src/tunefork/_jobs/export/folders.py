@@ -42,6 +42,9 @@ def writing_aside(out: Path) -> Iterator[Path]:
         folder = aside / MODEL_FOLDER
         folder.mkdir()
         yield folder
+        for path in folder.glob("*.safetensors"):
+            # safetensors lets only the owner read its files, and a server may run as another user.
+            path.chmod(folder.stat().st_mode & 0o666)
         for path in (*folder.iterdir(), folder):
             flush_to_disk(path)
         if out.exists():

@@ -19,7 +19,7 @@ from tunefork._jobs.export.folders import writing_aside
 from tunefork._jobs.export.measuring import Gap, fixed_tokens, outputs, outputs_if_rounded, outputs_without_adapter
 from tunefork._jobs.export.settings import ExportSettings
 from tunefork._jobs.export.trained import Trained, load_finished
-from tunefork._jobs.export.widening import Widen, merged_as
+from tunefork._jobs.export.widening import Widen, merged_as, return_freed_memory
 from tunefork._models.loading import own_attention, quiet_transformers
 from tunefork._models.nf4 import rounded_as_nf4
 from tunefork._models.saving import save_model
@@ -67,6 +67,7 @@ def export(origin: Path, settings: ExportSettings) -> dict[str, Any]:
         # The one model must be gone before the other loads, and its modules refer to each other.
         del trained
         gc.collect()
+        return_freed_memory()
         say("Loading the export to check it.")
         gap = Gap.between(outputs(_reload(folder, source, is_scorer), expected.tokens), expected.outputs)
         result = {

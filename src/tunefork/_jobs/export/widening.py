@@ -1,5 +1,7 @@
 """fp32 arithmetic on a model that is held in half precision. Only one of its blocks is wide at a time."""
 
+import ctypes
+import platform
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -54,13 +56,24 @@ def merged_as(dtype: torch.dtype, model: Any, widen: Widen, device: Device) -> A
     """The plain transformers model. Each sum is formed in fp32, and rounded to `dtype` once."""
     _convert(_outside_blocks(model), widen)
     for block in blocks(model):
+        before = {name: weight.data for name, weight in block.named_parameters()}
         _convert(list(block.parameters()), widen)
         merge_layers(block, device)
+        for name, weight in block.named_parameters():
+            # The old values may be pages of a mapped file, which would stay in memory beside new ones.
+            if before[name].dtype == dtype:
+                weight.data = before[name].copy_(weight)
         _convert(list(block.parameters()), lambda weight: weight.to(dtype))
     if hasattr(model, "peft_config"):
         model = merged(model, device)
     _convert(list(model.parameters()), lambda weight: weight.to(dtype))
     return model
+
+
+def return_freed_memory() -> None:
+    """glibc would keep what each block frees, which adds up to more than the model."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _outside_blocks(model: nn.Module) -> list[nn.Parameter]:
@@ -73,3 +86,4 @@ def _convert(weights: Collection[nn.Parameter], values: Callable[[nn.Parameter],
     for weight in weights:
         if weight.is_floating_point():
             weight.data = values(weight).data
+    return_freed_memory()
