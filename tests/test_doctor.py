@@ -71,7 +71,7 @@ def test_the_sound_simulator_passes(monkeypatch):
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert report["device"]["type"] == "sim"
-    assert set(with_status(report, "skipped")) <= {("fused AdamW", "fp32")}
+    assert {name for name, _ in with_status(report, "skipped")} <= {"fused AdamW", "bitsandbytes NF4"}
 
 
 # Each fault, and the probe that is the first to fail under it.

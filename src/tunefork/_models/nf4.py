@@ -58,7 +58,7 @@ class Packed:
         # It is an extra, and takes seconds to import.
         from bitsandbytes.functional import QuantState, dequantize_4bit
 
-        # As rows of one block each, since its kernels do not take every width.
+        # As rows of one block each, since its AVX-512 kernel takes wrong scales at some widths, such as 32 and 48.
         shape = torch.Size([len(self.scales), BLOCK])
         state = QuantState(self.scales, shape, blocksize=BLOCK, quant_type="nf4", dtype=dtype)
         return dequantize_4bit(self.codes[:, None], state)
