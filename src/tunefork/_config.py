@@ -161,7 +161,8 @@ class LearningSettings(OrderSettings):
 
 
 _ADAPTERS_WITH = {
-    **dict.fromkeys(("rslora", "targets", "train_tokens"), ("lora", "dora", "eva")),
+    **dict.fromkeys(("rslora", "targets"), ("lora", "dora", "eva")),
+    "train_tokens": ("lora", "dora", "eva", "none"),
     "eva_batches": ("eva",),
     "shots": ("cpt",),
 }
@@ -184,7 +185,7 @@ class AdapterSettings(Settings):
     """Tokens whose embeddings train beside the adapter, or none. Default: the markers that the model never learned."""
     quantize: Literal["none", "nf4"] = "none"
     """Hold the frozen linear layers in 4 bits (QLoRA)."""
-    eva_batches: int = Field(64, ge=2)
+    eva_batches: int = Field(16, ge=2)
     """With eva, the most batches to read while waiting for the layers to converge."""
     shots: int = Field(4, ge=1)
     """With cpt, the examples in the prompt."""

@@ -39,7 +39,9 @@ class Optimizer:
         # Made now, so that memory runs out in a pass, which can be done again, and not halfway through an update.
         self._means = {name: torch.zeros_like(local_part(weight)) for name, weight in weights.items()}
         self._squares = {name: torch.zeros_like(mean) for name, mean in self._means.items()}
-        self._first_values = [_sample(weight).clone() for weight in weights.values()]
+        # A resumed run does not find EVA's first A again, so no run counts how far that has moved.
+        known = [name for name in weights if settings.adapter != "eva" or ".lora_A." not in name]
+        self._first_values = [(weights[name], _sample(weights[name]).clone()) for name in known]
 
     def tensors(self) -> Iterator[tuple[str, nn.Parameter, Tensor]]:
         """All that a checkpoint holds: each name, the weight that it belongs to, and this rank's part."""
@@ -82,7 +84,7 @@ class Optimizer:
         """How far the weights have moved since the optimizer was made. Of a large tensor a sample stands for all."""
         return sum(
             float((_sample(weight) - first).square().mean()) * local_part(weight).numel()
-            for weight, first in zip(self._weights.values(), self._first_values, strict=True)
+            for weight, first in self._first_values
             if len(first)
         )
 

@@ -1,5 +1,6 @@
 """An adapter that an earlier run, or another tool, has saved."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from peft import (
@@ -58,12 +59,24 @@ def with_saved_adapter(model: Any, folder: str, device: Device, empty: bool = Fa
         is_lora = isinstance(config, LoraConfig)
         if is_lora and config.init_lora_weights == "eva":
             config.init_lora_weights, config.eva_config = True, None
+        rows = getattr(config, "trainable_token_indices", None)
+        absent = _absent_layers(model, rows) if isinstance(rows, dict) else []
+        if absent:
+            config.trainable_token_indices = {key: ids for key, ids in (rows or {}).items() if key not in absent}
         model = with_lora(model, config, device, seed=0) if is_lora else get_peft_model(model, config)
         if empty:
             return model
-        own, saved = get_peft_model_state_dict(model), load_peft_weights(folder, device="cpu")
+        own = get_peft_model_state_dict(model, save_embedding_layers=False if rows else "auto")
+        saved = load_peft_weights(folder, device="cpu")
+    saved = {name: weight for name, weight in saved.items() if not any(f".{key}." in name for key in absent)}
     strangers = [name for name in saved if name not in own or own[name].shape != saved[name].shape]
     if unfit := strangers or [name for name in own if name not in saved and ".score." not in name]:
         raise RefusedError(f"The adapter in {folder} does not fit its base model at {unfit[0]}.")
     set_peft_model_state_dict(model, own | saved)
     return model
+
+
+def _absent_layers(model: Any, keys: Iterable[str]) -> list[str]:
+    """A reward model has no head for an adapter's trained tokens."""
+    names = [name for name, _ in model.named_modules()]
+    return [key for key in keys if not any(name.endswith(key) for name in names)]

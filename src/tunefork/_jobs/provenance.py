@@ -32,12 +32,12 @@ _COARSEST_LAST = ("fp32", "fp16", "bf16")
 def describe_inputs(method: str, settings: TrainSettings, inputs: Inputs) -> Info:
     info: Info = {
         "method": method,
-        "model": {"fingerprint": _fingerprint(inputs.source)},
+        "model": {"fingerprint": model_fingerprint(inputs.source)},
         "data": _describe_data(inputs.dataset),
         "eval_data": None if inputs.eval_dataset is None else _describe_data(inputs.eval_dataset),
     }
     if isinstance(settings, RolloutSettings):
-        fingerprints = {name: _fingerprint(source) for name, source in inputs.reward_models.items()}
+        fingerprints = {name: model_fingerprint(source) for name, source in inputs.reward_models.items()}
         info["reward"] = {"names": settings.reward, "fingerprints": fingerprints}
     return info
 
@@ -112,7 +112,7 @@ def describe_resumed(earlier: Info, now: Info, step: int) -> Info:
     }
 
 
-def _fingerprint(source: ModelSource) -> str:
+def model_fingerprint(source: ModelSource) -> str:
     return hashlib.sha256("".join(map(file_digest, defining_files(source))).encode()).hexdigest()
 
 

@@ -77,9 +77,10 @@ def fill_in_defaults(settings: TrainSettings, inputs: Inputs) -> tuple[TrainSett
         choices[name] = Choice(value, "that of the adapter which goes on training")
     if settings.adapter != "none" and (new := sorted(set(inputs.dataset.stop_ids) - inputs.source.stop_ids)):
         tokens = ", ".join(inputs.source.tokenizer.convert_ids_to_tokens(new))
-        warn(f"Replies end with {tokens}, where the base model does not stop. Give generate() eos_token_id={new}.")
-    if settings.adapter == "cpt":
-        refuse_unfit_context(inputs.source, settings, inputs.dataset, inputs.eval_dataset)
+        warn(
+            f"Replies end with {tokens}. peft loads the base model's stop tokens, so give generate() "
+            f"eos_token_id={new}, or the saved generation_config.json."
+        )
     if schedule.warmup >= schedule.steps:
         warn(f"The warm-up of {schedule.warmup:,} steps outlasts the run's {schedule.steps:,}: --lr is never reached.")
     return settings.model_copy(update={name: choice.value for name, choice in choices.items()}), choices

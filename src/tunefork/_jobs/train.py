@@ -61,7 +61,9 @@ def train(
         tuned = settings.model_copy(update={name: choice.value for name, choice in recorded.items()})
         objective = resolve_name(METHODS[method].objective)(settings)
         workload = Workload(inputs.dataset, tuned, METHODS[method].takes)
-        trainee = build_trainee(objective, workload, inputs, rewards, hardware, info.setdefault("adapter", {}))
+        trainee = build_trainee(
+            objective, workload, inputs, rewards, hardware, info.setdefault("adapter", {}), bool(checkpoint)
+        )
         policy, parallel = trainee.policy, trainee.parallel
         objective = suited_to(policy, objective)
         choices |= hardware.choices | trainee.choices | recorded

@@ -44,12 +44,15 @@ def build_trainee(
     rewards: Rewards | None,
     hardware: Hardware,
     notes: dict[str, Any],
+    has_checkpoint: bool,
 ) -> Trainee:
     """The adapter reads and writes its `notes`, which run.json keeps."""
     settings, device, precision, ranks = workload.settings, hardware.device, hardware.precision, hardware.ranks
     choices = vet(device, precision, settings.plain, config=inputs.source.config, quantize=settings.quantize)
     empty, scores = is_sharded(settings, ranks.size) and not ranks.is_first, objective.head is Head.SCORE
-    request = Request(inputs.source, settings, inputs.dataset, device, precision, ranks, empty, scores, notes)
+    request = Request(
+        inputs.source, settings, inputs.dataset, device, precision, ranks, empty, scores, notes, has_checkpoint
+    )
     policy, parallel = _place_policy(objective.head, request)
     policy.recompute_activations(bool(settings.recompute))
     paths: Choices = {

@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from tunefork._errors import RunFailedError
-from tunefork._models.source import ModelSource, find_file
+from tunefork._models.source import ModelSource, find_file, mark_if_quantised
 from tunefork._models.token_rows import rows_of
 
 # What a multimodal checkpoint needs beside its tokenizer.
@@ -26,6 +26,7 @@ def save_model(model: Any, source: ModelSource, stop_ids: Collection[int], folde
     has_rows = rows_of(model.get_input_embeddings()) is not None
     try:
         model.save_pretrained(folder, **({"save_embedding_layers": False} if has_rows else {}))
+        mark_if_quantised(model, folder)
         source.tokenizer.save_pretrained(folder)
         for name in _PROCESSOR_FILES:
             if path := find_file(source.base, name):

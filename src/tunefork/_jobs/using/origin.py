@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Training:
     method: str
     settings: TrainSettings
-    base_fingerprint: str
+    basemodel_fingerprint: str
 
 
 def training_of(model: str) -> Training | None:
@@ -40,10 +40,10 @@ def base_name(source: "ModelSource", training: Training | None) -> str | None:
 
 def open_base(name: str, source: "ModelSource", training: Training | None) -> "ModelSource":
     """As training began with it: with the tokenizer of the trained `source`, and quantised if that is."""
-    from tunefork._jobs.provenance import _fingerprint
+    from tunefork._jobs.provenance import model_fingerprint
     from tunefork._models.source import open_source
 
     base = open_source(ModelSettings(model=name, trust_remote_code=source.trust_remote_code))
-    if training and _fingerprint(base) != training.base_fingerprint:
+    if training and model_fingerprint(base) != training.basemodel_fingerprint:
         warn(f"{name} has changed since the run began with it. The base's figures are those of what it holds now.")
     return replace(base, tokenizer=source.tokenizer, quantize=source.quantize)
