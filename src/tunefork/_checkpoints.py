@@ -73,7 +73,7 @@ class Checkpoints:
         """The last one that is whole. Later ones are set aside, so that they crowd out no sound one."""
         for _, folder in self._by_step():
             try:
-                return _verified(folder)
+                return verified(folder)
             except (FileNotFoundError, ValueError) as error:
                 damaged = folder.with_name(f"damaged-{folder.name}")
                 warn(f"{folder} is damaged ({first_line(error)}). It is now {damaged.name}; falling back to before it.")
@@ -95,7 +95,7 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _verified(folder: Path) -> Checkpoint:
+def verified(folder: Path) -> Checkpoint:
     state = json.loads((folder / _STATE).read_bytes())
     if not isinstance(state, dict) or state.pop("checksum", None) != _checksum(state):
         raise ValueError(f"{_STATE} has changed")

@@ -4,7 +4,7 @@ import math
 
 from tunefork._adapters.building import load_trainable_model
 from tunefork._adapters.request import Request
-from tunefork._checkpoints import _verified
+from tunefork._checkpoints import verified
 from tunefork._devices import Device, Precision
 from tunefork._errors import RefusedError, first_line
 from tunefork._jobs import provenance
@@ -52,7 +52,7 @@ def load_checkpoint(run: Run, step: int, export: ExportSettings, device: Device)
         raise unmergeable(run.path, "CPT")
     folder = run.path / CHECKPOINTS / f"step-{step}"
     try:
-        checkpoint = _verified(folder)
+        checkpoint = verified(folder)
     except (OSError, ValueError) as error:
         raise RefusedError(f"{folder} is damaged ({first_line(error)}). Choose another --checkpoint.") from None
     # The data decides the template, the stop tokens and which tokens' rows train.

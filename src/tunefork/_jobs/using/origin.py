@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Training:
     method: str
     settings: TrainSettings
-    basemodel_fingerprint: str
+    base_fingerprint: str
 
 
 def training_of(model: str) -> Training | None:
@@ -44,6 +44,6 @@ def open_base(name: str, source: "ModelSource", training: Training | None) -> "M
     from tunefork._models.source import open_source
 
     base = open_source(ModelSettings(model=name, trust_remote_code=source.trust_remote_code))
-    if training and model_fingerprint(base) != training.basemodel_fingerprint:
+    if training and model_fingerprint(base) != training.base_fingerprint:
         warn(f"{name} has changed since the run began with it. The base's figures are those of what it holds now.")
     return replace(base, tokenizer=source.tokenizer, quantize=source.quantize)
