@@ -16,7 +16,7 @@ from oracles import (
     saved_weights,
     stopping_after,
 )
-from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
+from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from ranks import run_on_ranks
 from tiny import save_tiny_model, tiny_model, uneven_pairs
 from transformers import AutoModelForCausalLM
@@ -48,7 +48,8 @@ def logits_of(model):
 
 
 def loaded_by_peft(run):
-    model = AutoPeftModelForCausalLM.from_pretrained(run.model_path, torch_device="cpu").eval()
+    base = AutoModelForCausalLM.from_pretrained(run.config["model"])
+    model = PeftModel.from_pretrained(base, run.model_path, torch_device="cpu").eval()
     if run.config["quantize"] == "nf4":
         for name, weight in model.named_parameters():
             if name.endswith("proj.base_layer.weight"):
