@@ -18,7 +18,7 @@ from oracles import (
 )
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from ranks import run_on_ranks
-from tiny import save_tiny_model, tiny_model, uneven_pairs
+from tiny import CHATML, save_tiny_model, tiny_model, uneven_pairs
 from transformers import AutoModelForCausalLM
 
 import tunefork
@@ -165,3 +165,29 @@ def test_a_reward_model_begins_from_an_adapter_with_rows_of_an_untied_head(sft, 
     run = tunefork.reward(model=first.path, data=uneven_pairs(3), out=tmp_path / "judge", lr=0, device="cpu")
     (rows,) = (name for name in saved_weights(run) if "trainable_tokens" in name)
     assert saved_weights(run)[rows].equal(saved_weights(first)[rows])
+
+
+def test_a_checkpoint_of_eva_exports_with_its_ranks(sft, tmp_path):
+    settings = {**ADAPTERS["eva"], "rslora": True, "quantize": "nf4", "schedule": "constant", "lr": 1e-2}
+    longer, shorter = sft(**settings, steps=3, save_every=2), sft(**settings, steps=2)
+    tunefork.export(longer.path, out=tmp_path / "a", checkpoint=2)
+    tunefork.export(shorter.path, out=tmp_path / "b")
+    found, expected = (logits_of(AutoModelForCausalLM.from_pretrained(tmp_path / name)) for name in "ab")
+    assert (found - expected).abs().max() < 1e-5
+
+
+def test_a_run_with_new_tokens_is_evaluated_beside_its_base_and_needs_that_base_unchanged(sft, records, tmp_path):
+    base, template = save_tiny_model(tmp_path / "base"), tmp_path / "new.jinja"
+    template.write_text(CHATML.replace("<|im_start|>", "<|turn|>"))
+    run = sft(model=base, chat_template=template, train_tokens="<|turn|>", eval_data=records, steps=2)
+    result = tunefork.eval(run.model_path, data=records, device="cpu", precision="fp32")
+    assert [result["base"]["loss"], result["model"]["loss"]] == pytest.approx(column(run, "loss", "eval"), rel=1e-5)
+
+    save_tiny_model(base, rms_norm_eps=0.1)
+    with pytest.raises(tunefork.RefusedError, match="has changed since the run"):
+        tunefork.export(run.path, out=tmp_path / "merged")
+
+
+def test_an_inherited_quantisation_is_refused_under_fsdp(sft):
+    with pytest.raises(tunefork.RefusedError, match="FSDP cannot shard"):
+        sft(model=sft(quantize="nf4", steps=1).path, parallel="fsdp")

@@ -242,12 +242,16 @@ def test_the_best_checkpoint(run, llama, tmp_path):
 def test_a_folder_is_replaced_only_on_request(run, tmp_path):
     out = tmp_path / "out"
     out.mkdir()
-    (out / "old.txt").touch()
+    (out / "train.jsonl").touch()
+    with pytest.raises(RefusedError, match="no part of an export"):
+        export(run, out, overwrite=True)
+    (out / "train.jsonl").rename(out / "merges.txt")
     with pytest.raises(RefusedError, match="--overwrite"):
         export(run, out)
     export(run, out, overwrite=True)
     assert (out / "model.safetensors").exists()
-    assert not (out / "old.txt").exists()
+    assert not (out / "merges.txt").exists()
+    export(run, out, overwrite=True)
     assert list(tmp_path.iterdir()) == [out]
 
 

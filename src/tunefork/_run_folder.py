@@ -66,6 +66,12 @@ def resume_command(run: Run) -> str:
     return f"tunefork resume {shlex.quote(str(run.path))}"
 
 
+def run_of_model(path: Path) -> Run | None:
+    """The run whose folder this is, or whose `model/`."""
+    folder = path.parent if path.name == MODEL_FOLDER and not holds_run(path) else path
+    return open_run(folder) if holds_run(folder) else None
+
+
 def open_run(folder: Path) -> Run:
     """The run that is to go on."""
     if not holds_run(folder):

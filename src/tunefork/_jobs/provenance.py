@@ -32,7 +32,7 @@ _COARSEST_LAST = ("fp32", "fp16", "bf16")
 def describe_inputs(method: str, settings: TrainSettings, inputs: Inputs) -> Info:
     info: Info = {
         "method": method,
-        "model": {"fingerprint": model_fingerprint(inputs.source)},
+        "model": _describe_model(inputs.source),
         "data": _describe_data(inputs.dataset),
         "eval_data": None if inputs.eval_dataset is None else _describe_data(inputs.eval_dataset),
     }
@@ -113,7 +113,21 @@ def describe_resumed(earlier: Info, now: Info, step: int) -> Info:
 
 
 def model_fingerprint(source: ModelSource) -> str:
-    return hashlib.sha256("".join(map(file_digest, defining_files(source))).encode()).hexdigest()
+    return _describe_model(source)["fingerprint"]
+
+
+def has_other_base(info: Info, source: ModelSource) -> bool:
+    """Whether the whole weights under a run's adapter are no longer those that it was trained on."""
+    return bool(source.adapter) and _describe_model(source)["base_fingerprint"] != info["model"]["base_fingerprint"]
+
+
+def _describe_model(source: ModelSource) -> dict[str, str]:
+    digests = {path: file_digest(path) for path in defining_files(source)}
+    of_base = [digest for path, digest in digests.items() if not path.name.startswith("adapter_")]
+    return {
+        name: hashlib.sha256("".join(parts).encode()).hexdigest()
+        for name, parts in (("fingerprint", list(digests.values())), ("base_fingerprint", of_base))
+    }
 
 
 def _describe_data(dataset: Dataset) -> Mapping[str, Any]:

@@ -19,6 +19,7 @@ from tunefork._devices import (
 )
 from tunefork._errors import RefusedError, RunFailedError
 from tunefork._jobs.inputs import Inputs
+from tunefork._methods.pairings import refuse_impossible_pairing
 from tunefork._models.loading import quiet_transformers
 from tunefork._ranks import Ranks, join_ranks, local_rank, world_size
 from tunefork._schedule import Schedule
@@ -81,9 +82,13 @@ def fill_in_defaults(settings: TrainSettings, inputs: Inputs) -> tuple[TrainSett
             f"Replies end with {tokens}. peft loads the base model's stop tokens, so give generate() "
             f"eos_token_id={new}, or the saved generation_config.json."
         )
+    if settings.adapter == "cpt":
+        refuse_unfit_context(inputs.source, settings, inputs.dataset, inputs.eval_dataset)
     if schedule.warmup >= schedule.steps:
         warn(f"The warm-up of {schedule.warmup:,} steps outlasts the run's {schedule.steps:,}: --lr is never reached.")
-    return settings.model_copy(update={name: choice.value for name, choice in choices.items()}), choices
+    settings = settings.model_copy(update={name: choice.value for name, choice in choices.items()})
+    refuse_impossible_pairing("sft", settings)  # For what was inherited. The method has been checked.
+    return settings, choices
 
 
 def is_sharded(settings: TrainSettings, ranks: int) -> bool:

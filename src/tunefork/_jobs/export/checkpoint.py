@@ -1,6 +1,7 @@
 """A run's model as it was at a checkpoint: built as a resumed run builds it, and given the checkpoint's weights."""
 
 import math
+from typing import Any
 
 from tunefork._adapters.building import load_trainable_model
 from tunefork._adapters.request import Request
@@ -63,10 +64,11 @@ def load_checkpoint(run: Run, step: int, export: ExportSettings, device: Device)
     stored = Precision("fp32") if settings.adapter == "none" else stored_precision(source)
     unquantised = settings.model_copy(update={"quantize": "none"})
     scores = method.takes == "whole_pairs"
+    remembered: dict[str, Any] = {"notes": info["adapter"], "has_checkpoint": True}
     model = load_trainable_model(
-        Request(source, unquantised, inputs.dataset, device, stored, scores=scores, notes=info.get("adapter", {}))
+        Request(source, unquantised, inputs.dataset, device, stored, scores=scores, **remembered)
     )
     for name, weight in model.named_parameters():
         if weight.requires_grad:
-            weight.data = checkpoint.read(f"weight.{name}")
+            weight.data = checkpoint.read(f"weight.{name}").view(weight.shape)
     return Trained(model, source, stored, inputs.dataset.stop_ids, settings.quantize == "nf4")

@@ -1,5 +1,6 @@
 """Where an export may go, and how it gets there whole."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,11 @@ from tunefork._errors import RefusedError, RunFailedError, first_line
 from tunefork._jobs.export.settings import ExportSettings
 from tunefork._run_folder import ENTRIES, MODEL_FOLDER, flush_to_disk, holds_run
 
+_MODEL_FILE = re.compile(
+    r"README\.md|chat_template\.jinja|(\w+_)?config\.json|model.*\.safetensors(\.index\.json)?"
+    r"|tokenizer\.\w+|(special_tokens_map|added_tokens|vocab)\.json|(merges|vocab)\.txt"
+)
+
 
 def refuse_unfit_out(settings: ExportSettings, origin: Path) -> None:
     out = settings.out.resolve()
@@ -19,8 +25,11 @@ def refuse_unfit_out(settings: ExportSettings, origin: Path) -> None:
     refuse_replacing(out, Path.cwd(), "the current folder")
     if holds_run(out) or any(holds_run(path.parent) and path.name in ENTRIES for path in (out, *out.parents)):
         raise RefusedError(f"{out} belongs to a run, which an export would damage. Choose another --out.")
-    if not settings.overwrite and out.is_dir() and any(out.iterdir()):
-        raise RefusedError(f"{out} is not empty. Choose another --out, or pass --overwrite to replace all it holds.")
+    held = sorted(out.iterdir()) if out.is_dir() else []
+    if stranger := next((path for path in held if not path.is_file() or not _MODEL_FILE.fullmatch(path.name)), None):
+        raise RefusedError(f"{out} holds {stranger.name}, which is no part of an export. Choose another --out.")
+    if held and not settings.overwrite:
+        raise RefusedError(f"{out} is not empty. Choose another --out, or pass --overwrite to replace its model.")
 
 
 def refuse_replacing(out: Path, needed: Path, what: str) -> None:
@@ -53,4 +62,6 @@ def writing_aside(out: Path) -> Iterator[Path]:
     except OSError as error:
         raise RunFailedError(f"Cannot write the export to {out}: {first_line(error)}") from None
     finally:
+        if not out.exists() and (aside / "replaced").exists():
+            (aside / "replaced").rename(out)
         shutil.rmtree(aside, ignore_errors=True)

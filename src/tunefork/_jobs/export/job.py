@@ -20,11 +20,12 @@ from tunefork._jobs.export.measuring import Gap, fixed_tokens, outputs, outputs_
 from tunefork._jobs.export.settings import ExportSettings
 from tunefork._jobs.export.trained import Trained, load_finished
 from tunefork._jobs.export.widening import Widen, merged_as, return_freed_memory
+from tunefork._jobs.provenance import has_other_base
 from tunefork._models.loading import own_attention, quiet_transformers
 from tunefork._models.nf4 import rounded_as_nf4
 from tunefork._models.saving import save_model
 from tunefork._models.source import ModelSource
-from tunefork._run_folder import MODEL_FOLDER, Run, holds_run, open_run
+from tunefork._run_folder import Run, run_of_model
 from tunefork._terminal import say, warn
 
 _FP32 = Precision("fp32")
@@ -57,6 +58,10 @@ def export(origin: Path, settings: ExportSettings) -> dict[str, Any]:
                 trained = load_checkpoint(run, step, settings, device)
             else:
                 trained = load_finished(origin, settings, device)
+                if run and has_other_base(run.info, trained.source):
+                    raise RefusedError(
+                        f"The base model {trained.source.base} has changed since the run. Put the original back."
+                    )
             source, description = trained.source, describe_model(trained, run)
             is_scorer = trained.model.get_output_embeddings() is None
             expected = _merge_and_save(trained, settings, device, folder)
@@ -83,10 +88,8 @@ def export(origin: Path, settings: ExportSettings) -> dict[str, Any]:
 
 def _find_run(origin: Path, settings: ExportSettings) -> Run | None:
     """None for an adapter that stands alone."""
-    if holds_run(origin):
-        return open_run(origin)
-    if origin.name == MODEL_FOLDER and holds_run(origin.parent):
-        return open_run(origin.parent)
+    if run := run_of_model(origin):
+        return run
     if not (origin / "adapter_config.json").is_file():
         raise RefusedError(f"{origin} holds no run and no adapter. Name the folder that a run's --out made.")
     if settings.checkpoint is not None:

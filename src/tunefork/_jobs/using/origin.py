@@ -8,7 +8,7 @@ from tunefork._config import ModelSettings, TrainSettings
 from tunefork._config_reading import read_settings
 from tunefork._errors import RefusedError
 from tunefork._methods import METHODS
-from tunefork._run_folder import CONFIG, holds_run, open_run
+from tunefork._run_folder import CONFIG, run_of_model
 from tunefork._terminal import warn
 
 if TYPE_CHECKING:
@@ -23,12 +23,12 @@ class Training:
 
 
 def training_of(model: str) -> Training | None:
-    if not holds_run(Path(model)):
+    if not (run := run_of_model(Path(model))):
         return None
-    info = open_run(Path(model)).info
+    info = run.info
     if (method := info.get("method")) not in METHODS:
-        raise RefusedError(f"{model} was trained by {method!r}, which this tunefork lacks. Name its model/ folder.")
-    settings = read_settings(METHODS[method].settings, {}, Path(model, CONFIG))
+        raise RefusedError(f"{model} was trained by {method!r}, which this tunefork lacks. Upgrade it.")
+    settings = read_settings(METHODS[method].settings, {}, run.path / CONFIG)
     return Training(method, settings, info["model"]["fingerprint"])
 
 
@@ -40,10 +40,13 @@ def base_name(source: "ModelSource", training: Training | None) -> str | None:
 
 def open_base(name: str, source: "ModelSource", training: Training | None) -> "ModelSource":
     """As training began with it: with the tokenizer of the trained `source`, and quantised if that is."""
+    from tunefork._adapters.tokens import WithNewTokens, rows_in_adapter
     from tunefork._jobs.provenance import model_fingerprint
     from tunefork._models.source import open_source
 
     base = open_source(ModelSettings(model=name, trust_remote_code=source.trust_remote_code))
     if training and model_fingerprint(base) != training.base_fingerprint:
         warn(f"{name} has changed since the run began with it. The base's figures are those of what it holds now.")
-    return replace(base, tokenizer=source.tokenizer, quantize=source.quantize)
+    base = replace(base, tokenizer=source.tokenizer, quantize=source.quantize)
+    rows = max(source.vocabulary_size, max(rows_in_adapter(source), default=0) + 1)
+    return WithNewTokens(**vars(base)) if rows > base.vocabulary_size else base
