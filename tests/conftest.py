@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Tiny models gain nothing from threads, and threads that spin for a busy core lose a great deal.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -10,6 +11,9 @@ from tiny import save_tiny_model, uneven_records, write_jsonl
 import tunefork
 
 pytest_plugins = ["tunefork.testing", "pytester"]
+
+# A shell starts a background job with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -94,9 +94,9 @@ FIRST_TO_FAIL = {
 # A fault and a training step, and the module that the step must name.
 DEPARTURES = {
     ("silu_backward", "LoRA step, plain", "fp32"): "model.layers.1.mlp.act_fn",
-    ("silu_backward", "full step, fast paths", "fp32"): "model.layers.1.mlp",
+    ("silu_backward", "full step, fast paths", "fp32"): "model.layers.1",
     ("causal_leak", "full step, plain", "bf16"): "model.layers.0.self_attn",
-    ("causal_backward_nan", "LoRA step, fast paths", "fp16"): "model.layers.1.self_attn",
+    ("causal_backward_nan", "LoRA step, fast paths", "fp16"): "model.layers.1",
     ("fused_adamw", "LoRA step, fast paths", "fp32"): None,
 }
 # A fault that the device's own queries find, so that it is not offered.

@@ -99,7 +99,7 @@ def test_a_checkpoint_is_safetensors_and_json_with_tied_weights_once(stopped):
 
 def test_the_last_few_and_the_best_are_kept(sft, records, monkeypatch):
     losses = iter([9, 5, 1, 4, 3, 2, 6, 7])
-    monkeypatch.setattr(Loop, "_evaluate", lambda *_: {"loss": next(losses)})
+    monkeypatch.setattr("tunefork._jobs.train.evaluate", lambda *_: {"loss": next(losses), "samples": []})
     assert checkpoints(sft(steps=7, save_every=1, eval_data=records, eval_every=1)) == ["step-2", "step-6", "step-7"]
 
 
@@ -191,7 +191,7 @@ def test_running_out_of_memory_lowers_the_budget_then_recomputes_then_gives_up(s
     def limited_run(loop, steps_done):
         def limited(policy, sequences):
             logprobs = forward(policy, sequences)
-            if policy.computed_tokens(sequences) > most[loop.budget.recompute]:
+            if policy.computed_tokens(sequences) > most[loop.passes.budget.recompute]:
                 logprobs.sum().backward()  # What the failed try leaves behind must not count.
                 raise torch.OutOfMemoryError
             return logprobs

@@ -204,7 +204,7 @@ def poison(monkeypatch):
         step, forward, before = Loop._step, Policy.forward, []
 
         def watched_step(loop, number):
-            before.append(flat(loop.budget.policy.trainable()))
+            before.append(flat(loop.passes.budget.policy.trainable()))
             return step(loop, number)
 
         def poisoned_forward(policy, sequences):

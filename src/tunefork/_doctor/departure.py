@@ -29,6 +29,7 @@ class Recording:
     def __init__(self) -> None:
         self.tensors: dict[Point, Tensor] = {}
         self._callers = [_OUTSIDE]
+        self._called: set[str] = set()
         self._visits: Counter[str] = Counter()
 
     @contextmanager
@@ -40,8 +41,7 @@ class Recording:
                     hooks.enter_context(module.register_forward_hook(partial(self._leave, name)))
             for name, weight in model.named_parameters():
                 if weight.requires_grad:
-                    keep = self._keeper(name.rpartition(".")[0], f"the gradient of {name}", is_gradient=True)
-                    hooks.enter_context(weight.register_hook(keep))
+                    hooks.enter_context(weight.register_hook(partial(self._keep_weights_gradient, name)))
             yield
 
     def first_departure(self, expected: "Recording", limit: float, gradient_limit: float) -> Point | None:
@@ -55,9 +55,15 @@ class Recording:
                 return point
         return None
 
+    def _keep_weights_gradient(self, name: str, gradient: Tensor) -> None:
+        # A fused layer reads its parts' weights without calling them.
+        maker = max((each for each in self._called if name.startswith(f"{each}.")), key=len, default=_OUTSIDE)
+        self._keeper(maker, f"the gradient of {name}", is_gradient=True)(gradient)
+
     def _enter(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         watch = partial(self._watch, what=f"the input of {name}", maker=self._callers[-1], gradient_maker=name)
         self._callers.append(name)
+        self._called.add(name)
         if args:
             return (watch(args[0]), *args[1:]), kwargs
         return args, {key: watch(value) if key == "hidden_states" else value for key, value in kwargs.items()}

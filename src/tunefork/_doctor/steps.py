@@ -19,7 +19,7 @@ from tunefork._doctor.departure import Recording
 from tunefork._doctor.protocol import Subject
 from tunefork._doctor.trial import DisagreementError, SkipError, Trial, on_host, relative_gap
 from tunefork._errors import RefusedError, first_line
-from tunefork._models.loading import move_to
+from tunefork._models.loading import move_to, own_attention
 from tunefork._models.policy import FastPath, Policy
 from tunefork._models.startup_check import choose_fast_paths
 from tunefork._optimizer import Optimizer
@@ -118,9 +118,8 @@ def _policy(model: Any, device: Device, precision: Precision, paths: Any) -> Pol
     for weight in model.parameters():
         if not weight.requires_grad:
             weight.data = weight.data.to(precision.dtype)
-    is_capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
-    if is_capped or device.lacks(Capability.SDPA) or device.lacks(Capability.CAUSAL_FLAG):
-        model.config._attn_implementation = "eager"
+    if attention := own_attention(model.config, device):
+        model.config._attn_implementation = attention
     move_to(model, device)
     policy = Policy(model, device, precision)
     policy.use(paths)
