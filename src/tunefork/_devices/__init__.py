@@ -4,8 +4,10 @@ from tunefork._devices.base import Device
 from tunefork._devices.capabilities import Capability
 from tunefork._devices.cpu import Cpu
 from tunefork._devices.detection import choose_device, find_accelerators
+from tunefork._devices.heap import return_freed_memory
 from tunefork._devices.precision import Precision, choose_peak_flops, choose_precision
 from tunefork._devices.unusable import unusable_accelerators
+from tunefork._devices.uploading import upload
 
 __all__ = [
     "Capability",
@@ -16,5 +18,7 @@ __all__ = [
     "choose_peak_flops",
     "choose_precision",
     "find_accelerators",
+    "return_freed_memory",
     "unusable_accelerators",
+    "upload",
 ]

@@ -1,6 +1,5 @@
 """The host's processor, which `torch.accelerator` does not cover."""
 
-import ctypes
 import platform
 import sys
 from collections.abc import Iterator, Mapping
@@ -14,11 +13,11 @@ import torch
 from torch import Tensor
 
 from tunefork._devices.base import Device
+from tunefork._devices.heap import keep_freed_memory
 
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 # A product repacks its second operand. With this few rows, as in decoding, that should not be the weight.
 _FEW_ROWS = range(4, 65)
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class Cpu(Device):
@@ -43,11 +42,7 @@ class Cpu(Device):
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        # glibc hands large blocks back to the kernel, and every pass then pays a page fault for each of their pages.
-        if platform.libc_ver()[0] == "glibc":
-            libc = ctypes.CDLL(None)
-            libc.mallopt(_M_MMAP_MAX, 0)
-            libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        keep_freed_memory(self.total_memory() // 2)
         yield
 
     def synchronize(self) -> None:

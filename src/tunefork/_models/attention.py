@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface
 
-from tunefork._devices import Capability, Device
+from tunefork._devices import Capability, Device, upload
 from tunefork._forest import Forest, Indices
 
 FOREST_ATTENTION = "tunefork_forest"
@@ -128,7 +128,7 @@ class ForestAttention:
         return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)[None, None]
 
     def _tensor(self, indices: Indices) -> Tensor:
-        return torch.from_numpy(indices).to(self._device.torch)
+        return upload(indices, self._device.torch)
 
 
 def _blocks_of(states: Tensor, nodes: Tensor | None, counts: list[int]) -> list[Tensor]:

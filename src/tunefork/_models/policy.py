@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from tunefork._devices import Device, Precision
+from tunefork._devices import Device, Precision, upload
 from tunefork._errors import RefusedError
 from tunefork._forest import count_nodes, grow_forest
 from tunefork._models.attention import (
@@ -185,7 +185,7 @@ class Policy(nn.Module):
         return output.last_hidden_state[0]
 
     def _tensor(self, integers: np.ndarray) -> Tensor:
-        return torch.from_numpy(integers.astype(np.int64)).to(self.device.torch)
+        return upload(integers, self.device.torch)
 
 
 def _scalars(layer: Any, hidden: Tensor) -> Tensor:

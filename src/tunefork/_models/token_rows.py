@@ -8,6 +8,8 @@ import torch
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 
+from tunefork._devices import upload
+
 
 class TokenRows(NamedTuple):
     """`values` stand in place of the matrix's rows `ids`."""
@@ -33,7 +35,7 @@ def lean_lookups(model: Any) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
 
 def _rows(layer: Any) -> TokenRows:
     values = layer.token_adapter.trainable_tokens_delta[layer.active_adapters[0]]
-    return TokenRows(torch.tensor(_ids(layer)).to(values.device), values)
+    return TokenRows(upload(torch.tensor(_ids(layer)), values.device), values)
 
 
 def _ids(layer: Any) -> list[int]:

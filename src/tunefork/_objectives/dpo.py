@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tunefork._devices import upload
 from tunefork._losses.preference import PAIR_LOSSES, Pairs
 from tunefork._methods.preference import DpoSettings
 from tunefork._objectives.base import Batch, Forward, Group, Scout, sequences_of
@@ -59,7 +60,7 @@ class Dpo(RemembersReference[DpoSettings, Pair]):
         owners = np.concatenate([len(_PARTS) * number + pair.parts for number, pair in enumerate(groups)])
         logprobs = sum_by_owner(forward(sequences_of(groups)), owners, len(_PARTS) * len(groups)).view(len(groups), -1)
         known = torch.tensor([(pair.reference, pair.lengths) for pair in groups], dtype=torch.float32)
-        reference, lengths = known.to(logprobs.device).unbind(1)
+        reference, lengths = upload(known, logprobs.device).unbind(1)
         pairs = Pairs(
             logprobs[:, :_PROMPT] - reference, lengths, settings.beta, settings.label_smoothing, settings.simpo_margin
         )

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tunefork._devices import upload
 from tunefork._losses.preference import kto
 from tunefork._methods.preference import KtoSettings
 from tunefork._objectives.base import Batch, Forward, Group, Scout, sequences_of
@@ -50,7 +51,7 @@ class Kto(RemembersReference[KtoSettings, Reply]):
         logprobs = sum_by_owner(forward(sequences_of(groups)), owners, len(groups))
         sign_and_weight = {True: (1, settings.good_weight), False: (-1, settings.bad_weight)}
         known = [(reply.reference, reply.kl, *sign_and_weight[reply.is_good]) for reply in groups]
-        reference, kl, signs, weights = torch.tensor(known, dtype=torch.float32).to(logprobs.device).unbind(1)
+        reference, kl, signs, weights = upload(torch.tensor(known, dtype=torch.float32), logprobs.device).unbind(1)
         logratios = logprobs - reference
         rewards = settings.beta * logratios.detach()
         return {

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
+from tunefork._devices import upload
 from tunefork._methods.reinforcement import RolloutSettings
 from tunefork._objectives.base import Batch, Group, Objective, Scout
 from tunefork._sequences import Completion, Example, Judgement
@@ -33,7 +34,7 @@ def columns_on(device: torch.device, episodes: Sequence[Episode]) -> dict[str, T
     """Each column, episode after episode, in one copy to the device."""
     names = list(episodes[0].columns)
     table = torch.stack([torch.cat([episode.columns[name] for episode in episodes]) for name in names])
-    return dict(zip(names, table.to(device), strict=True))
+    return dict(zip(names, upload(table, device), strict=True))
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tunefork._devices import upload
 from tunefork._losses.preference import lead
 from tunefork._sequences import Example, TokenSequence
 
@@ -29,7 +30,7 @@ def sum_by_owner(values: Tensor, owners: NDArray[np.integer], count: int) -> Ten
     differences of a running sum lose digits.
     """
     rows = torch.arange(count, device=values.device)[:, None]
-    is_own = torch.from_numpy(owners.astype(np.int64)).to(values.device) == rows
+    is_own = upload(owners, values.device) == rows
     return torch.where(is_own, values, 0).sum(1)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tunefork._devices import Device
+from tunefork._devices import Device, upload
 from tunefork._forest import Indices
 
 # The pairs computed in vain grow with the seats, so a larger group takes several lanes.
@@ -127,4 +127,4 @@ class GroupCache:
         return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
     def _tensor(self, indices: Indices) -> Tensor:
-        return torch.as_tensor(indices, dtype=torch.int64).to(self._device.torch)
+        return upload(indices, self._device.torch)

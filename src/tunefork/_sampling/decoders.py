@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from tunefork._devices import upload
 from tunefork._forest import Indices, count_nodes, grow_forest
 from tunefork._models.attention import ForestAttention
 from tunefork._models.context_policy import ContextPolicy
@@ -52,7 +53,7 @@ class Decoder:
         raise NotImplementedError
 
     def _tensor(self, integers: np.ndarray) -> Tensor:
-        return torch.from_numpy(integers.astype(np.int64)).to(self._policy.device.torch)
+        return upload(integers, self._policy.device.torch)
 
 
 class FastDecoder(Decoder):

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from tunefork._choices import Choice
+from tunefork._devices import upload
 from tunefork._errors import RefusedError, RunFailedError
 from tunefork._models.policy import FastPath, Policy
 from tunefork._parallel import Parallel
@@ -144,7 +145,7 @@ class Sampler:
                 break
             if len(going) < len(rows):
                 decoder.keep(going)
-                kept = torch.from_numpy(going).to(tokens.device)
+                kept = upload(going, tokens.device)
                 rows, tokens, seeds = rows[going], tokens.index_select(0, kept), seeds.index_select(0, kept)
             logits = decoder.advance(tokens)
         return {

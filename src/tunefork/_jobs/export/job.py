@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tunefork._adapters.quantising import quantised_layers
 from tunefork._choices import ASKED_FOR, Choice
-from tunefork._devices import Cpu, Device, Precision, choose_device
+from tunefork._devices import Cpu, Device, Precision, choose_device, return_freed_memory
 from tunefork._errors import RefusedError, RunFailedError
 from tunefork._jobs.export.card import describe_model, write_card
 from tunefork._jobs.export.checkpoint import choose_step, load_checkpoint
@@ -19,7 +19,7 @@ from tunefork._jobs.export.folders import writing_aside
 from tunefork._jobs.export.measuring import Gap, fixed_tokens, outputs, outputs_if_rounded, outputs_without_adapter
 from tunefork._jobs.export.settings import ExportSettings
 from tunefork._jobs.export.trained import Trained, load_finished
-from tunefork._jobs.export.widening import Widen, merged_as, return_freed_memory
+from tunefork._jobs.export.widening import Widen, merged_as
 from tunefork._jobs.provenance import has_other_base
 from tunefork._models.loading import own_attention, quiet_transformers
 from tunefork._models.nf4 import rounded_as_nf4

@@ -1,7 +1,5 @@
 """fp32 arithmetic on a model that is held in half precision. Only one of its blocks is wide at a time."""
 
-import ctypes
-import platform
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tunefork._adapters.borrowing import merge_layers, merged
-from tunefork._devices import Device
+from tunefork._devices import Device, return_freed_memory
 
 # From a weight to the fp32 values that it stands for.
 Widen = Callable[[Tensor], Tensor]
@@ -70,12 +68,6 @@ def merged_as(dtype: torch.dtype, model: Any, widen: Widen, device: Device) -> A
     return model
 
 
-def return_freed_memory() -> None:
-    """glibc would keep what each block frees, which adds up to more than the model."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 def _outside_blocks(model: nn.Module) -> list[nn.Parameter]:
     inside = {weight for block in blocks(model) for weight in block.parameters()}
     return [weight for weight in model.parameters() if weight not in inside]
@@ -86,4 +78,4 @@ def _convert(weights: Collection[nn.Parameter], values: Callable[[nn.Parameter],
     for weight in weights:
         if weight.is_floating_point():
             weight.data = values(weight).data
-    return_freed_memory()
+    return_freed_memory()  # What each block frees would add up to more than the model.
