@@ -42,7 +42,7 @@ class Cpu(Device):
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        keep_freed_memory(self.total_memory() // 2)
+        keep_freed_memory()
         yield
 
     def synchronize(self) -> None:
