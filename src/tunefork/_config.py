@@ -1,81 +1,24 @@
 """Every setting, declared once for flags, YAML files and Python keywords."""
 
-import glob
-import os
-from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainSerializer,
-    model_validator,
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from tunefork._setting_types import (
+    AbsolutePath,
+    Columns,
+    DeviceIndices,
+    ModelName,
+    Sources,
+    Weights,
+    column_pairs,
+    comma_separated,
 )
 
+# The names by which `_jobs/using/settings.py` imports these.
+_column_pairs, _comma_separated = column_pairs, comma_separated
 
-def _absolute(path: Path) -> Path:
-    return path.expanduser().absolute()
-
-
-def _absolute_if_local(name: object) -> object:
-    if not isinstance(name, str | os.PathLike):
-        return name
-    path = _absolute(Path(name))
-    return str(path) if name and path.exists() else os.fspath(name)
-
-
-def _absolute_source(name: object) -> object:
-    name = _absolute_if_local(name)
-    if not isinstance(name, str) or not glob.has_magic(name) or Path(name).exists():
-        return name
-    pattern = str(Path(glob.escape(str(Path.cwd())), Path(name).expanduser()))
-    return pattern if any(glob.iglob(pattern, recursive=True)) else name  # noqa: PTH207 (it is absolute)
-
-
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str | os.PathLike) else value
-
-
-def _plain_if_single(names: list[str]) -> str | list[str]:
-    return names[0] if len(names) == 1 else names
-
-
-def _column_pairs(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    pairs = [[word.strip() for word in pair.split("=", 1)] for pair in value.split(",")]
-    if not all(len(pair) == 2 and all(pair) for pair in pairs) or len({pair[0] for pair in pairs}) < len(pairs):
-        raise ValueError("expected each role once, as in prompt=question,completion=answer")
-    return dict(pairs)
-
-
-def _comma_separated(value: object) -> object:
-    if isinstance(value, str):
-        return [word.strip() for word in value.split(",") if word.strip()]
-    return [value] if isinstance(value, int | float) else value
-
-
-def _device_list(value: object) -> object:
-    indices = value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value
-    if isinstance(indices, list | tuple) and not 0 < len({str(index).strip() for index in indices}) == len(indices):
-        raise ValueError("expected each device once, as in 2,3")
-    return indices
-
-
-# Paths are kept absolute, so that a run's config.yaml repeats the run from any folder.
-AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
-ModelName = Annotated[str, BeforeValidator(_absolute_if_local), Field(min_length=1)]
-Sources = Annotated[
-    list[Annotated[str, Field(min_length=1), BeforeValidator(_absolute_source)]],
-    Field(min_length=1),
-    BeforeValidator(_as_list),
-    PlainSerializer(_plain_if_single),
-]
 SOURCE_SETTINGS = ("data", "eval_data")
-Weights = Annotated[list[Annotated[float, Field(gt=0, le=1000)]], BeforeValidator(_comma_separated)]
 PrecisionName = Literal["fp32", "bf16", "fp16"]
 Schedule = Literal["cosine", "linear", "constant"]
 
@@ -106,7 +49,7 @@ class SourceSettings(ModelSettings):
     """Held-out records, evaluated before the first step and after the last."""
     eval_share: float | None = Field(None, gt=0, lt=1)
     """Hold out this share of the data, as in 0.05, in place of --eval-data."""
-    columns: Annotated[dict[str, str] | None, BeforeValidator(_column_pairs)] = None
+    columns: Columns = None
     """Which column plays which role, as in prompt=question,completion=answer."""
     max_length: int | None = Field(None, ge=2)
     """Longer records are cut on the right, and counted. Default: the model's context length."""
@@ -179,9 +122,9 @@ class AdapterSettings(Settings):
     """LoRA's update is scaled by alpha / rank."""
     rslora: bool = False
     """Scale by alpha over the square root of the rank, which suits high ranks."""
-    targets: Annotated[list[str] | None, BeforeValidator(_comma_separated)] = Field(None, min_length=1)
+    targets: Annotated[list[str] | None, BeforeValidator(comma_separated)] = Field(None, min_length=1)
     """Adapt only the linear layers with these parts in their names, as in q_proj,v_proj or mlp. Default: all."""
-    train_tokens: Annotated[list[str] | None, BeforeValidator(_comma_separated)] = None
+    train_tokens: Annotated[list[str] | None, BeforeValidator(comma_separated)] = None
     """Tokens whose embeddings train beside the adapter, or none. Default: the markers that the model never learned."""
     quantize: Literal["none", "nf4"] = "none"
     """Hold the frozen linear layers in 4 bits (QLoRA)."""
@@ -203,7 +146,7 @@ class LaunchSettings(Settings):
 
     nproc: int | None = Field(None, ge=1)
     """Start this many ranks on this host, each on a device that no other job holds."""
-    devices: Annotated[list[Annotated[int, Field(ge=0)]] | None, BeforeValidator(_device_list)] = None
+    devices: DeviceIndices = None
     """Start one rank on each of these devices, as in 2,3. They count within any mask that is already set."""
     nodes: int = Field(1, ge=1)
     """Hosts in the job. Give the same command on each."""
@@ -272,7 +215,7 @@ class KeepingSettings(Settings):
     """Also write one when this long has passed since the last."""
     keep_last: int = Field(2, ge=1)
     """Checkpoints to keep, beside the one with the lowest held-out loss."""
-    track: Annotated[list[Literal["wandb", "tensorboard"]], BeforeValidator(_comma_separated)] = []
+    track: Annotated[list[Literal["wandb", "tensorboard"]], BeforeValidator(comma_separated)] = []
     """Also send the metrics to these trackers, as in wandb,tensorboard."""
     dry_run: bool = Field(False, exclude=True)
     """Show the steps, tokens and memory that the run would take, and train nothing."""

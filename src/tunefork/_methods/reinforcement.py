@@ -7,7 +7,8 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, field_validator, model_validator
 
-from tunefork._config import TrainSettings, _as_list, _comma_separated, _plain_if_single, flag
+from tunefork._config import TrainSettings, flag
+from tunefork._setting_types import as_list, comma_separated, plain_if_single
 
 BUILT_IN_REWARDS = ("number", "exact", "pattern")
 FUNCTION_IN_FILE = re.compile(r"(?P<file>.+\.py):(?P<function>[^/\\]+)")
@@ -30,8 +31,8 @@ def _absolute_reward(given: object) -> object:
 RewardNames = Annotated[
     list[Annotated[str, Field(min_length=1), BeforeValidator(_absolute_reward)]],
     Field(min_length=1),
-    BeforeValidator(_as_list),
-    PlainSerializer(_plain_if_single),
+    BeforeValidator(as_list),
+    PlainSerializer(plain_if_single),
 ]
 
 
@@ -40,7 +41,7 @@ class RolloutSettings(TrainSettings):
 
     reward: RewardNames
     """What scores a completion; one or more of number, exact, pattern:REGEX, FILE.py:FUNCTION and a reward model."""
-    reward_weights: Annotated[list[float] | None, BeforeValidator(_comma_separated)] = None
+    reward_weights: Annotated[list[float] | None, BeforeValidator(comma_separated)] = None
     """What each reward is multiplied by, as in 1,0.5. Default: 1 each."""
     group_size: int = Field(8, ge=1)
     """Completions for each prompt."""
