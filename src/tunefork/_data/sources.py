@@ -11,7 +11,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tunefork._data.columns import PROMPT, ColumnChooser, Layout, listed
+from tunefork._data.column_chooser import ColumnChooser
+from tunefork._data.columns import PROMPT, Layout, listed
 from tunefork._data.messages import parse_table_cell
 from tunefork._data.problems import BadRecordError, BadRow, Place, kind_of, refusing_at
 from tunefork._data.prompts import read_prompt
