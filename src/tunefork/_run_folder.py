@@ -73,17 +73,27 @@ def run_of_model(path: Path) -> Run | None:
 
 
 def open_run(folder: Path) -> Run:
-    """The run that is to go on."""
+    """The run that is to be resumed, or whose model is to be used."""
     if not holds_run(folder):
         raise RefusedError(f"{folder} holds no run. Name the folder that --out made, or start the run again.")
-    run = Run(folder)
     try:
-        found = run.info["format"]
-    except (OSError, ValueError, KeyError, TypeError):
+        read_info(folder)
+    except (OSError, ValueError):
         raise RefusedError(f"{folder / RECORD} is damaged, so the run cannot be checked against its inputs.") from None
-    if found != FORMAT:
-        raise RefusedError(f"{folder} has format {found!r}, from a later tunefork. Upgrade to resume it.")
-    return run
+    return Run(folder)
+
+
+def read_info(folder: Path) -> dict[str, Any]:
+    """What run.json holds, if this tunefork knows its format. Damage raises `OSError` or `ValueError`."""
+    if not holds_run(folder):
+        cause = f"it holds no {RECORD}" if folder.exists() else "it does not exist"
+        raise RefusedError(f"{folder} is not a run: {cause}. Name the folder that --out made.")
+    info = Run(folder).info
+    if not isinstance(info, dict) or "format" not in info:
+        raise ValueError("it names no format")
+    if info["format"] != FORMAT:
+        raise RefusedError(f"{folder} has format {info['format']!r}, from a later tunefork. Upgrade to read it.")
+    return info
 
 
 def holds_run(folder: Path) -> bool:

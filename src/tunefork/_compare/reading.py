@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 
 from tunefork._config import PrecisionName
 from tunefork._errors import RefusedError, first_line
-from tunefork._run_folder import FORMAT, Run, holds_run
+from tunefork._run_folder import CONFIG, METRICS, RECORD, Run, read_info
 
 
 class _Stored(BaseModel):
@@ -66,20 +66,11 @@ class StoredRun:
 
 def read_run(path: Path) -> StoredRun:
     folder = Run(path)
-    with refusing_damage(folder.path, "run.json"):
-        if not holds_run(folder.path):
-            cause = "it holds no run.json" if folder.path.exists() else "it does not exist"
-            raise RefusedError(f"{path} is not a run: {cause}. Name the folder that --out made.")
-        info = TypeAdapter(dict[str, Any]).validate_python(folder.info)
-        if info.get("format") != FORMAT:
-            raise RefusedError(
-                f"The run in {path} has format {info.get('format')!r}, and this tunefork reads format {FORMAT}. "
-                "Compare it with the version that wrote it."
-            )
-        record = Record.model_validate(info)
-    with refusing_damage(folder.path, "config.yaml"):
+    with refusing_damage(folder.path, RECORD):
+        record = Record.model_validate(read_info(folder.path))
+    with refusing_damage(folder.path, CONFIG):
         settings = TypeAdapter(dict[str, JsonValue]).validate_python(folder.config)
-    with refusing_damage(folder.path, "metrics.jsonl"):
+    with refusing_damage(folder.path, METRICS):
         lines = [Line.model_validate(line) for line in folder.metrics]
         steps = [line for line in lines if line.split == "train"]
         _check_numbering(steps, record)

@@ -11,9 +11,8 @@ from pydantic import BaseModel
 from pydantic_core import from_json
 
 from tunefork._compare.reading import refusing_damage
-from tunefork._errors import RefusedError
 from tunefork._report.series import Log, is_number
-from tunefork._run_folder import CONFIG, FORMAT, METRICS, RECORD, SAMPLES, Run, holds_run
+from tunefork._run_folder import CONFIG, METRICS, RECORD, SAMPLES, Run, read_info
 
 _SAMPLES_SHOWN = 6
 _SAMPLES_TAIL_BYTES = 4 * 2**20
@@ -83,7 +82,7 @@ def _distinct_names(paths: Sequence[Path]) -> list[str]:
 
 def _read_run(path: Path, name: str) -> ShownRun:
     with refusing_damage(path, RECORD):
-        record = _read_record(path)
+        record = Record.model_validate(read_info(path))
     with refusing_damage(path, CONFIG):
         settings = {str(key): value for key, value in _mapping(Run(path).config).items()}
     with refusing_damage(path, METRICS):
@@ -92,19 +91,6 @@ def _read_run(path: Path, name: str) -> ShownRun:
         samples = _latest_samples(path / SAMPLES)
     train, held_out = (Log([line for line in lines if line["split"] == split]) for split in ("train", "eval"))
     return ShownRun(name, path.resolve(), record, settings, train, held_out, samples)
-
-
-def _read_record(path: Path) -> Record:
-    if not holds_run(path):
-        cause = f"it holds no {RECORD}" if path.exists() else "it does not exist"
-        raise RefusedError(f"{path} is not a run: {cause}. Name the folder that --out made.")
-    info = _mapping(Run(path).info)
-    if info.get("format") != FORMAT:
-        raise RefusedError(
-            f"The run in {path} has format {info.get('format')!r}, and this tunefork reads format {FORMAT}. "
-            "Draw it with the version that wrote it."
-        )
-    return Record.model_validate(info)
 
 
 def _read_metrics(file: Path) -> list[dict[str, Any]]:
