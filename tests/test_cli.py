@@ -112,7 +112,7 @@ def test_a_folder_with_someone_elses_model_is_left_alone(command, tmp_path):
         (["--model", "./nowhere/at/all"], "Cannot load the model"),
         (["--chat-template", "absent.jinja"], "absent.jinja"),
         (["--config", "absent.yaml"], "absent.yaml"),
-        (["--max-length", "3"], "left to train"),
+        (["--max-length", "3"], "left to use"),
     ],
 )
 def test_a_bad_request_is_refused_with_its_cause(command, tmp_path, flags, cause):

@@ -70,7 +70,7 @@ def test_fault_9_a_record_cut_before_its_reply_is_dropped_and_counted(load):
     assert [example.row for example in dataset] == [1]
     assert (dataset.counts.rows, dataset.counts.kept, dataset.counts.dropped) == (2, 1, 1)
     assert "1 record dropped, with no trained token in the first 32 tokens" in dataset.warnings()[0]
-    with pytest.raises(RefusedError, match=r"Nothing in .* is left to train.*--max-length"):
+    with pytest.raises(RefusedError, match=r"Nothing in .* is left to use.*--max-length"):
         load([long], tiny_tokenizer(None), max_length=32)
 
 

@@ -22,7 +22,7 @@ def load_sources(sources: Sequence[Source], tokeniser: Tokeniser) -> Dataset:
         store = tokeniser.store(source)
         part = Part(short_name(source), store, np.arange(len(store.examples)), first_row)
         if not len(part.taken):
-            raise RefusedError(f"Nothing in {source.name} is left to train. {' '.join(part.warnings()[:4])}")
+            raise RefusedError(f"Nothing in {source.name} is left to use. {' '.join(part.warnings()[:4])}")
         parts.append(part)
         first_row += store.account.rows
     return Dataset(parts)
