@@ -61,6 +61,7 @@ PROBES = {
     "one-output linear": Probe(operators.one_output_linear),
     "baddbmm": Probe(operators.baddbmm),
     "softmax": Probe(operators.softmax),
+    "elementwise": Probe(operators.elementwise, _FP32),
     "indexing": Probe(operators.indexing),
     "multinomial": Probe(operators.multinomial, _FP32),
     "masked SDPA": Probe(attention.masked, needs=Capability.SDPA),

@@ -1,4 +1,4 @@
-"""Probes of products, softmax, indexing and sampling."""
+"""Probes of products, softmax, elementwise functions, indexing and sampling."""
 
 from functools import partial
 from time import perf_counter
@@ -73,6 +73,15 @@ def softmax(trial: Trial) -> None:
     for width in dict.fromkeys((64, 257, 513, 1025, 1400, trial.widths.vocabulary)):
         for operation in (torch.softmax, torch.log_softmax):
             trial.check(f"{operation.__name__} of width {width}", partial(operation, dim=1), trial.random(8, width))
+
+
+def elementwise(trial: Trial) -> None:
+    """What the losses and the sampler's noise need, at values where a naive kernel goes wrong."""
+    trial.check("expm1 near 0", torch.expm1, 1e-6 * trial.random(8, 64))
+    trial.check("logsigmoid far from 0", functional.logsigmoid, 100 * trial.random(8, 64))
+    words = torch.randint(2**32, (512,), generator=trial.generator)
+    found, expected = ((each ^ (each >> 16)) * (2**31 - 1) & (2**32 - 1) for each in (trial.place(words), words))
+    trial.require(torch.equal(found.cpu(), expected), "shifts, products and masks of int64 differ from the CPU's")
 
 
 def indexing(trial: Trial) -> None:
