@@ -1,26 +1,31 @@
 """Finding the devices that this torch can use, and picking one."""
 
 import re
+from pkgutil import resolve_name
 
 import torch
 from torch.torch_version import TorchVersion
 
 from tunefork._choices import ASKED_FOR, Choice
 from tunefork._devices.amd import Amd
-from tunefork._devices.apple import Apple
-from tunefork._devices.ascend import Ascend
 from tunefork._devices.base import Device
 from tunefork._devices.cpu import Cpu
-from tunefork._devices.intel import Intel
-from tunefork._devices.nvidia import Nvidia
 from tunefork._errors import RefusedError
 
 _OLDEST_TORCH = "2.11.0a0"  # Vendors ship pre-release builds.
-_VENDORS: dict[str, type[Device]] = {"cuda": Nvidia, "xpu": Intel, "npu": Ascend, "mps": Apple}
+# By torch's device type. Named and not imported, so that a new vendor is one line here.
+_VENDORS = {
+    "cuda": "tunefork._devices.nvidia:Nvidia",
+    "xpu": "tunefork._devices.intel:Intel",
+    "npu": "tunefork._devices.ascend:Ascend",
+    "mps": "tunefork._devices.apple:Apple",
+}
 
 
 def vendor_of(device_type: str) -> type[Device]:
-    return Amd if device_type == "cuda" and torch.version.hip else _VENDORS.get(device_type, Device)
+    if device_type == "cuda" and torch.version.hip:
+        return Amd
+    return resolve_name(_VENDORS[device_type]) if device_type in _VENDORS else Device
 
 
 def find_accelerators() -> list[Device]:

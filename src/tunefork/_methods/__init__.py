@@ -1,6 +1,8 @@
 """The training methods, each with its settings. This needs no torch, so an objective is only named."""
 
 from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Self
 
 from tunefork._config import TrainSettings
 from tunefork._methods.preference import DpoSettings, KtoSettings, RewardSettings
@@ -15,6 +17,11 @@ class Method:
     takes: Takes
     # As `pkgutil.resolve_name` takes it.
     objective: str
+
+    @classmethod
+    def in_one_file(cls, summary: str, takes: Takes, module: str) -> Self:
+        """The module has a class `Settings` and a function `build(settings)`, and imports torch only within that."""
+        return cls(summary, resolve_name(f"{module}:Settings"), takes, f"{module}:build")
 
 
 METHODS = {
