@@ -5,8 +5,8 @@ import pytest
 from data.reading import records_in, turns
 from tiny import tiny_tokenizer
 
+from tunefork._data.in_memory import spill
 from tunefork._data.records import Pair
-from tunefork._data.sources import spill
 from tunefork._errors import RefusedError
 
 SEARCH = {"name": "search", "parameters": {"type": "object"}}

@@ -12,7 +12,8 @@ import pytest
 from data.reading import items_in, records_in, turns
 from pyarrow import feather, ipc, parquet
 
-from tunefork._data.sources import open_source, spill
+from tunefork._data.in_memory import spill
+from tunefork._data.sources import open_source
 from tunefork._errors import RefusedError
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"

@@ -1,12 +1,19 @@
 """Data that is given in Python as records, and not by name."""
 
+import hashlib
+import json
 import os
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from tunefork._data.sources import spill
+from tunefork._data.columns import listed
+from tunefork._data.problems import kind_of
+from tunefork._data.readers.columnar import without_padding
 from tunefork._data.token_cache import kept_under
+from tunefork._errors import RefusedError, first_line
 
 
 def source_names(data: Any) -> Any:
@@ -22,3 +29,38 @@ def _name(source: Any) -> Any:
     # A write that fails starts again elsewhere, and a generator would then lack its first records.
     records = list(source) if isinstance(source, Iterator) else source
     return kept_under("records", partial(spill, records))
+
+
+def spill(records: Iterable[Mapping[str, Any]], folder: Path) -> Path:
+    """Writes a list of dicts or a `datasets.Dataset` as JSON Lines, under a name that its contents decide."""
+    if isinstance(records, Mapping):
+        raise RefusedError(
+            f"The data is a mapping with the keys {listed(list(map(str, records)))}. "
+            "Give a list of dicts, or one split of a data set."
+        )
+    is_arrow = hasattr(records, "features")
+    digest = hashlib.sha256()
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        aside = Path(scratch) / "records"
+        with aside.open("wb") as file:
+            for number, record in enumerate(records, 1):
+                line = _json_line(without_padding(record) if is_arrow else record, number)
+                digest.update(line)
+                file.write(line)
+        return aside.replace(folder / f"{digest.hexdigest()[:16]}.jsonl")
+
+
+def _json_line(record: object, number: int) -> bytes:
+    if not isinstance(record, Mapping):
+        raise RefusedError(f"Record {number} of the data is {kind_of(record)}, but must be a dict.")
+    try:
+        return json.dumps(dict(record), default=_plain_value).encode() + b"\n"
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RefusedError(f"Record {number} of the data cannot be held in JSON: {first_line(error)}") from None
+
+
+def _plain_value(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays, as a data frame gives them.
+        return value.tolist()
+    raise TypeError(f"it has {kind_of(value)}. Turn that into text, or remove its column.")

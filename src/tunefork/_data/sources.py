@@ -1,12 +1,10 @@
-"""Where records come from: files, folders, globs, the hub, and Python objects by way of a file."""
+"""Where records come from: files, folders, globs and the hub."""
 
 import hashlib
-import json
 import os
 import re
-import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,7 +20,7 @@ from tunefork._data.readers.hub import is_hub_name, load_from_hub
 from tunefork._data.readers.streams import Row, refusing_unreadable
 from tunefork._data.records import Record
 from tunefork._data.shapes import read_record
-from tunefork._errors import RefusedError, first_line
+from tunefork._errors import RefusedError
 
 _SPELLED_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"\s*:')
 _HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|val|valid|validation|eval|dev)(?![a-z])", re.IGNORECASE)
@@ -153,38 +151,3 @@ def open_source(name: str) -> Source:
     if is_hub_name(name):
         return _Hub(name)
     raise RefusedError(f"Cannot read {name}: no such file or folder.")
-
-
-def spill(records: Iterable[Mapping[str, Any]], folder: Path) -> Path:
-    """Writes a list of dicts or a `datasets.Dataset` as JSON Lines, under a name that its contents decide."""
-    if isinstance(records, Mapping):
-        raise RefusedError(
-            f"The data is a mapping with the keys {listed(list(map(str, records)))}. "
-            "Give a list of dicts, or one split of a data set."
-        )
-    is_arrow = hasattr(records, "features")
-    digest = hashlib.sha256()
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        partial = Path(scratch) / "records"
-        with partial.open("wb") as file:
-            for number, record in enumerate(records, 1):
-                line = _json_line(without_padding(record) if is_arrow else record, number)
-                digest.update(line)
-                file.write(line)
-        return partial.replace(folder / f"{digest.hexdigest()[:16]}.jsonl")
-
-
-def _json_line(record: object, number: int) -> bytes:
-    if not isinstance(record, Mapping):
-        raise RefusedError(f"Record {number} of the data is {kind_of(record)}, but must be a dict.")
-    try:
-        return json.dumps(dict(record), default=_plain_value).encode() + b"\n"
-    except (TypeError, ValueError, RecursionError) as error:
-        raise RefusedError(f"Record {number} of the data cannot be held in JSON: {first_line(error)}") from None
-
-
-def _plain_value(value: Any) -> Any:
-    if hasattr(value, "tolist"):  # NumPy's numbers and arrays, as a data frame gives them.
-        return value.tolist()
-    raise TypeError(f"it has {kind_of(value)}. Turn that into text, or remove its column.")
