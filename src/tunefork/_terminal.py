@@ -16,6 +16,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def fit_for_stdout(text: str) -> str:
+    """`printable`, with escapes also for the letters that a pipe's encoding lacks."""
+    return printable(text).encode(stdout.encoding, "backslashreplace").decode(stdout.encoding)
+
+
 def say(message: str, style: str | None = None) -> None:
     """Tell the user of progress or trouble."""
     stderr.print(printable(message), style=style)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tunefork._terminal import printable, stdout
+from tunefork._terminal import fit_for_stdout, stdout
 
 
 def print_audit(report: Mapping[str, Any]) -> None:
@@ -29,6 +29,5 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _print(line: str, style: str | None = None) -> None:
-    # A file's name may hold a newline, and a pipe's encoding may lack its letters.
-    line = printable(line).replace("\n", r"\n")
-    stdout.print(line.encode(stdout.encoding, "backslashreplace").decode(stdout.encoding), style=style)
+    # A file's name may hold a newline.
+    stdout.print(fit_for_stdout(line).replace("\n", r"\n"), style=style)

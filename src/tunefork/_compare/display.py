@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tunefork._compare.curves import CURVES
-from tunefork._terminal import printable, stdout
+from tunefork._terminal import fit_for_stdout, stdout
 
 Row = tuple[str, ...]
 
@@ -70,4 +70,4 @@ def _print_table(heading: Row, rows: Sequence[Row]) -> None:
 
 
 def _print(text: str, style: str | None = None) -> None:
-    stdout.print(printable(text).encode(stdout.encoding, "backslashreplace").decode(stdout.encoding), style=style)
+    stdout.print(fit_for_stdout(text), style=style)
