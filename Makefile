@@ -4,7 +4,7 @@ TORCH_PIP_ARGS ?=
 WORKERS ?= --numprocesses 2 --dist loadfile
 BIN := .venv/bin
 
-.PHONY: setup test lint demo
+.PHONY: setup test lint docs demo
 
 setup: .venv/.installed
 
@@ -27,6 +27,9 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	@$(BIN)/tunefork audit $(filter-out %/_devices,$(sort $(wildcard src/tunefork/*.py src/tunefork/_[a-z]*)))
+
+docs: setup
+	$(BIN)/python docs/options.py > docs/options.md
 
 demo: setup
 	$(BIN)/python examples/demo.py
