@@ -42,7 +42,7 @@ def train_table_of_losses():
         parallel = Ddp(policy, ranks, torch.float32) if ranks.size > 1 else Parallel(policy, ranks)
         Loop(
             device=device,
-            passes=Passes(parallel, Budget(policy, ranks, 1, False, False, "", print), MagicMock(read=dict)),
+            passes=Passes(parallel, Budget(policy, ranks, 1), MagicMock(read=dict)),
             objective=Sft(settings),
             scout=None,
             optimizer=Optimizer({"weight": policy.weight}, settings, device, Precision("fp32")),

@@ -10,7 +10,7 @@ from tunefork import RefusedError
 from tunefork._choices import Choice
 from tunefork._devices import Cpu, Device, choose_device, choose_precision
 from tunefork._devices.apple import Apple
-from tunefork._jobs import setup
+from tunefork._jobs import hardware
 
 
 @pytest.fixture
@@ -86,7 +86,7 @@ class MacOnTheCpu(Apple):
 @pytest.mark.parametrize(("macos", "expected"), [(13, "fp16"), (14, "bf16")])
 def test_fault_34_a_mac_gets_bf16_exactly_where_it_has_it(sft, monkeypatch, macos, expected):
     monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda major, minor: macos >= major)
-    monkeypatch.setattr(setup, "choose_device", lambda *_: Choice(MacOnTheCpu("cpu"), "a stand-in"))
+    monkeypatch.setattr(hardware, "choose_device", lambda *_: Choice(MacOnTheCpu("cpu"), "a stand-in"))
     run = sft(precision="auto", steps=1)
     assert run.info["precision"] == expected
     assert column(run, "grad_norm")[0] > 0

@@ -14,14 +14,11 @@ from tunefork._terminal import warn
 
 @dataclass
 class Budget:
+    """How many tokens a pass may hold."""
+
     policy: Policy
     ranks: Ranks
     micro_tokens: int
-    recompute: bool
-    # False where --no-recompute was asked for.
-    may_recompute: bool
-    resume_command: str
-    record: Callable[[str, Choice[int]], None]
 
     def cut(self, groups: Sequence[G]) -> list[list[list[G]]]:
         """Every rank's passes. Each rank works out the same answer, so none needs to ask."""
@@ -35,8 +32,26 @@ class Budget:
         return [passes_of(share) for share in _balance(groups, self.ranks.size)]
 
     def shrink(self, failed: Sequence[Group]) -> None:
-        """After a pass ran out of memory, make the next try need less, or end the run."""
-        smaller = count_nodes(sequences_of(failed)) // 2 if len(failed) > 1 else None
+        """After a pass ran out of memory, make the next try need less, or end the job."""
+        problem = f"{self.policy.device} ran out of memory"
+        if not (smaller := _half_of(failed)):
+            raise RunFailedError(f"{problem} on a single record. Lower --max-length.")
+        self.micro_tokens = smaller
+        warn(f"{problem}. Trying again with --micro-tokens {smaller}.")
+
+
+@dataclass
+class TrainingBudget(Budget):
+    """A run can also recompute activations, and records what it changes."""
+
+    recompute: bool
+    # False where --no-recompute was asked for.
+    may_recompute: bool
+    resume_command: str
+    record: Callable[[str, Choice[int]], None]
+
+    def shrink(self, failed: Sequence[Group]) -> None:
+        smaller = _half_of(failed)
         can_recompute = self.may_recompute and not self.recompute and bool(self.policy.layers)
         problem = f"{self.policy.device} ran out of memory"
         if not smaller and not can_recompute:
@@ -61,6 +76,11 @@ class Budget:
 
 def size_of(group: Group) -> int:
     return count_nodes(group.sequences)
+
+
+def _half_of(groups: Sequence[Group]) -> int | None:
+    """In tokens. None for a single group, which cannot be split."""
+    return count_nodes(sequences_of(groups)) // 2 if len(groups) > 1 else None
 
 
 def _balance(groups: Sequence[G], ranks: int) -> list[list[G]]:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from tunefork._budget import Budget
+from tunefork._budget import TrainingBudget
 from tunefork._checkpoints import Checkpoint, Checkpoints
 from tunefork._devices import Device
 from tunefork._errors import PreparationError, RunFailedError, RunStoppedError
@@ -37,7 +37,7 @@ class Keeper:
         objective: Objective[Any, Any],
         optimizer: Optimizer,
         parallel: Parallel,
-        budget: Budget,
+        budget: TrainingBudget,
     ) -> None:
         self._budget = budget
         self._run = run
@@ -78,13 +78,14 @@ class Keeper:
         settings, is_last = self._settings, step == self._schedule.steps
         is_late = monotonic() - self._saved_at >= settings.save_minutes * 60
         # A signal, and the clock, reach each rank at another moment.
-        stop, is_due = self._ranks.highest([self._signal, is_late])
+        stop_signal, any_is_late = self._ranks.highest([self._signal, is_late])
         is_best = self.note_evaluation(step, eval_loss)
         # The last step's weights are about to be the run's model.
-        if self._schedule.is_due(step, settings.save_every) or (not is_last and (stop or is_due or is_best)):
+        has_cause = not is_last and (stop_signal or any_is_late or is_best)
+        if has_cause or self._schedule.is_due(step, settings.save_every):
             self._save(step)
-        if stop and not is_last:
-            raise RunStoppedError(f"Stopped after step {step}. Go on with: {resume_command(self._run)}", stop)
+        if stop_signal and not is_last:
+            raise RunStoppedError(f"Stopped after step {step}. Go on with: {resume_command(self._run)}", stop_signal)
 
     def save_and_fail(self, step: int, error: PreparationError) -> NoReturn:
         if step > self._saved_step:
@@ -121,6 +122,5 @@ class Keeper:
             self._store.prune(self._settings.keep_last, self._best["step"] if self._best else None)
         else:
             deque(tensors, maxlen=0)  # Rank 0 needs this rank's shards.
-        # Waiting here is allowed to take longer than waiting in the device's next collective.
-        self._ranks.highest([0])
+        self._ranks.wait_for_all()
         self._saved_at, self._saved_step = monotonic(), step

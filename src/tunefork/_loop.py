@@ -57,6 +57,7 @@ class Loop:
 
     def _step(self, step: int) -> Metrics:
         samples: Sequence[Mapping[str, Any]] = ()
+        # A batch may serve several steps, as a rollout does.
         if self.schedule.ends_batch(step - 1):
             with self._meter.phase("data"), torch.no_grad():
                 examples = [self.data[row] for row in self.schedule.rows(step)]
@@ -77,6 +78,7 @@ class Loop:
     def _find_gradients(self, work: Work[Group]) -> tuple[dict[str, float], float, float]:
         """The whole step's sums and gradient norm, the same on every rank, and the scale that the gradients have."""
         parallel, weights, counts = self.passes.parallel, self.objective.weights, self._batch.counts
+        # One round, unless fp16 gradients overflow. No lower scale mends a loss that is not finite.
         for scale in self.optimizer.loss_scales():
             self.optimizer.clear_gradients()
             tally = Tally(self.device)

@@ -9,7 +9,7 @@ from torch.optim.adamw import adamw
 
 from tunefork._config import TrainSettings
 from tunefork._devices import Capability, Device, Precision
-from tunefork._ranks import local_part
+from tunefork._ranks import local_part, strided_sample
 
 _FIRST_LOSS_SCALE, _HIGHEST_LOSS_SCALE = 2.0**16, 2.0**24
 _UPDATES_BEFORE_DOUBLING = 500
@@ -126,5 +126,4 @@ class Optimizer:
 
 
 def _sample(weight: Tensor) -> Tensor:
-    part = local_part(weight)
-    return part.flatten()[:: part.numel() // _SAMPLE_SIZE | 1].cpu()
+    return strided_sample(weight, _SAMPLE_SIZE).cpu()

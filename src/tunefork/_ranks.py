@@ -53,6 +53,10 @@ class Ranks:
             dist.all_reduce(tensor, dist.ReduceOp.MAX, self.hosts)
         return tensor.tolist()
 
+    def wait_for_all(self) -> None:
+        """On the host, where a wait may take longer than in the device's next collective."""
+        self.highest([0])
+
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
@@ -75,6 +79,12 @@ def local_part(tensor: Any) -> Tensor:
     """What this rank holds of a weight or a gradient, sharing its memory."""
     tensor = tensor.detach()
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def strided_sample(tensor: Tensor, size: int) -> Tensor:
+    """About `size` values, spread over this rank's part. The stride is odd, so that it does not keep to a column."""
+    part = local_part(tensor)
+    return part.flatten()[:: part.numel() // size | 1]
 
 
 def world_size() -> int:

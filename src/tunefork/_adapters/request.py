@@ -1,6 +1,6 @@
 """All that the making of an adapter may depend on."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from tunefork._config import TrainSettings
@@ -17,6 +17,7 @@ class Request:
     data: Dataset
     device: Device
     precision: Precision
+    _: KW_ONLY
     ranks: Ranks = ALONE
     # Only the outline is wanted, on the meta device: by a dry run, and under FSDP by every rank but the first.
     empty: bool = False

@@ -6,9 +6,10 @@ from typing import Any
 from tunefork._config import TrainSettings
 from tunefork._devices import choose_device, choose_precision
 from tunefork._jobs.advice import Adviser
+from tunefork._jobs.defaults import fill_in_defaults
 from tunefork._jobs.entry import read_request
 from tunefork._jobs.forecast import Forecaster, ranks_on_host
-from tunefork._jobs.setup import fill_in_defaults, refuse_impossible_sharding
+from tunefork._jobs.hardware import refuse_impossible_sharding
 from tunefork._methods import METHODS
 from tunefork._terminal import printable, stdout
 
@@ -20,7 +21,7 @@ def plan_run(method: str, settings: TrainSettings) -> dict[str, Any]:
     # The first of --devices stands for all of them.
     device = choose_device(settings.device, settings.devices[0] if settings.devices else None).value
     refuse_impossible_sharding(settings, device, ranks_on_host(settings) * settings.nodes)
-    settings, _ = fill_in_defaults(settings, inputs)
+    settings, _ = fill_in_defaults(method, settings, inputs)
     with device.in_use():
         precision = choose_precision(settings.precision, device).value
         forecaster = Forecaster(METHODS[method], settings, inputs, device)

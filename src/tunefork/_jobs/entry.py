@@ -34,7 +34,7 @@ def read_request(method: str, settings: TrainSettings) -> tuple[Inputs, Rewards 
     if inputs.source.is_reward_model and METHODS[method].takes != "whole_pairs":
         raise RefusedError(f"{settings.model} is a reward model, which writes no text. Give it as --reward instead.")
     if rewards:
-        from tunefork._jobs.rollouts import open_reward_model
+        from tunefork._jobs.reward_models import open_reward_model
 
         models = {name: open_reward_model(name, settings.trust_remote_code) for name in rewards.models}
         for data in filter(None, (inputs.dataset, inputs.eval_dataset)):

@@ -71,7 +71,8 @@ class Forecaster:
         self._workload = workload = Workload(inputs.dataset, settings, method.takes)
         self._inputs = inputs
         self._device = device
-        judges = (load_base_model(each, torch.float32, device, True, True) for each in inputs.reward_models.values())
+        sources = inputs.reward_models.values()
+        judges = (load_base_model(each, torch.float32, device, empty=True, scores=True) for each in sources)
         self._reward_weights = sum(weight.numel() for judge in judges for weight in judge.parameters())
         self._skeletons: dict[str, Skeleton] = {}
         self._rehearsed: dict[Hashable, PassBytes] = {}
@@ -141,7 +142,7 @@ class Forecaster:
         self, policy: Policy, settings: TrainSettings, ranks: int, micro_tokens: int
     ) -> tuple[list[TokenSequence], bool]:
         """The pass with the most tokens, and whether any rank makes several passes in a step."""
-        budget = Budget(policy, Ranks(size=ranks), micro_tokens, False, False, "", lambda *_: None)
+        budget = Budget(policy, Ranks(size=ranks), micro_tokens)
         shares = [share for step in self._cut_steps(settings) for share in budget.cut(step)]
         passes = [sequences_of(groups) for share in shares for groups in share]
         worst = max(passes, key=lambda sequences: (count_nodes(sequences), _counts(sequences)))

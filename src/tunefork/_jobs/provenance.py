@@ -12,8 +12,8 @@ from tunefork._choices import Choice
 from tunefork._config import AdapterSettings, LearningSettings, TrainSettings, flag
 from tunefork._data import Dataset
 from tunefork._errors import RefusedError
+from tunefork._jobs.hardware import Choices, Hardware
 from tunefork._jobs.inputs import Inputs
-from tunefork._jobs.setup import Choices, Hardware
 from tunefork._methods.reinforcement import RolloutSettings
 from tunefork._models.source import ModelSource, defining_files
 from tunefork._ranks import Ranks

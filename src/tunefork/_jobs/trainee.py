@@ -11,21 +11,21 @@ from tunefork._adapters.scalar_heads import new_value_head
 from tunefork._devices import Precision, choose_peak_flops
 from tunefork._doctor.gate import vet
 from tunefork._errors import RefusedError
+from tunefork._jobs.hardware import Choices, Hardware, is_sharded
 from tunefork._jobs.inputs import Inputs
+from tunefork._jobs.reward_models import load_reward_models
 from tunefork._jobs.rollouts import make_rollouts
-from tunefork._jobs.setup import Choices, Hardware, is_sharded
 from tunefork._jobs.workload import Workload
 from tunefork._methods.reinforcement import RolloutSettings
 from tunefork._models.loading import move_to, receive_from_first_rank
 from tunefork._models.memory import plan_memory
 from tunefork._models.policy import Head, Policy
 from tunefork._models.reference import Reference
-from tunefork._models.startup_check import choose_fast_paths
+from tunefork._models.startup_check import choose_fast_paths, say_which_are_off
 from tunefork._objectives.base import Objective
 from tunefork._parallel import Ddp, Fsdp, Parallel
 from tunefork._rewards import Rewards
 from tunefork._scout import Rollouts
-from tunefork._terminal import say
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,17 @@ def build_trainee(
     """The adapter reads and writes its `notes`, which run.json keeps."""
     settings, device, precision, ranks = workload.settings, hardware.device, hardware.precision, hardware.ranks
     choices = vet(device, precision, settings.plain, config=inputs.source.config, quantize=settings.quantize)
-    empty, scores = is_sharded(settings, ranks.size) and not ranks.is_first, objective.head is Head.SCORE
     request = Request(
-        inputs.source, settings, inputs.dataset, device, precision, ranks, empty, scores, notes, has_checkpoint
+        inputs.source,
+        settings,
+        inputs.dataset,
+        device,
+        precision,
+        ranks=ranks,
+        empty=is_sharded(settings, ranks.size) and not ranks.is_first,
+        scores=objective.head is Head.SCORE,
+        notes=notes,
+        has_checkpoint=has_checkpoint,
     )
     policy, parallel = _place_policy(objective.head, request)
     policy.recompute_activations(bool(settings.recompute))
@@ -63,11 +71,11 @@ def build_trainee(
     if objective.needs_reference:
         reference = Reference(policy.trainable().values(), on_host=settings.adapter == "none")
     if rewards and isinstance(settings, RolloutSettings):
+        load_reward_models(rewards, inputs, device, precision, ranks, settings.plain)
         rollouts = make_rollouts(policy, parallel, rewards, settings, inputs)
         paths["shared_decoding"] = rollouts.sampler.choose_path(workload.text, settings.plain)
-    for path, choice in paths.items():
-        if not choice.value and not settings.plain:
-            say(f"{path.replace('_', ' ')} is off: {choice.reason}")
+    if not settings.plain:
+        say_which_are_off(paths.items())
     # Only now is all in memory that stays there.
     choices |= paths | vars(plan_memory(policy, settings, workload.largest_group, workload.sample, ranks))
     choices["peak_flops"] = choose_peak_flops(device, precision)

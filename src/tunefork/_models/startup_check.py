@@ -1,6 +1,6 @@
 """Choosing fast paths: each is used only where it agrees with the plain forward on this device and model."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -13,8 +13,9 @@ from tunefork._devices import Capability
 from tunefork._errors import RefusedError, first_line
 from tunefork._models.attention import UnsupportedAttentionError, why_no_forest
 from tunefork._models.policy import FastPath, Policy
-from tunefork._ranks import ALONE, Ranks, local_part
+from tunefork._ranks import ALONE, Ranks, local_part, strided_sample
 from tunefork._sequences import TokenSequence
+from tunefork._terminal import say
 
 # The largest relative gaps, in log-probabilities and in gradients, that rounding explains in a deep model.
 TOLERANCES = {"fp32": (1e-4, 2e-3), "fp16": (5e-3, 5e-2), "bf16": (3e-2, 3e-1)}
@@ -59,6 +60,12 @@ def choose_fast_paths(
                     passed.append(path)
     policy.use([path for path in FastPath if not reasons[path]])
     return {path: Choice(not reason, reason or "it agrees with the plain forward") for path, reason in reasons.items()}
+
+
+def say_which_are_off(paths: Iterable[tuple[str, Choice[bool]]]) -> None:
+    for path, choice in paths:
+        if not choice.value:
+            say(f"{path.replace('_', ' ')} is off: {choice.reason}")
 
 
 def _ruled_out(policy: Policy, path: FastPath) -> str | None:
@@ -111,8 +118,7 @@ def _run(policy: Policy, paths: Collection[FastPath], probe: list[TokenSequence]
 
 def _sample_of_gradient(weight: Tensor) -> Tensor:
     """Keeping every gradient of a full fine-tune twice could take more memory than training does."""
-    gradient = local_part(torch.zeros_like(weight) if weight.grad is None else weight.grad)
-    return gradient.flatten()[:: gradient.numel() // _GRADIENT_SAMPLE | 1]
+    return strided_sample(torch.zeros_like(weight) if weight.grad is None else weight.grad, _GRADIENT_SAMPLE)
 
 
 def _disagreement(

@@ -3,19 +3,19 @@
 import gc
 import math
 import sys
-from collections.abc import Sequence
 from pkgutil import resolve_name
 from typing import Any
 
 from tunefork._budget import Budget
 from tunefork._devices import Device, Precision, choose_peak_flops
-from tunefork._errors import RefusedError, RunFailedError
+from tunefork._errors import RefusedError
 from tunefork._evaluation import evaluate
-from tunefork._jobs.rollouts import load_reward_models, rollouts_of
+from tunefork._jobs.reward_models import load_reward_models
+from tunefork._jobs.rollouts import make_rollouts
 from tunefork._jobs.using.frozen import frozen_policy, take_device
 from tunefork._jobs.using.origin import base_name, open_base
 from tunefork._jobs.using.preferences import Preferences, ReadOnce
-from tunefork._jobs.using.request import Request
+from tunefork._jobs.using.request import EvalRequest
 from tunefork._jobs.using.settings import EvalSettings
 from tunefork._jobs.workload import Workload
 from tunefork._meter import Meter
@@ -26,7 +26,7 @@ from tunefork._models.memory import choose_plan
 from tunefork._models.policy import Policy
 from tunefork._models.reference import Reference
 from tunefork._models.source import ModelSource
-from tunefork._objectives.base import Group, Objective
+from tunefork._objectives.base import Objective
 from tunefork._objectives.ppo import Ppo
 from tunefork._objectives.reward import Reward
 from tunefork._objectives.sft import Sft
@@ -40,7 +40,7 @@ from tunefork._terminal import say, warn
 _OWN_LOSS = {"pairs": ("dpo", "kto"), "labels": ("kto",)}
 
 
-def evaluate_model(asked: EvalSettings, request: Request) -> dict[str, Any]:
+def evaluate_model(asked: EvalSettings, request: EvalRequest) -> dict[str, Any]:
     inputs = request.inputs
     with take_device(asked, inputs.source) as (device, precision):
         if request.rewards:
@@ -64,7 +64,7 @@ def evaluate_model(asked: EvalSettings, request: Request) -> dict[str, Any]:
 class _Examiner:
     """Its objectives outlive each model, and so remember the base's log-probabilities as their reference's."""
 
-    def __init__(self, request: Request, device: Device, precision: Precision) -> None:
+    def __init__(self, request: EvalRequest, device: Device, precision: Precision) -> None:
         self._request, self._device, self._precision = request, device, precision
         self._workload = Workload(request.inputs.dataset, request.settings, "pairs")
         self._objective = _objective_for(request)
@@ -116,16 +116,16 @@ class _Examiner:
         if request.kind in _OWN_LOSS:
             parallel.forward = ReadOnce(policy)
         if request.rewards and isinstance(settings, PpoSettings):
-            rollouts = rollouts_of(policy, parallel, request.rewards, settings, request.inputs)
+            rollouts = make_rollouts(policy, parallel, request.rewards, settings, request.inputs)
             rollouts.sampler.choose_path(workload.text, settings.plain)
         # Without gradients a pass keeps little, so it begins at full size and shrinks if it must.
         plan = choose_plan(settings, self._device, workload.largest_group, workload.sample, lambda _: sys.maxsize)
-        budget = _Budget(policy, ALONE, plan.micro_tokens.value, False, False, "", lambda *_: None)
+        budget = Budget(policy, ALONE, plan.micro_tokens.value)
         meter = Meter(policy, ALONE, choose_peak_flops(self._device, self._precision).value)
         return ModelScout(Passes(parallel, budget, meter), Reference([], on_host=False), rollouts)
 
 
-def _objective_for(request: Request) -> Objective[Any, Any]:
+def _objective_for(request: EvalRequest) -> Objective[Any, Any]:
     settings, training = request.settings, request.training
     if isinstance(settings, PpoSettings):
         return Ppo(settings)
@@ -133,10 +133,3 @@ def _objective_for(request: Request) -> Objective[Any, Any]:
         centering = getattr(training.settings, "centering", 0) if training else 0
         return Reward(RewardSettings.model_validate(settings.model_dump() | {"centering": centering}))
     return Sft(settings) if request.kind == "replies" else Preferences(settings)
-
-
-class _Budget(Budget):
-    def shrink(self, failed: Sequence[Group]) -> None:
-        if len(failed) <= 1:
-            raise RunFailedError(f"{self.policy.device} ran out of memory on a single record. Lower --max-length.")
-        super().shrink(failed)

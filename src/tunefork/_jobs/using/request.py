@@ -23,7 +23,7 @@ _HOLDS = {"replies": "replies or text", "pairs": "pairs", "labels": "labelled re
 
 
 @dataclass(frozen=True)
-class Request:
+class EvalRequest:
     kind: Kind
     # Those of a run that would read and sample in the same way.
     settings: TrainSettings
@@ -32,7 +32,7 @@ class Request:
     rewards: Rewards | None = None
 
 
-def read_eval_request(asked: EvalSettings) -> Request:
+def read_eval_request(asked: EvalSettings) -> EvalRequest:
     training = training_of(asked.model)
     given = _inherited(asked, training) | asked.model_dump(exclude_unset=True, exclude_none=True)
     if asked.reward:
@@ -40,7 +40,7 @@ def read_eval_request(asked: EvalSettings) -> Request:
         # PPO takes any group size. No method trains at temperature 0, so that one goes past the check.
         sampling = read_settings(PpoSettings, given).model_copy(update={"temperature": asked.temperature})
         inputs, rewards = read_request("ppo", sampling)
-        return Request("rewards", sampling, inputs, training, rewards)
+        return EvalRequest("rewards", sampling, inputs, training, rewards)
 
     settings = read_settings(TrainSettings, {name: given[name] for name in given.keys() & TrainSettings.model_fields})
     kinds = {name: _kind_of(open_source(name), settings) for name in settings.data}
@@ -52,13 +52,13 @@ def read_eval_request(asked: EvalSettings) -> Request:
     from tunefork._models.source import open_source as open_model
 
     if not open_model(settings).is_reward_model:
-        return Request(kind, settings, read_inputs(settings, None), training)
+        return EvalRequest(kind, settings, read_inputs(settings, None), training)
     if kind != "pairs":
         raise RefusedError(
             f"{asked.model} is a reward model, which is evaluated on pairs, and the data holds {_HOLDS[kind]}. "
             "Give pairs, or name their columns with --columns chosen=NAME,rejected=NAME."
         )
-    return Request("scores", settings, read_inputs(settings, "whole_pairs"), training)
+    return EvalRequest("scores", settings, read_inputs(settings, "whole_pairs"), training)
 
 
 def _inherited(asked: EvalSettings, training: Training | None) -> dict[str, Any]:

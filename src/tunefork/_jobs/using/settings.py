@@ -4,8 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tunefork._config import ModelSettings, PrecisionName, Settings, Sources, _column_pairs, _comma_separated, flag
+from tunefork._config import ModelSettings, PrecisionName, Settings, flag
 from tunefork._methods.reinforcement import RewardNames
+from tunefork._setting_types import Columns, Sources, comma_separated
 
 
 class FrozenSettings(Settings):
@@ -42,7 +43,7 @@ class EvalSettings(FrozenSettings, ReplySettings, ModelSettings):
 
     data: Sources
     """One or more files, folders, globs or hub data sets."""
-    columns: Annotated[dict[str, str] | None, BeforeValidator(_column_pairs)] = None
+    columns: Columns = None
     """Which column plays which role, as in prompt=question,completion=answer. Default: a run's, for its own data."""
     max_length: int | None = Field(None, ge=2)
     """Longer records are cut on the right, and counted. Default: a run's own, or the model's context length."""
@@ -54,7 +55,7 @@ class EvalSettings(FrozenSettings, ReplySettings, ModelSettings):
     """Tokens in one forward pass; changes speed and memory only. Default: from the device."""
     reward: RewardNames | None = None
     """Generate replies and score them by number, exact, pattern:REGEX, FILE.py:FUNCTION or a reward model."""
-    reward_weights: Annotated[list[float] | None, BeforeValidator(_comma_separated)] = None
+    reward_weights: Annotated[list[float] | None, BeforeValidator(comma_separated)] = None
     """What each reward is multiplied by, as in 1,0.5. Default: 1 each."""
     group_size: int = Field(1, ge=1)
     """Replies to generate for each prompt."""
