@@ -11,12 +11,8 @@ from tunefork._setting_types import (
     ModelName,
     Sources,
     Weights,
-    column_pairs,
     comma_separated,
 )
-
-# The names by which `_jobs/using/settings.py` imports these.
-_column_pairs, _comma_separated = column_pairs, comma_separated
 
 SOURCE_SETTINGS = ("data", "eval_data")
 PrecisionName = Literal["fp32", "bf16", "fp16"]

@@ -17,7 +17,7 @@ from tunefork._jobs.inputs import Inputs, read_inputs
 from tunefork._jobs.preview_settings import PreviewSettings
 from tunefork._jobs.summary import sum_up
 from tunefork._sequences import Example, Question, Takes, TokenSequence
-from tunefork._terminal import printable, say, stdout
+from tunefork._terminal import fit_for_stdout, say, stdout
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -42,7 +42,7 @@ def run_preview(settings: DataSettings, takes: Takes | None, as_json: bool, rows
         say(sum_up(inputs, settings))
     else:
         print_preview(inputs.dataset, inputs.source.tokenizer, rows or _DEFAULT_ROWS)
-        stdout.print(_writable(sum_up(inputs, settings)))
+        stdout.print(fit_for_stdout(sum_up(inputs, settings)))
 
 
 def _read(settings: DataSettings, takes: Takes | None) -> Inputs:
@@ -65,23 +65,19 @@ def print_preview(dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", rows: 
             stdout.print(f"--- {title}: {len(sequence)} tokens{use}", style="bold")
             shown = Text()
             for text, is_trained in _stretches(sequence, tokenizer):
-                text = _writable(text)
+                text = fit_for_stdout(text)
                 if is_trained:
                     shown.append(text if has_colour else text.join(marks), style="green")
                 else:
                     shown.append(text, style="dim")
             stdout.print(shown, end="\n\n")
         if example.question:
-            stdout.print(Text(_writable(_for_rewards(example.question))), end="\n\n")
+            stdout.print(Text(fit_for_stdout(_for_rewards(example.question))), end="\n\n")
 
 
 def _for_rewards(question: Question) -> str:
     answer = "no answer" if question.answer is None else f"the answer {question.answer!r}"
     return f"Rewards get {answer}" + (f", and the columns {listed(list(question.columns))}" if question.columns else "")
-
-
-def _writable(text: str) -> str:
-    return printable(text).encode(stdout.encoding, "backslashreplace").decode(stdout.encoding)
 
 
 def _verdict(example: Example, index: int) -> str:

@@ -65,7 +65,7 @@ class Policy(nn.Module):
         self._recomputes = False
         self._rope_thresholds = rope_thresholds(model.config)
         # Under FSDP: from this rank's number of calls to the backbone in a pass, the most that any rank has.
-        self.most_calls: Callable[[int], int] = int
+        self.most_calls: Callable[[int], int] = lambda own: own
 
     @property
     def language_model(self) -> Any:

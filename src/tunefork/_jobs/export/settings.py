@@ -21,7 +21,7 @@ class ExportSettings(Settings):
     out: AbsolutePath
     """The folder to write the merged model to."""
     overwrite: bool = False
-    """Replace all that --out holds."""
+    """Replace the model that --out holds."""
     dtype: Literal["auto", PrecisionName] = "auto"
     """How the weights are stored. auto is as the base model's are, or fp32 where that would blur the update."""
     checkpoint: Annotated[int | str | None, BeforeValidator(_step_or_word)] = None

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tunefork._data.account import counted
-from tunefork._terminal import printable, stdout
+from tunefork._terminal import fit_for_stdout, stdout
 
 _LABELS = {
     "pairs": {
@@ -48,5 +48,5 @@ def _cell(figures: Mapping[str, Any], name: str) -> str:
 
 def write(text: str) -> None:
     """At once, and not through rich, which would turn a reply's tabs into spaces."""
-    stdout.file.write(printable(text).encode(stdout.encoding, "backslashreplace").decode(stdout.encoding))
+    stdout.file.write(fit_for_stdout(text))
     stdout.file.flush()
