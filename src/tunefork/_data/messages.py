@@ -10,7 +10,7 @@ from tunefork._data.problems import BadRecordError, kind_of
 Message = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-# Other trainers' names for it take true and false.
+# Whether a message is trained. The last three are other trainers' names, which hold true or false.
 _WEIGHT_KEYS = ("weight", "loss", "train", "training")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
@@ -24,8 +24,12 @@ _ROLE_IN_CELL = re.compile(r"""["'](role|from)["']\s*:\s*["'](user|human|assista
 _OPENS_MESSAGE = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']""")
 
 
+def reads_as_text(value: object) -> bool:
+    return isinstance(value, str | int | float) and not isinstance(value, bool)
+
+
 def as_text(value: object, what: str) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
+    if not reads_as_text(value):
         raise BadRecordError(f"{what} is {kind_of(value)}, but must be text.")
     return str(value)
 

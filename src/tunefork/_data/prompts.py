@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tunefork._data.columns import PAIR, PROMPT, PROMPT_COMPLETION, Layout, columns_option
-from tunefork._data.messages import is_transcript
+from tunefork._data.messages import is_transcript, reads_as_text
 from tunefork._data.problems import Place
 from tunefork._data.records import Document, Pair, Prompt
 from tunefork._data.shapes import holds_prompt, read_record
@@ -26,12 +26,12 @@ def read_prompt(place: Place, values: Mapping[str, Any], layout: Layout) -> Prom
     asked = replace(whole, messages=whole.messages[:end], replies=[])
 
     answer = reply["content"] if reply else ""
-    if layout.answer_beside_messages and _is_text(given := values[layout.answer_beside_messages]):
+    if layout.answer_beside_messages and reads_as_text(given := values[layout.answer_beside_messages]):
         answer = str(given)
     own_column = roles.get("prompt", roles.get("messages"))
     # Beside whole conversations, a prompt column only repeats a part of them.
     cell = values[own_column or roles["chosen"]]
-    is_text = "messages" not in roles and _is_text(cell) and not is_transcript(cell)
+    is_text = "messages" not in roles and reads_as_text(cell) and not is_transcript(cell)
     is_text &= shape is not PAIR or not holds_prompt(values[roles["chosen"]], roles["chosen"])
     hint = {"prompt": own_column or "NAME", "completion": layout.unknown_column or "NAME"}
     return Prompt(
@@ -44,11 +44,7 @@ def read_prompt(place: Place, values: Mapping[str, Any], layout: Layout) -> Prom
     )
 
 
-def _is_text(value: object) -> bool:
-    return isinstance(value, str | int | float) and not isinstance(value, bool)
-
-
 def _is_reply(value: object) -> bool:
     """Text, a message or a list of messages."""
     first = value[0] if isinstance(value, list) and value else value
-    return _is_text(value) or (isinstance(first, dict) and bool({"role", "from"} & first.keys()))
+    return reads_as_text(value) or (isinstance(first, dict) and bool({"role", "from"} & first.keys()))

@@ -48,8 +48,7 @@ class Recording:
         for point, found in self.tensors.items():
             theirs = expected.tensors.get(point)
             # A gradient that should be zero is only rounding, and has no relative gap.
-            comparable = theirs is not None and theirs.shape == found.shape and theirs.abs().max() > 1e-7
-            if theirs is None or not comparable:
+            if theirs is None or theirs.shape != found.shape or not theirs.abs().max() > 1e-7:
                 continue
             if not relative_gap(found, theirs) <= (gradient_limit if point.is_gradient else limit):
                 return point

@@ -7,7 +7,7 @@ from tunefork._choices import Choice
 from tunefork._devices import Capability, Cpu, Device, Precision
 from tunefork._doctor.configs import widths_of
 from tunefork._doctor.memo import Memo
-from tunefork._doctor.protocol import FOUNDATION, Result, Subject, Task, Widths
+from tunefork._doctor.protocol import FOUNDATION, SECONDS_FOR_A_PROBE, Result, Subject, Task, Widths
 from tunefork._doctor.supervisor import NoStartError, run_probes
 from tunefork._errors import RunFailedError
 from tunefork._terminal import say, warn
@@ -36,7 +36,7 @@ def vet(
     device: Device,
     precision: Precision,
     plain: bool,
-    time_limit: float = 60,
+    time_limit: float = SECONDS_FOR_A_PROBE,
     *,
     config: Any = None,
     quantize: str = "none",

@@ -85,7 +85,7 @@ def _without_load_report() -> Iterator[None]:
 def move_to(model: nn.Module, device: Device) -> None:
     """Like `model.to`, which on a plug-in's device would untie the embedding from the head."""
     replace_weights(model, lambda weight: weight.detach().to(device.torch))
-    _replace_buffers(model, lambda buffer: buffer.to(device.torch))
+    replace_buffers(model, lambda buffer: buffer.to(device.torch))
 
 
 def receive_from_first_rank(module: nn.Module, device: Device, ranks: Ranks, arrived: set[nn.Module]) -> None:
@@ -107,7 +107,7 @@ def receive_from_first_rank(module: nn.Module, device: Device, ranks: Ranks, arr
         for tensor, dtype in zip(tensors, dtypes, strict=True)
     }
     replace_weights(module, received.get)
-    _replace_buffers(module, received.get)
+    replace_buffers(module, received.get)
 
 
 def replace_weights(model: nn.Module, replacement: Callable[[Tensor], Tensor | None]) -> None:
@@ -121,7 +121,7 @@ def replace_weights(model: nn.Module, replacement: Callable[[Tensor], Tensor | N
             setattr(module, name, replaced[weight])
 
 
-def _replace_buffers(model: nn.Module, replacement: Callable[[Tensor], Tensor | None]) -> None:
+def replace_buffers(model: nn.Module, replacement: Callable[[Tensor], Tensor | None]) -> None:
     for module in model.modules():
         for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
             if (values := replacement(buffer)) is not None:

@@ -15,11 +15,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tunefork._devices import Capability, Device, Precision
 from tunefork._errors import first_line
-from tunefork._models.attention import UnsupportedAttentionError, why_no_forest
+from tunefork._models.attention import UnsupportedAttentionError
 from tunefork._models.footprint import ModelSize, PassBytes
 from tunefork._models.live_bytes import LiveBytes
-from tunefork._models.loading import replace_weights
+from tunefork._models.loading import replace_buffers, replace_weights
 from tunefork._models.policy import FastPath, Policy
+from tunefork._models.startup_check import ruled_out
 from tunefork._sequences import TokenSequence
 
 
@@ -118,11 +119,7 @@ def _on_host(device: Device) -> Device:
 
 def _likely_fast_paths(policy: Policy) -> set[FastPath]:
     """Those that the start-up check will try. Whether they agree with the plain forward needs the weights."""
-    if not policy.is_scorer and type(policy.output_layer) is not nn.Linear:
-        return {FastPath.LAYERS}
-    if policy.device.lacks(Capability.SDPA) or why_no_forest(policy.language_model):
-        return {FastPath.LAYERS, FastPath.HEAD}
-    return set(FastPath)
+    return {path for path in FastPath if not ruled_out(policy, path)}
 
 
 def _decoder_stack(model: Any) -> nn.ModuleList:
@@ -147,9 +144,7 @@ def _make_fake(model: nn.Module, frozen: torch.dtype, trainable: torch.dtype) ->
     replace_weights(
         model, lambda weight: torch.empty(weight.shape, dtype=trainable if weight.requires_grad else frozen)
     )
-    for module in model.modules():
-        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+    replace_buffers(model, lambda buffer: torch.empty(buffer.shape, dtype=buffer.dtype))
 
 
 def _drop_gradient(weight: Tensor) -> None:

@@ -45,7 +45,7 @@ def choose_fast_paths(
         plain = _run(policy, [], probe)
         _refuse_if_unsound(policy, plain, probe)
         reasons = {
-            path: "--plain was asked for" if plain_only else ranks.any_reason(_ruled_out(policy, path))
+            path: "--plain was asked for" if plain_only else ranks.any_reason(ruled_out(policy, path))
             for path in FastPath
         }
         hopeful = [path for path in FastPath if not reasons[path]]
@@ -68,7 +68,8 @@ def say_which_are_off(paths: Iterable[tuple[str, Choice[bool]]]) -> None:
             say(f"{path.replace('_', ' ')} is off: {choice.reason}")
 
 
-def _ruled_out(policy: Policy, path: FastPath) -> str | None:
+def ruled_out(policy: Policy, path: FastPath) -> str | None:
+    """Why the path is not worth trying, as far as that is known without a pass."""
     model = policy.language_model
     if path is not FastPath.LAYERS and not policy.is_scorer and type(policy.output_layer) is not nn.Linear:
         return "the model's head is not a plain linear layer"

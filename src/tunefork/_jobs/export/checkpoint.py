@@ -1,7 +1,6 @@
 """A run's model as it was at a checkpoint: built as a resumed run builds it, and given the checkpoint's weights."""
 
 import math
-from typing import Any
 
 from tunefork._adapters.building import load_trainable_model
 from tunefork._adapters.request import Request
@@ -64,10 +63,10 @@ def load_checkpoint(run: Run, step: int, export: ExportSettings, device: Device)
     stored = Precision("fp32") if settings.adapter == "none" else stored_precision(source)
     unquantised = settings.model_copy(update={"quantize": "none"})
     scores = method.takes == "whole_pairs"
-    remembered: dict[str, Any] = {"notes": info["adapter"], "has_checkpoint": True}
-    model = load_trainable_model(
-        Request(source, unquantised, inputs.dataset, device, stored, scores=scores, **remembered)
+    request = Request(
+        source, unquantised, inputs.dataset, device, stored, scores=scores, notes=info["adapter"], has_checkpoint=True
     )
+    model = load_trainable_model(request)
     for name, weight in model.named_parameters():
         if weight.requires_grad:
             weight.data = checkpoint.read(f"weight.{name}").view(weight.shape)
