@@ -99,6 +99,8 @@ def _take_free(mask: "Mask", candidates: Sequence[int], count: int, held: ExitSt
                 if len(taken) == count:
                     held.push(locks.pop_all())
                     break
+    except Timeout:
+        raise RefusedError(f"Another job has been choosing devices for {_TURN_SECONDS} s. Is it suspended?") from None
     except OSError as error:
         raise RefusedError(
             f"Devices cannot be reserved: {error}. Set TUNEFORK_LOCKS to a local folder that all users can write."

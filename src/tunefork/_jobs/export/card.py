@@ -75,7 +75,7 @@ def _training(run: Run, step: int) -> list[str]:
             figures = (
                 f"{_code(name)} {value:.4g}"
                 for name, value in line.items()
-                if isinstance(value, float | int) and not _NOT_FIGURES.fullmatch(name)
+                if type(value) in (float, int) and not _NOT_FIGURES.fullmatch(name)
             )
             lines.append(f"{label} figures at step {line['step']:,}: {', '.join(figures)}")
     return lines
