@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from tunefork._ranks import local_part
 
@@ -27,5 +27,9 @@ class Reference:
     def _swap(self) -> None:
         for index, weight in enumerate(self._weights):
             part, other = local_part(weight), self._others[index]
-            self._others[index] = part.to(other.device, copy=True)
-            part.copy_(other)
+            # FSDP keeps views of its weights' memory, so theirs must stay where it is.
+            if type(weight) is nn.Parameter and part.device == other.device:
+                self._others[index], weight.data = part, other
+            else:
+                self._others[index] = part.to(other.device, copy=True)
+                part.copy_(other)
