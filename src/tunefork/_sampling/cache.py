@@ -33,6 +33,7 @@ class GroupCache:
         self._lanes: Indices = np.repeat(np.arange(len(sizes)), sizes)
         self._seats: Indices = np.concatenate([np.arange(size) for size in sizes])
         self._arrange(max(sizes))
+        self._seat_rows()
 
     def store_prompts(self, layer: int, lanes: slice, nodes: Tensor, key: Tensor, value: Tensor) -> None:
         """`nodes` says, lane after lane, where in the flat `key` and `value` each entry of the prompt part is."""
@@ -50,7 +51,7 @@ class GroupCache:
         sizes = np.bincount(self._lanes)
         if 2 * np.count_nonzero(sizes) * sizes.max() <= len(self._padding) * self._width:
             self._pack()
-        self._places = self._tensor(self._lanes * self._width + self._seats)
+        self._seat_rows()
 
     def begin_step(self) -> None:
         self._steps += 1
@@ -61,18 +62,21 @@ class GroupCache:
         """One layer's part of a step. Takes (1, heads, rows, size) and gives (1, rows, heads, size)."""
         keys, values = self._layers[next(self._next_layer)]
         start, stop = self._entries(self._steps - 1), self._entries(self._steps)
-        keys[:, :, start:stop] = self._seated(key).transpose(1, 2)
-        values[:, :, start:stop] = self._seated(value).transpose(1, 2)
+        keys[:, :, start:stop] = self._seated(key)
+        values[:, :, start:stop] = self._seated(value)
         # Query heads that share a key head become further queries of that head.
-        sharing = query.shape[1] // key.shape[1]
-        queries = self._seated(query.to(value.dtype)).unflatten(2, (-1, sharing)).transpose(1, 2).flatten(2, 3)
+        heads, key_heads = query.shape[1], key.shape[1]
+        sharing = heads // key_heads
+        if (heads, key_heads) not in self._orders:
+            self._orders[heads, key_heads] = self._order(heads, key_heads)
+        there, back = self._orders[heads, key_heads]
+        queries = _gathered(query.to(value.dtype), there).view(len(keys), -1, key_heads, query.shape[3]).transpose(1, 2)
         if (window, sharing) not in self._masks:
             self._masks[window, sharing] = self._mask(window, sharing, value.dtype)
         output = functional.scaled_dot_product_attention(
             queries, keys[:, :, :stop], values[:, :, :stop], self._masks[window, sharing], scale=scale
         )
-        by_seat = output.unflatten(2, (-1, sharing)).transpose(1, 2).reshape(-1, query.shape[1], value.shape[3])
-        return (by_seat if self._is_full else by_seat.index_select(0, self._places))[None]
+        return _gathered(output, back).view(1, -1, heads, value.shape[3])
 
     @property
     def _is_full(self) -> bool:
@@ -84,7 +88,6 @@ class GroupCache:
     def _arrange(self, width: int) -> None:
         """Work out what each seat sees, with this many seats in a lane."""
         self._width = width
-        self._places = self._tensor(self._lanes * width + self._seats)
         steps, owners = np.divmod(np.arange(self._most_steps * width), width)
         self._times = self._tensor(np.concatenate([np.arange(self.prompt_width), self.prompt_width + steps]))
         owner = self._tensor(np.concatenate([np.full(self.prompt_width, -1), owners]))
@@ -109,12 +112,26 @@ class GroupCache:
                 packed[:, :, : entries.shape[1]] = held[kept_lanes, :, entries].transpose(1, 2)
                 layer[part] = packed
 
+    def _seat_rows(self) -> None:
+        """An empty seat repeats the first row, so one gather fills all seats. No other seat sees what it writes."""
+        self._places = self._lanes * self._width + self._seats
+        self._sitters = np.zeros(len(self._padding) * self._width, dtype=np.int64)
+        self._sitters[self._places] = np.arange(len(self._places))
+        self._sitters_on_device = None if self._is_full else self._tensor(self._sitters)
+        self._orders: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+
+    def _order(self, heads: int, key_heads: int) -> tuple[Tensor, Tensor]:
+        """Gathers from (rows, key heads, sharing) to (lanes and seats, sharing, key heads), and back."""
+        by_row, by_seat = (np.arange(heads).reshape(shape).T.ravel() for shape in [(key_heads, -1), (-1, key_heads)])
+        there, back = self._sitters[:, None] * heads + by_row, self._places[:, None] * heads + by_seat
+        return self._tensor(there.ravel()), self._tensor(back.ravel())
+
     def _seated(self, states: Tensor) -> Tensor:
-        """From (1, heads, rows, size) to (lanes, seats, heads, size), with zeros in the empty seats."""
-        rows = states[0].transpose(0, 1).contiguous()
-        if not self._is_full:
-            rows = rows.new_zeros(len(self._padding) * self._width, *rows.shape[1:]).index_copy_(0, self._places, rows)
-        return rows.unflatten(0, (-1, self._width))
+        """From (1, heads, rows, size) to (lanes, heads, seats, size)."""
+        rows = states[0].transpose(0, 1)
+        if self._sitters_on_device is not None:
+            rows = rows.contiguous().index_select(0, self._sitters_on_device)
+        return rows.unflatten(0, (-1, self._width)).transpose(1, 2)
 
     def _mask(self, window: int | None, sharing: int, dtype: torch.dtype) -> Tensor:
         stop = self._entries(self._steps)
@@ -128,3 +145,8 @@ class GroupCache:
 
     def _tensor(self, indices: Indices) -> Tensor:
         return upload(indices, self._device.torch)
+
+
+def _gathered(states: Tensor, order: Tensor) -> Tensor:
+    """Vectors of (batch, heads, tokens, size), numbered token by token, which is how they usually lie in memory."""
+    return states.transpose(1, 2).reshape(-1, states.shape[3]).index_select(0, order)
