@@ -73,7 +73,7 @@ def _benchmark(args: argparse.Namespace, work: Workload, results: dict[str, Any]
     contest = alternate(work, peers, args.repeats, with_matmul_rates=has_flop_count)
     results |= asdict(contest)
     tokens = None if work.method.samples else results["tokens"]
-    _show(report.timing_table(contest, tokens), report.loss_table(contest))
+    _show(report.timing_table(contest, tokens), report.step_table(contest), report.loss_table(contest))
     if has_flop_count:
         results["useful_flops"] = work.useful_flops(contest.trials[TUNEFORK][0])
         _show(report.matmul_share(contest, results["useful_flops"]))

@@ -92,6 +92,26 @@ def loss_table(contest: Contest) -> str:
     return _table(["Step", *(f"{name}: loss (trained tokens)" for name in first)], rows)
 
 
+def step_table(contest: Contest) -> str:
+    """Tells a slow first step from a slow trainer."""
+    whole = {name: trials for name, trials in contest.trials.items() if not any(trial.failure for trial in trials)}
+    columns = [
+        map(_spread, zip(*(trial.each("seconds") for trial in trials), strict=False)) for trials in whole.values()
+    ]
+    rows = [[str(step), *cells] for step, cells in enumerate(zip(*columns, strict=False), 1)]
+    return _table(["Step", *(f"{name}, s" for name in whole)], rows)
+
+
+def calls_table(counts: Mapping[str, tuple[Sequence[int], Sequence[int]]]) -> str:
+    """`counts` has each method's calls and synchronisations, of tunefork and of TRL."""
+    rows = [
+        [method, *(f"{count:,}" for pair in zip(ours, theirs, strict=True) for count in pair)]
+        for method, (ours, theirs) in counts.items()
+    ]
+    kinds = ("calls", "synchronisations")
+    return _table(["Method", *(f"{name}: {kind}" for kind in kinds for name in (TUNEFORK, "TRL"))], rows)
+
+
 def matmul_share(contest: Contest, flops: int) -> str:
     best = max(contest.matmul_rates, key=lambda rate: rate["flops_per_second"])
     rates = [flops / seconds for seconds in _seconds(contest.trials[TUNEFORK])]

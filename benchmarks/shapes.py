@@ -1,6 +1,8 @@
 """The shapes of real models, for `--model random:NAME`."""
 
 PREFIX = "random:"
+# For counting calls, which hardly depend on the widths.
+NARROW = "smollm2-narrow"
 
 _KEYS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
 _HEAD_KEYS = ("num_attention_heads", "num_key_value_heads", "head_dim")
@@ -13,6 +15,7 @@ def _shape(family: str, *sizes: int) -> dict[str, object]:
 
 SHAPES = {
     "smollm2-135m": _shape("llama", 49152, 576, 1536, 30, 9, 3, 64),
+    NARROW: _shape("llama", 512, 36, 96, 30, 9, 3, 4),
     "qwen3-0.6b": _shape("qwen3", 151936, 1024, 3072, 28, 16, 8, 128),
     "llama3.2-1b": _shape("llama", 128256, 2048, 8192, 16, 32, 8, 64),
 }

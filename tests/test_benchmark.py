@@ -182,6 +182,12 @@ def test_ratios_are_those_of_the_medians():
     assert "0.25x" in table
 
 
+def test_each_step_has_its_own_seconds():
+    ours = [Trial([{"seconds": first}, {"seconds": 2}]) for first in (7, 9, 14)]
+    table = report.step_table(Contest({TUNEFORK: ours, TRL_DEFAULTS: [Trial(failure=OUT_OF_MEMORY)]}))
+    assert table.splitlines()[2:] == ["| 1    | 9.00 (7.00-14.00) |", "| 2    | 2.00 (2.00-2.00)  |"]
+
+
 @pytest.mark.parametrize(("defaults_seconds", "warned"), [(1, True), (3, False)])
 def test_a_best_that_the_defaults_beat_is_pointed_out(defaults_seconds, warned):
     contest = Contest({TUNEFORK: [trial()], TRL_BEST: [trial(2)], TRL_DEFAULTS: [trial(defaults_seconds)]})
