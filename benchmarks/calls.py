@@ -21,6 +21,7 @@ _NOTE = (
     " every step, as tunefork does. ACCELERATE_TORCH_DEVICE puts it on the simulator, and USE_HUB_KERNELS is off,"
     " since the `kernels` package knows no such device. Calls are kernels and copies, not views; a"
     " foreach operator counts once for each tensor."
+    " TRL's AdamW is fused, and tunefork's is not on a device that it does not know, such as this one."
 )
 
 
