@@ -151,7 +151,7 @@ def test_an_offloaded_step_that_ran_out_of_memory_in_its_backward_pass_is_done_a
             raise errors.pop()
 
     def failing_step(loop, number):
-        with loop.passes.budget.policy.layers[0].mlp.register_full_backward_hook(fail_once):
+        with loop.passes.budget.policy.layers[0].register_full_backward_hook(fail_once):
             return step(loop, number)
 
     monkeypatch.setattr(Loop, "_step", failing_step)

@@ -74,7 +74,7 @@ class _DecoderLayer:
         rows = hidden_states.squeeze(0)
         rows = rows + self._attend(rows, attend, *angles)
         if self._swiglu:
-            return (rows + self._swiglu.on_rows(rows))[None]
+            return rows[None] + self._swiglu.on_rows(rows)
         return rows + self._layer.mlp(self._layer.post_attention_layernorm(rows[None]))
 
     def _attend(self, rows: Tensor, attend: Callable[..., Tensor], cos: Tensor, sin: Tensor) -> Tensor:
