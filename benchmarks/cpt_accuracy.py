@@ -13,13 +13,13 @@ import torch
 import yaml
 
 import tunefork
-from tunefork._adapters.building import load_frozen_model
-from tunefork._adapters.cpt import policy_of
 from tunefork._config import ModelSettings
+from tunefork._core.sequences import TokenSequence
 from tunefork._devices import Precision, choose_device
-from tunefork._models.policy import FastPath, Policy
-from tunefork._models.source import open_source
-from tunefork._sequences import TokenSequence
+from tunefork._models.adapters.building import load_frozen_model, policy_of
+from tunefork._models.fast.patches import FastPath
+from tunefork._models.policy import Policy
+from tunefork._models.source import open_model_source
 
 RECIPE = Path(__file__).parents[1] / "examples" / "cpt.yaml"
 LABELS = ("negative", "positive")
@@ -49,7 +49,7 @@ def count_right(policy: Policy, tokenizer: Any, chats: list[Chat], before: list[
         for label in LABELS:
             ids = np.array(asked + tokenizer.encode(label, add_special_tokens=False), dtype=np.int32)
             sequences.append(TokenSequence(ids, np.arange(len(ids)) >= len(asked)))
-    policy.use([FastPath.HEAD, FastPath.FOREST])
+    policy.patches.use([FastPath.HEAD, FastPath.FOREST])
     scores = torch.stack([each.sum() for each in policy(sequences).split([each.target_count for each in sequences])])
     answers = scores.view(-1, len(LABELS)).argmax(dim=1).tolist()
     return sum(LABELS[answer] == reply["content"] for answer, (_, reply) in zip(answers, chats, strict=True))
@@ -61,7 +61,7 @@ def main(reviews: Path, out: Path) -> None:
     records = [{"messages": chat} for chat in trained]
     tunefork.sft(**yaml.safe_load(RECIPE.read_bytes()), data=records, out=out, device="cpu", precision="fp32")
 
-    context, source = tunefork.Run(out).info["adapter"]["context"], open_source(ModelSettings(model=str(out)))
+    context, source = tunefork.Run(out).info["adapter"]["context"], open_model_source(ModelSettings(model=str(out)))
     device, fp32 = choose_device("cpu").value, Precision("fp32")
     model = load_frozen_model(source, device, fp32)
     base, turns = model.get_base_model(), [turn for row in context["rows"] for turn in trained[row]]

@@ -13,9 +13,9 @@ from pathlib import Path
 import psutil
 
 from tunefork._config import LaunchSettings
-from tunefork._errors import RefusedError, RunStoppedError, TuneforkError
-from tunefork._launch import is_first_rank, launch
-from tunefork._terminal import say
+from tunefork._core.errors import RefusedError, RunStoppedError, TuneforkError
+from tunefork._core.terminal import say
+from tunefork._distributed.launch import is_first_rank, launch
 
 VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "OMP_NUM_THREADS")
 
@@ -59,7 +59,7 @@ def add_ranks(request):
     import torch
 
     from tunefork._devices import Cpu, choose_device, find_accelerators
-    from tunefork._ranks import join_ranks, local_rank
+    from tunefork._distributed.ranks import join_ranks, local_rank
 
     device = choose_device("auto").value
     physical = None
@@ -71,22 +71,22 @@ def add_ranks(request):
     with join_ranks(device) as ranks:
         sockets = psutil.Process().net_connections() + psutil.Process().parent().net_connections()
         return {
-            "sum": ranks.sum(torch.tensor([rank() + 1.0], device=device.torch)).item(),
-            "physical": ranks.gather(physical),
+            "sum": ranks.all_reduce_sum(torch.tensor([rank() + 1.0], device=device.torch)).item(),
+            "physical": ranks.all_gather_object(physical),
             "listening": sorted({each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}),
         }
 
 
 def fail_in_a_collective(request):
     from tunefork._devices import Cpu
-    from tunefork._ranks import join_ranks
+    from tunefork._distributed.ranks import join_ranks
 
     announce(request)
     with join_ranks(Cpu()) as ranks:
-        ranks.gather(None)
+        ranks.all_gather_object(None)
         if rank() == 1:
             os.kill(os.getpid(), signal.SIGKILL)
-        ranks.gather(None)
+        ranks.all_gather_object(None)
 
 
 def fail(request):

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from tunefork import RunStoppedError
-from tunefork._loop import Loop
-from tunefork._sequences import TokenSequence
+from tunefork._core.sequences import TokenSequence
+from tunefork._training.loop import Loop
 
 
 def sequence(ids, first_target=1):

@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 import torch
 
 from tunefork._cli import main
-from tunefork._loop import Loop
+from tunefork._training.loop import Loop
 
 simulator = torch.get_device_module(torch.accelerator.current_accelerator())
 run, counted = Loop.run, {}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tiny import tiny_tokenizer
 
-from tunefork._data.records import Conversation
+from tunefork._data.schema.records import Conversation
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 _SPECIAL = re.compile(

@@ -22,11 +22,11 @@ from oracles import column
 from tiny import save_tiny_model, uneven_records, write_jsonl
 
 import tunefork
-import tunefork._jobs.train
-from tunefork import _terminal
+import tunefork._commands.train.run
+from tunefork._core import terminal
 
 STEPS = 12
-_terminal.stderr.quiet = True
+terminal.stderr.quiet = True
 
 
 def start(job, *arguments):
@@ -52,11 +52,14 @@ def train_or_resume(out, adapter):
 
 def kill_once(out, adapter, longest, chance):
     """Where the kill fell; None if the run finished first."""
-    aside = out / "checkpoints" / ".partial"
+
+    def is_saving():
+        return any((out / "checkpoints").glob(".*partial*"))
+
     process = start(train_or_resume, out, adapter)
     process.join(chance.uniform(0, longest))
     if chance.random() < 0.5:
-        while process.is_alive() and not aside.exists():
+        while process.is_alive() and not is_saving():
             time.sleep(0.0002)
         time.sleep(chance.uniform(0, 0.003))
     process.kill()
@@ -64,7 +67,7 @@ def kill_once(out, adapter, longest, chance):
     assert process.exitcode in (0, -9)
     if process.exitcode == 0:
         return None
-    return "in a save" if aside.exists() else "elsewhere in a run" if (out / "run.json").exists() else "before the run"
+    return "in a save" if is_saving() else "elsewhere in a run" if (out / "run.json").exists() else "before the run"
 
 
 def outcome(out):

@@ -23,7 +23,7 @@ from benchmarks.shapes import NARROW, PREFIX
 from benchmarks.trial import Trial
 from benchmarks.trl_settings import TrlSettings
 from benchmarks.workload import Workload
-from tunefork._run_writer import RunWriter
+from tunefork._runs.writer import RunWriter
 
 _LENGTH = 128
 _STEPS = 2

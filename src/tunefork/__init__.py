@@ -20,12 +20,12 @@ from tunefork._api import (
     reward,
     sft,
 )
-from tunefork._errors import RefusedError, RunFailedError, RunStoppedError, TuneforkError
-from tunefork._launch import reserve_devices, visibility_mask
-from tunefork._run_folder import Run
+from tunefork._core.errors import RefusedError, RunFailedError, RunStoppedError, TuneforkError
+from tunefork._distributed.launch import reserve_devices, visibility_mask
+from tunefork._runs.folder import Run
 
 if TYPE_CHECKING:
-    from tunefork._tracer import Tracer
+    from tunefork._training.tracer import Tracer
 
 __all__ = [
     "RefusedError",
@@ -58,7 +58,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Late, since it imports torch.
     if name == "Tracer":
-        from tunefork._tracer import Tracer
+        from tunefork._training.tracer import Tracer
 
         return Tracer
     raise AttributeError(f"module 'tunefork' has no attribute {name!r}")

@@ -6,18 +6,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Protocol, overload
 
-from tunefork._config import SOURCE_SETTINGS, DoctorSettings, TrainSettings
-from tunefork._config_reading import read_resumed_settings, read_settings
-from tunefork._errors import RefusedError
-from tunefork._jobs.export import ExportSettings, export_run
-from tunefork._jobs.preview_settings import PreviewSettings
-from tunefork._jobs.using.settings import ChatSettings, EvalSettings
-from tunefork._launch import is_first_rank, is_launched_outside, launch
-from tunefork._methods import METHODS, Method
-from tunefork._methods.pairings import refuse_impossible_pairing
-from tunefork._rewards import forget_functions_in_files, name_functions
-from tunefork._run_folder import CONFIG, Run, open_run, refuse_if_live
-from tunefork._terminal import say
+from tunefork._commands.chat.settings import ChatSettings
+from tunefork._commands.doctor.settings import DoctorSettings
+from tunefork._commands.eval.settings import EvalSettings
+from tunefork._commands.export import ExportSettings, export_run
+from tunefork._commands.preview.settings import PreviewSettings
+from tunefork._commands.resume import resume_run
+from tunefork._commands.train.command import launch_training
+from tunefork._config.reading import read_settings
+from tunefork._config.settings import SOURCE_SETTINGS
+from tunefork._distributed.launch import launch
+from tunefork._generation.rewards import forget_functions_in_files, name_functions
+from tunefork._objectives.methods import METHODS, find_method, refuse_incompatible, training_options
+from tunefork._runs.folder import Run
 
 FilePath = str | os.PathLike[str]
 ConfigFile = FilePath | None
@@ -38,10 +39,10 @@ def trainer(method: str) -> Trainer:
 
     def train(*, config: ConfigFile = None, **settings: Any) -> Any:
         parsed = read_settings(METHODS[method].settings, _by_name(settings), config)
-        refuse_impossible_pairing(method, parsed)
+        refuse_incompatible(method, parsed)
         if not parsed.dry_run:
-            return _train(method, parsed, resume=False)
-        from tunefork._jobs.dry_run import plan_run
+            return launch_training(method, parsed)
+        from tunefork._commands.train.dry_run.plan import plan_run
 
         return plan_run(method, parsed)
 
@@ -60,22 +61,7 @@ sft, dpo, kto, reward, grpo, ppo = map(trainer, ("sft", "dpo", "kto", "reward", 
 
 def resume(run: FilePath, **settings: Any) -> Run:
     """Go on from a run's last whole checkpoint. Takes the hardware options as keywords."""
-    opened = open_run(Path(run).absolute())
-    kind = _method(opened.info["method"]).settings
-    parsed = read_resumed_settings(kind, opened.path / CONFIG, _by_name(settings), is_launched_outside())
-    refuse_impossible_pairing(opened.info["method"], parsed)
-    if is_first_rank(parsed):
-        refuse_if_live(opened.path)
-    if opened.info["status"] == "finished":
-        say("The run has already finished.")
-        return opened
-    return _train(opened.info["method"], parsed, resume=True, new_reward="reward" in settings)
-
-
-def _train(method: str, settings: TrainSettings, resume: bool, new_reward: bool = False) -> Run:
-    given = {**settings.model_dump(mode="json", exclude_unset=True), "overwrite": settings.overwrite}
-    request = {"method": method, "settings": given, "resume": resume, "new_reward": new_reward}
-    return Run(launch("tunefork._jobs.entry:train_rank", request, settings, settings.device))
+    return resume_run(Path(run), _by_name(settings))
 
 
 def _by_name(settings: dict[str, Any]) -> dict[str, Any]:
@@ -87,22 +73,16 @@ def _by_name(settings: dict[str, Any]) -> dict[str, Any]:
     return {name: namers[name](value) if name in namers else value for name, value in settings.items()}
 
 
-def _method(name: str) -> Method:
-    if name not in METHODS:
-        raise RefusedError(f"Unknown method {name!r}: this tunefork has {', '.join(METHODS)}.")
-    return METHODS[name]
-
-
 def preview(*, method: str | None = None, config: ConfigFile = None, **settings: Any) -> list[dict[str, Any]]:
     """Show what would be trained, by `method` if one is named.
 
     Takes the data options as keywords, and returns `{"row", "ids", "trained"}` for each sequence,
     with `"label"` where the data has pairs or labels.
     """
-    from tunefork._jobs.preview import preview_sequences
+    from tunefork._commands.preview.command import preview_sequences
 
-    parsed = read_settings(PreviewSettings, _by_name(settings), config)
-    return preview_sequences(parsed, _method(method).takes if method else None)
+    parsed = read_settings(PreviewSettings, _by_name(settings), config, training_options())
+    return preview_sequences(parsed, find_method(method).takes if method else None)
 
 
 def eval(model: FilePath, **settings: Any) -> dict[str, Any]:
@@ -110,12 +90,12 @@ def eval(model: FilePath, **settings: Any) -> dict[str, Any]:
 
     Takes the options of `tunefork eval` as keywords. `data` may also be a list of dicts, and `reward` a function.
     """
-    from tunefork._jobs.using.request import read_eval_request
+    from tunefork._commands.eval.plan import plan_evaluation
 
     parsed = read_settings(EvalSettings, {**_by_name(settings), "model": model})
-    request = read_eval_request(parsed)
+    request = plan_evaluation(parsed)
 
-    from tunefork._jobs.using.evaluation import evaluate_model
+    from tunefork._commands.eval.command import evaluate_model
 
     return evaluate_model(parsed, request)
 
@@ -124,7 +104,7 @@ def chat(model: FilePath, prompt: str | Sequence[dict[str, Any]], **settings: An
     """A model's or a run's reply to a text or to a list of messages. Takes the options of `tunefork chat`."""
     parsed = read_settings(ChatSettings, {**settings, "model": model})
 
-    from tunefork._jobs.using.chat import answer
+    from tunefork._commands.chat.command import answer
 
     return answer(parsed, prompt)
 
@@ -136,21 +116,21 @@ def export(run: FilePath, **settings: Any) -> dict[str, Any]:
 
 def devices() -> dict[str, Any]:
     """Each device with its capabilities, and any accelerator that torch cannot use: what `--json` prints."""
-    from tunefork._jobs.devices import describe_devices
+    from tunefork._commands.devices import describe_devices
 
     return describe_devices()
 
 
 def doctor(*, config: ConfigFile = None, **settings: Any) -> dict[str, Any]:
     """Test a device against the CPU. Returns what `--json` prints; `["ok"]` is the verdict."""
-    parsed = read_settings(DoctorSettings, settings, config)
+    parsed = read_settings(DoctorSettings, settings, config, training_options())
 
-    from tunefork._doctor.command import run_doctor
+    from tunefork._commands.doctor.command import run_doctor
 
     collectives = None
     if parsed.nproc or parsed.devices or parsed.nodes > 1:
         request = {"device": parsed.device, "time_limit": parsed.time_limit}
-        entry = "tunefork._doctor.collectives:check_collectives"
+        entry = "tunefork._commands.doctor.probes.collectives:check_collectives"
         collectives = partial(launch, entry, request, parsed, parsed.device, _SECONDS_FOR_COLLECTIVES)
     return run_doctor(parsed.device, parsed.model, parsed.trust_remote_code, parsed.time_limit, collectives)
 
@@ -160,11 +140,11 @@ def compare(a: FilePath, b: FilePath, *, report: FilePath | None = None) -> dict
 
     With `report`, also draw both runs and the verdict on that HTML page.
     """
-    from tunefork._compare import compare_runs
+    from tunefork._runs.compare import compare_runs
 
     result = compare_runs(Path(a), Path(b))
     if report is not None:
-        from tunefork._report import write_report
+        from tunefork._runs.report import write_report
 
         write_report([Path(a), Path(b)], Path(report), comparison=result)
     return result
@@ -172,13 +152,13 @@ def compare(a: FilePath, b: FilePath, *, report: FilePath | None = None) -> dict
 
 def report(*runs: FilePath, out: FilePath | None = None) -> Path:
     """Draw one run, or several over each other, on an HTML page that works offline. Returns the page's path."""
-    from tunefork._report import write_report
+    from tunefork._runs.report import write_report
 
     return write_report([Path(run) for run in runs], None if out is None else Path(out))
 
 
 def audit(*paths: FilePath) -> dict[str, Any]:
     """Find vendor-bound code in Python files and notebooks. Returns what `--json` prints."""
-    from tunefork._audit import audit_paths
+    from tunefork._commands.audit import audit_paths
 
     return audit_paths([Path(path) for path in paths])

@@ -3,11 +3,11 @@ from pathlib import Path
 import pytest
 from tiny import tiny_tokenizer, write_jsonl
 
+from tunefork._commands.common.inputs import read_inputs
 from tunefork._config import DataSettings
-from tunefork._config_reading import read_settings
+from tunefork._config.reading import read_settings
 from tunefork._data import Options, Tokeniser, load_sources
-from tunefork._data.sources import open_source
-from tunefork._jobs.inputs import read_inputs
+from tunefork._data.sources import open_data_source
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def load(tmp_path):
     def load_records(records, tokenizer=None, *, stop_ids=(), **options):
         path = records if isinstance(records, Path) else write_jsonl(tmp_path / "data.jsonl", records)
         tokeniser = Tokeniser(tokenizer or tiny_tokenizer(), stop_ids, Options(**options))
-        return load_sources([open_source(str(path))], tokeniser)
+        return load_sources([open_data_source(str(path))], tokeniser)
 
     return load_records
 

@@ -1,12 +1,12 @@
 """Reading a source to its end, with no tokenizer."""
 
+from tunefork._core.errors import RefusedError
 from tunefork._data.problems import BadRow
-from tunefork._data.sources import open_source
-from tunefork._errors import RefusedError
+from tunefork._data.sources import open_data_source
 
 
 def items_in(name, columns=None):
-    return list(open_source(str(name)).records(columns))
+    return list(open_data_source(str(name)).records(columns))
 
 
 def records_in(name, columns=None):

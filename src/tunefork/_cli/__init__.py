@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from tunefork._cli.commands import COMMANDS
 from tunefork._cli.parsing import parse
-from tunefork._errors import RunStoppedError, TuneforkError
-from tunefork._launch import is_first_rank
-from tunefork._terminal import say, stdout
+from tunefork._core.errors import RunStoppedError, TuneforkError
+from tunefork._core.terminal import say, stdout
+from tunefork._distributed.launch import is_first_rank
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 

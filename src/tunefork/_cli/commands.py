@@ -8,14 +8,16 @@ from typing import Any
 
 from tunefork import _api
 from tunefork._cli.parsing import Command
-from tunefork._config import DoctorSettings, ResumeSettings
-from tunefork._config_reading import read_settings
-from tunefork._jobs.export import ExportSettings, print_export
-from tunefork._jobs.preview_settings import PreviewSettings
-from tunefork._jobs.using.settings import ChatSettings, EvalSettings
-from tunefork._methods import METHODS
-from tunefork._run_folder import Run
-from tunefork._terminal import printable, stdout
+from tunefork._commands.chat.settings import ChatSettings
+from tunefork._commands.doctor.settings import DoctorSettings
+from tunefork._commands.eval.settings import EvalSettings
+from tunefork._commands.export import ExportSettings, print_export
+from tunefork._commands.preview.settings import PreviewSettings
+from tunefork._commands.resume import ResumeSettings
+from tunefork._config.reading import read_settings
+from tunefork._core.terminal import printable, stdout
+from tunefork._objectives.methods import METHODS, training_options
+from tunefork._runs.folder import Run
 
 
 def _train(method: str, **given: Any) -> int:
@@ -23,7 +25,7 @@ def _train(method: str, **given: Any) -> int:
     if isinstance(result, Run):
         stdout.print(printable(str(result.path)))
     else:
-        from tunefork._jobs.dry_run import print_plan
+        from tunefork._commands.train.dry_run.plan import print_plan
 
         print_plan(result)
     return 0
@@ -37,15 +39,16 @@ def _resume(folder: str, **given: Any) -> int:
 
 def _preview(as_json: bool, method: str | None, rows: int | None, config: str | None, **given: Any) -> int:
     """Show which tokens would be trained."""
-    from tunefork._jobs.preview import run_preview
+    from tunefork._commands.preview.command import run_preview
 
-    run_preview(read_settings(PreviewSettings, given, config), METHODS[method].takes if method else None, as_json, rows)
+    settings = read_settings(PreviewSettings, given, config, training_options())
+    run_preview(settings, METHODS[method].takes if method else None, as_json, rows)
     return 0
 
 
 def _eval(as_json: bool, **given: Any) -> int:
     """Measure a model or a run on held-out data, beside its base model."""
-    from tunefork._jobs.using.display import print_evaluation
+    from tunefork._commands.eval.display import print_evaluation
 
     _show(_api.eval(**given), as_json, print_evaluation)
     return 0
@@ -55,7 +58,7 @@ def _chat(prompt: str | None, **given: Any) -> int:
     """Talk with a model or a run, or have it answer one prompt."""
     settings = read_settings(ChatSettings, given)
 
-    from tunefork._jobs.using.chat import answer, converse, read_stdin
+    from tunefork._commands.chat.command import answer, converse, read_stdin
 
     if prompt is None:
         converse(settings)
@@ -72,7 +75,7 @@ def _export(as_json: bool, run: str, **given: Any) -> int:
 
 def _devices(as_json: bool) -> int:
     """List the hardware, and what each device can do."""
-    from tunefork._jobs.devices import print_devices
+    from tunefork._commands.devices import print_devices
 
     _show(_api.devices(), as_json, print_devices)
     return 0
@@ -80,14 +83,14 @@ def _devices(as_json: bool) -> int:
 
 def _doctor(as_json: bool, **given: Any) -> int:
     """Test a device's arithmetic against the CPU's."""
-    from tunefork._doctor.command import print_report
+    from tunefork._commands.doctor.display import print_report
 
     return int(not _show(_api.doctor(**given), as_json, print_report)["ok"])
 
 
 def _compare(as_json: bool, a: str, b: str, report: str | None) -> int:
     """Judge whether two runs agree."""
-    from tunefork._compare import print_comparison
+    from tunefork._commands.compare import print_comparison
 
     return int(not _show(_api.compare(a, b, report=report), as_json, print_comparison)["agree"])
 
@@ -100,7 +103,7 @@ def _report(runs: list[str], out: str | None) -> int:
 
 def _audit(as_json: bool, paths: list[str]) -> int:
     """Find vendor-bound code in Python files and notebooks."""
-    from tunefork._audit import print_audit
+    from tunefork._commands.audit import print_audit
 
     report = _show(_api.audit(*paths), as_json, print_audit)
     return int(bool(report["findings"] or report["unreadable"]))

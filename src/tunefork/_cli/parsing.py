@@ -9,9 +9,10 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from tunefork._config import SOURCE_SETTINGS, Settings, flag
-from tunefork._config_reading import nearest_setting
-from tunefork._errors import RefusedError, did_you_mean
+from tunefork._config import Settings, flag
+from tunefork._config.reading import nearest_setting
+from tunefork._config.settings import SOURCE_SETTINGS
+from tunefork._core.errors import RefusedError, did_you_mean
 
 
 @dataclass(frozen=True)

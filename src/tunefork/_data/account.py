@@ -11,7 +11,7 @@ Event = Literal[Drop, "cut", "partly_empty", "empty_prompt", "windowed", "spells
 _PLACES_SHOWN = 5
 
 
-class Tally(BaseModel):
+class CauseCount(BaseModel):
     count: int = 0
     first_places: list[str] = []
 
@@ -26,7 +26,7 @@ class Account(BaseModel):
     window: int | None
     rows: int = 0
     skipped: int = 0
-    tallies: dict[Event, Tally] = {}
+    tallies: dict[Event, CauseCount] = {}
     stop_ids: set[int] = set()
     added_ids: set[int] = set()
     highest_id: int = 0
@@ -35,16 +35,16 @@ class Account(BaseModel):
     notes: list[str] = []
 
     def note(self, event: Event, place: str) -> None:
-        tally = self.tallies.setdefault(event, Tally())
-        tally.count += 1
-        if tally.count <= _PLACES_SHOWN:
-            tally.first_places.append(place)
+        found = self.tallies.setdefault(event, CauseCount())
+        found.count += 1
+        if found.count <= _PLACES_SHOWN:
+            found.first_places.append(place)
 
     @property
     def dropped(self) -> int:
-        return sum(tally.count for event, tally in self.tallies.items() if event in get_args(Drop))
+        return sum(found.count for event, found in self.tallies.items() if event in get_args(Drop))
 
-    def causes(self) -> Iterator[tuple[str, Tally]]:
+    def causes(self) -> Iterator[tuple[str, CauseCount]]:
         limit = f"{self.max_length} tokens (--max-length)"
         wording: dict[Event, str] = {
             "empty": "dropped, with no reply or text to train",
@@ -65,7 +65,7 @@ class Account(BaseModel):
         return ((cause, self.tallies[event]) for event, cause in wording.items() if event in self.tallies)
 
     def sentences(self) -> list[str]:
-        return [f"{counted(tally.count)} {cause}: {tally}." for cause, tally in self.causes()] + self.notes
+        return [f"{counted(found.count)} {cause}: {found}." for cause, found in self.causes()] + self.notes
 
 
 def counted(count: int, noun: str = "record") -> str:

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tunefork._core.sequences import Example
 from tunefork._data.account import counted
-from tunefork._data.store import Store
-from tunefork._sequences import Example
+from tunefork._data.cache.store import Store
 
 _SKIPPED_SHOWN = 20
 

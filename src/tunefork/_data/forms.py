@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from tunefork._core.sequences import Example, Question, TokenSequence
 from tunefork._data.account import Event
-from tunefork._data.encoding import Encoder, cut, merge
-from tunefork._data.records import Conversation, Document, Pair, Prompt, Record, sides_of
-from tunefork._data.scoring import cut_scored, scored_sequences
-from tunefork._data.store import Entry
-from tunefork._data.turns import Turn, TurnWriter, answered
-from tunefork._sequences import Example, Question, TokenSequence
+from tunefork._data.cache.store import Entry
+from tunefork._data.schema.records import Conversation, Document, Pair, Prompt, Record, sides_of
+from tunefork._data.templates.encoding import Encoder, cut, merge
+from tunefork._data.templates.scoring import cut_scored, scored_sequences
+from tunefork._data.templates.turns import Turn, TurnWriter, answered
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

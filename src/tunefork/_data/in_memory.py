@@ -3,17 +3,17 @@
 import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tunefork._data.columns import listed
+from tunefork._core.errors import RefusedError, first_line
+from tunefork._core.files import partial_beside, publish
+from tunefork._data.cache.token_cache import kept_under
 from tunefork._data.problems import kind_of
 from tunefork._data.readers.columnar import without_padding
-from tunefork._data.token_cache import kept_under
-from tunefork._errors import RefusedError, first_line
+from tunefork._data.schema.columns import listed
 
 
 def source_names(data: Any) -> Any:
@@ -41,14 +41,15 @@ def spill(records: Iterable[Mapping[str, Any]], folder: Path) -> Path:
     is_arrow = hasattr(records, "features")
     digest = hashlib.sha256()
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        aside = Path(scratch) / "records"
-        with aside.open("wb") as file:
+    with partial_beside(folder / "records") as unnamed:
+        with unnamed.open("wb") as file:
             for number, record in enumerate(records, 1):
                 line = _json_line(without_padding(record) if is_arrow else record, number)
                 digest.update(line)
                 file.write(line)
-        return aside.replace(folder / f"{digest.hexdigest()[:16]}.jsonl")
+        path = folder / f"{digest.hexdigest()[:16]}.jsonl"
+        publish(unnamed, path)
+    return path
 
 
 def _json_line(record: object, number: int) -> bytes:

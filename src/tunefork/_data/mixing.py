@@ -6,16 +6,16 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from tunefork._core.errors import RefusedError
 from tunefork._data.dataset import Dataset, Part
-from tunefork._data.sources import Source
+from tunefork._data.sources import DataSource
 from tunefork._data.tokenising import Tokeniser, short_name
-from tunefork._errors import RefusedError
 
 # Each use of the seed has its own stream.
 _HOLDING_OUT, _WEIGHTING = 1, 2
 
 
-def load_sources(sources: Sequence[Source], tokeniser: Tokeniser) -> Dataset:
+def load_sources(sources: Sequence[DataSource], tokeniser: Tokeniser) -> Dataset:
     """Every record of every source, once."""
     parts, first_row = [], 0
     for source in sources:

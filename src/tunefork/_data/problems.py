@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunefork._errors import RefusedError
+from tunefork._core.errors import RefusedError
 
 
 class BadRecordError(Exception):

@@ -9,24 +9,24 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tunefork._data.column_chooser import ColumnChooser
-from tunefork._data.columns import PROMPT, Layout, listed
-from tunefork._data.messages import parse_table_cell
+from tunefork._core.errors import RefusedError
 from tunefork._data.problems import BadRecordError, BadRow, Place, kind_of, refusing_at
-from tunefork._data.prompts import read_prompt
 from tunefork._data.readers.columnar import without_padding
 from tunefork._data.readers.files import FORMATS, find_files, format_of, read_rows, suffix_of
 from tunefork._data.readers.hub import is_hub_name, load_from_hub
 from tunefork._data.readers.streams import Row, refusing_unreadable
-from tunefork._data.records import Record
-from tunefork._data.shapes import read_record
-from tunefork._errors import RefusedError
+from tunefork._data.schema.column_chooser import ColumnChooser
+from tunefork._data.schema.columns import PROMPT, Layout, listed
+from tunefork._data.schema.messages import parse_table_cell
+from tunefork._data.schema.prompts import read_prompt
+from tunefork._data.schema.records import Record
+from tunefork._data.schema.shapes import read_record
 
 _SPELLED_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"\s*:')
 _HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|val|valid|validation|eval|dev)(?![a-z])", re.IGNORECASE)
 
 
-class Source(ABC):
+class DataSource(ABC):
     def __init__(self, name: str) -> None:
         self.name = name
         self.warnings: list[str] = []
@@ -98,7 +98,7 @@ class Source(ABC):
             self.warnings.append(warning)
 
 
-class _Files(Source):
+class _Files(DataSource):
     def __init__(self, name: str, paths: Sequence[Path], others: Sequence[Path] = ()) -> None:
         super().__init__(name)
         self._paths = paths
@@ -121,20 +121,20 @@ class _Files(Source):
         return ((path, read_rows(path, asked, self._warn)) for path in self._paths)
 
 
-class _Hub(Source):
+class _Hub(DataSource):
     @cached_property
     def _dataset(self) -> Any:
         return load_from_hub(self.name)
 
     def fingerprint(self) -> str:
         # The library's own fingerprint covers the revision, the subset and the split.
-        return hashlib.sha256(f"{self.name} {self._dataset._fingerprint}".encode()).hexdigest()
+        return hashlib.sha256(f"{self.name} {self._dataset._fingerprint}".encode()).hexdigest()  # noqa: SLF001
 
     def _parts(self, asked: Collection[str]) -> Iterator[tuple[Path, Iterator[Row]]]:
         yield Path(self.name), ((0, without_padding(row)) for row in self._dataset)
 
 
-def open_source(name: str) -> Source:
+def open_data_source(name: str) -> DataSource:
     """A file, a folder, a glob, or a data set on the hub as owner/name[:subset][:split]."""
     path = Path(name).expanduser() if name.startswith("~/") else Path(name)
     with refusing_unreadable(path):

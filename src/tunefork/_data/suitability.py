@@ -1,10 +1,10 @@
 """Whether a method can learn from a source. Its records are all of one kind, so the first one tells."""
 
-from tunefork._data.columns import columns_option
+from tunefork._core.sequences import Takes
 from tunefork._data.problems import BadRow
 from tunefork._data.readers.files import format_of
-from tunefork._data.records import Conversation, Document, Pair, Prompt, Record
-from tunefork._sequences import Takes
+from tunefork._data.schema.columns import columns_option
+from tunefork._data.schema.records import Conversation, Document, Pair, Prompt, Record
 
 _PAIRS = "a chosen and a rejected reply"
 _NAME_PAIR = "--columns chosen=NAME,rejected=NAME"

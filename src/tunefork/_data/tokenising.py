@@ -8,16 +8,16 @@ from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
+from tunefork._core.errors import RefusedError
+from tunefork._core.terminal import say
 from tunefork._data.account import Account, counted
+from tunefork._data.cache.store import Store, StoreWriter
+from tunefork._data.cache.token_cache import cached_store, tokenizer_digest
 from tunefork._data.forms import FORMS, Options
 from tunefork._data.problems import BadRecordError, BadRow, Place
-from tunefork._data.records import Conversation, Document, Record, sides_of
-from tunefork._data.sources import Source
-from tunefork._data.store import Store, StoreWriter
-from tunefork._data.token_cache import cached_store, tokenizer_digest
-from tunefork._data.turns import Turn
-from tunefork._errors import RefusedError
-from tunefork._terminal import say
+from tunefork._data.schema.records import Conversation, Document, Record, sides_of
+from tunefork._data.sources import DataSource
+from tunefork._data.templates.turns import Turn
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -34,11 +34,11 @@ class Tokeniser:
         # Taken once and first, since a call can change a tokenizer's padding and truncation.
         self._identity = [tokenizer_digest(tokenizer), sorted(stop_ids), asdict(options)]
 
-    def store(self, source: Source) -> Store:
+    def store(self, source: DataSource) -> Store:
         """The source's examples, from the cache if they are there."""
         return cached_store([source.fingerprint(), *self._identity], partial(self._fill, source))
 
-    def _fill(self, source: Source, folder: Path) -> None:
+    def _fill(self, source: DataSource, folder: Path) -> None:
         _Pass(source, StoreWriter(folder), *self._arguments).run()
 
 
@@ -46,7 +46,7 @@ def refusal_of(bad: BadRow) -> RefusedError:
     return RefusedError(f"{bad} To go on without such rows, add --skip-bad-rows.")
 
 
-def short_name(source: Source) -> str:
+def short_name(source: DataSource) -> str:
     return Path(source.name).name if Path(source.name).is_absolute() else source.name
 
 
@@ -59,7 +59,7 @@ class _Rendered(NamedTuple):
 class _Pass:
     def __init__(
         self,
-        source: Source,
+        source: DataSource,
         store: StoreWriter,
         tokenizer: "PreTrainedTokenizerBase",
         stop_ids: Collection[int],

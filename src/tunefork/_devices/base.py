@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tunefork._core.errors import first_line
 from tunefork._devices.capabilities import Capability
-from tunefork._errors import first_line
 
 
 class Device:

@@ -6,11 +6,11 @@ from pkgutil import resolve_name
 import torch
 from torch.torch_version import TorchVersion
 
-from tunefork._choices import ASKED_FOR, Choice
+from tunefork._core.choices import ASKED_FOR, Choice
+from tunefork._core.errors import RefusedError
 from tunefork._devices.amd import Amd
 from tunefork._devices.base import Device
 from tunefork._devices.cpu import Cpu
-from tunefork._errors import RefusedError
 
 _OLDEST_TORCH = "2.11.0a0"  # Vendors ship pre-release builds.
 # By torch's device type. Named and not imported, so that a new vendor is one line here.

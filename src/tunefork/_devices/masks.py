@@ -6,12 +6,12 @@ A child's mask replaces its parent's and does not nest, so a logical index is lo
 import re
 from collections.abc import Mapping, Sequence
 
+from tunefork._core.errors import RefusedError
 from tunefork._devices.amd import Amd
 from tunefork._devices.ascend import Ascend
 from tunefork._devices.base import Device
 from tunefork._devices.intel import Intel
 from tunefork._devices.nvidia import Nvidia
-from tunefork._errors import RefusedError
 
 # Any other type is taken to read <TYPE>_VISIBLE_DEVICES, as cuda, mlu and musa do.
 _VARIABLES = {"npu": "ASCEND_RT_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK", "hpu": "HABANA_VISIBLE_MODULES"}

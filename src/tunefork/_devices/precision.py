@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 import torch
 
-from tunefork._choices import ASKED_FOR, Choice
-from tunefork._config import PrecisionName
+from tunefork._config.settings import PrecisionName
+from tunefork._core.choices import ASKED_FOR, Choice
+from tunefork._core.errors import RefusedError
+from tunefork._core.terminal import warn
 from tunefork._devices.base import Device
 from tunefork._devices.capabilities import Capability
-from tunefork._errors import RefusedError
-from tunefork._terminal import warn
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

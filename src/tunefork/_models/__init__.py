@@ -1,1 +1,1 @@
-"""Models as training sees them: loading, saving, memory, and the fast paths with their plain twins."""
+"""Models as training sees them: loading and saving, adapters, quantisation, memory and the fast paths."""

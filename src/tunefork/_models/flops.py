@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from tunefork._forest import node_positions
-from tunefork._models.nf4_linear import nf4_layers
-from tunefork._models.policy import FastPath, Policy
-from tunefork._sequences import TokenSequence
+from tunefork._core.forest import node_positions
+from tunefork._core.sequences import TokenSequence
+from tunefork._models.fast.patches import FastPath
+from tunefork._models.policy import Policy
+from tunefork._models.quantization.linear import nf4_layers
 
 # A weight's cost without a backward pass, and with one.
 _FROZEN, _TRAINING = np.array([2.0, 4.0]), np.array([2.0, 6.0])

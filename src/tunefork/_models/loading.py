@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.utils import logging
 
-from tunefork._devices import Capability, Device
-from tunefork._errors import RefusedError, RunFailedError
+from tunefork._core.errors import RefusedError, RunFailedError
+from tunefork._core.terminal import stderr
+from tunefork._devices import Capability, Cpu, Device
+from tunefork._distributed.ranks import Ranks
 from tunefork._models.source import ModelSource, refusing_unreadable
-from tunefork._ranks import Ranks
-from tunefork._terminal import stderr
 
 
 @contextmanager
@@ -95,7 +95,7 @@ def receive_from_first_rank(module: nn.Module, device: Device, ranks: Ranks, arr
     # Buffers too: no state dict holds some of them, such as the rotary frequencies.
     tensors = list(dict.fromkeys(tensor for each in new for tensor in (*each.parameters(False), *each.buffers(False))))
     shapes = [tensor.shape for tensor in tensors]
-    first_shapes, dtypes = ranks.share((shapes, [tensor.dtype for tensor in tensors]))
+    first_shapes, dtypes = ranks.broadcast_object((shapes, [tensor.dtype for tensor in tensors]))
     if shapes != first_shapes:
         raise RunFailedError("The model's files hold other weights than its config describes. Use --parallel ddp.")
     received = {
@@ -126,3 +126,16 @@ def replace_buffers(model: nn.Module, replacement: Callable[[Tensor], Tensor | N
         for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
             if (values := replacement(buffer)) is not None:
                 setattr(module, name, values)
+
+
+@contextmanager
+def temporarily_on(device: Device, layer: nn.Module) -> Iterator[None]:
+    """The layer comes back with whatever it gained meanwhile. It must share no weight with another."""
+    if device.is_host or any(weight.is_meta for weight in layer.parameters()):
+        yield
+        return
+    try:
+        move_to(layer, device)
+        yield
+    finally:
+        move_to(layer, Cpu())

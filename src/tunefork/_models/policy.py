@@ -1,41 +1,27 @@
-"""The model as an objective sees it."""
+"""The model as an objective sees it: token sequences in, a log-probability for each target out.
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+`fast/patches.py` decides which fast paths are on, and `structure.py` finds the model's parts.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from enum import StrEnum
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from peft import PeftModel
+from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
+from tunefork._core.forest import build_forest, count_nodes
+from tunefork._core.sequences import TokenSequence
 from tunefork._devices import Device, Precision, upload
-from tunefork._errors import RefusedError
-from tunefork._forest import count_nodes, grow_forest
-from tunefork._models.attention import (
-    FOREST_ATTENTION,
-    ForestAttention,
-    UnsupportedAttentionError,
-    has_window,
-    rope_thresholds,
-)
-from tunefork._models.fused import fused_forwards
-from tunefork._models.head import ChunkedHead
-from tunefork._models.token_rows import lean_lookups, rows_of, without_rows
-from tunefork._sequences import TokenSequence
-
-
-class FastPath(StrEnum):
-    """Each has a plain twin: the model's own head, its own layers, and each sequence alone."""
-
-    HEAD = "chunked_head"
-    # It builds on the chunked head, since the model's own would score every node.
-    FOREST = "prefix_forest"
-    LAYERS = "fused_layers"
+from tunefork._kernels.attention import ForestAttention
+from tunefork._kernels.head import ChunkedHead
+from tunefork._models.adapters.token_rows import rows_of, without_rows
+from tunefork._models.fast.attention import UnsupportedAttentionError, has_window, rope_thresholds
+from tunefork._models.fast.patches import FastPath, Patches
+from tunefork._models.structure import decoder_layers, has_score_head, language_model_of
 
 
 class Head(StrEnum):
@@ -56,31 +42,30 @@ class Policy(nn.Module):
         self.value_head = value_head
         self.device = device
         self.precision = precision
-        self.fast_paths: frozenset[FastPath] = frozenset()
+        self.patches = Patches(model, device, precision.dtype)
         self.attention_span = device.attention_span
-        self._own_attention = model.config._attn_implementation
         self._head = ChunkedHead.of(model.config, device, precision.dtype)
-        self._lookups = lean_lookups(self.language_model)
-        self._fused = fused_forwards(model, device, precision.dtype)
-        self._recomputes = False
         self._rope_thresholds = rope_thresholds(model.config)
-        # Under FSDP: from this rank's number of calls to the backbone in a pass, the most that any rank has.
+        # Under FSDP: from this rank's number of calls to the backbone in a micro-batch, the most that any rank has.
         self.most_calls: Callable[[int], int] = lambda own: own
 
     @property
-    def language_model(self) -> Any:
-        """The transformers model, with any adapter layers in place."""
-        return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
+    def fast_paths(self) -> frozenset[FastPath]:
+        return self.patches.fast_paths
 
     @property
-    def is_scorer(self) -> bool:
-        return self.language_model.get_output_embeddings() is None
+    def language_model(self) -> Any:
+        return language_model_of(self.model)
+
+    @property
+    def is_reward_model(self) -> bool:
+        return has_score_head(self.language_model)
 
     @property
     def output_layer(self) -> Any:
         """Without the rows of any tokens that train beside an adapter, which `head` puts in."""
         model = self.language_model
-        return model.score if self.is_scorer else without_rows(model.get_output_embeddings())
+        return model.score if self.is_reward_model else without_rows(model.get_output_embeddings())
 
     @property
     def head(self) -> ChunkedHead:
@@ -88,53 +73,36 @@ class Policy(nn.Module):
 
     @property
     def layers(self) -> list[nn.Module]:
-        return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        return decoder_layers(self.model)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         named = ((name.removeprefix("model."), weight) for name, weight in self.named_parameters())
         return {name: weight for name, weight in named if weight.requires_grad}
 
-    def use(self, fast_paths: Collection[FastPath]) -> None:
-        self.fast_paths = frozenset(fast_paths)
-        attention = FOREST_ATTENTION if FastPath.FOREST in fast_paths else self._own_attention
-        self.language_model.config._attn_implementation = attention
-        self._install_forwards()
+    def with_soft_prompt(self, ids: NDArray[np.int32]) -> NDArray[np.int32]:
+        """The ids behind the virtual tokens of an adapter that has any."""
+        return ids
 
-    def recompute_activations(self, enabled: bool) -> None:
-        """transformers' own switch works only in training mode, which would turn dropout on."""
-        if enabled and not self.layers:
-            raise RefusedError(
-                "This model marks no layers to recompute. Pass --no-recompute, with a lower --max-length."
-            )
-        self._recomputes = enabled
-        self._install_forwards()
+    def training_targets(self, sequences: Sequence[TokenSequence]) -> tuple[Sequence[TokenSequence], int]:
+        """The sequences as SFT trains on them, and the number of their targets, to which a soft prompt may add."""
+        return sequences, sum(sequence.target_count for sequence in sequences)
 
-    def _install_forwards(self) -> None:
-        forwards = dict(self._fused) if FastPath.LAYERS in self.fast_paths else {}
-        for layer in self.layers if self._recomputes else []:
-            inner = forwards.get(layer) or partial(type(layer).forward, layer)
-            forwards[layer] = partial(checkpoint, inner, use_reentrant=False, preserve_rng_state=False)
-        if FastPath.HEAD in self.fast_paths:
-            forwards |= self._lookups
-        for module in (*self._fused, *self._lookups, *self.layers):
-            _replace_forward(module, forwards.get(module))
-
-    def regime(self, length: int) -> Hashable:
-        """Sequences can share a pass only where this is the same for their lengths."""
+    def rope_regime(self, length: int) -> Hashable:
+        """Long RoPE changes its angles with the length, so only sequences for which this is equal share a forward."""
         return tuple(length > threshold for threshold in self._rope_thresholds)
 
     def computed_tokens(self, sequences: Sequence[TokenSequence]) -> int:
         return count_nodes(sequences) if FastPath.FOREST in self.fast_paths else sum(map(len, sequences))
 
     def forward(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> Tensor:
-        """What the `Head` gives for every target, sequence after sequence."""
+        """What the `Head` gives for every target, sequence after sequence: (targets,), or (targets, 2) with values."""
         is_forest = FastPath.FOREST in self.fast_paths
         if is_forest and not self._rope_thresholds:
-            return self._together(sequences, temperature)
-        is_one_regime = len({self.regime(len(each)) for each in sequences}) == 1
-        pieces = [sequences] if is_forest and is_one_regime else [[each] for each in sequences]
+            return self._forward_once(sequences, temperature)
+        has_one_regime = len({self.rope_regime(len(each)) for each in sequences}) == 1
+        pieces = [sequences] if is_forest and has_one_regime else [[each] for each in sequences]
         idle = self.most_calls(len(pieces)) - len(pieces)
-        outputs = [self._together(piece, temperature) for piece in pieces + pieces[:1] * idle]
+        outputs = [self._forward_once(piece, temperature) for piece in pieces + pieces[:1] * idle]
         # An idle call must have a backward pass too, and so an empty place in the result.
         return torch.cat([output if index < len(pieces) else output[:0] for index, output in enumerate(outputs)])
 
@@ -142,49 +110,51 @@ class Policy(nn.Module):
         """A second way in, which FSDP surrounds as it does `forward`."""
         work()
 
-    def _together(self, sequences: Sequence[TokenSequence], temperature: float) -> Tensor:
+    def _forward_once(self, sequences: Sequence[TokenSequence], temperature: float) -> Tensor:
         """One call to the backbone. Without the forest, it takes one sequence."""
-        targets = self._tensor(np.concatenate([sequence.ids[sequence.trained] for sequence in sequences]))
+        targets = self._upload(np.concatenate([sequence.ids[sequence.trained] for sequence in sequences]))
         with self.precision.autocast(self.device):
-            if self.is_scorer:
+            if self.is_reward_model:
                 return _scalars(self.output_layer, self._hidden(sequences))
             if FastPath.HEAD in self.fast_paths:
                 hidden = self._hidden(sequences)
                 logprobs = replace(self.head, temperature=temperature)(self.output_layer, hidden, targets)
             else:
-                logprobs, hidden = self._through_own_head(sequences[0], targets, temperature)
+                logprobs, hidden = self._reference_forward(sequences[0], targets, temperature)
         return logprobs if self.value_head is None else torch.stack([logprobs, _scalars(self.value_head, hidden)], 1)
 
-    def _through_own_head(self, sequence: TokenSequence, targets: Tensor, temperature: float) -> tuple[Tensor, Any]:
-        wants_hidden, places = self.value_head is not None, self._tensor(self._read_at(sequence))
-        ids = self._tensor(sequence.ids)[None]
+    def _reference_forward(self, sequence: TokenSequence, targets: Tensor, temperature: float) -> tuple[Tensor, Any]:
+        """The model's own forward and logits. Also gives the hidden states, if a value head needs them."""
+        wants_hidden, places = self.value_head is not None, self._upload(self._output_positions(sequence))
+        ids = self._upload(sequence.ids)[None]
         output = self.model(input_ids=ids, use_cache=False, output_hidden_states=wants_hidden)
         logprobs = (output.logits[0].index_select(0, places).float() / temperature).log_softmax(dim=1)
         hidden = output.hidden_states[-1][0].index_select(0, places) if wants_hidden else None
         return logprobs.gather(1, targets[:, None])[:, 0], hidden
 
     def _hidden(self, sequences: Sequence[TokenSequence]) -> Tensor:
+        """The last hidden states that the targets are read from: (targets, hidden size)."""
         if FastPath.FOREST not in self.fast_paths:
-            return self._backbone(sequences[0].ids).index_select(0, self._tensor(self._read_at(sequences[0])))
-        forest = grow_forest(sequences)
+            return self._backbone(sequences[0].ids).index_select(0, self._upload(self._output_positions(sequences[0])))
+        forest = build_forest(sequences)
         attention = ForestAttention(forest, self.device, self.attention_span)
         hidden = self._backbone(
-            forest.tokens, position_ids=self._tensor(forest.positions)[None], forest_attention=attention
+            forest.tokens, position_ids=self._upload(forest.positions)[None], forest_attention=attention
         )
         if has_window(self.language_model.config) and not attention.has_seen_window:
             raise UnsupportedAttentionError("it does not tell its attention of its sliding window")
-        nodes = [path[self._read_at(sequence)] for path, sequence in zip(forest.paths, sequences, strict=True)]
-        return hidden.index_select(0, self._tensor(np.concatenate(nodes)))
+        nodes = [path[self._output_positions(sequence)] for path, sequence in zip(forest.paths, sequences, strict=True)]
+        return hidden.index_select(0, self._upload(np.concatenate(nodes)))
 
-    def _read_at(self, sequence: TokenSequence) -> np.ndarray:
+    def _output_positions(self, sequence: TokenSequence) -> np.ndarray:
         """A token is predicted at the position before it, and scored at its own."""
-        return np.flatnonzero(sequence.trained) - (0 if self.is_scorer else 1)
+        return np.flatnonzero(sequence.trained) - (0 if self.is_reward_model else 1)
 
     def _backbone(self, ids: np.ndarray, **arguments: Any) -> Tensor:
-        output = self.language_model.base_model(input_ids=self._tensor(ids)[None], use_cache=False, **arguments)
+        output = self.language_model.base_model(input_ids=self._upload(ids)[None], use_cache=False, **arguments)
         return output.last_hidden_state[0]
 
-    def _tensor(self, integers: np.ndarray) -> Tensor:
+    def _upload(self, integers: np.ndarray) -> Tensor:
         return upload(integers, self.device.torch)
 
 
@@ -192,10 +162,3 @@ def _scalars(layer: Any, hidden: Tensor) -> Tensor:
     """A layer with one output, in fp32: as a matrix product, autocast would round it."""
     scalars = (hidden.float() * layer.weight.float()).sum(dim=1)
     return scalars if layer.bias is None else scalars + layer.bias.float()
-
-
-def _replace_forward(module: nn.Module, forward: Any) -> None:
-    """With None, the class's own `forward` shows again."""
-    vars(module).pop("forward", None)
-    if forward is not None:
-        module.forward = forward

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
-from tunefork._ranks import local_part
+from tunefork._distributed.ranks import local_part
 
 
 class Reference:

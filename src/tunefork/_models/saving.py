@@ -8,17 +8,19 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from tunefork._errors import RunFailedError
-from tunefork._models.source import ModelSource, find_file, mark_if_quantised
-from tunefork._models.token_rows import rows_of
+from tunefork._core.errors import RunFailedError
+from tunefork._core.private_api import find_file
+from tunefork._models.adapters.token_rows import rows_of
+from tunefork._models.source import ModelSource, mark_if_quantised
+from tunefork._models.structure import has_score_head
 
 # What a multimodal checkpoint needs beside its tokenizer.
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def save_model(model: Any, source: ModelSource, stop_ids: Collection[int], folder: Path) -> None:
-    is_scorer = model.get_output_embeddings() is None
-    if is_scorer:
+    is_reward_model = has_score_head(model)
+    if is_reward_model:
         _pad_apart_from(stop_ids={*source.stop_ids, *stop_ids}, tokenizer=source.tokenizer, config=model.config)
     else:
         _end_with_reply_token(source, stop_ids)

@@ -9,15 +9,21 @@ from typing import Any
 
 from safetensors import SafetensorError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
-from transformers.utils import cached_file
 
 from tunefork._config import ModelSettings
-from tunefork._errors import RefusedError, first_line
-from tunefork._models.nf4_linear import nf4_layers
-from tunefork._run_folder import MODEL_FOLDER, holds_run
+from tunefork._core.errors import RefusedError, first_line
+from tunefork._core.private_api import find_file
+from tunefork._models.quantization.linear import nf4_layers
+from tunefork._runs.folder import MODEL_FOLDER, holds_run
 
 # Beside an adapter that was trained on a quantised base. peft would warn of such a key in its own config.
 _QUANTISATION_FILE = "base_quantization.json"
+
+
+class UnreadableModelError(RefusedError):
+    def __init__(self, problem: str, option: str = "--model") -> None:
+        super().__init__(f"{problem} {option} takes a hub name, a model folder or a run's folder.")
+        self.problem = problem
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class ModelSource:
         return self.config.get_text_config().vocab_size
 
 
-def open_source(settings: ModelSettings) -> ModelSource:
+def open_model_source(settings: ModelSettings) -> ModelSource:
     name = _model_folder_of_run(settings.model)
     # An explicit False keeps transformers from asking at the terminal.
     trust = {"trust_remote_code": settings.trust_remote_code}
@@ -91,7 +97,7 @@ def open_source(settings: ModelSettings) -> ModelSource:
 
 
 def mark_if_quantised(model: Any, folder: Path) -> None:
-    """Leave beside a saved adapter what `open_source` reads as `quantize`."""
+    """Leave beside a saved adapter what `open_model_source` reads as `quantize`."""
     if nf4_layers(model):
         (folder / _QUANTISATION_FILE).write_text(json.dumps({"quantize": "nf4"}) + "\n")
 
@@ -104,10 +110,7 @@ def refusing_unreadable(name: str) -> Iterator[None]:
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         if "trust_remote_code" in str(error):
             raise RefusedError(f"{name} runs its own Python code. If you trust it, pass --trust-remote-code.") from None
-        raise RefusedError(
-            f"Cannot load the model {name}: {first_line(error).rstrip('.')}. "
-            "--model takes a hub name, a model folder or a run's folder."
-        ) from None
+        raise UnreadableModelError(f"Cannot load the model {name}: {first_line(error).rstrip('.')}.") from None
 
 
 def _model_folder_of_run(name: str) -> str:
@@ -117,14 +120,6 @@ def _model_folder_of_run(name: str) -> str:
     if not folder.is_dir():
         raise RefusedError(f"The run in {name} did not finish, so it has no model to start from.")
     return str(folder)
-
-
-def find_file(name: str, filename: str) -> Path | None:
-    """One of a model's files, if it has it."""
-    path = cached_file(
-        name, filename, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-    )
-    return Path(path) if path else None
 
 
 def _read_json(name: str, filename: str) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""Training methods. Each tells the one loop what a step's loss is."""
+"""The training methods: a folder for each, with its settings, objective and loss. `methods.py` lists them."""

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 from torch import Tensor
 
 from tunefork._config import TrainSettings
+from tunefork._core.sequences import Completion, Example, Score, TokenSequence
 from tunefork._models.policy import Head
-from tunefork._sequences import Completion, Example, Judgement, TokenSequence
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,9 +35,9 @@ class Batch(Generic[G]):
     """The work of one whole step, the same on every rank."""
 
     groups: Sequence[G]
-    # What each sum is divided by: the whole step's tokens, sequences or pairs. A figure whose count is 0 is absent.
+    # What each sum is divided by: the whole step's tokens, sequences or pairs. A metric whose count is 0 is absent.
     counts: Mapping[str, float]
-    # Sums that need no further pass, such as that of the rewards. One named `loss` is an evaluation's loss.
+    # Sums that need no further forward pass, such as that of the rewards. One named `loss` is an evaluation's loss.
     known: Mapping[str, float] = field(default_factory=dict)
     # Lines for the run's samples.jsonl, each with `prompt`, `completion` and any numbers.
     samples: Sequence[Mapping[str, Any]] = ()
@@ -45,11 +45,17 @@ class Batch(Generic[G]):
 
 class Forward(Protocol):
     def __call__(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> Tensor:
-        """The policy, or whatever wraps it: what its `Head` gives at each target, sequence after sequence."""
+        """`Policy.forward`, or DDP around it: what its `Head` gives at each target, sequence after sequence."""
 
 
-class Scout(Protocol):
-    """The model while a step is prepared. The ranks share the work, and each gets the whole answer on its host."""
+class StepContext(Protocol):
+    """The model while a step is prepared. The ranks share the work, and each gets the whole answer on its host.
+
+    `_training/step_context.py` implements it.
+    """
+
+    def training_targets(self, sequences: Sequence[TokenSequence]) -> tuple[Sequence[TokenSequence], int]:
+        """The sequences as SFT trains on them, and the number of their targets, to which a soft prompt may add."""
 
     def read(self, groups: Sequence[Group], temperature: float = 1.0) -> list[Tensor]:
         """What `Forward` gives, for each of `sequences_of(groups)`."""
@@ -60,13 +66,13 @@ class Scout(Protocol):
     def sample(self, examples: Sequence[Example], step: int) -> list[list[Completion]]:
         """Each prompt's completions. With the seed, `step` decides the noise."""
 
-    def judge(self, examples: Sequence[Example], completions: Sequence[Sequence[Completion]]) -> list[list[Judgement]]:
+    def score(self, examples: Sequence[Example], completions: Sequence[Sequence[Completion]]) -> list[list[Score]]:
         """What the run's rewards make of each completion."""
 
 
 class Objective(ABC, Generic[S, G]):
     head: ClassVar[Head] = Head.TOKENS
-    # The loss is the weighted sum of these terms' means. Every other sum is a figure, logged as its mean.
+    # The loss is the weighted sum of these terms' means. Every other sum is a metric, logged as its mean.
     weights: Mapping[str, float]
 
     def __init__(self, settings: S) -> None:
@@ -77,12 +83,12 @@ class Objective(ABC, Generic[S, G]):
         return False
 
     @abstractmethod
-    def prepare(self, examples: Sequence[Example], scout: Scout, step: int) -> Batch[G]:
+    def prepare(self, examples: Sequence[Example], context: StepContext, step: int) -> Batch[G]:
         """Everything that needs the whole step in view. Runs without gradients."""
 
-    def prepare_evaluation(self, examples: Sequence[Example], scout: Scout) -> Batch[G]:
+    def prepare_evaluation(self, examples: Sequence[Example], context: StepContext) -> Batch[G]:
         """For some of the held-out records. A batch whose sums are all known may have no groups."""
-        return self.prepare(examples, scout, step=0)
+        return self.prepare(examples, context, step=0)
 
     @abstractmethod
     def sums(self, forward: Forward, groups: Sequence[G]) -> Mapping[str, Tensor]:

@@ -1,4 +1,4 @@
-"""What GRPO and PPO share: sampled and judged completions, and their figures."""
+"""What GRPO and PPO share: sampled and scored completions, their metrics, and the clipped surrogate loss."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,17 +9,18 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
+from tunefork._core.sequences import Completion, Example, Score
+from tunefork._core.terminal import warn
 from tunefork._devices import upload
-from tunefork._methods.reinforcement import RolloutSettings
-from tunefork._objectives.base import Batch, Group, Objective, Scout
-from tunefork._sequences import Completion, Example, Judgement
-from tunefork._terminal import warn
+from tunefork._objectives.base import Batch, Group, Objective, StepContext
+from tunefork._objectives.grpo.settings import GrpoSettings
+from tunefork._objectives.ppo.settings import PpoSettings
 
 _PROMPTS_SHOWN = 2
 _COMPLETIONS_SHOWN = 4
 _ROLLOUTS_BEFORE_WARNING = 3
 
-S = TypeVar("S", bound=RolloutSettings)
+S = TypeVar("S", bound=GrpoSettings | PpoSettings)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +29,14 @@ class Episode(Group):
 
     # By name, a number for each of its tokens.
     columns: Mapping[str, Tensor]
+
+
+def make_episodes(groups: Sequence[Group], columns: Mapping[str, Sequence[Tensor]]) -> list[Episode]:
+    """Each column has a tensor for each group."""
+    return [
+        Episode(group.sequences, {name: column[number] for name, column in columns.items()})
+        for number, group in enumerate(groups)
+    ]
 
 
 def columns_on(device: torch.device, episodes: Sequence[Episode]) -> dict[str, Tensor]:
@@ -41,12 +50,12 @@ def columns_on(device: torch.device, episodes: Sequence[Episode]) -> dict[str, T
 class Rollout:
     examples: Sequence[Example]
     completions: Sequence[Sequence[Completion]]
-    judgements: Sequence[Sequence[Judgement]]
+    scores: Sequence[Sequence[Score]]
 
     @classmethod
-    def draw(cls, examples: Sequence[Example], scout: Scout, step: int) -> Self:
-        completions = scout.sample(examples, step)
-        return cls(examples, completions, scout.judge(examples, completions))
+    def generate(cls, examples: Sequence[Example], context: StepContext, step: int) -> Self:
+        completions = context.sample(examples, step)
+        return cls(examples, completions, context.score(examples, completions))
 
     def groups(self) -> list[Group]:
         """One for each completion, prompt after prompt."""
@@ -58,44 +67,48 @@ class Rollout:
 
     def rewards(self) -> Tensor:
         """A row for each prompt, with NaN where no reward had an opinion."""
-        rows = [[torch.nan if each.reward is None else each.reward for each in row] for row in self.judgements]
+        rows = [[torch.nan if each.reward is None else each.reward for each in row] for row in self.scores]
         return torch.tensor(rows, dtype=torch.float32)
 
     def batch(
         self, episodes: Sequence[Episode], counts: Mapping[str, float], known: Mapping[str, float]
     ) -> Batch[Episode]:
-        """A method's own groups and sums, with the rollout's figures and samples."""
-        figures: dict[str, list[float]] = defaultdict(list)
-        for name, value in self._figures():
+        """A method's own groups and sums, with the rollout's metrics and samples."""
+        metrics: dict[str, list[float]] = defaultdict(list)
+        for name, value in self._metrics():
             if value is not None:
-                figures[name].append(value)
+                metrics[name].append(value)
         return Batch(
             episodes,
-            {name: len(values) for name, values in figures.items()} | dict(counts),
-            {name: float(sum(values)) for name, values in figures.items()} | dict(known),
+            {name: len(values) for name, values in metrics.items()} | dict(counts),
+            {name: float(sum(values)) for name, values in metrics.items()} | dict(known),
             list(self._samples()),
         )
 
-    def _figures(self) -> Iterator[tuple[str, float | None]]:
-        for completions, judgements in zip(self.completions, self.judgements, strict=True):
-            for completion, judgement in zip(completions, judgements, strict=True):
-                yield from _rewards_by_name(judgement).items()
-                yield "no_reward", judgement.reward is None
+    def _metrics(self) -> Iterator[tuple[str, float | None]]:
+        for completions, scores in zip(self.completions, self.scores, strict=True):
+            for completion, score in zip(completions, scores, strict=True):
+                yield from _rewards_by_name(score).items()
+                yield "no_reward", score.reward is None
                 yield "completion_length", len(completion.ids)
                 yield "cut_off", not completion.has_stopped
-            rewards = [each.reward for each in judgements if each.reward is not None]
+            rewards = [each.reward for each in scores if each.reward is not None]
             yield "reward_spread", stdev(rewards) if len(rewards) > 1 else None
 
     def _samples(self) -> Iterator[dict[str, Any]]:
-        for example, judgements in zip(self.examples[:_PROMPTS_SHOWN], self.judgements, strict=False):
+        for example, scores in zip(self.examples[:_PROMPTS_SHOWN], self.scores, strict=False):
             assert example.question is not None
-            for judgement in judgements[:_COMPLETIONS_SHOWN]:
-                yield {"prompt": example.question.prompt, "completion": judgement.text, **_rewards_by_name(judgement)}
+            for score in scores[:_COMPLETIONS_SHOWN]:
+                yield {"prompt": example.question.prompt, "completion": score.text, **_rewards_by_name(score)}
 
 
 class RolloutObjective(Objective[S, Episode]):
     _rollouts = 0
     _has_had_signal = False
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.settings.beta > 0
 
     def note_signal(self, has_signal: bool) -> None:
         """Call it for each training rollout, with whether its rewards prefer any completion to another."""
@@ -107,13 +120,27 @@ class RolloutObjective(Objective[S, Episode]):
                 "Read samples.jsonl, and try a reward that the model can earn, or more --max-new-tokens."
             )
 
-    def prepare_evaluation(self, examples: Sequence[Example], scout: Scout) -> Batch[Episode]:
-        """Every evaluation has the same noise, so a change in the reward is a change in the model."""
-        rollout = Rollout.draw(examples, scout, step=0)
-        rewards = [each.reward for row in rollout.judgements for each in row if each.reward is not None]
-        return rollout.batch([], {"loss": len(rewards)}, {"loss": 0.0 - sum(rewards)})
+    def prepare_evaluation(self, examples: Sequence[Example], context: StepContext) -> Batch[Episode]:
+        return evaluate_rollout(examples, context)
 
 
-def _rewards_by_name(judgement: Judgement) -> dict[str, float | None]:
-    opinions = judgement.opinions if len(judgement.opinions) > 1 else {}
-    return {"reward": judgement.reward, **{f"reward/{name}": value for name, value in opinions.items()}}
+def evaluate_rollout(examples: Sequence[Example], context: StepContext) -> Batch[Episode]:
+    """Every evaluation has the same noise, so a change in the reward is a change in the model."""
+    rollout = Rollout.generate(examples, context, step=0)
+    rewards = [each.reward for row in rollout.scores for each in row if each.reward is not None]
+    return rollout.batch([], {"loss": len(rewards)}, {"loss": 0.0 - sum(rewards)})
+
+
+def _rewards_by_name(score: Score) -> dict[str, float | None]:
+    parts = score.by_reward if len(score.by_reward) > 1 else {}
+    return {"reward": score.reward, **{f"reward/{name}": value for name, value in parts.items()}}
+
+
+def clipped_surrogate(log_ratios: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and where clipping has taken its gradient away. All are (tokens,).
+
+    PPO's objective (Schulman et al. 2017, arXiv:1707.06347), with DAPO's separate upper bound.
+    """
+    ratios = log_ratios.exp()
+    free, clipped = ratios * advantages, ratios.clamp(1 - low, 1 + high) * advantages
+    return -torch.minimum(free, clipped), clipped < free

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from tunefork._core.errors import RefusedError, first_line
 from tunefork._data.readers.streams import MAX_RECORD_CHARACTERS, Row, is_gzip, open_bytes
-from tunefork._errors import RefusedError, first_line
 
 _ROWS_PER_BATCH = 128
 _BUFFER_BYTES = 1 << 20

@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
+from tunefork._core.errors import RefusedError
 from tunefork._data.readers.columnar import read_columnar
 from tunefork._data.readers.json_files import read_json
 from tunefork._data.readers.streams import Row, is_gzip, read_whole_text
 from tunefork._data.readers.tables import read_table
-from tunefork._errors import RefusedError
 
 _FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "JSON"),

@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunefork._data.columns import KNOWN_NAMES, columns_option, listed, plain_name
-from tunefork._errors import RefusedError
+from tunefork._core.errors import RefusedError
+from tunefork._data.schema.columns import KNOWN_NAMES, columns_option, listed, plain_name
 
 _DELIMITERS = ",\t;|"
 _DECLARATION = re.compile(r'"?sep=(.)"?[,;\t]*$', re.IGNORECASE)

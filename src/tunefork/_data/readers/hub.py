@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from tunefork._core.errors import RefusedError, first_line
 from tunefork._data.readers.files import is_named_like_a_file
-from tunefork._errors import RefusedError, first_line
 
 _NAME = re.compile(r"(?P<repository>(?P<owner>\w[\w-]*)/\w[\w.-]*)(?:(?::(?P<subset>[^:/]+))?:(?P<split>[^:/]+))?")
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tunefork._core.errors import RefusedError
 from tunefork._data.json_values import complaint, decode, end_of
 from tunefork._data.problems import BadRecordError
 from tunefork._data.readers.streams import MAX_RECORD_CHARACTERS, Row, read_pieces, too_large
-from tunefork._errors import RefusedError
 
 _START = re.compile(r"[^\s,\ufeff]")  # Files that were joined keep their byte-order marks.
 _NEXT_LINE = re.compile(r"\n")

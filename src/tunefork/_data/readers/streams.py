@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, cast
 
-from tunefork._errors import RefusedError, first_line
+from tunefork._core.errors import RefusedError, first_line
 
 Row = tuple[int, Any]
 """The line where a record begins (0 if the format has none), and its value or the BadRecordError that it gave."""

@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from tunefork._data.columns import KNOWN_NAMES, listed, plain_name
 from tunefork._data.problems import BadRecordError
 from tunefork._data.readers.headers import Header, find_header
 from tunefork._data.readers.streams import MAX_RECORD_CHARACTERS, Row, read_lines, too_large
+from tunefork._data.schema.columns import KNOWN_NAMES, listed, plain_name
 
 _LINES_JUDGED = 30
 

@@ -1,1 +1,0 @@
-"""Deciding which weights train. peft does each method and owns the file format."""

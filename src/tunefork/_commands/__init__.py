@@ -1,0 +1,1 @@
+"""One module or folder for each command. `report` has none: it is `_runs/report/`, which training also calls."""

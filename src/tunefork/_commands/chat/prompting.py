@@ -1,0 +1,122 @@
+"""A conversation as the tokens that the model was trained to answer, and its answer's tokens as text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunefork._commands.chat.settings import ChatSettings
+from tunefork._commands.common.origin import training_of
+from tunefork._core.errors import RefusedError
+from tunefork._core.terminal import warn
+from tunefork._data.problems import BadRecordError, BadRow, Place
+from tunefork._data.schema.messages import Message, read_messages
+from tunefork._data.schema.records import Conversation, Document, sides_of
+from tunefork._data.sources import open_data_source
+from tunefork._data.templates.encoding import Encoder
+from tunefork._data.templates.rendering import ChatTemplateError
+from tunefork._data.templates.turns import TurnWriter
+from tunefork._models.source import open_model_source
+
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+
+
+class PastContextError(RefusedError):
+    """The conversation leaves no room for a reply."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: NDArray[np.int32]
+    stop_ids: frozenset[int]
+    most_new_tokens: int
+
+
+class Prompter:
+    def __init__(self, settings: ChatSettings) -> None:
+        self.settings, self.source = settings, open_model_source(settings)
+        if self.source.is_reward_model:
+            raise RefusedError(
+                f"{settings.model} is a reward model, which writes no text. Test it on pairs with `tunefork eval`."
+            )
+        self.has_template = bool(self.source.tokenizer.chat_template)
+        self._opening = [] if settings.system is None else [{"role": "system", "content": settings.system}]
+        self._writer = TurnWriter(self.source.tokenizer, self.source.stop_ids)
+        self._encoder = Encoder(self.source.tokenizer)
+
+    def __call__(self, conversation: str | Sequence[Message]) -> Prompt:
+        try:
+            messages = self._messages(conversation)
+            is_one_question = [message["role"] for message in messages] == ["user"]
+            plain = messages[0]["content"] + self._plain_ending if is_one_question and not self.has_template else None
+            turn = self._writer.asking(Conversation(Place(Path("prompt"), 0, 0), messages, [], None, plain))
+            turn.prompt.encode()
+        except BadRecordError as error:
+            cause = error.explain(subject="prompt") if isinstance(error, ChatTemplateError) else error
+            raise RefusedError(f"Cannot ask the model: {cause}") from None
+        except UnicodeEncodeError:
+            raise RefusedError("The prompt is not valid text. Give it in UTF-8.") from None
+        (ids,) = self._encoder.prompts([turn])
+        most, context = self.settings.max_new_tokens, self.source.context_length
+        # A soft prompt takes its places before the conversation.
+        length = len(ids) + (self.source.adapter_config.get("num_virtual_tokens") or 0)
+        if context and length >= context:
+            raise PastContextError(
+                f"The conversation has {length:,} tokens, and the model takes {context:,} with its reply. "
+                "Begin a new one, or shorten the message."
+            )
+        most = min(most, context - length) if context else most
+        return Prompt(np.array(ids, np.int32), self.source.stop_ids | {turn.stop_id}, most)
+
+    def _messages(self, conversation: str | Sequence[Message]) -> list[Message]:
+        given = [{"role": "user", "content": conversation}] if isinstance(conversation, str) else conversation
+        messages = read_messages(list(given) if isinstance(given, tuple) else given, "prompt")
+        if not messages or messages[-1]["role"] not in ("user", "tool") or not messages[-1]["content"].strip():
+            raise RefusedError("There is nothing to answer. The prompt must end with some words from the user.")
+        if self._opening and messages[0]["role"] == "system":
+            raise RefusedError("The prompt has a system message, and `system` gives another. Keep one.")
+        return self._opening + [{key: value for key, value in each.items() if key != "weight"} for each in messages]
+
+    @cached_property
+    def _plain_ending(self) -> str:
+        """Without a template, training puts a line break after an instruction. Only the run's data tells if it did."""
+        if not (training := training_of(self.settings.model)):
+            return ""
+        try:
+            records = open_data_source(training.settings.data[0]).records(training.settings.columns)
+            side, _ = sides_of(next(record for record in records if not isinstance(record, BadRow)))[0]
+        except (RefusedError, StopIteration):
+            warn("The run's data is gone. If its prompts were instructions, end yours with a line break as they did.")
+            return ""
+        if isinstance(side, Document) or side.plain_prompt is None:
+            return ""
+        return "\n" if side.plain_prompt == side.messages[0]["content"] + "\n" else ""
+
+
+class Detokenizer:
+    """Turns a reply's tokens into text as they come. A character that spans several tokens waits for the last."""
+
+    def __init__(self, tokenizer: Any, continues_text: bool) -> None:
+        self._tokenizer = tokenizer
+        # SentencePiece drops the space that opens a text, so a continuation is decoded behind a word.
+        self._ids: list[int] = tokenizer.encode("a", add_special_tokens=False) if continues_text else []
+        self._given = len(self._decoded())
+
+    def add(self, token: int) -> str:
+        self._ids.append(token)
+        return self._new_in(self._decoded().rstrip(_UNFINISHED))
+
+    def finish(self) -> str:
+        return self._new_in(self._decoded())
+
+    def _decoded(self) -> str:
+        return self._tokenizer.decode(self._ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def _new_in(self, text: str) -> str:
+        new = text[self._given :]
+        self._given += len(new)
+        return new

@@ -1,0 +1,177 @@
+"""Reading a job's model description and data, all before any weights load."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tunefork._config import DataSettings, TrainSettings
+from tunefork._core.errors import RefusedError
+from tunefork._core.sequences import Takes
+from tunefork._core.terminal import say, warn
+from tunefork._data import Dataset, Options, Tokeniser, hold_out, load_sources, weigh
+from tunefork._data.problems import BadRow
+from tunefork._data.sources import DataSource, open_data_source
+from tunefork._data.suitability import lacks_reply, objection
+from tunefork._data.templates.scoring import ScoringEncoder
+from tunefork._data.tokenising import refusal_of
+from tunefork._generation.rewards import RewardSet, open_rewards
+from tunefork._generation.settings import RolloutSettings
+
+if TYPE_CHECKING:
+    from tunefork._models.source import ModelSource
+
+# A context can be 131,072 tokens, and few devices could train on a window of that length.
+_DEFAULT_WINDOW = 2048
+# Of the heavier label's total weight to the lighter one's.
+_WORST_BALANCE = 2
+
+
+@dataclass(frozen=True)
+class Inputs:
+    source: "ModelSource"
+    dataset: Dataset
+    eval_dataset: Dataset | None
+    # By their names in --reward.
+    reward_models: Mapping[str, "ModelSource"] = field(default_factory=dict)
+
+
+def read_inputs(settings: DataSettings, takes: Takes | None = "replies", new_tokens: int = 0) -> Inputs:
+    """Data of another kind than the job `takes` is refused; None takes any. A prompt leaves room for `new_tokens`."""
+    sources = [open_data_source(name) for name in settings.data]
+    eval_sources = [open_data_source(name) for name in settings.eval_data or ()]
+    takes = takes or _only_use(sources + eval_sources, settings)
+    for source in sources + eval_sources:
+        _check_first_record(source, settings, takes)
+    # Imported late, so that a bad file is refused without the seconds that torch takes to load.
+    from tunefork._commands.common.vocabulary import add_named_tokens, with_room_for
+    from tunefork._models.source import open_model_source
+
+    model = open_model_source(settings)
+    added = add_named_tokens(model, settings)
+    options = _options(settings, model.context_length)
+    if takes == "whole_pairs":
+        options = replace(options, form=takes)
+    elif takes == "prompts":
+        options = replace(options, form=takes, max_length=_longest_prompt(settings, model.context_length, new_tokens))
+    tokeniser = Tokeniser(model.tokenizer, model.stop_ids, options)
+    dataset = load_sources(sources, tokeniser)
+    eval_dataset = load_sources(eval_sources, tokeniser) if eval_sources else None
+    if settings.eval_share:
+        dataset, eval_dataset = hold_out(dataset, settings.eval_share, settings.seed)
+    if settings.weights:
+        dataset = weigh(dataset, settings.weights, settings.seed)
+    model = with_room_for(dataset, model, settings, added)
+
+    for label, each in (("data", dataset), ("held-out data", eval_dataset)):
+        if each is not None:
+            _check(label, each, model)
+            say(f"{label}: {each.summary()}")
+            for warning in each.warnings():
+                warn(warning)
+            _adopt_template(model, each)
+    if takes == "labels":
+        _warn_of_imbalance(dataset, settings)
+    same = "prompt_digest" if takes == "prompts" else "digest"
+    if eval_dataset is not None and (seen := np.isin(eval_dataset.column(same), dataset.column(same)).sum()):
+        warn(f"{seen:,} of {len(eval_dataset):,} held-out examples are also trained, which flatters the held-out loss.")
+    return Inputs(model, dataset, eval_dataset)
+
+
+def _only_use(sources: list[DataSource], settings: DataSettings) -> Takes | None:
+    for source in sources:
+        if all(map(lacks_reply, source.records(settings.columns))):
+            warn(
+                f"{source.name} has no replies, so the data is read as grpo and ppo read it. "
+                "If a column holds replies, name it with --columns completion=NAME."
+            )
+            return "prompts"
+    return None
+
+
+def _check_first_record(source: DataSource, settings: DataSettings, takes: Takes | None) -> None:
+    """It shows most mistakes, such as columns that are not recognised, and what kind all the others are."""
+    for record in source.records(settings.columns, as_prompts=takes == "prompts"):
+        if not isinstance(record, BadRow):
+            if takes and (cause := objection(record, takes)):
+                raise RefusedError(str(BadRow(record.place, cause)))
+            break
+        if not settings.skip_bad_rows:
+            raise refusal_of(record)
+    for warning in source.warnings:
+        warn(warning)
+
+
+def _options(settings: DataSettings, context: int | None) -> Options:
+    max_length = settings.max_length or context
+    # config.yaml records the context as the max_length, and must give the same windows when it is used again.
+    usual_window = min(_DEFAULT_WINDOW, context or _DEFAULT_WINDOW) if max_length == context else max_length
+    if settings.window and max_length and settings.window > max_length:
+        raise RefusedError(f"--window cannot be over the {max_length:,} tokens that a record may have (--max-length).")
+    return Options(settings.columns, max_length, settings.window or usual_window, settings.skip_bad_rows)
+
+
+def _longest_prompt(settings: DataSettings, context: int | None, new_tokens: int) -> int | None:
+    if context is None:
+        return settings.max_length
+    if new_tokens >= context:
+        raise RefusedError(
+            f"--max-new-tokens {new_tokens} leaves no room for a prompt, since the model takes {context:,} tokens. "
+            "Lower it."
+        )
+    return min(settings.max_length or context, context - new_tokens)
+
+
+def _warn_of_imbalance(dataset: Dataset, settings: DataSettings) -> None:
+    good, bad = (np.count_nonzero(dataset.column(name)) for name in ("has_good", "has_bad"))
+    counts = f"The data has {good:,} good and {bad:,} bad replies"
+    if not good or not bad:
+        warn(f"{counts}. kto learns from the contrast, so add {'bad' if good else 'good'} ones or check the labels.")
+        return
+    # A preview has no such settings.
+    good_weight, bad_weight = (getattr(settings, name, 1) for name in ("good_weight", "bad_weight"))
+    if good * good_weight > _WORST_BALANCE * bad * bad_weight:
+        warn(f"{counts}, so the good ones dominate. --bad-weight {good * good_weight / bad:.3g} evens them out.")
+    elif bad * bad_weight > _WORST_BALANCE * good * good_weight:
+        warn(f"{counts}, so the bad ones dominate. --good-weight {bad * bad_weight / good:.3g} evens them out.")
+
+
+def _check(label: str, dataset: Dataset, model: "ModelSource") -> None:
+    if model.context_length and dataset.longest > model.context_length:
+        raise RefusedError(
+            f"The {label} has a record of {dataset.longest:,} tokens, and the model takes {model.context_length:,}. "
+            "Lower --max-length, or leave it out."
+        )
+    if dataset.highest_id >= model.vocabulary_size:
+        raise RefusedError(
+            f"The {label} has the token {model.tokenizer.convert_ids_to_tokens(dataset.highest_id)!r}, which the "
+            "tokenizer knows, the model has no embedding for, and no training record would teach it. "
+            "Use the tokenizer that belongs to the model."
+        )
+
+
+def _adopt_template(model: "ModelSource", dataset: Dataset) -> None:
+    """The tokenizer is saved with the model, which must be prompted as it was trained."""
+    for part in dataset.parts:
+        if part.store.account.chat_template:
+            model.tokenizer.chat_template = part.store.account.chat_template
+
+
+def read_inputs_and_rewards(settings: TrainSettings, takes: Takes) -> tuple[Inputs, RewardSet | None]:
+    """All that can be read, and refused, before any weights load."""
+    rewards = open_rewards(settings.reward, settings.reward_weights) if isinstance(settings, RolloutSettings) else None
+    inputs = read_inputs(settings, takes, settings.new_tokens)
+    if inputs.source.is_reward_model and takes != "whole_pairs":
+        raise RefusedError(f"{settings.model} is a reward model, which writes no text. Give it as --reward instead.")
+    if rewards:
+        from tunefork._generation.rewards.models import open_reward_model
+
+        models = {name: open_reward_model(name, settings.trust_remote_code) for name in rewards.models}
+        for data in filter(None, (inputs.dataset, inputs.eval_dataset)):
+            questions = [example.question for example in data if example.question]
+            rewards.check(questions)
+            for model in models.values():
+                ScoringEncoder(model.tokenizer, model.stop_ids).check(questions)
+        inputs = replace(inputs, reward_models=models)
+    return inputs, rewards

@@ -1,0 +1,1 @@
+"""The probes, which `catalogue.py` lists by name."""

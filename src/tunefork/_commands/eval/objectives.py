@@ -1,0 +1,80 @@
+"""What `eval` measures where no training objective serves: the ranking of judged replies, and the rewards."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress, islice
+
+import torch
+from torch import Tensor
+
+from tunefork._config import TrainSettings
+from tunefork._core.sequences import Example, TokenSequence
+from tunefork._objectives.base import Batch, Forward, Group, Objective, StepContext
+from tunefork._objectives.preference import CachedReferenceObjective, ranking_sums, side_of, target_count
+from tunefork._objectives.rollout import Episode, evaluate_rollout
+
+
+class GeneratedRewards(Objective[TrainSettings, Episode]):
+    """Samples a reply to each prompt, and scores it."""
+
+    weights: Mapping[str, float] = {}
+
+    def prepare(self, examples: Sequence[Example], context: StepContext, step: int) -> Batch[Episode]:
+        return evaluate_rollout(examples, context)
+
+    def sums(self, forward: Forward, groups: Sequence[Episode]) -> Mapping[str, Tensor]:
+        return {}
+
+
+class Preferences(CachedReferenceObjective[TrainSettings, Group]):
+    """By likelihood, and by its change from the base. The first model that it evaluates stays its reference."""
+
+    weights: Mapping[str, float] = {}
+
+    def prepare(self, examples: Sequence[Example], context: StepContext, step: int) -> Batch[Group]:
+        groups = [Group(example.sequences) for example in examples]
+        read = (float(logprobs.sum()) for logprobs in context.read(groups))
+        sums: defaultdict[str, float] = defaultdict(float)
+        counts: defaultdict[str, float] = defaultdict(float)
+        for example, reference in zip(examples, self.reference_logprobs(groups, context), strict=True):
+            for name, value, count in _metrics(example, list(islice(read, len(example.sequences))), reference):
+                sums[name] += value
+                counts[name] += count
+        return Batch([], counts, sums)
+
+    def sums(self, forward: Forward, groups: Sequence[Group]) -> Mapping[str, Tensor]:
+        return {}
+
+
+def _metrics(example: Example, own: list[float], reference: list[float]) -> Iterator[tuple[str, float, int]]:
+    """Each with its sum and its count. The side that a labelled reply lacks has no tokens, and moves by 0."""
+    sides = [[label == is_good for label in example.labels] for is_good in (True, False)]
+    lengths = [target_count(side_of(example, is_good)) for is_good in (True, False)]
+    logprobs = [sum(compress(own, side)) for side in sides]
+    moves = [logprob - sum(compress(reference, side)) for logprob, side in zip(logprobs, sides, strict=True)]
+    if all(lengths):
+        yield "accuracy", _is_right(logprobs), 1
+        yield "accuracy_per_token", _is_right([each / n for each, n in zip(logprobs, lengths, strict=True)]), 1
+    yield "implicit_accuracy", _is_right(moves), 1
+    yield "chosen_loss", -logprobs[0], lengths[0]
+    yield "rejected_loss", -logprobs[1], lengths[1]
+
+
+def _is_right(chosen_and_rejected: list[float]) -> float:
+    return float(ranking_sums(torch.tensor([chosen_and_rejected], dtype=torch.float32))["accuracy"])
+
+
+class ReadOnce:
+    """A frozen policy's `Forward`, for several objectives that ask about the same sequences. It answers on the host."""
+
+    def __init__(self, forward: Forward) -> None:
+        self._forward = forward
+        self._read: dict[bytes, Tensor] = {}
+
+    def __call__(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> Tensor:
+        assert temperature == 1
+        keys = [each.ids.tobytes() + each.trained.tobytes() for each in sequences]
+        if new := {key: each for key, each in zip(keys, sequences, strict=True) if key not in self._read}:
+            values = self._forward(list(new.values())).cpu()
+            self._read.update(zip(new, values.split([each.target_count for each in new.values()]), strict=True))
+        return torch.cat([self._read[key] for key in keys])

@@ -1,0 +1,42 @@
+"""The settings of `eval`."""
+
+from typing import Annotated, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from tunefork._commands.common.settings import InferenceSettings, ReplySettings
+from tunefork._config import ModelSettings, flag
+from tunefork._config.types import Columns, Sources, comma_separated
+from tunefork._generation.settings import RewardNames
+
+
+class EvalSettings(InferenceSettings, ReplySettings, ModelSettings):
+    """Data and rewards"""
+
+    data: Sources
+    """One or more files, folders, globs or hub data sets."""
+    columns: Columns = None
+    """Which column plays which role, as in prompt=question,completion=answer. Default: a run's, for its own data."""
+    max_length: int | None = Field(None, ge=2)
+    """Longer records are cut on the right, and counted. Default: a run's own, or the model's context length."""
+    window: int | None = Field(None, ge=2)
+    """Split plain text into windows of this many tokens. Default: as in training."""
+    skip_bad_rows: bool = False
+    """Go on without the rows that cannot be used, and list them."""
+    micro_tokens: int | None = Field(None, ge=1)
+    """Tokens in one micro-batch; changes speed and memory only. Default: from the device."""
+    reward: RewardNames | None = None
+    """Generate replies and score them by number, exact, pattern:REGEX, FILE.py:FUNCTION or a reward model."""
+    reward_weights: Annotated[list[float] | None, BeforeValidator(comma_separated)] = None
+    """What each reward is multiplied by, as in 1,0.5. Default: 1 each."""
+    group_size: int = Field(1, ge=1)
+    """Replies to generate for each prompt."""
+
+    @model_validator(mode="after")
+    def _generating_has_a_reward(self) -> Self:
+        for name in (*ReplySettings.model_fields, "reward_weights", "group_size"):
+            if not self.reward and getattr(self, name) != EvalSettings.model_fields[name].default:
+                raise ValueError(f"{flag(name)} is for generated replies, which need a --reward: add one")
+        if self.group_size > 1 and not self.temperature:
+            raise ValueError("--group-size would repeat the likeliest reply: add a --temperature, such as 1")
+        return self

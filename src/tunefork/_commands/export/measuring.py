@@ -1,0 +1,104 @@
+"""A model's outputs on a fixed text, and how far apart two sets of them are."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor
+
+from tunefork._commands.export.upcast import Upcast, computing_in_fp32
+from tunefork._models.source import ModelSource
+from tunefork._models.structure import has_score_head
+
+_TEXT = (
+    "A ferry leaves the harbour at 7:45 and takes 35 minutes. When does it arrive? It arrives at 8:20.\n"
+    "Could you please write that as code?\n\ndef arrival(start, minutes):\n    return start + minutes\n\n"
+    "Thank you! Merci beaucoup, and have a good day."
+)
+_MOST_MARKERS = 32
+
+
+@dataclass(frozen=True)
+class Gap:
+    largest: float
+    rms: float
+
+    @classmethod
+    def between(cls, one: Tensor, other: Tensor) -> "Gap":
+        difference = one - other
+        return cls(float(difference.abs().max()), float(difference.square().mean().sqrt()))
+
+
+def fixed_tokens(model: Any, source: ModelSource) -> Tensor:
+    """The text, and then the tokens whose rows were trained, which no plain text would reach."""
+    trained = {
+        token
+        for layer in model.modules()
+        for tokens in getattr(layer, "token_indices", {}).values()
+        if isinstance(layer, BaseTunerLayer)
+        for token in tokens
+    }
+    ids = source.tokenizer.encode(_TEXT) + sorted(trained)[:_MOST_MARKERS]
+    rows = model.config.get_text_config().vocab_size
+    return torch.tensor([[token for token in ids if token < rows][-(source.context_length or len(ids)) :]])
+
+
+def outputs(model: Any, tokens: Tensor, upcast: Upcast = Tensor.float) -> Tensor:
+    """The logits, or a reward model's score, at every position. The host works them out in fp32."""
+    with computing_in_fp32(model, upcast):
+        if not has_score_head(model):
+            return model(input_ids=tokens, use_cache=False).logits
+        scores = []
+        with model.score.register_forward_hook(lambda _layer, _inputs, output: scores.append(output)):
+            model(input_ids=tokens, use_cache=False)
+        return scores[0]
+
+
+def outputs_without_adapter(model: Any, tokens: Tensor, upcast: Upcast) -> Tensor:
+    """A reward model keeps its score layer, since the base model has none to compare with."""
+    with _switched_off([layer for layer in model.modules() if isinstance(layer, BaseTunerLayer)]):
+        return outputs(model, tokens, upcast)
+
+
+def outputs_if_rounded(model: Any, tokens: Tensor, upcast: Upcast, dtype: torch.dtype) -> Tensor:
+    """What storing the weights in `dtype` would do, found without merging, so that a bad merge cannot excuse itself.
+
+    A weight that the adapter adds to may be one that `dtype` holds exactly, where the sum is not. So it is moved at
+    random by as much as rounding could move the sum. The other stored weights are simply rounded.
+    """
+    adapted = {layer.get_base_layer().weight: layer for layer in model.modules() if isinstance(layer, lora.Linear)}
+    factors = {weight for name, weight in model.named_parameters() if ".lora_A." in name or ".lora_B." in name}
+    generator = torch.Generator().manual_seed(0)
+    # In fp32 less than a whole step would mostly be rounded away.
+    reach = torch.finfo(dtype).eps * (1 if dtype == torch.float32 else 0.5)
+
+    def rounded(weight: Tensor) -> Tensor:
+        fp32 = upcast(weight)
+        if weight not in adapted:
+            return fp32 if weight in factors else fp32.to(dtype).float()
+        errors = torch.empty_like(fp32).uniform_(-reach, reach, generator=generator)
+        return fp32.addcmul(errors, _size_of_sum(fp32, adapted[weight]))
+
+    return outputs(model, tokens, rounded)
+
+
+def _size_of_sum(weight: Tensor, layer: Any) -> Tensor:
+    """The size of each merged entry, if the signs of its terms were random."""
+    [name] = layer.active_adapters
+    squares = (layer.scaling[name] * layer.lora_B[name].weight).square() @ layer.lora_A[name].weight.square()
+    return (squares.T if layer.fan_in_fan_out else squares).addcmul_(weight, weight).sqrt_()
+
+
+@contextmanager
+def _switched_off(layers: Collection[BaseTunerLayer]) -> Iterator[None]:
+    for layer in layers:
+        layer.enable_adapters(False)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.enable_adapters(True)

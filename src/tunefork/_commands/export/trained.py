@@ -1,0 +1,72 @@
+"""The model that is to be exported, as it was trained, in host memory."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+
+from tunefork._commands.export.folders import refuse_replacing
+from tunefork._commands.export.settings import ExportSettings
+from tunefork._commands.export.upcast import upcast_all_but_matrices_in_blocks
+from tunefork._config import ModelSettings
+from tunefork._core.errors import RefusedError
+from tunefork._core.private_api import find_file
+from tunefork._devices import Cpu, Device, Precision
+from tunefork._models.adapters.saved import with_saved_adapter
+from tunefork._models.adapters.tokens import make_room_for_tokens
+from tunefork._models.loading import load_base_model
+from tunefork._models.source import ModelSource, defining_files, open_model_source, refusing_unreadable
+
+_HALF = {"BF16": Precision("bf16"), "F16": Precision("fp16")}
+
+
+@dataclass(frozen=True)
+class Trained:
+    model: Any
+    source: ModelSource
+    # That of the files which hold the whole weights.
+    stored: Precision
+    stop_ids: Collection[int]
+    # The adapter was trained on weights that were rounded to NF4.
+    is_quantised: bool
+
+
+def load_finished(folder: Path, settings: ExportSettings, device: Device) -> Trained:
+    source = open_model_source(ModelSettings(model=str(folder), trust_remote_code=settings.trust_remote_code))
+    if source.adapter and (kind := source.adapter_config.get("peft_type")) != "LORA":
+        raise unmergeable(folder, kind)
+    if source.adapter_config.get("alora_invocation_tokens"):
+        raise unmergeable(folder, "activated LoRA")
+    refuse_replacing_base(settings, source)
+    stored = stored_precision(source)
+    model = load_base_model(source, stored.dtype, Cpu(), scores=source.is_reward_model)
+    upcast_all_but_matrices_in_blocks(model)
+    make_room_for_tokens(model, source)
+    if source.adapter:
+        model = with_saved_adapter(model, source.adapter, device)
+    return Trained(model.eval(), source, stored, source.stop_ids, source.quantize == "nf4")
+
+
+def unmergeable(folder: Path, kind: object) -> RefusedError:
+    return RefusedError(
+        f"{folder} holds a {kind} adapter, which cannot be merged into the weights: only LoRA, DoRA and EVA can. "
+        "Use it as it is, with `tunefork chat` or peft's AutoPeftModelForCausalLM, or train with --adapter lora."
+    )
+
+
+def refuse_replacing_base(settings: ExportSettings, source: ModelSource) -> None:
+    if config := find_file(source.base, "config.json"):
+        refuse_replacing(settings.out, config.parent, "the base model")
+
+
+def stored_precision(source: ModelSource) -> Precision:
+    """The narrowest that loses nothing. The files are asked, since a config's `dtype` is often wrong."""
+    kinds: set[str] = set()
+    for path in defining_files(source):
+        if path.suffix == ".safetensors" and not path.name.startswith("adapter_"):
+            with refusing_unreadable(source.base), safe_open(path, "pt") as file:
+                kinds |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118 (it is no dict)
+    floats = [kind for kind in kinds if "F" in kind]
+    return _HALF.get(floats[0], Precision("fp32")) if len(floats) == 1 else Precision("fp32")

@@ -1,0 +1,1 @@
+"""The training commands, such as `sft`, and `resume`."""

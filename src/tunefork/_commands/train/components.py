@@ -1,0 +1,101 @@
+"""From settings to the policy, its parallelism, its reference and its sampler, on every rank."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from tunefork._commands.common.hardware import Choices, Hardware, is_sharded
+from tunefork._commands.common.inputs import Inputs
+from tunefork._commands.doctor.preflight import run_preflight
+from tunefork._core.errors import RefusedError
+from tunefork._devices import Precision, choose_peak_flops
+from tunefork._distributed.fsdp import Fsdp
+from tunefork._distributed.parallel import Ddp, Parallel
+from tunefork._generation.rewards import RewardSet
+from tunefork._generation.rewards.models import load_reward_models
+from tunefork._generation.rollouts import RolloutGenerator
+from tunefork._generation.settings import RolloutSettings
+from tunefork._models.adapters.building import load_trainable_model, policy_of
+from tunefork._models.adapters.scalar_heads import new_value_head
+from tunefork._models.adapters.spec import ModelSpec
+from tunefork._models.fast.check import choose_fast_paths, say_which_are_off
+from tunefork._models.loading import move_to, receive_from_first_rank
+from tunefork._models.memory.plan import plan_memory
+from tunefork._models.policy import Head, Policy
+from tunefork._models.reference import Reference
+from tunefork._objectives.base import Objective
+from tunefork._training.workload import Workload
+
+
+@dataclass(frozen=True)
+class TrainingComponents:
+    policy: Policy
+    parallel: Parallel
+    reference: Reference | None
+    generator: RolloutGenerator | None
+    choices: Choices
+
+
+def build_components(
+    objective: Objective[Any, Any],
+    workload: Workload,
+    inputs: Inputs,
+    rewards: RewardSet | None,
+    hardware: Hardware,
+    notes: dict[str, Any],
+    has_checkpoint: bool,
+) -> TrainingComponents:
+    """The adapter reads and writes its `notes`, which run.json keeps."""
+    settings, device, precision, ranks = workload.settings, hardware.device, hardware.precision, hardware.ranks
+    choices = run_preflight(device, precision, settings.plain, config=inputs.source.config, quantize=settings.quantize)
+    spec = ModelSpec(
+        inputs.source,
+        settings,
+        inputs.dataset,
+        device,
+        precision,
+        ranks=ranks,
+        empty=is_sharded(settings, ranks.size) and not ranks.is_first,
+        scores=objective.head is Head.SCORE,
+        notes=notes,
+        has_checkpoint=has_checkpoint,
+    )
+    policy, parallel = _place_policy(objective.head, spec)
+    policy.patches.set_gradient_checkpointing(bool(settings.recompute))
+    paths: Choices = {
+        path.value: choice
+        for path, choice in choose_fast_paths(policy, workload.text, settings.plain, ranks, parallel.recover).items()
+    }
+    reference = generator = None
+    if objective.needs_reference:
+        reference = Reference(policy.trainable().values(), on_host=settings.adapter == "none")
+    if rewards and isinstance(settings, RolloutSettings):
+        load_reward_models(rewards, inputs.reward_models, device, precision, ranks, settings.plain)
+        generator = RolloutGenerator(policy, parallel, rewards, settings, inputs.source, inputs.dataset.stop_ids)
+        paths["shared_decoding"] = generator.sampler.choose_path(workload.text, settings.plain)
+    if not settings.plain:
+        say_which_are_off(paths.items())
+    # Only now is all in memory that stays there.
+    choices |= paths | vars(plan_memory(policy, settings, workload.largest_group, workload.sample, ranks))
+    choices["peak_flops"] = choose_peak_flops(device, precision)
+    # Last, since DDP would take the checks' passes for training.
+    if ranks.size > 1 and not is_sharded(settings, ranks.size):
+        parallel = Ddp(policy, ranks, Precision(settings.reduce_precision).dtype)
+    return TrainingComponents(policy, parallel, reference, generator, choices)
+
+
+def _place_policy(head: Head, spec: ModelSpec) -> tuple[Policy, Parallel]:
+    settings, device, precision, ranks = spec.settings, spec.device, spec.precision, spec.ranks
+    model = load_trainable_model(spec)
+    value_head = new_value_head(model, settings.seed) if head is Head.TOKENS_AND_VALUES else None
+    policy = policy_of(model, device, precision, value_head)
+    if not is_sharded(settings, ranks.size):
+        move_to(policy, device)
+        return policy, Parallel(policy, ranks)
+    if not policy.layers:
+        raise RefusedError("This model marks no layers for FSDP to gather one at a time. Use --parallel ddp.")
+    policy.most_calls = lambda calls: ranks.all_reduce_max([calls])[0]
+    materialise = partial(receive_from_first_rank, device=device, ranks=ranks, arrived=set())
+    dtypes = precision.dtype, Precision(settings.reduce_precision).dtype
+    shard_size = settings.shard_size or ranks.size
+    return policy, Fsdp(policy, ranks, device, policy.layers, materialise, shard_size, settings.offload, *dtypes)

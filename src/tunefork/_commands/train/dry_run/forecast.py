@@ -1,0 +1,162 @@
+"""What a run would choose and hold, under its own settings or under changed ones."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from tunefork._commands.common.inputs import Inputs
+from tunefork._config import TrainSettings
+from tunefork._core.forest import count_nodes
+from tunefork._core.sequences import TokenSequence
+from tunefork._data.templates.encoding import cut
+from tunefork._devices import Device, Precision
+from tunefork._distributed.ranks import Ranks
+from tunefork._generation.settings import RolloutSettings
+from tunefork._models.adapters.building import load_trainable_model, policy_of
+from tunefork._models.adapters.spec import ModelSpec
+from tunefork._models.loading import load_base_model
+from tunefork._models.memory.fake_model import FakeModel, UntraceableError
+from tunefork._models.memory.footprint import Footprint, FootprintEstimator, MicroBatchBytes
+from tunefork._models.memory.plan import USABLE_SHARE, MemoryPlan, choose_plan, fitting_tokens, free_for_each_rank
+from tunefork._models.policy import Head, Policy
+from tunefork._objectives.base import Group, sequences_of
+from tunefork._objectives.methods import Method
+from tunefork._training.micro_batching import TokenBudget, size_of
+from tunefork._training.schedule import Schedule
+from tunefork._training.workload import Workload
+
+# The worst micro-batch is looked for in this many steps with the most tokens, and in one with the longest record.
+_HEAVY_STEPS = 32
+
+
+@dataclass(frozen=True)
+class Forecast:
+    ranks: int
+    # None, like `micro_batch_tokens`, where the model's pass cannot be traced. `memory` is then only a lower bound.
+    plan: MemoryPlan | None
+    micro_batch_tokens: int | None
+    memory: Footprint
+    offloaded: int
+    free: int | None
+    problem: str | None = None
+
+    @property
+    def fits(self) -> bool | None:
+        if self.free is None:
+            return None
+        return False if self.memory.total > self.free else None if self.problem else True
+
+    @property
+    def fits_with_room(self) -> bool:
+        """With the allowance for an allocator's waste that the token budget also makes."""
+        passing = self.memory.activations + self.memory.temporaries
+        return bool(self.fits) and self.memory.total - passing + passing / USABLE_SHARE <= (self.free or 0)
+
+
+def ranks_on_host(settings: TrainSettings) -> int:
+    return settings.nproc or len(settings.devices or [0])
+
+
+class Forecaster:
+    """Remembers its traces, since the search for advice asks for many alike."""
+
+    def __init__(self, method: Method, settings: TrainSettings, inputs: Inputs, device: Device) -> None:
+        self._objective = settings.build_objective()
+        self._workload = workload = Workload(inputs.dataset, settings, method.takes)
+        self._inputs = inputs
+        self._device = device
+        sources = inputs.reward_models.values()
+        models = (load_base_model(each, torch.float32, device, empty=True, scores=True) for each in sources)
+        self._reward_weights = sum(weight.numel() for model in models for weight in model.parameters())
+        self._fake_models: dict[str, FakeModel] = {}
+        self._traced: dict[Hashable, MicroBatchBytes] = {}
+        data = inputs.dataset
+        schedule = Schedule(settings, len(data))
+        counts = np.stack([data.column(name) for name in ("tokens", "trained_tokens", "longest")], axis=1)
+        if isinstance(settings, RolloutSettings):  # With every completion as long as it can be.
+            counts = (counts.astype(np.int64) + settings.max_new_tokens) * [settings.group_size, settings.group_size, 1]
+        by_step = (counts[schedule.rows(step)] for step in range(1, schedule.steps + 1))
+        tokens, trained, longest = np.array([(*step[:, :2].sum(0), step[:, 2].max()) for step in by_step]).T
+        self.steps, self.tokens, self.trained_tokens = schedule.steps, int(tokens.sum()), int(trained.sum())
+        heavy = sorted({*np.argsort(tokens)[-_HEAVY_STEPS:].tolist(), int(longest.argmax())})
+        self._heavy_steps = [
+            [group for row in schedule.rows(index + 1) for group in workload.groups(data[row])] for index in heavy
+        ]
+
+    def __call__(self, settings: TrainSettings, precision: Precision) -> Forecast:
+        fake_model, ranks = self._fake_model(settings), ranks_on_host(settings) * settings.nodes
+        estimator = FootprintEstimator(
+            fake_model.size, settings, self._device, precision, ranks, self._objective.needs_reference
+        )
+        state = estimator.state()
+        offloaded = state.total if settings.offload else 0
+        free = free_for_each_rank(self._device, ranks_on_host(settings))
+        policy = fake_model.policy(precision, casts_all=estimator.is_sharded)
+        trace_memory = partial(self._trace_memory, estimator, policy)
+        reward_bytes = self._reward_weights * precision.dtype.itemsize
+
+        def peak(worst: MicroBatchBytes, accumulates: bool) -> Footprint:
+            own = estimator.peak(worst, accumulates)
+            return replace(own, weights=own.weights + reward_bytes)
+
+        def fitting(recompute: bool) -> int | None:
+            if free is None:
+                return None
+            room = free - (0 if settings.offload else state.weights) - estimator.reserved() - reward_bytes
+            return fitting_tokens(policy, room, lambda sequence: trace_memory([sequence], recompute).kept)
+
+        longest = self._workload.largest_group
+        if settings.max_length != self._workload.settings.max_length:  # The advice tries shorter ones.
+            longest = max(size_of(group) for step in self._cut_steps(settings) for group in step)
+        try:
+            plan = choose_plan(settings, self._device, longest, self._workload.sample, fitting)
+            worst, accumulates = self._largest_micro_batch(policy, settings, ranks, plan.micro_tokens.value)
+            memory = peak(trace_memory(worst, plan.recompute.value), accumulates)
+        except UntraceableError as error:
+            least = peak(MicroBatchBytes(0, 0, 0, 0), accumulates=False)
+            return Forecast(ranks, None, None, least, offloaded, free, problem=str(error))
+        return Forecast(ranks, plan, policy.computed_tokens(worst), memory, offloaded, free)
+
+    def _fake_model(self, settings: TrainSettings) -> FakeModel:
+        if settings.adapter not in self._fake_models:
+            scores = self._objective.head is Head.SCORE
+            source, data, fp32 = self._inputs.source, self._inputs.dataset, Precision("fp32")
+            model = load_trainable_model(
+                ModelSpec(source, settings, data, self._device, fp32, empty=True, scores=scores)
+            )
+            self._fake_models[settings.adapter] = FakeModel(model, self._device, settings.plain, policy_of)
+        return self._fake_models[settings.adapter]
+
+    def _trace_memory(
+        self, estimator: FootprintEstimator, policy: Policy, sequences: Sequence[TokenSequence], recompute: bool
+    ) -> MicroBatchBytes:
+        tokens = tuple((each.ids.tobytes(), each.trained.tobytes()) for each in sequences)
+        key = estimator.settings.adapter, estimator.precision, estimator.is_sharded, recompute, tokens
+        if key not in self._traced:
+            self._traced[key] = self._fake_model(estimator.settings).trace_memory(policy, sequences, recompute)
+        return self._traced[key]
+
+    def _largest_micro_batch(
+        self, policy: Policy, settings: TrainSettings, ranks: int, micro_tokens: int
+    ) -> tuple[list[TokenSequence], bool]:
+        """The micro-batch with the most tokens, and whether any rank makes several micro-batches in a step."""
+        budget = TokenBudget(policy, Ranks(size=ranks), micro_tokens)
+        shares = [share for step in self._cut_steps(settings) for share in budget.cut(step)]
+        micro_batches = [sequences_of(groups) for share in shares for groups in share]
+        worst = max(micro_batches, key=lambda sequences: (count_nodes(sequences), _counts(sequences)))
+        return worst, any(len(share) > 1 for share in shares)
+
+    def _cut_steps(self, settings: TrainSettings) -> Iterator[list[Group]]:
+        for step in self._heavy_steps:
+            shorter = ([cut(each, settings.max_length) or each for each in group.sequences] for group in step)
+            limit = (settings.max_length or math.inf) + settings.new_tokens
+            yield [Group(sequences) for sequences in shorter if max(map(len, sequences)) <= limit]
+
+
+def _counts(sequences: Sequence[TokenSequence]) -> tuple[int, int, int]:
+    """Tokens, trained tokens, and the greatest length."""
+    return sum(map(len, sequences)), sum(each.target_count for each in sequences), max(map(len, sequences))

@@ -1,0 +1,125 @@
+"""A training run on one rank, from its settings to its finished folder."""
+
+import math
+from contextlib import ExitStack
+from functools import partial
+
+from torch import Tensor
+
+from tunefork._commands.common import provenance
+from tunefork._commands.common.hardware import Choices, take_hardware
+from tunefork._commands.common.inputs import Inputs
+from tunefork._commands.train.components import TrainingComponents, build_components
+from tunefork._commands.train.defaults import fill_in_defaults
+from tunefork._commands.train.start import new_start, open_folder, resumed_start
+from tunefork._config import ADAPTERS, TrainSettings
+from tunefork._distributed.parallel import Parallel
+from tunefork._distributed.ranks import Ranks, local_part
+from tunefork._generation.rewards import RewardSet
+from tunefork._models.loading import replace_weights
+from tunefork._models.policy import Policy
+from tunefork._models.saving import save_model
+from tunefork._objectives.methods import METHODS
+from tunefork._runs.folder import Run, resume_command
+from tunefork._runs.writer import RunWriter
+from tunefork._training.checkpoint_manager import CheckpointManager
+from tunefork._training.loggers.run_logger import logging_run
+from tunefork._training.loggers.trackers import refuse_absent_trackers
+from tunefork._training.loop import Loop
+from tunefork._training.micro_batching import MicroBatchRunner, TrainingTokenBudget
+from tunefork._training.optimizer import Optimizer
+from tunefork._training.schedule import Schedule
+from tunefork._training.step_context import PolicyStepContext
+from tunefork._training.throughput import ThroughputMeter
+from tunefork._training.workload import Workload
+
+
+def train(
+    method: str, settings: TrainSettings, inputs: Inputs, rewards: RewardSet | None, resume: bool, new_reward: bool
+) -> Run:
+    if not resume:
+        refuse_absent_trackers(settings.track)
+    with take_hardware(settings) as hardware, ExitStack() as stack:
+        device, ranks = hardware.device, hardware.ranks
+        settings, choices = fill_in_defaults(method, settings, inputs)
+        provenance.refuse_unlike_ranks(settings, inputs, ranks)
+        start = new_start(method, settings, inputs, hardware)
+        if resume:
+            start = ranks.broadcast_object(
+                resumed_start(start, settings, new_reward, stack) if ranks.is_first else start
+            )
+
+        as_before = settings.model_copy(update={name: choice.value for name, choice in start.budget.items()})
+        objective = settings.build_objective()
+        workload = Workload(inputs.dataset, as_before, METHODS[method].takes)
+        notes = start.info.setdefault("adapter", {})
+        components = build_components(objective, workload, inputs, rewards, hardware, notes, bool(start.checkpoint))
+        policy, parallel = components.policy, components.parallel
+        choices |= hardware.choices | components.choices | start.budget
+        optimizer = Optimizer(policy.trainable(), settings, device, hardware.precision)
+
+        # Only now, with nothing left to refuse, is a run that --overwrite gave up removed.
+        writer = open_folder(settings, hardware, resume, stack)
+        budget = _budget_of(policy, ranks, choices, settings, writer)
+        schedule = Schedule(settings, len(inputs.dataset))
+        checkpoint_manager = CheckpointManager(writer.run, schedule, objective, optimizer, parallel, budget)
+        if start.checkpoint:
+            checkpoint_manager.restore(start.checkpoint, device)
+        stack.enter_context(checkpoint_manager.listening_for_signals())
+
+        runner = MicroBatchRunner(parallel, budget, ThroughputMeter(policy, ranks, choices["peak_flops"].value))
+        start.info["choices"] = provenance.describe_choices(choices)
+        data, tokenizer = inputs.dataset, inputs.source.tokenizer
+        logger = logging_run(writer, settings, data, tokenizer, start.info, start.steps_done, schedule.steps)
+        Loop(
+            objective=objective,
+            context=PolicyStepContext(runner, components.reference, components.generator),
+            runner=runner,
+            optimizer=optimizer,
+            schedule=schedule,
+            data=data,
+            eval_data=inputs.eval_dataset,
+            checkpoint_manager=checkpoint_manager,
+            log=stack.enter_context(logger),
+        ).run(start.steps_done)
+
+        _finish(components, optimizer, settings, inputs, writer)
+    return writer.run
+
+
+def _budget_of(
+    policy: Policy, ranks: Ranks, choices: Choices, settings: TrainSettings, writer: RunWriter
+) -> TrainingTokenBudget:
+    return TrainingTokenBudget(
+        policy,
+        ranks,
+        micro_tokens=choices["micro_tokens"].value,
+        recompute=choices["recompute"].value,
+        may_recompute=settings.recompute is None,
+        resume_command=resume_command(writer.run),
+        record=writer.update_choice,
+    )
+
+
+def _finish(
+    components: TrainingComponents, optimizer: Optimizer, settings: TrainSettings, inputs: Inputs, writer: RunWriter
+) -> None:
+    """Record how far the weights moved, and save the model."""
+    policy, parallel = components.policy, components.parallel
+    moved = parallel.ranks.all_gather_object(optimizer.squared_update_norm() if parallel.is_first_replica else 0)
+    writer.update(update_norm=math.sqrt(sum(moved)))
+    gather_to_cpu(policy, parallel, everything=ADAPTERS[settings.adapter].saves_frozen_weights)
+    writer.save_model(partial(save_model, policy.model, inputs.source, inputs.dataset.stop_ids))
+
+
+def gather_to_cpu(policy: Policy, parallel: Parallel, everything: bool) -> None:
+    """Leave on rank 0's host the whole of each weight that is to be saved."""
+
+    def gathered(weight: Tensor) -> Tensor | None:
+        if not (everything or weight.requires_grad):
+            return None
+        whole = parallel.full_tensor(weight, local_part(weight))
+        return whole if parallel.ranks.is_first else None
+
+    policy.patches.use([])
+    replace_weights(policy.model, gathered)

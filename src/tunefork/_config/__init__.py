@@ -1,0 +1,17 @@
+"""Every setting, declared once for flags, YAML files and Python keywords."""
+
+from tunefork._config.adapters import ADAPTERS, AdapterSettings
+from tunefork._config.base import Settings, flag
+from tunefork._config.settings import DataSettings, HardwareSettings, LaunchSettings, ModelSettings, TrainSettings
+
+__all__ = [
+    "ADAPTERS",
+    "AdapterSettings",
+    "DataSettings",
+    "HardwareSettings",
+    "LaunchSettings",
+    "ModelSettings",
+    "Settings",
+    "TrainSettings",
+    "flag",
+]

@@ -1,0 +1,92 @@
+"""The kinds of adapter, their settings, and what each can be combined with."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from tunefork._config.base import Settings, flag
+from tunefork._config.types import comma_separated
+
+
+@dataclass(frozen=True)
+class AdapterKind:
+    """What is known of an `--adapter` without torch. `_models/adapters/building.py` builds it."""
+
+    # Those of the adapters' own settings that it takes.
+    options: tuple[str, ...]
+    # In place of the method's default.
+    lr: float | None = None
+    why_only_sft: str | None = None
+    why_no_fsdp: str | None = None
+    # Whether `export` can add it into the model's weights.
+    is_mergeable: bool = True
+    # Whether saving reads frozen weights too, which must then be gathered from the device.
+    saves_frozen_weights: bool = False
+
+
+_LORA_OPTIONS = ("rslora", "targets", "train_tokens")
+ADAPTERS = {
+    "lora": AdapterKind(_LORA_OPTIONS),
+    "dora": AdapterKind(_LORA_OPTIONS),
+    "eva": AdapterKind(
+        (*_LORA_OPTIONS, "eva_batches"),
+        why_no_fsdp="reads activations from the whole model on every rank, before any could be sharded. "
+        "Use --parallel ddp, or take one step that way and give its run to FSDP as --model.",
+    ),
+    "cpt": AdapterKind(
+        ("shots",),
+        # A context has few weights and few steps, and a projection keeps it from going far.
+        lr=3e-3,
+        why_only_sft="brings its own loss",
+        why_no_fsdp="replaces its weights in every pass, which FSDP would not follow. Use --parallel ddp.",
+        is_mergeable=False,
+        # peft saves a context as the sum of a frozen weight and a trained one.
+        saves_frozen_weights=True,
+    ),
+    "none": AdapterKind(("train_tokens",), saves_frozen_weights=True),
+}
+
+
+class AdapterSettings(Settings):
+    """Adapter"""
+
+    adapter: Literal["lora", "dora", "eva", "cpt", "none"] = "lora"
+    """eva is LoRA begun from the data's activations, cpt tunes a prompt of examples, and none trains every weight."""
+    rank: int = Field(16, ge=1)
+    """LoRA's rank; with eva, the mean over the layers."""
+    alpha: float = Field(32, gt=0)
+    """LoRA's update is scaled by alpha / rank."""
+    rslora: bool = False
+    """Scale by alpha over the square root of the rank, which suits high ranks."""
+    targets: Annotated[list[str] | None, BeforeValidator(comma_separated)] = Field(None, min_length=1)
+    """Adapt only the linear layers with these parts in their names, as in q_proj,v_proj or mlp. Default: all."""
+    train_tokens: Annotated[list[str] | None, BeforeValidator(comma_separated)] = None
+    """Tokens whose embeddings train beside the adapter, or none. Default: the markers that the model never learned."""
+    quantize: Literal["none", "nf4"] = "none"
+    """Hold the frozen linear layers in 4 bits (QLoRA)."""
+    eva_batches: int = Field(16, ge=2)
+    """With eva, the most batches to read while waiting for the layers to converge."""
+    shots: int = Field(4, ge=1)
+    """With cpt, the examples in the prompt."""
+
+    @model_validator(mode="after")
+    def _options_suit_the_adapter(self) -> Self:
+        for name in dict.fromkeys(name for kind in ADAPTERS.values() for name in kind.options):
+            is_set = getattr(self, name) != AdapterSettings.model_fields[name].default
+            if is_set and name not in ADAPTERS[self.adapter].options:
+                raise ValueError(f"{flag(name)} has no part in --adapter {self.adapter}: leave it out")
+        return self
+
+
+def why_incompatible(method: str, adapter: str, quantize: str, parallel: str) -> str | None:
+    kind = ADAPTERS[adapter]
+    if kind.why_only_sft and method != "sft":
+        return f"--adapter {adapter} {kind.why_only_sft}, so it cannot train by {method}. Use sft, or another adapter."
+    if kind.why_no_fsdp and parallel == "fsdp":
+        return f"--adapter {adapter} {kind.why_no_fsdp}"
+    if quantize != "none" and adapter == "none":
+        return f"--quantize {quantize} freezes the weights, so it needs an adapter. Leave out --adapter none."
+    if quantize != "none" and parallel == "fsdp":
+        return f"FSDP cannot shard the packed weights of --quantize {quantize}. Use --parallel ddp, or leave it out."
+    return None

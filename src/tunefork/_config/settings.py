@@ -1,0 +1,209 @@
+"""The settings that all training methods share. A method's or a command's own are beside its code."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from tunefork._config.adapters import AdapterSettings
+from tunefork._config.base import Settings
+from tunefork._config.types import (
+    AbsolutePath,
+    Columns,
+    DeviceIndices,
+    ModelName,
+    Sources,
+    Weights,
+    comma_separated,
+)
+
+SOURCE_SETTINGS = ("data", "eval_data")
+PrecisionName = Literal["fp32", "bf16", "fp16"]
+ScheduleName = Literal["cosine", "linear", "constant"]
+
+
+class ModelSettings(Settings):
+    """Model"""
+
+    model: ModelName
+    """A hub name, a model folder or an earlier run's folder."""
+    chat_template: AbsolutePath | None = None
+    """A Jinja file to use in place of the model's own chat template."""
+    trust_remote_code: bool = False
+    """Let the model's repository run its own Python code."""
+
+
+class SourceSettings(ModelSettings):
+    """Data"""
+
+    data: Sources
+    """One or more files, folders, globs or hub data sets."""
+    weights: Weights | None = None
+    """How many times an epoch takes each source, as in 2,0.5. Default: once each."""
+    eval_data: Sources | None = None
+    """Held-out records, evaluated before the first step and after the last."""
+    eval_share: float | None = Field(None, gt=0, lt=1)
+    """Hold out this share of the data, as in 0.05, in place of --eval-data."""
+    columns: Columns = None
+    """Which column plays which role, as in prompt=question,completion=answer."""
+    max_length: int | None = Field(None, ge=2)
+    """Longer records are cut on the right, and counted. Default: the model's context length."""
+    window: int | None = Field(None, ge=2)
+    """Split plain text into windows of this many tokens. Default: a --max-length under the model's, or else 2048."""
+    skip_bad_rows: bool = False
+    """Go on without the rows that cannot be used, and list them."""
+
+    @model_validator(mode="after")
+    def _sources_agree(self) -> Self:
+        if self.weights is not None and len(self.weights) != len(self.data):
+            raise ValueError(
+                f"--weights needs one number for each source in --data: {len(self.data)}, not {len(self.weights)}"
+            )
+        if self.eval_share and self.eval_data:
+            raise ValueError("--eval-share and --eval-data both say what is held out: give one of them")
+        return self
+
+
+class OrderSettings(Settings):
+    """The records of a step"""
+
+    batch_size: int = Field(8, ge=1)
+    """Records in one optimizer step, over all devices. Gradient accumulation is automatic."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Decides the choice and the order of the records, and the adapter's first weights."""
+    shuffle: bool = True
+    """Take the records in a new random order in each epoch."""
+
+
+class DataSettings(OrderSettings, SourceSettings):
+    """All that decides which tokens a step holds."""
+
+
+class LearningSettings(OrderSettings):
+    """Learning"""
+
+    epochs: float = Field(1, gt=0)
+    """Passes over the data."""
+    steps: int | None = Field(None, ge=1)
+    """Optimizer steps to take, in place of --epochs."""
+    lr: float | None = Field(None, ge=0)
+    """Peak learning rate. Default: the method's own, which is lower without an adapter."""
+    schedule: ScheduleName = "cosine"
+    """How the learning rate falls after the warm-up."""
+    warmup: int | None = Field(None, ge=0)
+    """Steps over which the learning rate rises from 0. Default: 3 in every 100."""
+    weight_decay: float = Field(0, ge=0)
+    """AdamW's weight decay, on matrices only."""
+    max_grad_norm: float = Field(1, ge=0)
+    """Clip the gradient to this norm; 0 turns clipping off."""
+
+
+class LaunchSettings(Settings):
+    """Several devices and hosts"""
+
+    nproc: int | None = Field(None, ge=1)
+    """Start this many ranks on this host, each on a device that no other job holds."""
+    devices: DeviceIndices = None
+    """Start one rank on each of these devices, as in 2,3. They count within any mask that is already set."""
+    nodes: int = Field(1, ge=1)
+    """Hosts in the job. Give the same command on each."""
+    node_rank: int | None = Field(None, ge=0)
+    """This host's number, from 0. Host 0 writes the run's folder."""
+    rendezvous: str | None = None
+    """HOST:PORT where the hosts meet: host 0's address, and a free port."""
+
+    @model_validator(mode="after")
+    def _launch_is_whole(self) -> Self:
+        if self.devices and self.nproc not in (None, len(self.devices)):
+            raise ValueError(
+                f"--devices names {len(self.devices)} devices and --nproc is {self.nproc}: give one of them"
+            )
+        if self.nodes > 1 and (self.node_rank is None or not self.rendezvous):
+            raise ValueError("--nodes needs --node-rank and --rendezvous HOST:PORT")
+        if (self.node_rank or 0) >= self.nodes:
+            raise ValueError(f"--node-rank counts from 0, and must be under --nodes, which is {self.nodes}")
+        return self
+
+
+class ParallelSettings(LaunchSettings):
+    """Sharing the work"""
+
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    """ddp keeps the whole model on each device; fsdp shards it."""
+    shard_size: int | None = Field(None, ge=1)
+    """With fsdp, shard over groups of this many ranks and replicate across the groups. Default: all ranks."""
+    offload: bool = False
+    """With fsdp, keep the shards and the optimizer in host memory."""
+    reduce_precision: Literal["fp32", "bf16"] = "fp32"
+    """The format in which ranks sum their gradients."""
+
+    @model_validator(mode="after")
+    def _options_suit_the_parallelism(self) -> Self:
+        if self.parallel != "fsdp" and (self.shard_size or self.offload):
+            raise ValueError("--shard-size and --offload need --parallel fsdp")
+        return self
+
+
+class HardwareSettings(Settings):
+    """Hardware"""
+
+    device: str = "auto"
+    """auto, cpu, cuda, rocm, xpu, npu, mps or a plug-in's name; add an index as in cuda:1."""
+    precision: Literal["auto", PrecisionName] = "auto"
+    """auto is bf16 where it is native, else fp16 where loss scaling works, else fp32."""
+    micro_tokens: int | None = Field(None, ge=1)
+    """Tokens in one micro-batch; changes speed and memory only. Default: from the device and its free memory."""
+    recompute: bool | None = None
+    """Gradient checkpointing: recompute activations in the backward pass. Default: only when memory is short."""
+    plain: bool = False
+    """Use no fast path: each record goes alone through the model's own forward."""
+
+
+class KeepingSettings(Settings):
+    """Evaluation and keeping"""
+
+    eval_every: int | None = Field(None, ge=1)
+    """Also evaluate the held-out records every so many steps."""
+    out: AbsolutePath | None = None
+    """The run's folder. Default: a new one under runs/."""
+    save_every: int | None = Field(None, ge=1)
+    """Write a checkpoint every so many steps."""
+    save_minutes: float = Field(15, gt=0)
+    """Also write one when this long has passed since the last."""
+    keep_last: int = Field(2, ge=1)
+    """Checkpoints to keep, beside the one with the lowest held-out loss."""
+    track: Annotated[list[Literal["wandb", "tensorboard"]], BeforeValidator(comma_separated)] = Field([])
+    """Also send the metrics to these trackers, as in wandb,tensorboard."""
+    dry_run: bool = Field(False, exclude=True)
+    """Show the steps, tokens and memory that the run would take, and train nothing."""
+    profile: bool = False
+    """Write a torch profiler trace of a few steps into the run's folder."""
+    # Never written to config.yaml: repeating a run must not delete it.
+    overwrite: bool = Field(False, exclude=True)
+    """Replace the run that --out holds."""
+
+
+class TrainSettings(
+    KeepingSettings, ParallelSettings, HardwareSettings, AdapterSettings, LearningSettings, DataSettings
+):
+    # With an adapter, and without.
+    default_lrs: ClassVar[tuple[float, float]] = 2e-4, 2e-5
+
+    def build_objective(self) -> Any:
+        """The method's `Objective`. Each method imports it in here, so that `--help` loads no torch."""
+        raise NotImplementedError
+
+    @property
+    def steps_per_batch(self) -> int:
+        """Steps in a row that take the same records, prepared once."""
+        return 1
+
+    @property
+    def new_tokens(self) -> int:
+        """The most that the method adds to a record."""
+        return 0
+
+    @model_validator(mode="after")
+    def _evaluation_has_data(self) -> Self:
+        if self.eval_every and not (self.eval_data or self.eval_share):
+            raise ValueError("--eval-every needs records to evaluate: add --eval-data FILE or --eval-share 0.05")
+        return self

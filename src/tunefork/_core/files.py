@@ -1,0 +1,92 @@
+"""Files that a kill must not leave half written, and where the cache is."""
+
+import errno
+import glob
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from uuid import uuid4
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Gives a free name beside `path`. The file or folder that the block makes there then replaces `path`, whole.
+
+    If the block raises, `path` stays as it was. Several processes may write the same file at once.
+    """
+    with partial_beside(path) as partial:
+        yield partial
+        publish(partial, path)
+
+
+@contextmanager
+def partial_beside(path: Path) -> Iterator[Path]:
+    """A hidden, free name. Whatever has it when the block ends is removed."""
+    partial = path.with_name(f".{path.name}.partial-{uuid4().hex[:8]}")
+    try:
+        yield partial
+    finally:
+        # On a failing disk this fails too, and must not hide the first error.
+        with suppress(OSError):
+            remove(partial)
+
+
+def publish(partial: Path, path: Path) -> None:
+    """The second half of `atomic_write`, for a file whose name follows from its contents."""
+    for each in (*partial.rglob("*"), partial):
+        flush_to_disk(each)
+    if partial.is_dir() and path.is_dir():
+        # No rename replaces a folder that holds files.
+        with partial_beside(path) as old:
+            path.rename(old)
+            try:
+                partial.rename(path)
+            except BaseException:
+                old.rename(path)
+                raise
+    else:
+        partial.replace(path)
+    flush_to_disk(path.parent)
+
+
+def remove_partials(folder: Path, name: str = "") -> None:
+    """Clear what killed writers of `name`, or of anything, left. Only for a caller that keeps other writers out."""
+    for partial in folder.glob(f".{glob.escape(name)}.partial*" if name else ".*partial*"):
+        remove(partial)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def flush_to_disk(path: Path) -> None:
+    """So that a power cut cannot undo what a later rename vouches for."""
+    is_folder = path.is_dir()
+    if is_folder and os.name == "nt":
+        return  # Windows cannot open a folder.
+    descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network file systems cannot flush a folder.
+        if not is_folder or error.errno != errno.EINVAL:
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("TUNEFORK_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tunefork"

@@ -1,0 +1,128 @@
+"""Sequences merged into tries, so that a shared prefix is computed once and nothing is padded."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunefork._core.sequences import TokenSequence
+
+Indices = NDArray[np.int64]
+# Of a micro-batch's token budget.
+_WORTHWHILE_SHARE = 1 / 32
+
+
+@dataclass(frozen=True)
+class Forest:
+    """The tries' tokens in depth-first order. Node `i` sees node `j` when `j <= i < end[j]`.
+
+    The sequences `A B C`, `A B D` and `E F` give six nodes, and each array is (nodes,):
+
+        tokens     A  B  C  D  E  F
+        positions  0  1  2  2  0  1      a node's depth, which is its position id
+        end        4  4  3  4  6  6      the index past its last descendant
+        runs       (0, 3), (3, 4), (4, 6)
+        paths      [0, 1, 2], [0, 1, 3], [4, 5]
+    """
+
+    tokens: Indices
+    positions: Indices
+    end: Indices
+    # Each sequence adds one unbranched run of nodes, unless it is a prefix of another. These are (start, stop).
+    runs: list[tuple[int, int]]
+    # For each sequence, in the order given, the node of each of its tokens.
+    paths: list[Indices]
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def ancestors(self, node: int) -> Indices:
+        return np.flatnonzero(self.end[:node] > node)
+
+
+def build_forest(sequences: Sequence[TokenSequence]) -> Forest:
+    # In sorted order a sequence shares most with the one before it, and new nodes come out depth-first.
+    order = sorted(range(len(sequences)), key=lambda index: _sort_key(sequences[index]))
+    tokens, positions, end = np.zeros((3, sum(map(len, sequences))), dtype=np.int64)
+    paths = [tokens[:0]] * len(sequences)
+    runs = []
+    size, previous = 0, None
+    for index in order:
+        ids = sequences[index].ids
+        shared = 0 if previous is None else _shared_length(sequences[previous], sequences[index])
+        start, size = size, size + len(ids) - shared
+        tokens[start:size] = ids[shared:]
+        positions[start:size] = np.arange(shared, len(ids))
+        paths[index] = np.concatenate([paths[previous or 0][:shared], np.arange(start, size)])
+        end[paths[index]] = size
+        if size > start:
+            runs.append((start, size))
+        previous = index
+    return Forest(tokens[:size], positions[:size], end[:size], runs, paths)
+
+
+def cut_micro_batches(
+    groups: Sequence[Sequence[TokenSequence]], budget: int, rope_regime: Callable[[int], Hashable]
+) -> list[list[int]]:
+    """Share out the groups' indices so that each forest has at most `budget` nodes.
+
+    A group is never split, so one that is over the budget goes alone. Groups share a micro-batch only
+    where `rope_regime` gives the same value for their lengths.
+    """
+    batches = []
+    rope_regimes = [rope_regime(max(map(len, group))) for group in groups]
+    for kind in dict.fromkeys(rope_regimes):
+        members = [index for index in in_forest_order(groups) if rope_regimes[index] == kind]
+        shared = np.array([0, *shared_lengths([groups[index][0] for index in members])])
+        added = np.array([count_nodes(groups[index]) for index in members]) - shared
+        start = 0
+        while start < len(members):
+            stop = start + _groups_in_next_micro_batch(shared[start:], added[start:], budget)
+            batches.append(members[start:stop])
+            start = stop
+    return batches
+
+
+def _groups_in_next_micro_batch(shared: Indices, added: Indices, budget: int) -> int:
+    """As many as fit, or fewer where that spares the following one a long prefix, such as a group's prompt."""
+    sizes = shared[0] + np.cumsum(added)
+    most = max(1, int(np.searchsorted(sizes, budget, side="right")))
+    if most == len(sizes):
+        return most
+    half_full = [count for count in range(most, 0, -1) if 2 * sizes[count - 1] >= budget]
+    cheapest = min(half_full, key=lambda count: shared[count], default=most)
+    return cheapest if shared[most] - shared[cheapest] > budget * _WORTHWHILE_SHARE else most
+
+
+def in_forest_order(groups: Sequence[Sequence[TokenSequence]]) -> list[int]:
+    """The groups' indices, with those that begin alike side by side."""
+    return sorted(range(len(groups)), key=lambda index: _sort_key(groups[index][0]))
+
+
+def count_nodes(sequences: Sequence[TokenSequence]) -> int:
+    """The size of the sequences' forest, without building it."""
+    return sum(map(len, sequences)) - sum(shared_lengths(sequences))
+
+
+def node_positions(sequences: Sequence[TokenSequence]) -> Indices:
+    """The forest's `positions`, without building it."""
+    ordered = sorted(sequences, key=_sort_key)
+    spans = zip([0, *shared_lengths(ordered)], map(len, ordered), strict=True)
+    return np.concatenate([np.arange(shared, length) for shared, length in spans])
+
+
+def shared_lengths(sequences: Sequence[TokenSequence]) -> list[int]:
+    """How many tokens each sequence after the first finds already in the forest."""
+    return [_shared_length(*pair) for pair in pairwise(sorted(sequences, key=_sort_key))]
+
+
+def _sort_key(sequence: TokenSequence) -> bytes:
+    return sequence.ids.astype(">u4").tobytes()
+
+
+def _shared_length(one: TokenSequence, other: TokenSequence) -> int:
+    length = min(len(one), len(other))
+    differences = np.flatnonzero(one.ids[:length] != other.ids[:length])
+    return int(differences[0]) if len(differences) else length

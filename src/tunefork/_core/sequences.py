@@ -1,0 +1,85 @@
+"""Tokenised records: what the data layer hands to training."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+# What a method needs of each record. `labels` takes pairs too. `whole_pairs` are for a model that scores a finished
+# conversation: each side is one sequence, whose only target is its last token.
+Takes = Literal["replies", "pairs", "labels", "whole_pairs", "prompts"]
+
+
+@dataclass(frozen=True, eq=False)
+class TokenSequence:
+    """Tokens as the model sees them. `trained[t]` marks token `t` as a target, so `trained[0]` is never set."""
+
+    ids: NDArray[np.int32]
+    trained: NDArray[np.bool_]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def target_count(self) -> int:
+        return int(self.trained.sum())
+
+
+@dataclass(frozen=True)
+class Question:
+    """What a reward may know of a record."""
+
+    prompt: str | list[dict[str, Any]]
+    """Text where the record has text, and messages where it has messages."""
+    messages: list[dict[str, Any]]
+    """The prompt as a conversation, with any system message and history."""
+    answer: str | None
+    """The record's own reply, if it has one."""
+    columns: Mapping[str, Any]
+    place: str
+    """Names the record in a message."""
+    # What else it takes to write the prompt for a reward model, which may have another template or none.
+    tools: list[dict[str, Any]] | None = None
+    plain_prompt: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """One record, or one window of a long text.
+
+    It has several sequences where it is a pair, or where the template rewrites earlier turns for a later reply.
+    """
+
+    row: int
+    sequences: tuple[TokenSequence, ...]
+    labels: tuple[bool, ...] = ()
+    """For each sequence, whether it is chosen or good. Empty where the data does not judge its replies."""
+    question: Question | None = None
+    """Only where a method takes prompts. The one sequence is then the prompt, and has no target."""
+
+
+@dataclass(frozen=True, eq=False)
+class Completion:
+    """What the sampler wrote after a prompt."""
+
+    ids: NDArray[np.int32]
+    logprobs: NDArray[np.float32]
+    """Of each token, at the temperature that it was drawn with."""
+    has_stopped: bool
+    """Its last token is a stop token; otherwise it was cut off."""
+
+    def after(self, prompt: NDArray[np.int32]) -> TokenSequence:
+        ids = np.concatenate([prompt, self.ids])
+        return TokenSequence(ids, np.arange(len(ids)) >= len(prompt))
+
+
+@dataclass(frozen=True)
+class Score:
+    """What the rewards make of one completion."""
+
+    text: str
+    reward: float | None
+    """The weighted sum of `by_reward`; None where no reward gave a number."""
+    by_reward: Mapping[str, float | None]

@@ -1,0 +1,36 @@
+"""Writing to the terminal, where users' text must stay text."""
+
+import re
+
+from rich.console import Console
+
+# Control characters but tab and newline, the marks that reorder text, and surrogates, which cannot be encoded.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+stdout = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+stderr = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+
+
+def printable(text: str) -> str:
+    """`text` with whatever a terminal would act on spelled out as an escape."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def fit_for_stdout(text: str) -> str:
+    """`printable`, with escapes also for the letters that a pipe's encoding lacks."""
+    return printable(text).encode(stdout.encoding, "backslashreplace").decode(stdout.encoding)
+
+
+def say(message: str, style: str | None = None) -> None:
+    """Tell the user of progress or trouble."""
+    stderr.print(printable(message), style=style)
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}", style="yellow")
+
+
+def write(text: str) -> None:
+    """At once, and not through rich, which would turn a reply's tabs into spaces."""
+    stdout.file.write(fit_for_stdout(text))
+    stdout.file.flush()

@@ -1,0 +1,1 @@
+"""Tokenised sources on disk."""

@@ -1,0 +1,162 @@
+"""One source's examples as flat arrays on disk, written as they come and read by memory map."""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunefork._core.sequences import Example, Question, TokenSequence
+from tunefork._data.account import Account
+
+_NO_LABEL = -1
+# Whatever is summed over a data set has a column here, so that a start needs no loop over the records.
+_EXAMPLE = np.dtype(
+    [
+        *[(name, "<i8") for name in ("row", "first_sequence", "question_start", "question_length")],
+        *[(name, "<i4") for name in ("sequences", "tokens", "trained_tokens", "longest")],
+        *[(name, "i1") for name in ("is_cut", "has_good", "has_bad")],
+        *[(name, "<u8") for name in ("digest", "prompt_digest")],
+    ]
+)
+_SEQUENCE = np.dtype([("start", "<i8"), ("length", "<i4"), ("label", "i1")])
+_ARRAYS: dict[str, np.dtype[Any]] = {
+    "ids": np.dtype("<i4"),
+    "trained": np.dtype("?"),
+    "sequences": _SEQUENCE,
+    "examples": _EXAMPLE,
+    "questions": np.dtype("u1"),  # JSON
+}
+_ACCOUNT, _SKIPPED, _CHECKSUMS = "account.json", "skipped.txt", "checksums.json"
+_FILES = (*_ARRAYS, _SKIPPED, _ACCOUNT)
+
+
+class Entry(NamedTuple):
+    example: Example
+    is_cut: bool = False
+    prompt: str | None = None
+    """Stands for the prompt where the targets do not show its end."""
+
+
+class StoreWriter:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._tokens = self._sequences = self._question_bytes = 0
+        self.used_ids: set[int] = set()
+        for name in _FILES:
+            (folder / name).touch()
+
+    def add(self, entries: Sequence[Entry]) -> None:
+        if not entries:
+            return
+        example_rows, sequence_rows, questions = [], [], bytearray()
+        for example, is_cut, prompt in entries:
+            lengths = [len(sequence) for sequence in example.sequences]
+            trained = sum(np.count_nonzero(sequence.trained) for sequence in example.sequences)
+            sizes = len(lengths), sum(lengths), trained, max(lengths)
+            question = _json(vars(example.question)) if example.question else b""
+            starts = self._sequences, self._question_bytes + len(questions)
+            flags = is_cut, True in example.labels, False in example.labels
+            example_rows.append((example.row, *starts, len(question), *sizes, *flags, *_digests(example, prompt)))
+            questions += question
+            for length, label in zip(lengths, example.labels or [_NO_LABEL] * len(lengths), strict=True):
+                sequence_rows.append((self._tokens, length, label))
+                self._tokens += length
+            self._sequences += len(lengths)
+        self._question_bytes += len(questions)
+        sequences = [sequence for entry in entries for sequence in entry.example.sequences]
+        ids = np.concatenate([sequence.ids for sequence in sequences])
+        self.used_ids.update(np.flatnonzero(np.bincount(ids)).tolist())
+        masks = np.concatenate([sequence.trained for sequence in sequences])
+        columns = ids, masks, sequence_rows, example_rows, questions
+        for (name, dtype), values in zip(_ARRAYS.items(), columns, strict=True):
+            self._append(name, np.asarray(values, dtype).tobytes())
+
+    def skip(self, explanation: str) -> None:
+        self._append(_SKIPPED, (" ".join(explanation.splitlines()) + "\n").encode(errors="backslashreplace"))
+
+    def finish(self, account: Account) -> None:
+        # Not pydantic's own JSON, which refuses the surrogates that a file's name can hold.
+        self._append(_ACCOUNT, json.dumps(account.model_dump(), default=sorted).encode())
+        (self._folder / _CHECKSUMS).write_text(json.dumps(_checksums(self._folder)))
+
+    def _append(self, name: str, content: bytes) -> None:
+        with (self._folder / name).open("ab") as file:
+            file.write(content)
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.account = Account.model_validate(json.loads((folder / _ACCOUNT).read_bytes()))
+        self.skipped_list = folder / _SKIPPED
+        self._ids, self._trained, self._sequences, self.examples, self._questions = (
+            _mapped(folder / name, dtype) for name, dtype in _ARRAYS.items()
+        )
+
+    def example(self, index: int, first_row: int, source_name: str) -> Example:
+        row, first, question_start, question_length, count, *_ = self.examples[index].item()
+        spans = self._sequences[first : first + count].tolist()
+        # Copies, since torch cannot take over memory that is read-only.
+        sequences = tuple(
+            TokenSequence(self._ids[start : start + length].copy(), self._trained[start : start + length].copy())
+            for start, length, _ in spans
+        )
+        labels = tuple(bool(label) for *_, label in spans if label != _NO_LABEL)
+        written = self._questions[question_start : question_start + question_length].tobytes()
+        return Example(first_row + row, sequences, labels, _question(written, source_name) if written else None)
+
+    def first_skipped(self, count: int) -> list[str]:
+        with self.skipped_list.open(encoding="utf-8") as file:
+            return [line.rstrip("\n") for line in islice(file, count)]
+
+
+def is_whole(folder: Path) -> bool:
+    try:
+        return bool(json.loads((folder / _CHECKSUMS).read_bytes()) == _checksums(folder))
+    except (OSError, ValueError):
+        return False
+
+
+def _checksums(folder: Path) -> dict[str, int]:
+    sums = dict.fromkeys(_FILES, 0)
+    for name in _FILES:
+        with (folder / name).open("rb") as file:
+            while block := file.read(1 << 20):
+                sums[name] = zlib.crc32(block, sums[name])
+    return sums
+
+
+def _mapped(path: Path, dtype: np.dtype[Any]) -> NDArray[Any]:
+    # An empty file cannot be mapped, and a plain view is quicker to slice than a memmap.
+    return np.asarray(np.memmap(path, dtype, mode="r")) if path.stat().st_size else np.empty(0, dtype)
+
+
+def _json(value: object, sort_keys: bool = False) -> bytes:
+    # Arrow has dates, decimals and bytes.
+    return json.dumps(value, default=str, sort_keys=sort_keys).encode()
+
+
+def _question(written: bytes, source_name: str) -> Question:
+    fields = json.loads(written, parse_constant=str)
+    return Question(**{**fields, "place": f"{source_name}, {fields['place']}"})
+
+
+def _digests(example: Example, prompt_text: str | None) -> tuple[int, int]:
+    """Of all that is trained, and of the prompt of the last reply. Plain text is its own prompt."""
+    parts = [repr(([len(sequence) for sequence in example.sequences], example.labels)).encode()]
+    for sequence in example.sequences:
+        parts += sequence.ids.astype("<i4", copy=False).tobytes(), sequence.trained.tobytes()
+    prompt_length = parts[-1].rfind(b"\0") + 1
+    prompt = parts[-2][: 4 * prompt_length] if prompt_length > 1 else parts[-2]
+    if question := example.question:
+        parts.append(_json([question.prompt, question.answer, question.columns], sort_keys=True))
+    return _digest(b"".join(parts)), _digest(prompt if prompt_text is None else prompt_text.encode())
+
+
+def _digest(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())

@@ -1,0 +1,1 @@
+"""From a row's columns to a document, a conversation, a pair or a prompt."""

@@ -1,0 +1,160 @@
+"""Chat messages and tools, checked and put in the form that chat templates expect."""
+
+import re
+from typing import Any
+
+from tunefork._data.json_values import parse_embedded_json
+from tunefork._data.problems import BadRecordError, kind_of
+from tunefork._data.schema.columns import plain_name
+
+Message = dict[str, Any]
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+# Whether a message is trained. The last three are other trainers' names, which hold true or false.
+_WEIGHT_KEYS = ("weight", "loss", "train", "training")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+# ShareGPT's words, and those of OpenAI's older format.
+_KEY_ALIASES = {"from": "role", "value": "content"}
+_ROLE_ALIASES = {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool", "function": "tool"}
+_TEXT_PARTS = ("text", "input_text", "output_text")
+
+_SPEAKER = re.compile(r"\n\n(Human|Assistant):")
+_ROLE_IN_CELL = re.compile(r"""["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt|function_call)["']""")
+_OPENS_MESSAGE = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']""")
+
+
+def reads_as_text(value: object) -> bool:
+    return isinstance(value, str | int | float) and not isinstance(value, bool)
+
+
+def as_text(value: object, what: str) -> str:
+    if not reads_as_text(value):
+        raise BadRecordError(f"{what} is {kind_of(value)}, but must be text.")
+    return str(value)
+
+
+def is_transcript(value: object) -> bool:
+    """Whether this is a dialogue in one text, as Anthropic's preference data has it."""
+    return isinstance(value, str) and value.startswith("\n\nHuman:")
+
+
+def read_transcript(text: str) -> list[Message]:
+    _, *parts = _SPEAKER.split(text)
+    return [
+        {"role": "user" if session == "Human" else "assistant", "content": words.strip()}
+        for session, words in zip(parts[::2], parts[1::2], strict=True)
+    ]
+
+
+def parse_table_cell(text: str, column: str) -> object:
+    """A table has only text, so messages are told from a reply that happens to be JSON by their keys and roles."""
+    if _OPENS_MESSAGE.match(text) and _ROLE_IN_CELL.search(text):
+        return parse_embedded_json(text, repr(column))
+    return text
+
+
+def read_messages(value: object, column: str) -> list[Message]:
+    if is_transcript(value):
+        return read_transcript(str(value))
+    value = _parsed(value, repr(column))
+    if not isinstance(value, list):
+        raise BadRecordError(f"{column!r} is {kind_of(value)}, but must be a list of messages.")
+    return [_message(item, f"message {number} of {column!r}") for number, item in enumerate(value, 1)]
+
+
+def read_history(value: object, column: str) -> list[Message]:
+    """Earlier exchanges, given as [prompt, reply] pairs."""
+    value = _parsed(value, repr(column))
+    if not isinstance(value, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in value):
+        raise BadRecordError(f"{column!r} must be a list of [prompt, reply] pairs.")
+    return [
+        {"role": role, "content": as_text(text, f"an entry of {column!r}")}
+        for pair in value
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def read_tools(value: object, column: str) -> list[dict[str, Any]]:
+    tools = _parsed(value, repr(column))
+    if isinstance(tools, list):
+        tools = [_parsed(tool, f"a tool in {column!r}") for tool in tools]
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise BadRecordError(f"{column!r} must be a list of objects, one for each tool.")
+    return [_tool(tool) for tool in tools]
+
+
+def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """ShareGPT and OpenAI's older format list bare functions; templates expect them wrapped."""
+    if "name" not in tool or tool.get("type", "function") != "function":
+        return tool
+    return {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
+
+
+def _parsed(value: object, what: str) -> Any:
+    """Lists and objects come as JSON text from tables, and from writers that cannot store mixed types."""
+    return parse_embedded_json(value, what) if isinstance(value, str) and value.lstrip()[:1] in ("[", "{") else value
+
+
+def _message(value: object, what: str) -> Message:
+    value = _parsed(value, what)
+    if not isinstance(value, dict):
+        raise BadRecordError(f'{what} is {kind_of(value)}, but must be an object with "role" and "content".')
+    fields = {plain_name(key): item for key, item in value.items()}
+    if fields.get("role") is None:
+        fields = {_KEY_ALIASES.get(key, key): item for key, item in fields.items()}
+    message = {key: item for key, item in fields.items() if item is not None}
+    if "role" not in message:
+        raise BadRecordError(f'{what} has no "role". Give each message a "role" and a "content".')
+    role = plain_name(as_text(message["role"], f"the role of {what}"))
+    if role == "function_call":
+        role, message["function_call"] = "assistant", message.pop("content", "")
+    role = message["role"] = _ROLE_ALIASES.get(role, role)
+    if role not in ROLES:
+        raise BadRecordError(f"{what} has the unknown role {role!r:.60}. The roles are {', '.join(ROLES)}.")
+    if "function_call" in message:
+        if message.get("tool_calls"):
+            raise BadRecordError(f'{what} has both "function_call" and "tool_calls". Keep one.')
+        called = _parsed(message.pop("function_call"), f"the function call in {what}")
+        message["tool_calls"] = called if isinstance(called, list) else [called]
+    weights = [message.pop(key) for key in _WEIGHT_KEYS if key in message]
+    if (weight := weights[0] if weights else 1) not in (0, 1, "0", "1"):
+        raise BadRecordError(f"the weight of {what} is {weight!r:.60}, but must be 0 (not trained) or 1.")
+    message["weight"] = int(weight)
+    # Some templates take the mere presence of the key for a call.
+    if calls := message.pop("tool_calls", None):
+        if role != "assistant" or not isinstance(calls, list):
+            raise BadRecordError(f'"tool_calls" in {what} must be a list, in a message of the assistant.')
+        message["tool_calls"] = [_tool_call(call, what) for call in calls]
+    elif "content" not in message and not (role == "assistant" and "content" in fields):
+        raise BadRecordError(f'{what} has no "content".')
+    message["content"] = _content(message.get("content", ""), what)
+    for key in REASONING_KEYS:
+        if key in message:
+            message[key] = as_text(message[key], f"{key!r} in {what}")
+    return message
+
+
+def _content(value: object, what: str) -> str:
+    if not isinstance(value, list):
+        return as_text(value, f"the content of {what}")
+    if not all(isinstance(part, dict) and part.get("type", "text") in _TEXT_PARTS for part in value):
+        raise BadRecordError(f'{what} has a part that is not {{"type": "text", ...}}. Only text can be trained.')
+    return "".join(as_text(part.get("text"), f"the text of a part of {what}") for part in value)
+
+
+def _tool_call(call: object, what: str) -> dict[str, Any]:
+    if isinstance(call, dict) and "function" not in call:
+        if "arguments" not in call and (unread := call.keys() - {"id", "type", "name"}):
+            raise BadRecordError(f'a tool call in {what} has {min(unread)!r:.60}, but no "arguments".')
+        call = dict(call)
+        call["function"] = {key: call.pop(key) for key in ("name", "arguments") if key in call}
+    function = call["function"] if isinstance(call, dict) else None
+    if not (isinstance(call, dict) and isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise BadRecordError(f'a tool call in {what} has no "function" with a "name".')
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):  # Left as a string, it would be quoted a second time by the template.
+        arguments = parse_embedded_json(arguments, f'"arguments" in {what}')
+    if not isinstance(arguments, dict):
+        raise BadRecordError(f'"arguments" in {what} is {kind_of(arguments)}, but must be an object.')
+    return {"type": "function", **call, "function": {**function, "arguments": arguments}}

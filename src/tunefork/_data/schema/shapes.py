@@ -1,0 +1,202 @@
+"""A row's cells as a document, a conversation or a pair."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from tunefork._data.problems import BadRecordError, Place
+from tunefork._data.schema.columns import MESSAGES, PAIR, PROMPT, TEXT, Layout, columns_option
+from tunefork._data.schema.messages import (
+    Message,
+    as_text,
+    is_transcript,
+    read_history,
+    read_messages,
+    read_tools,
+    read_transcript,
+)
+from tunefork._data.schema.records import Conversation, Document, Pair
+
+_Cells = dict[str, tuple[Any, str]]
+"""The value and the column of each role."""
+
+_LABELS = {
+    **dict.fromkeys(("true", "1", "1.0", "yes", "good"), True),
+    **dict.fromkeys(("false", "0", "0.0", "no", "bad"), False),
+}
+
+
+def read_record(place: Place, values: Mapping[str, Any], layout: Layout) -> Document | Conversation | Pair:
+    # An optional column that is empty counts as absent.
+    cells = {
+        role: (values[column], column)
+        for role, column in layout.columns.items()
+        if role in layout.shape.required or role == "label" or values[column] not in (None, "", [])
+    }
+    if layout.shape is TEXT:
+        return Document(place, _text(*cells["text"]), layout.columns["text"])
+    if layout.shape is PROMPT:
+        return _unanswered(place, cells, layout)
+    if layout.shape is PAIR:
+        return _pair(place, cells, layout)
+    if layout.shape is MESSAGES:
+        turns = read_messages(*cells["messages"])
+        context = _last_exchange_start(turns) if "label" in cells else 0
+        conversation = _conversation(place, cells, turns[:context], turns[context:], None)
+    else:
+        conversation = _completed(place, cells, "completion", layout)
+    if "label" not in cells:
+        return conversation
+    hint = _hint(layout, {role: layout.columns[role] for role in layout.shape.required})
+    return replace(conversation, label=_label(*cells["label"], hint), sft_hint=hint)
+
+
+def _completed(place: Place, cells: _Cells, role: str, layout: Layout) -> Conversation:
+    """The prompt, followed by the reply in the cell of `role`."""
+    prompt, reply = cells["prompt"][0], cells[role][0]
+    if is_transcript(prompt) and prompt.rstrip().endswith("\n\nAssistant:") and isinstance(reply, str):
+        earlier = read_transcript(prompt)[:-1]
+        replies = read_transcript(prompt + reply)[len(earlier) :]
+        return _conversation(place, cells, earlier, replies, prompt.rstrip() + " " if len(replies) == 1 else None)
+    turns = _prompt(cells)
+    plain_prompt = None
+    if not isinstance(prompt, list | dict) and not isinstance(reply, list | dict):
+        plain_prompt = turns[0]["content"] + ("\n" if layout.is_instruction else "")
+    return _conversation(place, cells, turns, _turns(*cells[role], role="assistant"), plain_prompt)
+
+
+def _unanswered(place: Place, cells: _Cells, layout: Layout) -> Conversation:
+    """The prompt, followed by an empty reply unless it ends with one."""
+    conversation = _completed(place, {**cells, "completion": ("", "")}, "completion", layout)
+    *prompt, _ = conversation.messages
+    return (
+        replace(conversation, messages=prompt, replies=[])
+        if prompt and prompt[-1]["role"] == "assistant"
+        else conversation
+    )
+
+
+def _conversation(
+    place: Place, cells: _Cells, prompt: list[Message], rest: list[Message], plain_prompt: str | None
+) -> Conversation:
+    opening = [{"role": "system", "content": _text(*cells["system"])}] if "system" in cells else []
+    if opening and any(message["role"] == "system" for message in prompt + rest):
+        if (prompt + rest)[0]["content"] != opening[0]["content"]:
+            raise BadRecordError(f"it has both a system message and the column {cells['system'][1]!r}. Keep one.")
+        opening = []
+    history = read_history(*cells["history"]) if "history" in cells else []
+    # A label or a preference judges the last reply, not the exchanges before it.
+    if "label" in cells or "chosen" in cells:
+        history, prompt = [], history + prompt
+        plain_prompt = None if "history" in cells else plain_prompt
+    tools = (read_tools(*cells["tools"]) or None) if "tools" in cells else None
+    messages = opening + history + [{**message, "weight": 0} for message in prompt] + rest
+    weights = [message.pop("weight", 1) for message in messages]
+    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant" and weights[index]]
+    return Conversation(place, messages, replies, tools, None if opening or history or tools else plain_prompt)
+
+
+def _pair(place: Place, cells: _Cells, layout: Layout) -> Pair:
+    if "messages" in cells:
+        cells["prompt"] = read_messages(*cells["messages"]), cells["messages"][1]
+    sides = [_whole_conversation(*cells[role]) for role in PAIR.required]
+    if all(sides):
+        chosen, rejected = _part_conversations(place, cells, *sides)
+        hint = {"messages": layout.columns["chosen"]}
+    elif any(sides):
+        raise BadRecordError("one of chosen and rejected holds the prompt, and the other only a reply.")
+    elif "prompt" in cells:
+        chosen, rejected = (_completed(place, cells, role, layout) for role in PAIR.required)
+        hint = {"prompt": cells["prompt"][1], "completion": layout.columns["chosen"]}
+    else:
+        chosen, rejected = _part_texts(place, cells, layout)
+        hint = {"text": layout.columns["chosen"]}
+    return Pair(place, chosen, rejected, _hint(layout, hint))
+
+
+def holds_prompt(side: object, column: str) -> bool:
+    return bool(_whole_conversation(side, column))
+
+
+def _whole_conversation(value: object, column: str) -> list[Message]:
+    """One side's messages if they begin with the prompt; otherwise none."""
+    turns = read_messages(value, column) if isinstance(value, list) or is_transcript(value) else []
+    return turns if turns and turns[0]["role"] != "assistant" else []
+
+
+def _part_conversations(
+    place: Place, cells: _Cells, chosen: list[Message], rejected: list[Message]
+) -> list[Conversation]:
+    shortest = min(len(chosen), len(rejected))
+    shared = next((index for index in range(shortest) if chosen[index] != rejected[index]), shortest - 1)
+    if not shared or any(side[shared]["role"] != "assistant" for side in (chosen, rejected)):
+        raise BadRecordError(
+            f"chosen and rejected must share a prompt and part at a reply, but they part at message {shared + 1}."
+        )
+    # A prompt column beside whole conversations usually repeats their first question.
+    said = "".join(message["content"] for message in chosen[:shared])
+    given = (_whole_conversation(*cells["prompt"]) or _prompt(cells)) if "prompt" in cells else []
+    unsaid = [turn for turn in given if turn["content"].strip() not in said]
+    if any(turn["role"] != "system" for turn in unsaid) and "messages" not in cells:
+        raise BadRecordError(f"chosen and rejected begin with another prompt than the one in {cells['prompt'][1]!r}.")
+    prompt = [turn for turn in unsaid if turn["role"] == "system"] + chosen[:shared]
+    return [_conversation(place, cells, prompt, side[shared:], None) for side in (chosen, rejected)]
+
+
+def _part_texts(place: Place, cells: _Cells, layout: Layout) -> list[Conversation]:
+    """Two texts whose prompt is the words that both begin with."""
+    if layout.unknown_column:
+        raise BadRecordError(
+            f"the pair has no prompt. Name it, as in {columns_option({'prompt': layout.unknown_column})}, or if both "
+            f"texts begin with it, add {columns_option({role: layout.columns[role] for role in PAIR.required})}"
+        )
+    texts = [_text(*cells[role]) for role in PAIR.required]
+    common = os.path.commonprefix(texts)  # noqa: RUF071
+    prompt = common[: max(common.rfind(" "), common.rfind("\n") + 1, 0)]
+    if not prompt.strip() or "prompt" in layout.columns:
+        raise BadRecordError("the pair has no prompt, either in a column or at the start of both texts.")
+    question = [{"role": "user", "content": prompt}]
+    return [
+        _conversation(place, cells, question, [{"role": "assistant", "content": text[len(prompt) :]}], prompt)
+        for text in texts
+    ]
+
+
+def _last_exchange_start(turns: list[Message]) -> int:
+    """Where the turns begin that answer the last question to be answered."""
+    last_reply = max((index for index, turn in enumerate(turns) if turn["role"] == "assistant"), default=0)
+    return max((index + 1 for index, turn in enumerate(turns[:last_reply]) if turn["role"] == "user"), default=0)
+
+
+def _label(value: object, column: str, hint: str) -> bool:
+    label = _LABELS.get(str(value).strip().lower())
+    if label is None:
+        raise BadRecordError(
+            f"{column!r} is {value!r:.60}, but must be true (a good reply) or false. To train without it, add {hint}"
+        )
+    return label
+
+
+def _hint(layout: Layout, columns: dict[str, str]) -> str:
+    """The option that reads these columns, and keeps the context that the user had to name."""
+    return columns_option(columns | layout.named_context)
+
+
+def _prompt(cells: _Cells) -> list[Message]:
+    if "input" not in cells:
+        return _turns(*cells["prompt"], role="user")
+    parts = _text(*cells["prompt"]), _text(*cells["input"])
+    return [{"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}]
+
+
+def _turns(value: object, column: str, role: str) -> list[Message]:
+    if isinstance(value, list):
+        return read_messages(value, column)
+    if isinstance(value, dict) and {"role", "from"} & value.keys():
+        return read_messages([value], column)
+    return [{"role": role, "content": _text(value, column)}]
+
+
+def _text(value: object, column: str) -> str:
+    return as_text(value, repr(column))

@@ -1,0 +1,1 @@
+"""From a record to token ids and their loss mask, through the chat template."""

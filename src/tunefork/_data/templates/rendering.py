@@ -1,0 +1,97 @@
+"""Runs a chat template."""
+
+import re
+from datetime import datetime
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from jinja2 import TemplateError
+
+from tunefork._core.errors import first_line
+from tunefork._data.problems import BadRecordError
+from tunefork._data.schema.messages import Message
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Tools = list[dict[str, Any]] | None
+
+# A made-up exchange shows how a template behaves, with no need to search users' text.
+PROBE = "TuneforkProbe"
+QUESTION: Message = {"role": "user", "content": f"{PROBE}Question"}
+ANSWER: Message = {"role": "assistant", "content": f"{PROBE}Answer"}
+
+# Stands in for today, so that the same file gives the same tokens tomorrow.
+_FIXED_DATE = datetime(2026, 1, 1)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+
+# A template is a program: besides raising on purpose, it fails as Python does on a value that it did not expect.
+_TEMPLATE_FAILURES = (
+    TemplateError,
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RecursionError,
+    TypeError,
+    ValueError,
+)
+
+
+class ChatTemplateError(BadRecordError):
+    """The chat template cannot write a record. `cause` goes on from "the chat template"; None says there is none."""
+
+    def __init__(self, cause: str | None) -> None:
+        self._cause = cause
+        super().__init__(self.explain())
+
+    def explain(self, subject: str = "record", option: str = "--chat-template FILE") -> str:
+        if self._cause is None:
+            lack = "messages, system prompts and tools need a chat template, and the model has none"
+            return f"{lack}. Give one with {option}."
+        return f"the chat template {self._cause}. Change the {subject}, or give another template with {option}."
+
+
+class Renderer:
+    """Gives the text of `apply_chat_template`, without the set-up that it repeats on every call."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        from transformers.utils.chat_template_utils import render_jinja_template  # Slow to import.
+
+        self._render = render_jinja_template
+        self._tokenizer = tokenizer
+        self._special_tokens: dict[str, Any] = tokenizer.special_tokens_map
+        self._sources: dict[bool, str] = {}
+
+    def source(self, has_tools: bool = False) -> str:
+        """A model may ship one template for conversations with tools and another for the rest."""
+        if has_tools not in self._sources:
+            try:
+                self._sources[has_tools] = self._tokenizer.get_chat_template(tools=[] if has_tools else None)
+            except ValueError as error:
+                raise ChatTemplateError(f"cannot be chosen: {first_line(error).rstrip('.')}") from None
+        return self._sources[has_tools]
+
+    def prepend(self, preamble: str) -> None:
+        self._sources = {has_tools: preamble + self.source(has_tools) for has_tools in (False, True)}
+
+    def __call__(self, messages: list[Message], tools: Tools = None, ask: bool = False) -> str:
+        source = _with_fixed_date(self.source(tools is not None))
+        try:
+            texts, _ = self._render(
+                [messages], tools=tools, chat_template=source, add_generation_prompt=ask, **self._special_tokens
+            )
+        except _TEMPLATE_FAILURES as error:
+            raise ChatTemplateError(f"fails: {first_line(error).rstrip('.')}") from None
+        return texts[0]
+
+    def attempt(self, messages: list[Message], tools: Tools = None, ask: bool = False) -> str:
+        """The rendering, or nothing if the template fails."""
+        try:
+            return self(messages, tools, ask)
+        except BadRecordError:
+            return ""
+
+
+@cache
+def _with_fixed_date(source: str) -> str:
+    return _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[2])), source)

@@ -1,0 +1,137 @@
+"""A chat template, asked where a reply begins and ends.
+
+Boundaries come from comparing renderings, and from rendering a made-up exchange. Users' text is never searched for
+role markers.
+"""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from tunefork._data.problems import BadRecordError
+from tunefork._data.schema.messages import Message
+from tunefork._data.templates.rendering import ANSWER, PROBE, QUESTION, ChatTemplateError, Renderer, Tools
+from tunefork._data.templates.replies import ReplyWriter
+from tunefork._data.templates.stops import Ending, StopTokens
+from tunefork._data.templates.tool_preamble import ToolPreamble, preamble_for
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_EMPTY_REASONING = (
+    "The chat template opens a reasoning block for each reply, and some replies have no reasoning. "
+    "They are trained to close the block at once, which teaches the model to answer without reasoning."
+)
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", stops: StopTokens) -> None:
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._render = Renderer(tokenizer)
+        self._replies = ReplyWriter(self._render)
+        self._notes: list[str] = []
+        self.extended_source: str | None = None
+
+    def notes(self) -> list[str]:
+        return [*self._notes, *([_EMPTY_REASONING] if self._replies.has_closed_empty_reasoning else [])]
+
+    def extend_for(self, messages: list[Message], tools: Tools) -> None:
+        """Put the preamble before the stock template, if this conversation needs it."""
+        uses_tools = tools or any("tool_calls" in message or message["role"] == "tool" for message in messages)
+        if uses_tools and self.extended_source is None and self._preamble.is_needed_for(messages, tools):
+            self._render.prepend(self._preamble.source)
+            self.extended_source = self._render.source()
+            self._notes.append(self._preamble.note)
+
+    def split(self, messages: list[Message], tools: Tools) -> tuple[str, str, int]:
+        """The prompt that asks for the last message, that message's text up to its stop token, and the token."""
+        prompt = self.ask(messages[:-1], tools)
+        reply = self._replies.write(messages, tools, prompt)
+        ending = self._ending(messages, tools, reply)
+        return prompt, reply.removesuffix(ending.text), ending.stop_id
+
+    def ask(self, messages: list[Message], tools: Tools) -> str:
+        if self._reads_only_parts:
+            raise ChatTemplateError("is for a vision model: it reads content only as a list of parts, never as text")
+        prompt = self._prompt(messages, tools)
+        self._refuse_lost_prompt(messages, tools, prompt)
+        return prompt
+
+    def finish(self, messages: list[Message], tools: Tools) -> str:
+        """The whole conversation, with all that the template writes after the last reply."""
+        self.ask(messages[:-1], tools)  # For its refusals.
+        return self._render(messages, tools)
+
+    @property
+    def usual_stop_id(self) -> int:
+        """What ends a reply in words."""
+        return self._usual_ending.stop_id if self._usual_ending else self._stop_before_user
+
+    def _prompt(self, messages: list[Message], tools: Tools) -> str:
+        try:
+            return self._render(messages, tools, ask=True)
+        except BadRecordError:
+            # The template's own words may blame something else, such as the order of the roles.
+            if messages[0]["role"] == "system" and self._rejects_system:
+                raise ChatTemplateError("does not accept a system message") from None
+            raise
+
+    @cached_property
+    def _rejects_system(self) -> bool:
+        system = {"role": "system", "content": PROBE}
+        return self._shows_question([QUESTION]) and not self._shows_question([system, QUESTION])
+
+    @cached_property
+    def _reads_only_parts(self) -> bool:
+        in_parts = {**QUESTION, "content": [{"type": "text", "text": QUESTION["content"]}]}
+        return not self._shows_question([QUESTION]) and self._shows_question([in_parts])
+
+    def _shows_question(self, messages: list[Message]) -> bool:
+        return QUESTION["content"] in self._render.attempt(messages, ask=True)
+
+    @cached_property
+    def _preamble(self) -> ToolPreamble:
+        return preamble_for(self._render)
+
+    @cached_property
+    def _closing(self) -> str:
+        """What follows the words of a conversation's last reply."""
+        return self._render([QUESTION, ANSWER]).rpartition(ANSWER["content"])[2]
+
+    @cached_property
+    def _usual_ending(self) -> Ending | None:
+        return self._stops.written_in(self._closing)
+
+    @cached_property
+    def _stop_before_user(self) -> int:
+        return self._stops.opening(self._render([QUESTION, ANSWER, QUESTION]).rpartition(ANSWER["content"])[2])
+
+    def _stop_before_result(self, messages: list[Message], tools: Tools) -> int:
+        before = self._render(messages, tools)
+        after = self._render([*messages, {"role": "tool", "content": PROBE}], tools)
+        return self._stops.opening(after[len(before) :] if after.startswith(before) else "")
+
+    def _ending(self, messages: list[Message], tools: Tools, reply: str) -> Ending:
+        if usual := self._usual_ending:
+            if reply.endswith(usual.text):
+                return usual
+            # A tool call may have a stop token of its own.
+            return self._stops.at_end_of(reply) or Ending(usual.stop_id, "")
+        spacing = self._closing[len(self._closing.rstrip()) :]
+        if "tool_calls" in messages[-1]:
+            return Ending(self._stop_before_result(messages, tools), spacing)
+        return Ending(self._stop_before_user, spacing)
+
+    def _refuse_lost_prompt(self, messages: list[Message], tools: Tools, prompt: str) -> None:
+        # Only the messages since the last reply: a template may shorten what is older, and does so in use too.
+        for index in reversed(range(len(messages))):
+            message = messages[index]
+            if message["role"] == "assistant":
+                break
+            if message["content"].strip() in prompt:
+                continue
+            probed = [*messages[:index], {**message, "content": PROBE}, *messages[index + 1 :]]
+            if PROBE not in self._render(probed, tools, ask=True):
+                raise ChatTemplateError(f"leaves out the {message['role']} message")
+        if tools and prompt == self._render.attempt(messages, None, ask=True):
+            raise ChatTemplateError("leaves out the record's tools")

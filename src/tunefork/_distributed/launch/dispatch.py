@@ -1,0 +1,95 @@
+"""Deciding where a job's ranks come from: this process alone, another launcher, or ours."""
+
+from dataclasses import replace
+from typing import Any
+
+from tunefork._config import LaunchSettings
+from tunefork._core.errors import RefusedError
+from tunefork._distributed.launch.entry import call_entry, variables_set
+from tunefork._distributed.launch.placement import Placement, slurm_placement, torchrun_placement
+
+
+def launch(
+    entry: str, request: dict[str, Any], settings: LaunchSettings, device: str, time_limit: float | None = None
+) -> Any:
+    """Call `entry`, a "module:function", with `request` on every rank. Returns the result of this host's first.
+
+    The request and the result must be JSON. `time_limit`, in seconds, applies to ranks that are started here.
+    """
+    device = device.strip().lower()
+    if placement := _given_placement(settings):
+        _refuse_contradictions(placement, settings, device)
+        with variables_set(_on_a_visible_device(placement, device).environment()):
+            return call_entry(entry, request, placement.rank)
+    if settings.nodes == 1 and not settings.devices and not _needs_own_ranks(settings.nproc, device):
+        return call_entry(entry, request)
+    if ":" in device:
+        kind, _, index = device.partition(":")
+        raise RefusedError(
+            f"--device {device} names one device, and --nproc, --devices and --nodes choose their own. "
+            f"Pass --device {kind}, with --devices {index} if it must be that one."
+        )
+
+    from tunefork._distributed.launch.job import run_job
+
+    return run_job(entry, request, settings, device, time_limit)
+
+
+def is_first_rank(settings: LaunchSettings | None = None) -> bool:
+    """Whether this process is rank 0, or alone. Given the settings, the launcher of a later host is not first."""
+    if placement := _given_placement(settings):
+        return placement.rank == 0
+    return settings is None or not settings.node_rank
+
+
+def is_launched_outside() -> bool:
+    """Whether torchrun or srun has started this process as a rank."""
+    return _given_placement(None) is not None
+
+
+def _given_placement(settings: LaunchSettings | None) -> Placement | None:
+    if placement := torchrun_placement():
+        return placement
+    placement = slurm_placement()
+    # With one task a host and --nodes, srun only starts our launchers.
+    if placement and settings and settings.nodes == placement.size and placement.local_size == 1:
+        return None
+    return placement
+
+
+def _needs_own_ranks(nproc: int | None, device: str) -> bool:
+    # One rank on an accelerator still needs a process of its own, for the mask to apply.
+    return nproc is not None and (nproc > 1 or _count_accelerators(device) > 0)
+
+
+def _count_accelerators(device: str) -> int:
+    if device == "cpu":
+        return 0
+
+    from tunefork._devices import find_accelerators
+
+    return len(find_accelerators())
+
+
+def _refuse_contradictions(placement: Placement, settings: LaunchSettings, device: str) -> None:
+    started = f"torchrun or srun has started {placement.size} ranks, {placement.local_size} of them on this host"
+    if settings.nproc not in (None, placement.local_size):
+        raise RefusedError(f"--nproc is {settings.nproc}, but {started}. Leave --nproc out.")
+    if settings.devices:
+        raise RefusedError(f"--devices cannot apply: {started}. Leave it out, and set the vendor's mask instead.")
+    if settings.nodes > 1:
+        raise RefusedError(f"--nodes cannot apply: {started}. Leave out --nodes, --node-rank and --rendezvous.")
+    if ":" in device and placement.size > 1:
+        raise RefusedError(f"--device {device} names one device, but {started}. Name only the device's type.")
+
+
+def _on_a_visible_device(placement: Placement, device: str) -> Placement:
+    visible = _count_accelerators(device)
+    if visible == 0 or visible >= placement.local_size:
+        return placement
+    if visible == 1 and not torchrun_placement():
+        # As under srun's --gpus-per-task=1: each task has a device to itself, and numbers it 0.
+        return replace(placement, local_rank=0)
+    raise RefusedError(
+        f"This host has {placement.local_size} ranks, and they see {visible} devices. Start one rank for each device."
+    )

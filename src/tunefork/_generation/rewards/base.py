@@ -1,0 +1,53 @@
+"""What every reward is asked, and what it may answer."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+from tunefork._core.errors import PreparationError
+from tunefork._core.sequences import Question
+
+
+class Sample(NamedTuple):
+    question: Question
+    text: str
+    ids: Sequence[int]
+
+
+class Reward(ABC):
+    def __init__(self, name: str, label: str) -> None:
+        self.name = name
+        # Short, for the metrics.
+        self.label = label
+
+    def check(self, questions: Sequence[Question]) -> None:  # noqa: B027 (most take any data)
+        """Refuse data that this reward cannot use."""
+
+    @abstractmethod
+    def scores(self, samples: Sequence[Sample]) -> list[float | None]:
+        """A number for each, or None for no opinion. Raises `PreparationError` where it cannot say."""
+
+
+def checked_scores(result: Any, samples: Sequence[Sample], who: str) -> list[float | None]:
+    """Plain numbers from whatever `who` returned, which may be or hold numpy's or torch's."""
+    values = _plain(result)
+    if not isinstance(values, list | tuple) or len(values) != len(samples):
+        found = f"a list of {len(values)}" if isinstance(values, list | tuple) else f"{result!r:.80}"
+        raise PreparationError(
+            f"{who} returned {found} for {len(samples)} completions, the first of them for "
+            f"{samples[0].question.place}. It must return a list with one number or None for each."
+        )
+    values = [_plain(value) for value in values]
+    for value, sample in zip(values, samples, strict=True):
+        if value is not None and not (isinstance(value, Real) and math.isfinite(value)):
+            raise PreparationError(
+                f"{who} returned {value!r:.80} for {sample.question.place}, on the completion {sample.text!r:.200}. "
+                "It must return a finite number, or None for no opinion."
+            )
+    return [None if value is None else float(value) for value in values]
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,0 +1,93 @@
+"""Calling a user's reward function, by TRL's convention."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+from itertools import groupby
+from typing import Any
+
+from tunefork._core.errors import PreparationError, RefusedError, did_you_mean
+from tunefork._core.sequences import Question
+from tunefork._generation.rewards.base import Reward, Sample, checked_scores
+from tunefork._generation.rewards.importing import describe_error, source_of
+
+_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
+
+
+class Function(Reward):
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        super().__init__(name, name.rpartition(":")[2])
+        self._function = function
+        self._parameters = inspect.signature(function).parameters.values()
+        self._file, line = source_of(function)
+        self._who = f"The reward {self.label}" + (f" ({self._file}, line {line})" if self._file else "")
+        # A step is given every column of the data, also those that its own records lack.
+        self._columns: set[str] = set()
+
+    def check(self, questions: Sequence[Question]) -> None:
+        columns = {name for question in questions for name in question.columns}
+        self._columns |= columns
+        given = [*_ALWAYS_GIVEN, *sorted(columns)]
+        for each in self._parameters:
+            if each.default is not each.empty or each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+                continue
+            if each.kind is each.POSITIONAL_ONLY:
+                raise RefusedError(f"{self._who} must take `{each.name}` by keyword.")
+            if each.name not in given:
+                raise RefusedError(
+                    f"{self._who} takes `{each.name}`, which is no column of the data beside the prompt. "
+                    f"It can take {', '.join(given)}.{did_you_mean(each.name, given)}"
+                )
+
+    def scores(self, samples: Sequence[Sample]) -> list[float | None]:
+        try:
+            result = self._call(samples)
+        except (Exception, SystemExit) as error:  # noqa: BLE001 (a user's code may raise anything)
+            raise PreparationError(self._explain(error, samples)) from None
+        return checked_scores(result, samples, self._who)
+
+    def _call(self, samples: Sequence[Sample]) -> Any:
+        questions = [sample.question for sample in samples]
+        columns = self._columns.union(*(question.columns for question in questions))
+        given = {name: [question.columns.get(name) for question in questions] for name in sorted(columns)}
+        given["prompts"] = [question.prompt for question in questions]
+        given["completions"] = [
+            text if isinstance(question.prompt, str) else [{"role": "assistant", "content": text}]
+            for question, text, _ in samples
+        ]
+        given["completion_ids"] = [[int(token) for token in sample.ids] for sample in samples]
+        if not any(each.kind is each.VAR_KEYWORD for each in self._parameters):
+            given = {each.name: given[each.name] for each in self._parameters if each.name in given}
+        # Copies, so that what a function does to them reaches no other completion, reward or step.
+        result = self._function(**{name: list(map(deepcopy, values)) for name, values in given.items()})
+        return _awaited(result) if inspect.iscoroutine(result) else result
+
+    def _explain(self, error: BaseException, samples: Sequence[Sample]) -> str:
+        """An error does not say which record it is about, so each is tried alone."""
+        for place, own in groupby(samples, key=lambda sample: sample.question.place):
+            try:
+                self._call(list(own))
+            except (Exception, SystemExit) as again:  # noqa: BLE001 (a user's code may raise anything)
+                if type(again) is type(error):
+                    return f"The reward {self.label} failed on {place}: {describe_error(again, self._file)}."
+        return (
+            f"The reward {self.label} failed on the records that begin with {samples[0].question.place}, "
+            f"though on none of them alone: {describe_error(error, self._file)}."
+        )
+
+
+def _awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    if not _has_running_loop():
+        return asyncio.run(coroutine)
+    # A notebook's thread has a loop already, which is waiting for this very call.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(asyncio.run, coroutine).result()
+
+
+def _has_running_loop() -> bool:
+    try:
+        return asyncio.get_running_loop().is_running()
+    except RuntimeError:
+        return False

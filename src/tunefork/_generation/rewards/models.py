@@ -1,0 +1,85 @@
+"""Reward models that score a policy's completions."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from transformers import MODEL_FOR_MASKED_LM_MAPPING
+
+from tunefork._config import ModelSettings
+from tunefork._core.errors import PreparationError, RefusedError
+from tunefork._core.forest import cut_micro_batches
+from tunefork._core.sequences import Question, TokenSequence
+from tunefork._core.terminal import warn
+from tunefork._data.templates.scoring import ScoringEncoder
+from tunefork._devices import Device, Precision
+from tunefork._distributed.ranks import Ranks
+from tunefork._generation.rewards import RewardSet
+from tunefork._models.adapters.building import load_frozen_model, policy_of
+from tunefork._models.fast.check import choose_fast_paths
+from tunefork._models.loading import move_to
+from tunefork._models.source import ModelSource, UnreadableModelError, open_model_source
+
+
+def open_reward_model(name: str, trust_remote_code: bool) -> ModelSource:
+    try:
+        source = open_model_source(ModelSettings(model=name, trust_remote_code=trust_remote_code))
+    except UnreadableModelError as error:
+        raise UnreadableModelError(f"--reward {name}: {error.problem}", "--reward") from None
+    except RefusedError as error:
+        raise RefusedError(f"--reward {name}: {error}") from None
+    if not source.is_reward_model:
+        raise RefusedError(f"--reward {name} is not a reward model. Train one with `tunefork reward`.")
+    if type(source.config) in MODEL_FOR_MASKED_LM_MAPPING:
+        raise RefusedError(f"--reward {name} is an encoder. Call it from a function: --reward FILE.py:FUNCTION.")
+    return source
+
+
+def load_reward_models(
+    rewards: RewardSet,
+    sources: Mapping[str, ModelSource],
+    device: Device,
+    precision: Precision,
+    ranks: Ranks,
+    plain: bool,
+) -> None:
+    rewards.load_models(lambda name: RewardModel(sources[name], device, precision, ranks, plain))
+
+
+class RewardModel:
+    """Whole on each rank's device. It reads text, so its tokenizer need not be the policy's."""
+
+    def __init__(self, source: ModelSource, device: Device, precision: Precision, ranks: Ranks, plain: bool) -> None:
+        self._ranks, self._context = ranks, source.context_length
+        self._encode = ScoringEncoder(source.tokenizer, source.stop_ids)
+        self._policy = policy_of(load_frozen_model(source, device, precision), device, precision)
+        move_to(self._policy, device)
+        choose_fast_paths(self._policy, np.arange(40) % source.vocabulary_size, plain, ranks)
+
+    @torch.no_grad()
+    def __call__(self, questions: Sequence[Question], completions: Sequence[str]) -> list[float]:
+        rank, size = self._ranks.rank, self._ranks.size
+        own = slice(len(questions) * rank // size, len(questions) * (rank + 1) // size)
+        sequences, failure = [], None
+        try:
+            sequences = [self._fitted(*each) for each in zip(questions[own], completions[own], strict=True)]
+        except RefusedError as error:
+            failure = str(error)
+        # Only together can the ranks save the run.
+        if failure := self._ranks.any_reason(failure):
+            raise PreparationError(failure)
+        scores = [0.0] * len(sequences)
+        policy = self._policy
+        for cut in cut_micro_batches(
+            [[each] for each in sequences], policy.device.saturating_tokens, policy.rope_regime
+        ):
+            for index, score in zip(cut, policy([sequences[index] for index in cut]).tolist(), strict=True):
+                scores[index] = score
+        return [score for share in self._ranks.all_gather_object(scores) for score in share]
+
+    def _fitted(self, question: Question, completion: str) -> TokenSequence:
+        sequence = self._encode(question, completion)
+        if not self._context or len(sequence) <= self._context:
+            return sequence
+        warn(f"{question.place}: the reward model reads only the last {self._context:,} of {len(sequence):,} tokens.")
+        return TokenSequence(sequence.ids[-self._context :], sequence.trained[-self._context :])

@@ -1,0 +1,117 @@
+"""A run's rewards together: opening them by name, and summing their scores with weights."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Protocol, TypeVar
+
+from tunefork._core.errors import PreparationError, RefusedError, did_you_mean
+from tunefork._core.sequences import Question, Score
+from tunefork._generation.rewards.base import Reward, Sample, checked_scores
+from tunefork._generation.rewards.built_in import open_built_in
+from tunefork._generation.rewards.functions import Function
+from tunefork._generation.rewards.importing import function_in, given_function, import_file
+from tunefork._generation.settings import BUILT_IN_REWARDS, FUNCTION_IN_FILE
+
+# A reward model's score of each text as the reply to its question. Every rank must call it.
+Scorer = Callable[[Sequence[Question], Sequence[str]], list[float]]
+T = TypeVar("T")
+
+
+class Peers(Protocol):
+    """As much of `Ranks` as is needed here, without torch."""
+
+    @property
+    def is_first(self) -> bool: ...
+
+    def broadcast_object(self, value: T) -> T: ...
+
+
+class Model(Reward):
+    score: Scorer
+
+    def scores(self, samples: Sequence[Sample]) -> list[float | None]:
+        scores = self.score([sample.question for sample in samples], [sample.text for sample in samples])
+        return checked_scores(scores, samples, f"The reward model {self.name}")
+
+
+class RewardSet:
+    def __init__(self, rewards: Sequence[Reward], weights: Sequence[float]) -> None:
+        self._rewards: dict[str, Reward] = {}
+        for number, reward in enumerate(rewards, 1):
+            is_shared = sum(other.label == reward.label for other in rewards) > 1
+            self._rewards[f"{reward.label}.{number}" if is_shared else reward.label] = reward
+        self._weights = dict(zip(self._rewards, weights, strict=True))
+
+    @property
+    def models(self) -> list[str]:
+        """The names that `load_models` will ask for."""
+        return [reward.name for reward in self._rewards.values() if isinstance(reward, Model)]
+
+    def load_models(self, load: Callable[[str], Scorer]) -> None:
+        for reward in self._rewards.values():
+            if isinstance(reward, Model):
+                reward.score = load(reward.name)
+
+    def check(self, questions: Iterable[Question]) -> None:
+        """Refuse data that a reward cannot use. Call it for the training data and for the held-out data."""
+        questions = list(questions)
+        for reward in self._rewards.values():
+            reward.check(questions)
+
+    def score(
+        self, questions: Sequence[Question], texts: Sequence[str], ids: Sequence[Any], ranks: Peers
+    ) -> list[Score]:
+        """One entry for each completion of the step. All ranks call this, and all return or raise the same."""
+        samples = [Sample(*each) for each in zip(questions, texts, ids, strict=True)]
+        columns = {label: _shared_scores(reward, samples, ranks) for label, reward in self._rewards.items()}
+        return [
+            self._weigh(text, {label: column[number] for label, column in columns.items()})
+            for number, text in enumerate(texts)
+        ]
+
+    def _weigh(self, text: str, scores: dict[str, float | None]) -> Score:
+        terms = [self._weights[label] * value for label, value in scores.items() if value is not None]
+        return Score(text, sum(terms) if terms else None, scores)
+
+
+def open_rewards(names: Sequence[str], weights: Sequence[float] | None = None) -> RewardSet:
+    """Imports users' files, each once. A reward model is only noted, until `load_models`."""
+    module_of = cache(import_file)
+    return RewardSet([_open(name, module_of) for name in names], weights or [1.0] * len(names))
+
+
+def _open(name: str, module_of: Callable[[str], ModuleType]) -> Reward:
+    if name.partition(":")[0] in BUILT_IN_REWARDS:
+        return open_built_in(name)
+    if (function := given_function(name)) is not None:
+        return Function(name, function)
+    if match := FUNCTION_IN_FILE.fullmatch(name):
+        return Function(name, function_in(module_of(match["file"]), match["function"]))
+    if name.endswith((".py", ".py:")):
+        raise RefusedError(f"--reward {name} names no function. Write {name.removesuffix(':')}:FUNCTION.")
+    path = Path(name)
+    is_hub_name = name.count("/") == 1 and name[0].isalnum() and ":" not in name and not path.exists()
+    if path.is_dir() or is_hub_name:
+        return Model(name, path.name)
+    suggestion = "" if "/" in name or ":" in name else did_you_mean(name, BUILT_IN_REWARDS)
+    raise RefusedError(
+        f"Unknown reward {name!r}: it is not number, exact, pattern:REGEX, FILE.py:FUNCTION, "
+        f"or a reward model's folder or hub name.{suggestion}"
+    )
+
+
+def _shared_scores(reward: Reward, samples: Sequence[Sample], ranks: Peers) -> list[float | None]:
+    """A function sees the whole step once, so its answer does not depend on the number of ranks."""
+    scores: list[float | None] = []
+    failure = None
+    if ranks.is_first or isinstance(reward, Model):
+        try:
+            scores = reward.scores(samples)
+        except PreparationError as error:
+            failure = str(error)
+    scores, failure = ranks.broadcast_object((scores, failure))
+    if failure:
+        raise PreparationError(failure)
+    return scores

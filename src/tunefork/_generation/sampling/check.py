@@ -1,0 +1,59 @@
+"""The start-up check: the fast decoder is used only where it agrees with the reference decoder."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tunefork._core.errors import first_line
+from tunefork._distributed.parallel import Parallel
+from tunefork._generation.sampling.batching import SampleGroup
+from tunefork._generation.sampling.decoders import Decoder, FastDecoder, ReferenceDecoder
+from tunefork._models.fast.attention import UnsupportedAttentionError
+from tunefork._models.fast.check import TOLERANCES, nonzero_lora_b
+from tunefork._models.policy import Policy
+
+# The rows left at each step: first with empty slots, then few enough that the cache is packed.
+_ROWS_LEFT = ([0, 1, 2, 3], [1, 3])
+# Log-probabilities of the whole vocabulary, by step and row.
+_Logprobs = dict[tuple[int, int], Tensor]
+
+
+def disagreement(policy: Policy, parallel: Parallel, text: np.ndarray) -> str | None:
+    """All ranks call it. `text` is tokens of real data, from which the probe is made."""
+    ids = np.resize(text, 20).astype(np.int32)
+    batch = [SampleGroup(ids[:9], (), 0, range(3)), SampleGroup(np.concatenate([ids[:3], ids[9:12]]), (), 1, range(1))]
+    tokens = ids[12:].reshape(len(_ROWS_LEFT), -1)
+
+    def run(kind: type[Decoder], groups: list[SampleGroup], rows: list[int]) -> _Logprobs:
+        decoder = kind(policy, groups, len(_ROWS_LEFT), lambda: None)
+        with torch.no_grad(), policy.precision.autocast(policy.device), decoder.in_use():
+            return parallel.with_root_gathered(lambda: _run_decoder(decoder, rows, tokens))
+
+    with nonzero_lora_b(policy):
+        try:
+            fast = run(FastDecoder, batch, [0, 1, 2, 3])
+        except (UnsupportedAttentionError, RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
+            if policy.device.is_out_of_memory(error):
+                raise
+            parallel.recover()
+            return f"it fails on this model and device: {first_line(error)}"
+        plain = run(ReferenceDecoder, batch[:1], [0, 1, 2]) | run(ReferenceDecoder, batch[1:], [3])
+    found, expected = (torch.stack([logprobs[place] for place in plain]) for logprobs in (fast, plain))
+    gap, tolerance = float((found - expected).norm() / expected.norm()), TOLERANCES[policy.precision.name][0]
+    if gap <= tolerance:
+        return None
+    return f"its log-probabilities differ from the plain decoder's by {gap:.1e}, over the limit of {tolerance:.0e}"
+
+
+def _run_decoder(decoder: Decoder, rows: list[int], tokens: np.ndarray) -> _Logprobs:
+    """Feeds the decoder, which holds these of the probe's rows, the `tokens` of each step."""
+    steps = [(rows, decoder.start())]
+    for left, given in zip(_ROWS_LEFT, tokens, strict=True):
+        decoder.keep(np.flatnonzero(np.isin(rows, left)))
+        rows = [row for row in rows if row in left]
+        steps.append((rows, decoder.advance(torch.tensor(given[rows].tolist(), device=steps[0][1].device))))
+    return {
+        (step, row): logprobs
+        for step, (rows, logits) in enumerate(steps)
+        for row, logprobs in zip(rows, logits.log_softmax(dim=1).cpu(), strict=True)
+    }

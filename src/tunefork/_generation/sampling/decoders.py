@@ -1,0 +1,163 @@
+"""Two ways to a decode batch's next logits: over the shared KV cache, and by the model's own forward and cache."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from inspect import signature
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from tunefork._core.forest import Indices, build_forest, count_nodes
+from tunefork._core.sequences import TokenSequence
+from tunefork._devices import upload
+from tunefork._generation.sampling.batching import SampleGroup
+from tunefork._generation.sampling.kv_cache import KvCache
+from tunefork._kernels.attention import ForestAttention
+from tunefork._models.fast.patches import FastPath
+from tunefork._models.policy import Policy
+
+
+class Decoder:
+    """One decode batch. Its rows are its groups' unfinished samples, in order. Logits are (rows, vocabulary), fp32."""
+
+    def __init__(
+        self, policy: Policy, batch: Sequence[SampleGroup], most_steps: int, before_forward: Callable[[], Any]
+    ) -> None:
+        self._policy = policy
+        self._batch = [replace(group, prompt=policy.with_soft_prompt(group.prompt)) for group in batch]
+        self._soft_prompt_length = len(self._batch[0].prompt) - len(batch[0].prompt)
+        self._most_steps = most_steps
+        self._before_forward = before_forward
+        self._sizes = [len(group) for group in batch]
+
+    def in_use(self) -> AbstractContextManager[None]:
+        """Surrounds the other calls, and leaves the policy as it was."""
+        return nullcontext()
+
+    def start(self) -> Tensor:
+        """Prefill: the logits after the prompts."""
+        raise NotImplementedError
+
+    def keep(self, rows: Indices) -> None:
+        """Go on with these rows only, which are in ascending order."""
+        raise NotImplementedError
+
+    def advance(self, tokens: Tensor) -> Tensor:
+        """Decode: the logits after `tokens`, which is (rows,)."""
+        raise NotImplementedError
+
+    def _upload(self, integers: np.ndarray) -> Tensor:
+        return upload(integers, self._policy.device.torch)
+
+
+class FastDecoder(Decoder):
+    """Every forward pass is one flat row, as in training, and its attention enters where the forest's does."""
+
+    def start(self) -> Tensor:
+        lengths, sizes = [len(group.prompt) for group in self._batch], self._sizes
+        self._cache = KvCache(lengths, sizes, self._most_steps, self._policy.device)
+        self._positions = self._upload(np.repeat(lengths, sizes))
+        prompts = [TokenSequence(group.prompt, np.zeros(len(group.prompt), dtype=bool)) for group in self._batch]
+        hidden = torch.cat([self._prefill(prompts[groups], groups) for groups in self._prefill_batches(prompts)])
+        return self._logits(hidden).index_select(0, self._upload(np.repeat(np.arange(len(sizes)), sizes)))
+
+    def keep(self, rows: Indices) -> None:
+        self._cache.keep(rows)
+        self._positions = self._positions.index_select(0, self._upload(rows))
+
+    def advance(self, tokens: Tensor) -> Tensor:
+        self._cache.begin_step()
+        hidden = self._backbone(tokens, self._positions, self._cache.attend)
+        self._positions = self._positions + 1
+        return self._logits(hidden)
+
+    def _prefill_batches(self, prompts: Sequence[TokenSequence]) -> Iterator[slice]:
+        """Runs of groups whose prompts fill a forward pass. Groups with the same prompt stay together."""
+        start = 0
+        for group in range(1, len(prompts)):
+            is_new = not np.array_equal(prompts[group].ids, prompts[group - 1].ids)
+            if is_new and count_nodes(prompts[start : group + 1]) > self._policy.device.saturating_tokens:
+                yield slice(start, group)
+                start = group
+        yield slice(start, len(prompts))
+
+    def _prefill(self, prompts: Sequence[TokenSequence], groups: slice) -> Tensor:
+        """Fills these groups, and gives each prompt's last hidden state: (groups, hidden size)."""
+        forest = build_forest(prompts)
+        attention = ForestAttention(forest, self._policy.device, self._policy.attention_span)
+        width, layers = self._cache.prompt_width, count()
+        nodes = self._upload(np.concatenate([np.pad(path, (width - len(path), 0)) for path in forest.paths]))
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+            self._cache.store_prompts(next(layers), groups, nodes, key, value)
+            return attention(query, key, value, scale, window)
+
+        hidden = self._backbone(self._upload(forest.tokens), self._upload(forest.positions), attend)
+        return hidden.index_select(0, self._upload(np.array([path[-1] for path in forest.paths])))
+
+    def _backbone(self, tokens: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> Tensor:
+        self._before_forward()
+        output = self._policy.language_model.base_model(
+            input_ids=tokens[None], position_ids=positions[None], use_cache=False, forest_attention=attend
+        )
+        return output.last_hidden_state[0]
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        layer, dtype = self._policy.output_layer, self._policy.precision.dtype
+        bias = None if layer.bias is None else layer.bias.to(dtype)
+        return self._policy.head.logits(hidden.to(dtype), layer.weight.to(dtype), bias)
+
+
+class ReferenceDecoder(Decoder):
+    """The prompts are of one length, so nothing is padded."""
+
+    def in_use(self) -> AbstractContextManager[None]:
+        return own_attention(self._policy)
+
+    def start(self) -> Tensor:
+        prompts, of_group = np.unique([group.prompt for group in self._batch], axis=0, return_inverse=True)
+        self._ids, of_row = self._upload(prompts), self._upload(np.repeat(of_group, self._sizes))
+        self._past: dict[str, Cache] = {}
+        logits = self._forward(self._ids)
+        self._select(of_row)
+        return logits.index_select(0, of_row)
+
+    def keep(self, rows: Indices) -> None:
+        self._select(self._upload(rows))
+
+    def advance(self, tokens: Tensor) -> Tensor:
+        self._ids = torch.cat([self._ids, tokens[:, None]], dim=1)
+        length = self._ids.shape[1] - self._soft_prompt_length
+        if self._policy.rope_regime(length) != self._policy.rope_regime(length - 1):
+            # From here on every position is rotated by other angles, those in the cache too.
+            self._past = {}
+        return self._forward(tokens[:, None] if self._past else self._ids)
+
+    def _select(self, rows: Tensor) -> None:
+        self._ids = self._ids.index_select(0, rows)
+        for cache in self._past.values():
+            cache.reorder_cache(rows)
+
+    def _forward(self, ids: Tensor) -> Tensor:
+        model = self._policy.language_model
+        last_only = {"logits_to_keep": 1} if "logits_to_keep" in signature(model.forward).parameters else {}
+        self._before_forward()
+        output = model(input_ids=ids, use_cache=True, **self._past, **last_only)
+        # Families and versions name the cache differently, but each takes it back by the name that it gave.
+        self._past = {name: part for name, part in output.items() if isinstance(part, Cache)}
+        return output.logits[:, -1].float()
+
+
+@contextmanager
+def own_attention(policy: Policy) -> Iterator[None]:
+    paths = policy.fast_paths
+    policy.patches.use(paths - {FastPath.FOREST})
+    try:
+        yield
+    finally:
+        policy.patches.use(paths)

@@ -1,1 +1,0 @@
-"""The commands' work: the only layer where settings become objects."""

@@ -1,1 +1,0 @@
-"""Using a model that no longer trains: `eval` and `chat`. Only `settings` and `display` load without torch."""

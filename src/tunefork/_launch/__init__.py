@@ -1,6 +1,0 @@
-"""Taking devices, and running a function on every rank of a job. Importing this imports no torch."""
-
-from tunefork._launch.dispatch import is_first_rank, is_launched_outside, launch
-from tunefork._launch.provisioning import Reservation, reserve_devices, visibility_mask
-
-__all__ = ["Reservation", "is_first_rank", "is_launched_outside", "launch", "reserve_devices", "visibility_mask"]

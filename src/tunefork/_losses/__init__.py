@@ -1,1 +1,0 @@
-"""Losses and advantages, as pure functions of tensors."""

@@ -1,0 +1,82 @@
+"""An adapter that an earlier run, or another tool, has saved."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from peft import (
+    LoraConfig,
+    PeftConfig,
+    get_peft_model,
+    get_peft_model_state_dict,
+    load_peft_weights,
+    set_peft_model_state_dict,
+)
+
+from tunefork._config import TrainSettings, flag
+from tunefork._core.errors import RefusedError
+from tunefork._devices import Device
+from tunefork._models.adapters.lora import task_of, with_lora
+from tunefork._models.source import ModelSource, refusing_unreadable
+
+
+def inherited_settings(source: ModelSource, settings: TrainSettings) -> dict[str, Any]:
+    """An adapter that goes on training keeps its kind and its shape."""
+    if not source.adapter:
+        return {}
+    stored = source.adapter_config
+    if (method := stored.get("peft_type")) != "LORA":
+        raise RefusedError(f"{source.adapter} is a {method} adapter, and only LoRA, DoRA and EVA can go on training.")
+    if settings.adapter == "none" and source.quantize != "none":
+        raise RefusedError(f"{source.adapter} was trained on quantised weights. Train its `tunefork export` instead.")
+    if settings.adapter == "none":
+        return {}
+    inherited = {
+        # EVA is a way to begin, and from then on it is LoRA.
+        "adapter": "dora" if stored.get("use_dora") else "lora",
+        "rank": stored["r"],
+        "alpha": stored["lora_alpha"],
+        "rslora": bool(stored.get("use_rslora")),
+        "targets": None,
+        "train_tokens": None,
+    }
+    if source.quantize != "none":
+        inherited["quantize"] = source.quantize
+    for name, value in inherited.items():
+        if name in settings.model_fields_set and getattr(settings, name) != value:
+            has = f"its own {name.removeprefix('train_')}" if value is None else f"{name} {value}"
+            raise RefusedError(
+                f"The adapter in {source.adapter} has {has}. Leave out {flag(name)} to train it on, "
+                "or begin a new adapter on its `tunefork export`."
+            )
+    return inherited
+
+
+def with_saved_adapter(model: Any, folder: str, device: Device, empty: bool = False) -> Any:
+    """A language model's adapter also fits the reward model that is made from it."""
+    with refusing_unreadable(folder):
+        config = PeftConfig.from_pretrained(folder)
+        config.inference_mode, config.task_type = False, task_of(model)
+        is_lora = isinstance(config, LoraConfig)
+        if is_lora and config.init_lora_weights == "eva":
+            config.init_lora_weights, config.eva_config = True, None
+        rows = getattr(config, "trainable_token_indices", None)
+        absent = _absent_layers(model, rows) if isinstance(rows, dict) else []
+        if absent:
+            config.trainable_token_indices = {key: ids for key, ids in (rows or {}).items() if key not in absent}
+        model = with_lora(model, config, device, seed=0) if is_lora else get_peft_model(model, config)
+        if empty:
+            return model
+        own = get_peft_model_state_dict(model, save_embedding_layers=False if rows else "auto")
+        saved = load_peft_weights(folder, device="cpu")
+    saved = {name: weight for name, weight in saved.items() if not any(f".{key}." in name for key in absent)}
+    strangers = [name for name in saved if name not in own or own[name].shape != saved[name].shape]
+    if unfit := strangers or [name for name in own if name not in saved and ".score." not in name]:
+        raise RefusedError(f"The adapter in {folder} does not fit its base model at {unfit[0]}.")
+    set_peft_model_state_dict(model, own | saved)
+    return model
+
+
+def _absent_layers(model: Any, keys: Iterable[str]) -> list[str]:
+    """A reward model has no head for an adapter's trained tokens."""
+    names = [name for name, _ in model.named_modules()]
+    return [key for key in keys if not any(name.endswith(key) for name in names)]

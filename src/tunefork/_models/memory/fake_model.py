@@ -1,0 +1,152 @@
+"""A model without values, on which a training pass can be traced to see what it would hold."""
+
+import copy
+import logging
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from tunefork._core.errors import first_line
+from tunefork._core.private_api import FakeTensorMode, attention_implementation, set_attention_implementation
+from tunefork._core.sequences import TokenSequence
+from tunefork._devices import Capability, Device, Precision
+from tunefork._models.fast.attention import UnsupportedAttentionError
+from tunefork._models.fast.check import ruled_out
+from tunefork._models.fast.patches import FastPath
+from tunefork._models.loading import replace_buffers, replace_weights
+from tunefork._models.memory.footprint import MicroBatchBytes, ModelSize
+from tunefork._models.memory.live_bytes import LiveBytes
+from tunefork._models.policy import Policy
+
+
+class UntraceableError(Exception):
+    """The model's pass cannot be followed without values."""
+
+
+class FakeModel:
+    """Takes over a model on the meta device. Of layers that are alike, one or two stand for all."""
+
+    def __init__(self, model: Any, device: Device, plain: bool, policy_of: Callable[..., Policy] = Policy) -> None:
+        self._policy_of = policy_of
+        self._model = model
+        self._own_attention = attention_implementation(model)
+        self._device = _on_host(device)
+        self._mode = FakeTensorMode(allow_non_fake_inputs=True)
+        policy = policy_of(model, self._device, Precision("fp32"))
+        self.size = ModelSize.of(policy)
+        self._stack = _decoder_stack(policy.language_model)
+        self._left_out = _shorten(self._stack)
+        self.fast_paths = set() if plain else _likely_fast_paths(policy)
+        if FastPath.FOREST in self.fast_paths and not self._takes_forest():
+            self.fast_paths.remove(FastPath.FOREST)
+
+    def policy(self, precision: Precision, casts_all: bool = False) -> Policy:
+        """With `casts_all`, weights that train are in the precision's dtype too, as FSDP hands them to a layer."""
+        with self._mode:
+            _make_fake(self._model, precision.dtype, precision.dtype if casts_all else torch.float32)
+        set_attention_implementation(self._model, self._own_attention)  # The last policy has replaced it.
+        policy = self._policy_of(self._model, self._device, precision)
+        policy.patches.use(self.fast_paths)
+        return policy
+
+    def trace_memory(self, policy: Policy, sequences: Sequence[TokenSequence], recompute: bool) -> MicroBatchBytes:
+        policy.patches.set_gradient_checkpointing(recompute)
+        live = LiveBytes()
+        growth: dict[Hashable, int] = {}
+        peaks: list[int] = []
+        before = 0
+
+        def leave(layer: nn.Module, arguments: Any, output: Any) -> None:
+            nonlocal before
+            growth[_kind(layer)], before = live.now - before, live.now
+            hidden = output if isinstance(output, Tensor) else output[0]
+            if hidden.requires_grad:
+                hidden.register_hook(lambda _: peaks.append(live.take_peak()))
+
+        hooks = [layer.register_forward_hook(leave) for layer in self._stack]
+        hooks += [weight.register_post_accumulate_grad_hook(_drop_gradient) for weight in policy.trainable().values()]
+        try:
+            with _without_values(), self._mode, live:
+                loss = policy(sequences).sum()
+                kept = live.now
+                loss.backward()
+        finally:
+            for hook in hooks:
+                hook.remove()
+        peaks.append(live.take_peak())
+        others = sum(count * growth[kind] for kind, count in self._left_out.items())
+        return MicroBatchBytes(kept + others, peaks[0] + others, max(peaks[1:-1] or peaks[-1:]) + others, peaks[-1])
+
+    def _takes_forest(self) -> bool:
+        """Only a micro-batch shows which arguments the model gives its attention."""
+        policy = self.policy(Precision("bf16"))
+        try:
+            with _without_values(), self._mode, LiveBytes(), torch.no_grad():
+                policy([TokenSequence(np.arange(2, dtype=np.int32), np.arange(2) > 0)])
+        except UnsupportedAttentionError:
+            return False
+        except UntraceableError:
+            pass  # That says nothing against the forest, and a trace reports it.
+        return True
+
+
+@contextmanager
+def _without_values() -> Iterator[None]:
+    # torch logs a traceback for each operator that fails on fake tensors, and then raises it as well.
+    logger = logging.getLogger(FakeTensorMode.__module__)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        raise UntraceableError(first_line(error)) from error
+    finally:
+        logger.disabled = was_disabled
+
+
+def _on_host(device: Device) -> Device:
+    """The device's habits, with the CPU's operators: `meta` has neither autocast nor fused attention."""
+    for capability in (Capability.SDPA, Capability.CAUSAL_FLAG):
+        device.lacks(capability)  # The answer is remembered, so the copy gives the real device's.
+    stand_in = copy.copy(device)
+    stand_in.type, stand_in.torch = "cpu", torch.device("cpu")
+    return stand_in
+
+
+def _likely_fast_paths(policy: Policy) -> set[FastPath]:
+    """Those that the start-up check will try. Whether they agree with the plain forward needs the weights."""
+    return {path for path in FastPath if not ruled_out(policy, path)}
+
+
+def _decoder_stack(model: Any) -> nn.ModuleList:
+    lists = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
+    stacks = [each for each in lists if all(isinstance(layer, GradientCheckpointingLayer) for layer in each)]
+    return max(stacks, key=len, default=nn.ModuleList())
+
+
+def _kind(layer: nn.Module) -> Hashable:
+    return tuple(weight.shape for weight in layer.parameters())
+
+
+def _shorten(stack: nn.ModuleList) -> Counter[Hashable]:
+    """Removes the layers whose kind has been seen, and counts them. The first is no sample: it makes the masks."""
+    kinds = [_kind(layer) for layer in stack]
+    length = max((kinds.index(kind, 1) for kind in kinds[1:]), default=0) + 1
+    del stack[length:]
+    return Counter(kinds[length:])
+
+
+def _make_fake(model: nn.Module, frozen: torch.dtype, trainable: torch.dtype) -> None:
+    replace_weights(
+        model, lambda weight: torch.empty(weight.shape, dtype=trainable if weight.requires_grad else frozen)
+    )
+    replace_buffers(model, lambda buffer: torch.empty(buffer.shape, dtype=buffer.dtype))
+
+
+def _drop_gradient(weight: Tensor) -> None:
+    weight.grad = None

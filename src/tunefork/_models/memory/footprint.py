@@ -1,0 +1,177 @@
+"""The memory of one rank at the fullest moment of a step."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
+
+from torch import Tensor
+
+from tunefork._config import TrainSettings
+from tunefork._devices import Capability, Device, Precision
+from tunefork._models.policy import Policy
+from tunefork._models.quantization.linear import nf4_layers
+
+_FP32 = 4
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Counts of numbers, not of bytes."""
+
+    frozen: int
+    trainable: int
+
+    @classmethod
+    def of(cls, weights: Sequence[Tensor]) -> "Weights":
+        trainable = sum(weight.numel() for weight in weights if weight.requires_grad)
+        return cls(sum(weight.numel() for weight in weights) - trainable, trainable)
+
+    @property
+    def count(self) -> int:
+        return self.frozen + self.trainable
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    weights: Weights
+    # All that lies outside the layers.
+    root: Weights
+    embedding: Weights
+    largest_layer: Weights
+    # Of the quantised weights, which are in none of the counts above.
+    packed_bytes: int = 0
+
+    @classmethod
+    def of(cls, policy: Policy) -> "ModelSize":
+        in_layers = {id(weight) for layer in policy.layers for weight in layer.parameters()}
+        layers = [Weights.of(list(layer.parameters())) for layer in policy.layers]
+        return cls(
+            weights=Weights.of(list(policy.parameters())),
+            root=Weights.of([weight for weight in policy.parameters() if id(weight) not in in_layers]),
+            embedding=Weights.of(list(policy.language_model.get_input_embeddings().parameters())),
+            largest_layer=max(layers, key=lambda layer: layer.count, default=Weights(0, 0)),
+            packed_bytes=sum(layer.packed_bytes for layer in nf4_layers(policy)),
+        )
+
+
+@dataclass(frozen=True)
+class MicroBatchBytes:
+    """What a micro-batch holds beside the weights and their finished gradients."""
+
+    # For the backward pass, when the forward pass has ended.
+    kept: int
+    # The peaks: until the backward pass reaches the last layer, within that layer, and in the first and below it.
+    in_head: int
+    in_last_layer: int
+    in_first_layer: int
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weights: int = 0
+    gradients: int = 0
+    optimizer: int = 0
+    activations: int = 0
+    temporaries: int = 0
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+
+@dataclass(frozen=True)
+class FootprintEstimator:
+    """Where a run's settings put the tensors of a model."""
+
+    model: ModelSize
+    settings: TrainSettings
+    device: Device
+    precision: Precision
+    ranks: int
+    has_reference: bool = False
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.settings.parallel == "fsdp" and (self.ranks > 1 or self.settings.offload)
+
+    def state(self) -> Footprint:
+        """A rank's part of the weights, their gradients and AdamW's two moments, wherever it is kept."""
+        weights = self.model.weights
+        shards = (self.settings.shard_size or self.ranks) if self.is_sharded else 1
+        trainable = _FP32 * weights.trainable // shards
+        # The reference of a whole model is on the host.
+        copies = 2 if self.has_reference and (self.device.is_host or self.settings.adapter != "none") else 1
+        frozen = weights.frozen * self.precision.dtype.itemsize // shards + self.model.packed_bytes
+        return Footprint(frozen + copies * trainable, trainable, 2 * trainable)
+
+    def reserved(self) -> int:
+        """What training needs on the device beside the loaded weights, however short the micro-batch."""
+        state = self.state()
+        own = 0 if self.settings.offload else state.gradients + state.optimizer
+        if self.is_sharded:
+            return own + self._gathered_bytes
+        return own + (state.gradients if self.ranks > 1 else 0)  # DDP's buckets.
+
+    def peak(self, held: MicroBatchBytes, accumulates: bool) -> Footprint:
+        """With `accumulates`, the gradients of an earlier micro-batch of the step are there from the start."""
+        state = self.state()
+        moments = (
+            self._sharded_moments(held, accumulates) if self.is_sharded else self._whole_moments(held, accumulates)
+        )
+        if self.settings.offload:
+            return max((replace(moment, gradients=0) for moment in moments), key=lambda moment: moment.total)
+        moments.append(Footprint(gradients=state.gradients, temporaries=self._update_bytes()))
+        fullest = max(moments, key=lambda moment: moment.total)
+        return replace(fullest, weights=state.weights, optimizer=state.optimizer)
+
+    def _whole_moments(self, held: MicroBatchBytes, accumulates: bool) -> list[Footprint]:
+        model, whole = self.model, self.state().gradients
+        # The embedding's gradient is the last to be made, and until then counts among what the micro-batch holds.
+        late = _FP32 * model.embedding.trainable
+        early = _FP32 * (model.root.trainable + model.largest_layer.trainable) - late
+        gradients = [whole] * 3 if accumulates else [0, early, whole - late]
+        copies = 0
+        if self.ranks > 1:
+            # DDP's buckets are always there, and only a step's last micro-batch writes straight into them.
+            gradients = [2 * whole if accumulates else whole] * 3
+            copies = 0 if self._reduced_size == _FP32 else model.weights.trainable * self._reduced_size
+        return [
+            _moment(gradients[0], held.kept, held.in_head),
+            _moment(gradients[1], held.kept, held.in_last_layer),
+            _moment(gradients[2], 0, held.in_first_layer + copies),
+        ]
+
+    def _sharded_moments(self, held: MicroBatchBytes, accumulates: bool) -> list[Footprint]:
+        """The root is whole for the length of a micro-batch."""
+        size, root, layer = self.precision.dtype.itemsize, self.model.root, self.model.largest_layer
+        all_gradients = self.state().gradients
+        first_gradients = all_gradients if accumulates else 0
+        # A whole gradient, and its copy in the buffer that is reduced.
+        per_gradient = size + self._reduced_size
+        unreduced = per_gradient * layer.trainable + size * (root.trainable - self.model.embedding.trainable)
+        return [
+            # Gathering fills one buffer, and copies each weight out of it.
+            _moment(first_gradients, held.kept, held.kept + 2 * size * root.count),
+            _moment(first_gradients, held.kept, held.in_head + size * (root.count + layer.count)),
+            _moment(first_gradients, held.kept, held.in_last_layer + self._gathered_bytes + unreduced),
+            _moment(all_gradients, 0, held.in_first_layer + size * root.count + unreduced),
+            _moment(all_gradients, 0, per_gradient * root.trainable),
+        ]
+
+    @property
+    def _gathered_bytes(self) -> int:
+        """The root, the layer that runs, and the next one, which is gathered meanwhile."""
+        return self.precision.dtype.itemsize * (self.model.root.count + 2 * self.model.largest_layer.count)
+
+    @property
+    def _reduced_size(self) -> int:
+        return Precision(self.settings.reduce_precision).dtype.itemsize
+
+    def _update_bytes(self) -> int:
+        """Unless it is fused, AdamW on an accelerator forms the denominators of all weights at once."""
+        is_fused = not self.settings.plain and not self.device.lacks(Capability.FUSED_ADAMW)
+        return 0 if is_fused or self.device.is_host else self.state().gradients
+
+
+def _moment(gradients: int, activations: int, beside_gradients: int) -> Footprint:
+    activations = min(activations, beside_gradients)
+    return Footprint(gradients=gradients, activations=activations, temporaries=beside_gradients - activations)

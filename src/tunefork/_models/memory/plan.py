@@ -1,0 +1,127 @@
+"""Fitting a micro-batch into memory: how many tokens it takes, and whether activations are recomputed.
+
+A run and a dry run follow the same rule. The run measures a short micro-batch, and the dry run traces it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from statistics import median_low
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tunefork._config import HardwareSettings, TrainSettings
+from tunefork._core.choices import ASKED_FOR, Choice
+from tunefork._core.forest import shared_lengths
+from tunefork._core.private_api import base_of_view
+from tunefork._core.sequences import TokenSequence
+from tunefork._devices import Device
+from tunefork._distributed.ranks import Ranks
+from tunefork._models.fast.patches import FastPath
+from tunefork._models.memory.footprint import FootprintEstimator, ModelSize
+from tunefork._models.policy import Policy
+
+# The rest is for the allocator's waste and for what lives only inside one operator.
+USABLE_SHARE = 0.75
+# The logits, their softmax and its gradient.
+_LOGIT_BYTES = 12
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    micro_tokens: Choice[int]
+    recompute: Choice[bool]
+
+
+def plan_memory(
+    policy: Policy, settings: TrainSettings, longest: int, sample: Sequence[TokenSequence], ranks: Ranks
+) -> MemoryPlan:
+    """Leaves the policy recomputing or not, as planned. `sample` is some of the data's sequences."""
+    frees = ranks.all_gather_object(free_for_each_rank(policy.device, ranks.local_size))
+    reserved = FootprintEstimator(
+        ModelSize.of(policy), settings, policy.device, policy.precision, ranks.size
+    ).reserved()
+
+    def fitting(recompute: bool) -> int | None:
+        policy.patches.set_gradient_checkpointing(recompute)
+        if any(free is None for free in frees):
+            return None
+        room = min(free or 0 for free in frees) - reserved
+        return ranks.broadcast_object(fitting_tokens(policy, room, partial(_kept_bytes, policy)))
+
+    return choose_plan(settings, policy.device, longest, sample, fitting)
+
+
+def free_for_each_rank(device: Device, ranks_on_host: int) -> int | None:
+    free = device.free_memory()
+    return free // ranks_on_host if free is not None and device.is_host else free
+
+
+def choose_plan(
+    settings: HardwareSettings,
+    device: Device,
+    longest: int,
+    sample: Sequence[TokenSequence],
+    fitting_with: Callable[[bool], int | None],
+) -> MemoryPlan:
+    """`fitting_with` gives the tokens that fit, with recomputation or without. Its last call is for the plan's."""
+    # A prefix that most records share must not use up the budget, or each of them would go alone.
+    wanted = max(longest, device.saturating_tokens + median_low(shared_lengths(sample) or [0]))
+    fitting = fitting_with(bool(settings.recompute))
+
+    needed = max(longest, settings.micro_tokens or 0)
+    if settings.recompute is not None:
+        recompute = Choice(settings.recompute, ASKED_FOR)
+    elif fitting is None:
+        recompute = Choice(False, "the device does not report its free memory")
+    else:
+        recompute = Choice(fitting < needed, f"a pass needs {needed:,} tokens, and {fitting:,} fit without it")
+        if recompute.value:
+            fitting = fitting_with(True)
+
+    if settings.micro_tokens:
+        micro_tokens = Choice(settings.micro_tokens, ASKED_FOR)
+    elif fitting is None:
+        micro_tokens = Choice(min(wanted, 1024), "kept small, as the device does not report its free memory")
+    elif fitting < wanted:
+        micro_tokens = Choice(max(fitting, 1), "as many as fit in the free memory")
+    else:
+        micro_tokens = Choice(wanted, "enough to keep the device busy and to hold the longest record")
+    return MemoryPlan(micro_tokens, recompute)
+
+
+def fitting_tokens(policy: Policy, room: int, kept_by: Callable[[TokenSequence], int]) -> int:
+    """The longest micro-batch that `room` bytes hold. `kept_by` gives the activations that a forward pass saves."""
+    # Two lengths tell the cost of a token from that of the weights' half-precision copies.
+    short, long = (kept_by(TokenSequence(np.arange(n, dtype=np.int32), np.arange(n) > 0)) for n in (8, 24))
+    per_token = (long - short) / 16
+    head = policy.output_layer.weight
+    # A head that trains sums its gradient over the chunks in a tensor of its own.
+    usable = room * USABLE_SHARE - (short - 8 * per_token) - (8 * head.numel() if head.requires_grad else 0)
+    # One layer's gradients, and with recomputation its activations, exist beside all that is kept.
+    per_token += 64 * policy.language_model.config.get_text_config().hidden_size * policy.precision.dtype.itemsize
+    logits = _LOGIT_BYTES * len(head)
+    tokens = usable / (per_token + logits)
+    if FastPath.HEAD in policy.fast_paths:
+        # Past one chunk, the logits grow no more.
+        tokens = max(tokens, (usable - logits * policy.head.rows_at_once(len(head))) / per_token)
+    return max(0, int(tokens))
+
+
+def _kept_bytes(policy: Policy, sequence: TokenSequence) -> int:
+    """What a forward pass keeps for the backward pass, beside the weights."""
+    kept: dict[int, int] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, nn.Parameter) and not isinstance(base_of_view(tensor), nn.Parameter):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        logprobs = policy([sequence])
+    # FSDP expects every pass with gradients to be finished.
+    logprobs.sum().backward()
+    policy.zero_grad()
+    return sum(kept.values())

@@ -1,0 +1,1 @@
+"""QLoRA: frozen linear layers that are held in NF4."""

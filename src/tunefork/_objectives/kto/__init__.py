@@ -1,0 +1,1 @@
+"""Kahneman-Tversky optimisation, on replies that are labelled good or bad."""

@@ -1,0 +1,48 @@
+"""The table of training methods. Each entry becomes a command. Importing this loads no torch."""
+
+from dataclasses import dataclass
+
+from tunefork._config import TrainSettings
+from tunefork._config.adapters import why_incompatible
+from tunefork._core.errors import RefusedError
+from tunefork._core.sequences import Takes
+from tunefork._objectives.dpo.settings import DpoSettings
+from tunefork._objectives.grpo.settings import GrpoSettings
+from tunefork._objectives.kto.settings import KtoSettings
+from tunefork._objectives.ppo.settings import PpoSettings
+from tunefork._objectives.reward.settings import RewardSettings
+from tunefork._objectives.sft.settings import SftSettings
+
+
+@dataclass(frozen=True)
+class Method:
+    summary: str
+    # Their `build_objective` gives the method's `Objective`.
+    settings: type[TrainSettings]
+    takes: Takes
+
+
+METHODS = {
+    "sft": Method("Fine-tune a model on example replies.", SftSettings, "replies"),
+    "dpo": Method("Tune a model on pairs of a chosen and a rejected reply.", DpoSettings, "pairs"),
+    "kto": Method("Tune a model on replies labelled good or bad.", KtoSettings, "labels"),
+    "reward": Method("Train a model to score replies, from pairs.", RewardSettings, "whole_pairs"),
+    "grpo": Method("Reinforce the better rewarded of a model's own replies to each prompt.", GrpoSettings, "prompts"),
+    "ppo": Method("Reinforce a model's own replies against a value head.", PpoSettings, "prompts"),
+}
+
+
+def find_method(name: str) -> Method:
+    if name not in METHODS:
+        raise RefusedError(f"Unknown method {name!r}: this tunefork has {', '.join(METHODS)}.")
+    return METHODS[name]
+
+
+def training_options() -> list[str]:
+    """The settings of all methods. A run's config.yaml also serves a command that takes only some of them."""
+    return [name for method in METHODS.values() for name in method.settings.model_fields]
+
+
+def refuse_incompatible(method: str, settings: TrainSettings) -> None:
+    if reason := why_incompatible(method, settings.adapter, settings.quantize, settings.parallel):
+        raise RefusedError(reason)

@@ -1,0 +1,110 @@
+"""Writing a run's folder, so that a kill at any moment leaves one that can be resumed."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tunefork._config import TrainSettings
+from tunefork._core.choices import Choice
+from tunefork._core.errors import RunFailedError, RunStoppedError, first_line
+from tunefork._core.files import atomic_write, remove, remove_partials
+from tunefork._runs.folder import BEGINNING, CONFIG, ENTRIES, FORMAT, METRICS, MODEL_FOLDER, RECORD, SAMPLES, Run
+
+
+class RunWriter:
+    """Every rank has one. Only the one that `writes` is `running`; on the others, updating and saving do nothing."""
+
+    def __init__(self, run: Run, writes: bool, replaces: bool) -> None:
+        self.run = run
+        self.writes = writes
+        self._replaces = replaces
+        self._info: dict[str, Any] = {}
+
+    @contextmanager
+    def running(self, settings: TrainSettings, info: Mapping[str, Any], steps_done: int) -> Iterator[None]:
+        """Begin, or go on after `steps_done`, and record how the run ends."""
+        self._info = {"format": FORMAT, "status": "running", **info}
+        with self._explaining():
+            self._begin(settings.model_copy(update={"out": self.run.path}), steps_done)
+        try:
+            yield
+        except BaseException as error:
+            was_asked = isinstance(error, KeyboardInterrupt | RunStoppedError)
+            # On a full disk this fails too, and must not hide the first error.
+            with suppress(RunFailedError):
+                self.update(status="stopped" if was_asked else "failed", error=first_line(error))
+            raise
+        self.update(status="finished")
+
+    def update(self, **info: Any) -> None:
+        self._info.update(info)
+        if self.writes:
+            with self._explaining():
+                self._write(RECORD, json.dumps(self._info, indent=2) + "\n")
+
+    def update_choice(self, name: str, choice: Choice[Any]) -> None:
+        self.update(choices={**self._info.get("choices", {}), name: vars(choice)})
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        self._append(METRICS, [metrics])
+
+    def log_samples(self, samples: Iterable[Mapping[str, Any]]) -> None:
+        self._append(SAMPLES, samples)
+
+    def save_model(self, write: Callable[[Path], None]) -> None:
+        if self.writes:
+            with self._explaining(), atomic_write(self.run.model_path) as partial:
+                write(partial)
+
+    def _begin(self, settings: TrainSettings, steps_done: int) -> None:
+        folder = self.run.path
+        kept = {name: self._lines_through(name, steps_done) for name in (METRICS, SAMPLES)}
+        (folder / BEGINNING).touch()
+        # run.json goes first and comes back last: no old checkpoint is ever found beside new settings.
+        for entry in reversed(ENTRIES) if self._replaces else [MODEL_FOLDER]:
+            remove(folder / entry)
+        for entry in ENTRIES:
+            remove_partials(folder, entry)
+        for name, lines in kept.items():
+            self._write(name, lines)
+        self._write(CONFIG, yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True))
+        self.update()
+        (folder / BEGINNING).unlink()
+
+    def _lines_through(self, name: str, step: int) -> str:
+        """Later lines, the last of them perhaps torn, are of steps that will be done again."""
+        kept = ""
+        if step and (path := self.run.path / name).exists():
+            for line in path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True):
+                with suppress(ValueError):
+                    kept += line if json.loads(line)["step"] <= step else ""
+        return kept
+
+    def _append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
+        with self._explaining(), (self.run.path / name).open("a", encoding="utf-8") as file:
+            for line in lines:
+                # JSON has no NaN, and a zero would pass for a real value.
+                print(
+                    json.dumps({key: None if _is_not_finite(value) else value for key, value in line.items()}),
+                    file=file,
+                )
+
+    def _write(self, name: str, text: str) -> None:
+        with atomic_write(self.run.path / name) as partial:
+            partial.write_text(text, encoding="utf-8")
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunFailedError(f"Cannot write to {self.run.path}: {error.strerror or error}.") from None
+
+
+def _is_not_finite(value: Any) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)

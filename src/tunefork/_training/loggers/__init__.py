@@ -1,0 +1,1 @@
+"""Where a run's metrics go: its folder, the terminal, the report, the trackers and the profiler."""

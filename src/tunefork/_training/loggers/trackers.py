@@ -1,0 +1,109 @@
+"""Sending metrics to Weights & Biases and TensorBoard, through their own clients."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Protocol
+
+from tunefork._core.errors import RefusedError, first_line
+from tunefork._core.terminal import warn
+
+
+class _Client(Protocol):
+    def log(self, step: int, values: Mapping[str, float]) -> None: ...
+
+    def close(self, has_failed: bool) -> None: ...
+
+
+class _Wandb:
+    def __init__(self, folder: Path, run_id: str, name: str, config: Mapping[str, Any], steps_done: int) -> None:
+        import wandb
+
+        self._run = wandb.init(
+            id=run_id,
+            resume="allow",
+            project=os.environ.get("WANDB_PROJECT", "tunefork"),
+            name=os.environ.get("WANDB_NAME", name),
+            dir=folder,
+            config=dict(config),
+            # A resumed run may be on other hardware, and the caller may have a run of its own open.
+            allow_val_change=True,
+            reinit="create_new",
+            settings=wandb.Settings(console="off"),
+        )
+        # W&B's own step only goes forward, and a resumed run does some steps again.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        self._run.log({"step": step, **values})
+
+    def close(self, has_failed: bool) -> None:
+        self._run.finish(exit_code=int(has_failed))
+
+
+class _TensorBoard:
+    def __init__(self, folder: Path, run_id: str, name: str, config: Mapping[str, Any], steps_done: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Hides what an earlier stretch logged after its last checkpoint.
+        self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=steps_done + 1, flush_secs=20)
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            self._writer.add_scalar(name, value, step)
+
+    def close(self, has_failed: bool) -> None:
+        self._writer.close()
+
+
+_CLIENTS: dict[str, Callable[..., _Client]] = {"wandb": _Wandb, "tensorboard": _TensorBoard}
+
+
+def refuse_absent_trackers(names: Sequence[str]) -> None:
+    for name in names:
+        if not find_spec(name):
+            raise RefusedError(f"--track {name} needs its client. Install it with `pip install {name}`.")
+
+
+class Trackers:
+    """One that fails is named and left out, and training goes on."""
+
+    def __init__(
+        self, names: Sequence[str], folder: Path, run_id: str, config: Mapping[str, Any], steps_done: int
+    ) -> None:
+        self._clients: dict[str, _Client] = {}
+        self._failed: set[str] = set()
+        for name in dict.fromkeys(names):
+            with self._surviving(name):
+                folder.mkdir(exist_ok=True)
+                self._clients[name] = _CLIENTS[name](folder, run_id, folder.parent.name, config, steps_done)
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        values = dict(_flattened(metrics["split"], {key: value for key, value in metrics.items() if key != "step"}))
+        for name, client in self._clients.items():
+            if name not in self._failed:
+                with self._surviving(name):
+                    client.log(metrics["step"], values)
+
+    def close(self, has_failed: bool) -> None:
+        for name, client in self._clients.items():
+            with self._surviving(name):
+                client.close(has_failed)
+
+    @contextmanager
+    def _surviving(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001 (a client can raise anything, and the user is told)
+            self._failed.add(name)
+            warn(f"{name} failed and gets no more metrics: {first_line(error)}. metrics.jsonl has them all.")
+
+
+def _flattened(prefix: str, metrics: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
+    for key, value in metrics.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(f"{prefix}/{key}", value)
+        elif isinstance(value, int | float):
+            yield f"{prefix}/{key}", float(value)

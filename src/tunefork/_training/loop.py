@@ -1,0 +1,136 @@
+"""The one training loop. `Loop._step` is a whole step of any method, in the order in which it happens."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from tunefork._core.errors import PreparationError, RunFailedError
+from tunefork._core.terminal import warn
+from tunefork._data import Dataset
+from tunefork._objectives.base import Batch, Group, Objective, StepContext
+from tunefork._training.checkpoint_manager import CheckpointManager
+from tunefork._training.evaluation import evaluate
+from tunefork._training.metrics import MetricAccumulator, Metrics, mean_metrics
+from tunefork._training.micro_batching import MicroBatch, MicroBatchRunner
+from tunefork._training.optimizer import Optimizer
+from tunefork._training.schedule import Schedule
+from tunefork._training.throughput import Purpose
+
+MOST_SKIPS_IN_A_ROW = 3
+
+
+@dataclass
+class Loop:
+    objective: Objective[Any, Any]
+    context: StepContext
+    runner: MicroBatchRunner
+    optimizer: Optimizer
+    schedule: Schedule
+    data: Dataset
+    eval_data: Dataset | None
+    checkpoint_manager: CheckpointManager
+    log: Callable[[Metrics], None]
+    _batch: Batch[Group] = field(init=False)
+    _steps_done: int = field(init=False)
+
+    def run(self, steps_done: int = 0) -> None:
+        self._steps_done = steps_done
+        try:
+            if not self.checkpoint_manager.has_evaluated(steps_done):
+                self.checkpoint_manager.note_evaluation(steps_done, self._evaluate_if_due(steps_done))
+            for step in range(steps_done + 1, self.schedule.steps + 1):
+                self._step(step)
+        except PreparationError as error:
+            self.checkpoint_manager.save_and_fail(self._steps_done, error)
+
+    def _step(self, step: int) -> None:
+        meter, optimizer = self.runner.meter, self.optimizer
+        meter.restart()
+
+        # Prepare. Here GRPO and PPO sample and score, and DPO reads its reference. A rollout may serve several steps.
+        starts_batch = self.schedule.ends_batch(step - 1)
+        if starts_batch:
+            with meter.phase("data"):
+                examples = [self.data[row] for row in self.schedule.rows(step)]
+            with torch.no_grad():
+                self._batch = self.objective.prepare(examples, self.context, step)
+        batch = self._batch
+
+        # Forward, backward and reduce. There is a second attempt, with smaller micro-batches, only if memory runs out.
+        for attempt in self.runner.attempts(batch.groups, Purpose.TRAINING):
+            with attempt as micro_batches:
+                sums, grad_norm, loss_scale = self._forward_backward(micro_batches, batch.counts)
+        metrics: Metrics = mean_metrics(self.objective.weights, {**sums, **batch.known}, batch.counts)
+        metrics |= {"grad_norm": grad_norm, "lr": self.schedule.lr(step)}
+
+        # Clip and update.
+        if math.isfinite(metrics["loss"]) and math.isfinite(grad_norm):
+            with meter.phase("optimizer"):
+                optimizer.unscale_and_clip(grad_norm, loss_scale)
+                optimizer.step(metrics["lr"], loss_scale)
+        else:
+            optimizer.skip()
+            metrics["skipped"] = True
+        optimizer.zero_grad()
+
+        # Log.
+        samples = batch.samples if starts_batch else ()
+        self.log({"step": step, "split": "train", **metrics, "samples": samples, **meter.read()})
+        self._steps_done = step
+        self._fail_after_repeated_skips(step)
+
+        # Evaluate and save. A run that was asked to stop does so in `after_step`.
+        if self.schedule.ends_batch(step):
+            eval_loss = self._evaluate_if_due(step)
+            self.checkpoint_manager.after_step(step, eval_loss)
+
+    def _forward_backward(
+        self, micro_batches: Iterable[MicroBatch[Group]], counts: Mapping[str, float]
+    ) -> tuple[dict[str, float], float, float]:
+        """Accumulates the step's gradients. Gives its sums and gradient norm, over all ranks, and the loss scale."""
+        parallel, meter, weights = self.runner.parallel, self.runner.meter, self.objective.weights
+        # One round, unless fp16 gradients overflow.
+        for loss_scale in self.optimizer.loss_scales():
+            self.optimizer.zero_grad()
+            accumulator = MetricAccumulator(self.runner.device)
+            for micro_batch in micro_batches:
+                with parallel.gradient_sync(micro_batch.is_last):
+                    with meter.phase("forward"):
+                        sums = self.objective.sums(parallel.forward, micro_batch.groups)
+                        # The counts are the whole step's, so how the step is cut cannot change its loss.
+                        terms = [sums[term] * (weight / max(counts[term], 1)) for term, weight in weights.items()]
+                    with meter.phase("backward"):
+                        loss = torch.stack(terms).sum() * (micro_batch.weight * loss_scale)
+                        loss.backward()
+                accumulator.add(sums, micro_batch.weight)
+
+            # Reduce. DDP or FSDP has summed the gradients by now, which leaves the sums and the norm.
+            # Where several ranks hold the same gradients, one of them answers for the norm.
+            accumulator.add({"squared_norm": self.optimizer.squared_gradient_norm()}, parallel.is_first_replica)
+            totals = accumulator.all_reduce(parallel.ranks)
+            squared_norm = totals.pop("squared_norm")
+            # No lower scale mends a loss that is not finite.
+            if math.isfinite(squared_norm) or not all(math.isfinite(totals[term]) for term in weights):
+                break
+        return totals, math.sqrt(squared_norm) / loss_scale, loss_scale
+
+    def _evaluate_if_due(self, step: int) -> float | None:
+        """Logs the held-out metrics, and gives the held-out loss."""
+        if not self.eval_data or not self.schedule.evaluates_after(step):
+            return None
+        self.runner.meter.restart()
+        metrics = evaluate(self.objective, self.context, self.runner, self.eval_data)
+        self.log({"step": step, "split": "eval", **metrics, **self.runner.meter.read()})
+        return metrics["loss"]
+
+    def _fail_after_repeated_skips(self, step: int) -> None:
+        if skips := self.optimizer.counters.skips_in_a_row:
+            warn(f"Step {step} changed no weight: its loss or gradient is not finite.")
+        if skips >= min(MOST_SKIPS_IN_A_ROW, self.schedule.steps):
+            raise RunFailedError(
+                f"The loss or gradient was not finite in {skips} steps in a row, up to step {step}. "
+                "Try a lower --lr, or --precision fp32."
+            )

@@ -1,0 +1,182 @@
+"""Gradient accumulation: cutting a step into each rank's micro-batches, and cutting smaller when memory runs out."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Generic
+
+from tunefork._core.choices import Choice
+from tunefork._core.errors import RunFailedError
+from tunefork._core.forest import count_nodes, cut_micro_batches, in_forest_order
+from tunefork._core.terminal import warn
+from tunefork._devices import Device
+from tunefork._distributed.parallel import Parallel
+from tunefork._distributed.ranks import Ranks
+from tunefork._models.fast.patches import FastPath
+from tunefork._models.policy import Policy
+from tunefork._objectives.base import G, Group, sequences_of
+from tunefork._training.throughput import Purpose, ThroughputMeter
+
+
+@dataclass(frozen=True)
+class MicroBatch(Generic[G]):
+    groups: Sequence[G]
+    # 1, or 0 for a filler that only keeps this rank's collectives in step with the others'.
+    weight: float
+    is_last: bool
+
+
+@dataclass(frozen=True)
+class MicroBatchRunner:
+    """Gives this rank its micro-batches, and smaller ones each time that memory runs out.
+
+    for attempt in runner.attempts(groups, purpose):
+        with attempt as micro_batches:
+            result = work(micro_batches)
+
+    The work belongs in a function of its own, so that the tensors of a failed attempt go with its frame.
+    """
+
+    parallel: Parallel
+    budget: "TokenBudget"
+    meter: ThroughputMeter
+
+    @property
+    def device(self) -> Device:
+        return self.budget.policy.device
+
+    def attempts(self, groups: Sequence[G], purpose: Purpose) -> Iterator["Attempt[G]"]:
+        while True:
+            by_rank = self.budget.cut(groups)
+            own = by_rank[self.parallel.ranks.rank]
+            fillers = self.parallel.micro_batch_count(len(own), max(map(len, by_rank))) - len(own)
+            weighted = [(each, 1.0) for each in own] + [([min(groups, key=size_of)], 0.0) for _ in range(fillers)]
+            attempt = Attempt(
+                [MicroBatch(*each, is_last=n == len(weighted)) for n, each in enumerate(weighted, 1)], self.device
+            )
+            yield attempt
+            if not attempt.ran_out_of_memory:
+                break
+            self.budget.shrink(attempt.latest)
+            self.parallel.recover()
+            self.budget.policy.zero_grad()
+            self.device.empty_cache()
+        self.meter.count([sequences_of(each) for share in by_rank for each in share], purpose)
+
+
+@dataclass
+class Attempt(Generic[G]):
+    """One try at a rank's micro-batches. Its `with` block swallows an out-of-memory error, and no other."""
+
+    micro_batches: Sequence[MicroBatch[G]]
+    device: Device
+    # The groups of the micro-batch that was begun last, which is to blame if memory runs out.
+    latest: Sequence[G] = ()
+    ran_out_of_memory: bool = False
+
+    def __iter__(self) -> Iterator[MicroBatch[G]]:
+        for micro_batch in self.micro_batches:
+            self.latest = micro_batch.groups
+            yield micro_batch
+
+    def __enter__(self) -> Iterable[MicroBatch[G]]:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        self.ran_out_of_memory = isinstance(error, RuntimeError | MemoryError) and self.device.is_out_of_memory(error)
+        return self.ran_out_of_memory
+
+
+@dataclass
+class TokenBudget:
+    """How many tokens a micro-batch may hold."""
+
+    policy: Policy
+    ranks: Ranks
+    micro_tokens: int
+
+    def cut(self, groups: Sequence[G]) -> list[list[list[G]]]:
+        """Every rank's micro-batches. Each rank works out the same answer, so none needs to ask."""
+        # Without the forest each sequence goes through the model alone, and holding several only costs memory.
+        budget = self.micro_tokens if FastPath.FOREST in self.policy.fast_paths else 0
+
+        def micro_batches_of(share: list[G]) -> list[list[G]]:
+            cuts = cut_micro_batches([group.sequences for group in share], budget, self.policy.rope_regime)
+            return [[share[index] for index in cut] for cut in cuts]
+
+        return [micro_batches_of(share) for share in _balance(groups, self.ranks.size)]
+
+    def shrink(self, failed: Sequence[Group]) -> None:
+        """After a micro-batch ran out of memory, make the next try need less, or end the job."""
+        problem = f"{self.policy.device} ran out of memory"
+        if not (smaller := _half_of(failed)):
+            raise RunFailedError(f"{problem} on a single record. Lower --max-length.")
+        self.micro_tokens = smaller
+        warn(f"{problem}. Trying again with --micro-tokens {smaller}.")
+
+
+@dataclass
+class TrainingTokenBudget(TokenBudget):
+    """A run can also turn on gradient checkpointing, and records what it changes."""
+
+    recompute: bool
+    # False where --no-recompute was asked for.
+    may_recompute: bool
+    resume_command: str
+    record: Callable[[str, Choice[int]], None]
+
+    def shrink(self, failed: Sequence[Group]) -> None:
+        smaller = _half_of(failed)
+        can_recompute = self.may_recompute and not self.recompute and bool(self.policy.layers)
+        problem = f"{self.policy.device} ran out of memory"
+        if not smaller and not can_recompute:
+            ways = "a lower --max-length, or --parallel fsdp on more devices"
+            raise RunFailedError(
+                f"{problem} on a single record. Try {'' if self.recompute else '--recompute, '}{ways}."
+            )
+        if self.ranks.size > 1:
+            # The other ranks are inside a collective, and cannot be called back.
+            flags = f"--micro-tokens {smaller}" if smaller else f"--micro-tokens {self.micro_tokens} --recompute"
+            raise RunFailedError(f"{problem} on rank {self.ranks.rank}. Go on with: {self.resume_command} {flags}")
+        if smaller:
+            self.micro_tokens = smaller
+            warn(f"{problem}. Doing the step again with --micro-tokens {smaller}.")
+            self.record("micro_tokens", Choice(smaller, "memory ran out with more"))
+        else:
+            self.recompute = True
+            self.policy.patches.set_gradient_checkpointing(True)
+            warn(f"{problem}. Doing the step again with --recompute.")
+            self.record("recompute", Choice(True, "memory ran out without it"))
+
+
+def size_of(group: Group) -> int:
+    return count_nodes(group.sequences)
+
+
+def _half_of(groups: Sequence[Group]) -> int | None:
+    """In tokens. None for a single group, which cannot be split."""
+    return count_nodes(sequences_of(groups)) // 2 if len(groups) > 1 else None
+
+
+def _balance(groups: Sequence[G], ranks: int) -> list[list[G]]:
+    """Whichever way leaves the busiest rank less to do."""
+    if ranks == 1:
+        return [list(groups)]
+    ways = _dealt_out(groups, ranks), _in_runs(groups, ranks)
+    return min(ways, key=lambda shares: max(count_nodes(sequences_of(share)) for share in shares))
+
+
+def _in_runs(groups: Sequence[G], ranks: int) -> list[list[G]]:
+    """Equal numbers of neighbours, which keeps a prompt's completions on one rank."""
+    ordered = [groups[index] for index in in_forest_order([group.sequences for group in groups])]
+    return [ordered[len(ordered) * rank // ranks : len(ordered) * (rank + 1) // ranks] for rank in range(ranks)]
+
+
+def _dealt_out(groups: Sequence[G], ranks: int) -> list[list[G]]:
+    """The longest first, each to the rank with the fewest tokens so far."""
+    shares: list[list[G]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for group in sorted(groups, key=size_of, reverse=True):
+        lightest = loads.index(min(loads))
+        shares[lightest].append(group)
+        loads[lightest] += size_of(group)
+    return shares

@@ -1,0 +1,136 @@
+"""AdamW with clipping and loss scaling, on this rank's part of each weight."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from tunefork._config import TrainSettings
+from tunefork._core.private_api import scale_in_place
+from tunefork._devices import Capability, Device, Precision
+from tunefork._distributed.ranks import local_part, strided_sample
+
+_FIRST_LOSS_SCALE, _HIGHEST_LOSS_SCALE = 2.0**16, 2.0**24
+_UPDATES_BEFORE_DOUBLING = 500
+_SAMPLE_SIZE = 2**14
+
+
+@dataclass
+class Counters:
+    """The optimizer's state beside its tensors."""
+
+    updates: int = 0
+    skips_in_a_row: int = 0
+    # Keeps fp16 gradients from underflowing. It lives on the host, since torch's GradScaler needs float64.
+    loss_scale: float = _FIRST_LOSS_SCALE
+    updates_at_this_scale: int = 0
+
+
+class Optimizer:
+    def __init__(
+        self, weights: Mapping[str, nn.Parameter], settings: TrainSettings, device: Device, precision: Precision
+    ) -> None:
+        self.counters = Counters()
+        self._weights = weights
+        self._settings = settings
+        self._scales_loss = precision.needs_loss_scaling
+        self._is_fused = not settings.plain and not device.lacks(Capability.FUSED_ADAMW)
+        # Made now, so that memory runs out in a micro-batch, which can be done again, and not in an update.
+        self._means = {name: torch.zeros_like(local_part(weight)) for name, weight in weights.items()}
+        self._squares = {name: torch.zeros_like(mean) for name, mean in self._means.items()}
+        # A resumed run does not find EVA's first A again, so no run counts how far that has moved.
+        known = [name for name in weights if settings.adapter != "eva" or ".lora_A." not in name]
+        self._first_values = [(weights[name], _sample(weights[name]).clone()) for name in known]
+
+    def tensors(self) -> Iterator[tuple[str, nn.Parameter, Tensor]]:
+        """All that a checkpoint holds: each name, the weight that it belongs to, and this rank's part."""
+        for name, weight in self._weights.items():
+            yield f"weight.{name}", weight, local_part(weight)
+            yield f"exp_avg.{name}", weight, self._means[name]
+            yield f"exp_avg_sq.{name}", weight, self._squares[name]
+
+    def loss_scales(self) -> list[float]:
+        """Scales to try on one batch, until one does not overflow. Skipping the batch would change the run."""
+        scales = [self.counters.loss_scale if self._scales_loss else 1.0]
+        while scales[-1] > 1:
+            scales.append(max(1.0, scales[-1] / 4))
+        return scales
+
+    def zero_grad(self) -> None:
+        for weight in self._weights.values():
+            weight.grad = None
+
+    def squared_gradient_norm(self) -> Tensor:
+        return nn.utils.get_total_norm(self._gradients()).square()
+
+    def unscale_and_clip(self, norm: float, loss_scale: float) -> None:
+        """The gradients are `loss_scale` times too large, and their true norm is `norm`."""
+        limit = self._settings.max_grad_norm
+        factor = (min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / loss_scale
+        if factor != 1 and (gradients := self._gradients()):
+            scale_in_place(gradients, factor)
+
+    def step(self, lr: float, loss_scale: float) -> None:
+        """`loss_scale` is the one that did not overflow, which the next step begins with."""
+        held = {name: weight for name, weight in self._weights.items() if self._means[name].numel()}
+        self._adamw([name for name in held if held[name].ndim > 1], lr, self._settings.weight_decay)
+        self._adamw([name for name in held if held[name].ndim <= 1], lr, 0.0)
+        self.counters.updates += 1
+        self.counters.skips_in_a_row = 0
+        if self._scales_loss:
+            self._keep_scale(loss_scale)
+
+    def skip(self) -> None:
+        self.counters.skips_in_a_row += 1
+
+    def squared_update_norm(self) -> float:
+        """How far the weights have moved since the optimizer was made. Of a large tensor a sample stands for all."""
+        return sum(
+            float((_sample(weight) - first).square().mean()) * local_part(weight).numel()
+            for weight, first in self._first_values
+            if len(first)
+        )
+
+    def _gradients(self) -> list[Tensor]:
+        parts = (local_part(weight.grad) for weight in self._weights.values() if weight.grad is not None)
+        return [part for part in parts if part.numel()]
+
+    def _adamw(self, names: list[str], lr: float, weight_decay: float) -> None:
+        if not names:
+            return
+        weights = [self._weights[name] for name in names]
+        parts = [local_part(weight) for weight in weights]
+        # A weight that this batch did not reach has a zero gradient, as it would have under DDP.
+        gradients = [local_part(torch.zeros_like(each) if each.grad is None else each.grad) for each in weights]
+        counts = torch.full(
+            (len(names),), float(self.counters.updates), device=parts[0].device if self._is_fused else "cpu"
+        )
+        adamw(
+            parts,
+            gradients,
+            [self._means[name] for name in names],
+            [self._squares[name] for name in names],
+            [],
+            list(counts.unbind()),
+            fused=self._is_fused or None,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=lr,
+            weight_decay=weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )
+
+    def _keep_scale(self, scale: float) -> None:
+        counters = self.counters
+        counters.updates_at_this_scale = counters.updates_at_this_scale + 1 if scale == counters.loss_scale else 0
+        counters.loss_scale = scale
+        if counters.updates_at_this_scale == _UPDATES_BEFORE_DOUBLING:
+            counters.loss_scale, counters.updates_at_this_scale = min(scale * 2, _HIGHEST_LOSS_SCALE), 0
+
+
+def _sample(weight: Tensor) -> Tensor:
+    return strided_sample(weight, _SAMPLE_SIZE).cpu()

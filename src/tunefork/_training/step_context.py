@@ -1,0 +1,72 @@
+"""The `StepContext` of a real run: what an objective may ask of the model while it prepares a step."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tunefork._core.sequences import Completion, Example, Score, TokenSequence
+from tunefork._generation.rollouts import RolloutGenerator
+from tunefork._models.reference import Reference
+from tunefork._objectives.base import Group, sequences_of
+from tunefork._training.micro_batching import MicroBatch, MicroBatchRunner
+from tunefork._training.throughput import Purpose
+
+
+@dataclass(frozen=True)
+class PolicyStepContext:
+    runner: MicroBatchRunner
+    reference: Reference | None = None
+    generator: RolloutGenerator | None = None
+
+    def training_targets(self, sequences: Sequence[TokenSequence]) -> tuple[Sequence[TokenSequence], int]:
+        return self.runner.budget.policy.training_targets(sequences)
+
+    def read(self, groups: Sequence[Group], temperature: float = 1.0) -> list[Tensor]:
+        with self.runner.meter.phase("reading"):
+            return self._read(groups, temperature)
+
+    def read_reference(self, groups: Sequence[Group], temperature: float = 1.0) -> list[Tensor]:
+        assert self.reference is not None, "the objective did not say that it needs a reference"
+        with self.runner.meter.phase("reference"), self.reference.in_place():
+            return self._read(groups, temperature)
+
+    def sample(self, examples: Sequence[Example], step: int) -> list[list[Completion]]:
+        assert self.generator is not None
+        with self.runner.meter.phase("sampling"):
+            completions = self.generator.sample(examples, step)
+        prompts = [example.sequences[0].ids for example in examples]
+        sampled = [[each.after(ids) for each in group] for ids, group in zip(prompts, completions, strict=True)]
+        self.runner.meter.count(sampled, Purpose.SAMPLING)
+        return completions
+
+    def score(self, examples: Sequence[Example], completions: Sequence[Sequence[Completion]]) -> list[list[Score]]:
+        assert self.generator is not None
+        with self.runner.meter.phase("rewards"):
+            return self.generator.score(examples, completions)
+
+    def _read(self, groups: Sequence[Group], temperature: float) -> list[Tensor]:
+        if not groups:
+            return []
+        for attempt in self.runner.attempts(groups, Purpose.READING):
+            with attempt as micro_batches:
+                own = self._read_own(micro_batches, temperature)
+        # Sequences are told apart by identity, which another process does not share.
+        sequences = sequences_of(groups)
+        number_of = {sequence: number for number, sequence in enumerate(sequences)}
+        by_rank = self.runner.parallel.ranks.all_gather_object({number_of[each]: part for each, part in own.items()})
+        found = {number: values for share in by_rank for number, values in share.items()}
+        return [torch.from_numpy(found[number_of[sequence]]) for sequence in sequences]
+
+    def _read_own(
+        self, micro_batches: Iterable[MicroBatch[Group]], temperature: float
+    ) -> dict[TokenSequence, np.ndarray]:
+        forward = self.runner.parallel.forward
+        results = [(each, forward(sequences_of(each.groups), temperature)) for each in micro_batches]
+        own = [sequence for each, _ in results if each.weight for sequence in sequences_of(each.groups)]
+        # The fillers come last, so what they gave is past the last split.
+        values = torch.cat([result for _, result in results]).cpu().numpy()
+        parts = np.split(values, np.cumsum([sequence.target_count for sequence in own], dtype=int))
+        return dict(zip(own, parts, strict=False))

@@ -1,0 +1,189 @@
+"""The dry run's plan, beside what the run then does."""
+
+import gc
+import json
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+from tiny import save_tiny_model, tiny_tokenizer, write_jsonl
+from transformers import LlamaConfig
+
+import tunefork
+from tunefork._cli import main
+from tunefork._devices import Cpu
+from tunefork._models.memory import live_bytes
+
+SIZES = {
+    "small": {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 4},
+    "medium": {"hidden_size": 160, "intermediate_size": 448, "num_hidden_layers": 5, "vocab_size": 4000},
+    "large": {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 6, "tie_word_embeddings": False},
+}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return {name: save_tiny_model(tmp_path_factory.mktemp(name), **shape) for name, shape in SIZES.items()}
+
+
+@pytest.fixture(scope="module")
+def long_records(tmp_path_factory):
+    letters = np.random.default_rng(0).choice(list("abcdefgh "), (4, 200))
+    rows = [
+        {"prompt": "".join(row[:20]), "completion": "".join(row[20 : 200 - 40 * number])}
+        for number, row in enumerate(letters)
+    ]
+    return write_jsonl(tmp_path_factory.mktemp("data") / "long.jsonl", rows)
+
+
+@pytest.fixture(scope="module")
+def llama_70b(tmp_path_factory):
+    """A config and a tokenizer, and no weights."""
+    folder = tmp_path_factory.mktemp("70b")
+    shape = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+    LlamaConfig(vocab_size=128256, num_hidden_layers=80, **shape).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def simulator(device):
+    module = torch.get_device_module(device.type)
+    if not hasattr(module, "set_memory_cap"):
+        pytest.skip("only the simulator counts every byte, and has a cap")
+    return module
+
+
+@contextmanager
+def free_memory(simulator, size):
+    total = simulator.mem_get_info()[1]
+    simulator.set_memory_cap(simulator.memory_allocated() + size)
+    try:
+        yield
+    finally:
+        simulator.set_memory_cap(total)
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_model():
+    """A finished run's modules refer to each other, so only the collector frees them."""
+    gc.collect()
+
+
+def train_lines(run):
+    lines = map(json.loads, (run.path / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if line["split"] == "train"]
+
+
+@pytest.mark.parametrize(
+    ("size", "settings"),
+    [
+        ("small", {"precision": "fp32"}),
+        ("small", {"precision": "bf16", "adapter": "none"}),
+        ("small", {"precision": "fp32", "plain": True}),
+        ("medium", {"precision": "bf16"}),
+        ("medium", {"precision": "fp32", "adapter": "none", "micro_tokens": 256}),
+        ("large", {"precision": "fp32", "recompute": True}),
+        ("large", {"precision": "bf16", "adapter": "none"}),
+    ],
+    ids=str,
+)
+def test_the_estimate_is_within_a_fifth_of_the_measured_peak(
+    sft, models, long_records, device, simulator, size, settings
+):
+    settings = {"model": models[size], "data": long_records, "device": device.type, "steps": 1, **settings}
+    plan = sft(dry_run=True, **settings)
+    before = simulator.memory_allocated()
+    simulator.reset_peak_memory_stats()
+    (line,) = train_lines(sft(**settings))
+    assert plan["memory_bytes"]["total"] == pytest.approx(line["peak_memory_bytes"] - before, rel=0.2)
+
+
+def test_a_run_that_follows_the_advice_fits(sft, models, long_records, device, simulator):
+    settings = {"model": models["large"], "data": long_records, "device": device.type, "steps": 1, "adapter": "none"}
+    with free_memory(simulator, 50_000_000):
+        plan = sft(dry_run=True, **settings)
+        assert plan["fits"] is False
+        advice = {option["flags"]: option["settings"] for option in plan["advice"]}
+        assert any("--parallel fsdp" in flags for flags in advice)
+        run = sft(**settings | advice["--adapter lora"])
+        assert run.info["status"] == "finished"
+        with pytest.raises(tunefork.RunFailedError, match="out of memory"):
+            sft(**settings)
+
+
+def test_the_plan_counts_what_the_run_then_does(sft, device):
+    settings = {"device": device.type, "batch_size": 5, "epochs": 1.5}
+    plan, run = sft(dry_run=True, **settings), sft(**settings)
+    lines = train_lines(run)
+    assert plan["steps"] == len(lines)
+    for name in ("tokens", "trained_tokens"):
+        assert plan[name] == sum(line[name] for line in lines)
+    assert plan["largest_pass_tokens"] == max(line["computed_tokens"] for line in lines)
+    assert plan["micro_tokens"] == run.info["choices"]["micro_tokens"]
+    assert (plan["fits"], plan["advice"]) == (True, [])
+    assert json.loads(json.dumps(plan)) == plan
+
+
+@pytest.mark.parametrize("free", [4_000_000, 600_000])
+def test_the_plan_and_the_run_choose_alike_when_memory_is_short(sft, monkeypatch, free):
+    monkeypatch.setattr(Cpu, "free_memory", lambda _: free)
+    plan = sft(dry_run=True, steps=1)
+    # The run looks at the free memory with its weights loaded.
+    monkeypatch.setattr(Cpu, "free_memory", lambda _: free - plan["memory_bytes"]["weights"])
+    choices = sft(steps=1).info["choices"]
+    assert plan["recompute"]["value"] == choices["recompute"]["value"] == (free == 600_000)
+    assert plan["micro_tokens"]["value"] == pytest.approx(choices["micro_tokens"]["value"], rel=0.05)
+
+
+def test_a_huge_model_is_planned_without_weights_and_nothing_is_written(
+    llama_70b, records, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Cpu, "free_memory", lambda _: 200 * 10**9)
+    flags = ["--model", str(llama_70b), "--data", str(records), "--device", "cpu", "--precision", "fp32"]
+    assert main(["sft", *flags, "--dry-run"]) == 0
+    shown = capsys.readouterr().out
+    assert "283.04 GB" in shown  # 70,553,706,496 weights and 207,093,760 of LoRA, in fp32.
+    assert "It does not fit" in shown
+    assert "--precision bf16" in shown
+    assert not list(tmp_path.iterdir())
+
+
+def test_ranks_divide_the_state_as_their_parallelism_does(sft, monkeypatch):
+    monkeypatch.setattr(Cpu, "free_memory", lambda _: 10**9)
+    layouts = [{}, {"nproc": 4}, {"nproc": 4, "parallel": "fsdp"}, {"nproc": 4, "parallel": "fsdp", "shard_size": 2}]
+    plans = [sft(dry_run=True, adapter="none", **layout) for layout in layouts]
+    whole = plans[0]["memory_bytes"]["weights"]
+    assert [whole // plan["memory_bytes"]["weights"] for plan in plans] == [1, 1, 4, 2]
+    assert all(plan["memory_bytes"]["optimizer"] == 2 * plan["memory_bytes"]["weights"] for plan in plans)
+    assert [plan["free_memory_bytes"] for plan in plans[:2]] == [10**9, 10**9 // 4]
+    with pytest.raises(tunefork.RefusedError, match="does not divide"):
+        sft(dry_run=True, nproc=4, parallel="fsdp", shard_size=3)
+
+
+def test_settings_that_hold_the_run_back_are_named_first(sft, models, long_records, monkeypatch):
+    settings = {"model": models["small"], "data": long_records, "recompute": False, "micro_tokens": 1000}
+    needed = sft(dry_run=True, **settings)["memory_bytes"]["total"]
+    monkeypatch.setattr(Cpu, "free_memory", lambda _: needed - 1)
+    (option,) = sft(dry_run=True, **settings)["advice"]
+    assert option["flags"].startswith("--micro-tokens ")
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma2", "gpt2", "lfm2"])
+def test_other_families_are_rehearsed(sft, tmp_path, family):
+    plan = sft(dry_run=True, model=save_tiny_model(tmp_path, family))
+    assert plan["why_no_activations"] is None
+    assert plan["memory_bytes"]["activations"] > 0
+
+
+def test_what_is_unknown_is_not_guessed(sft, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Cpu, "free_memory", lambda _: None)
+        plan = sft(dry_run=True)
+    assert (plan["fits"], plan["free_memory_bytes"]) == (None, None)
+    monkeypatch.setattr(live_bytes, "_MOST_OPERATORS", 10)
+    plan = sft(dry_run=True)
+    assert (plan["fits"], plan["micro_tokens"]) == (None, None)
+    assert "operators" in plan["why_no_activations"]

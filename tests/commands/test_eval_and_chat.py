@@ -1,0 +1,343 @@
+import io
+import json
+import math
+import shutil
+import signal
+import weakref
+from itertools import count
+
+import pytest
+import torch
+from oracles import column, eager_logprobs
+from peft import PeftModel
+from tiny import save_tiny_model, tiny_tokenizer, uneven_pairs, uneven_records, write_jsonl
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
+
+import tunefork
+from tunefork._cli import main
+from tunefork._commands.chat import command as chat
+from tunefork._commands.chat.prompting import Detokenizer
+from tunefork._commands.common import inference
+from tunefork._core.terminal import printable
+from tunefork._models.policy import Policy
+
+CPU = {"device": "cpu", "precision": "fp32"}
+RECORDS, PAIRS = uneven_records(7), uneven_pairs(7)
+LABELLED = [{**record, "label": row % 3 > 0} for row, record in enumerate(RECORDS)]
+TOKENIZER = tiny_tokenizer()
+
+
+@pytest.fixture(scope="module")
+def train(llama, tmp_path_factory):
+    def run(method, data, **settings):
+        defaults = {"model": llama, "steps": 2, "lr": 1e-2, "eval_data": data, **CPU}
+        return getattr(tunefork, method)(data=data, out=tmp_path_factory.mktemp(method), **defaults | settings)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def tuned(train):
+    return train("sft", RECORDS)
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    def run(*words, stdin="", is_terminal=False):
+        monkeypatch.setattr("sys.stdin", typed := io.StringIO(stdin))
+        typed.isatty = lambda: is_terminal
+        capsys.readouterr()
+        return main([*map(str, words), "--device", "cpu", "--precision", "fp32"]), *capsys.readouterr()
+
+    return run
+
+
+def loaded(folder, run=None):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    return (PeftModel.from_pretrained(model, run.model_path, torch_device="cpu") if run else model).eval()
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def asking(*messages):
+    return TOKENIZER.apply_chat_template(list(messages), add_generation_prompt=True)["input_ids"]
+
+
+@torch.no_grad()
+def logprobs(model, record, side="completion"):
+    prompt = asking(user(record["prompt"]))
+    ids = [*prompt, *TOKENIZER.encode(record[side]), 2]
+    return eager_logprobs(model, ids, [place >= len(prompt) for place in range(len(ids))])
+
+
+def loss_of(model, records, side="completion"):
+    return -float(torch.cat([logprobs(model, record, side) for record in records]).mean())
+
+
+def generated(model, ids, most, stop=2):
+    new = model.generate(input_ids=torch.tensor([ids]), max_new_tokens=most, do_sample=False, eos_token_id=stop)
+    return TOKENIZER.decode(new[0, len(ids) :], skip_special_tokens=True)
+
+
+def both_losses(result):
+    return pytest.approx([result["base"]["loss"], result["model"]["loss"]], rel=1e-5)
+
+
+def test_loss_and_perplexity_are_transformers_and_the_runs_own(llama, tuned, device):
+    result = tunefork.eval(tuned, data=RECORDS, device=str(device), precision="fp32")
+    for side, model in (("base", loaded(llama)), ("model", loaded(llama, tuned))):
+        assert result[side]["loss"] == pytest.approx(loss_of(model, RECORDS), rel=1e-5)
+        assert result[side]["perplexity"] == pytest.approx(math.exp(loss_of(model, RECORDS)), rel=1e-4)
+    assert column(tuned, "loss", "eval") == both_losses(result)
+
+
+def test_the_table_has_a_base_column_only_for_what_has_a_base(llama, tuned, command, tmp_path):
+    data = write_jsonl(tmp_path / "data.jsonl", RECORDS)
+    before, after = (f"{loss:.4f}" for loss in column(tuned, "loss", "eval"))
+    assert ["loss", before, after] in map(str.split, command("eval", tuned.model_path, "--data", data)[1].split("\n"))
+    status, out, _ = command("eval", "--data", data, llama, "--json", "--plain")
+    assert (status, json.loads(out)["base"], f"{json.loads(out)['model']['loss']:.4f}") == (0, None, before)
+
+
+def test_the_base_may_be_an_earlier_run_or_changed_or_gone(train, tuned, tmp_path, capsys):
+    earlier = shutil.copytree(tuned.path, tmp_path / "earlier")
+    later = train("dpo", PAIRS, model=earlier, adapter="none", max_length=20)
+    assert column(later, "loss", "eval") == both_losses(tunefork.eval(later, data=PAIRS, **CPU))
+    assert "has changed" not in capsys.readouterr().err
+    with (earlier / "model" / "adapter_config.json").open("a") as file:
+        file.write("\n")
+    assert tunefork.eval(later, data=PAIRS, **CPU)["base"]
+    assert "has changed" in capsys.readouterr().err
+    shutil.rmtree(earlier)
+    result = tunefork.eval(later, data=PAIRS, **CPU)
+    assert result["base"] is None
+    assert result["model"].keys() == {"name", "accuracy", "accuracy_per_token", "chosen_loss", "rejected_loss"}
+    assert "Going on without the base" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("settings", [{"adapter": "cpt", "shots": 2}, {"quantize": "nf4"}], ids=["cpt", "nf4"])
+def test_other_adapters_are_used_as_they_were_trained(train, settings):
+    run = train("sft", RECORDS, plain=True, **settings)
+    result = tunefork.eval(run, data=RECORDS, plain=True, **CPU)
+    assert column(run, "loss", "eval")[-1] == pytest.approx(result["model"]["loss"], rel=1e-5)
+    if "quantize" in settings:
+        assert column(run, "loss", "eval") == both_losses(result)
+
+
+def test_preference_accuracy_by_likelihood_and_by_implicit_reward(llama, train):
+    run = train("dpo", PAIRS, beta=0.3, loss="hinge")
+    pairs = PAIRS + [{**pair, "chosen": pair["rejected"], "rejected": pair["chosen"]} for pair in PAIRS[:2]]
+    result, leads = tunefork.eval(run, data=pairs, **CPU), {}
+    for side, model in (("base", loaded(llama)), ("model", loaded(llama, run))):
+        read = [(logprobs(model, pair, "chosen"), logprobs(model, pair, "rejected")) for pair in pairs]
+        leads[side] = torch.stack([chosen.sum() - rejected.sum() for chosen, rejected in read])
+        assert result[side]["accuracy"] == pytest.approx(int((leads[side] > 0).sum()) / 9)
+        assert result[side]["accuracy_per_token"] == pytest.approx(sum(bool(a.mean() > b.mean()) for a, b in read) / 9)
+        assert result[side]["rejected_loss"] == pytest.approx(loss_of(model, pairs, "rejected"), rel=1e-5)
+    margins = 0.3 * (leads["model"] - leads["base"])
+    assert result["model"]["implicit_accuracy"] == pytest.approx(int((margins > 0).sum()) / 9)
+    assert result["model"]["loss"] == pytest.approx(float((1 - margins).relu().mean()), rel=1e-4)
+
+
+def test_labelled_replies(llama, train):
+    run = train("kto", LABELLED)
+    result, base, model = tunefork.eval(run, data=LABELLED, **CPU), loaded(llama), loaded(llama, run)
+    good = [record for record in LABELLED if record["label"]]
+    right = [bool(logprobs(model, each).sum() > logprobs(base, each).sum()) == each["label"] for each in LABELLED]
+    assert result["model"]["chosen_loss"] == pytest.approx(loss_of(model, good), rel=1e-5)
+    assert result["model"]["implicit_accuracy"] == pytest.approx(sum(right) / 7)
+    assert column(run, "loss", "eval") == both_losses(result)
+
+
+@torch.no_grad()
+def scores_of(model, pair):
+    conversations = ([user(pair["prompt"]), {"role": "assistant", "content": pair[side]}] for side in list(pair)[1:])
+    ids = (TOKENIZER.apply_chat_template(each, return_tensors="pt")["input_ids"] for each in conversations)
+    return [float(model(input_ids=each).logits) for each in ids]
+
+
+def test_a_reward_model_is_judged_by_its_scores_and_does_not_chat(train):
+    run = train("reward", PAIRS, adapter="none", centering=0.1)
+    model = AutoModelForSequenceClassification.from_pretrained(run.model_path)
+    scores = [scores_of(model, pair) for pair in PAIRS]
+    result = tunefork.eval(run, data=PAIRS, **CPU)
+    assert result["base"] is None
+    assert result["model"]["accuracy"] == pytest.approx(sum(a > b for a, b in scores) / 7)
+    assert result["model"]["margin"] == pytest.approx(sum(a - b for a, b in scores) / 7, rel=1e-4)
+    assert result["model"]["loss"] == pytest.approx(column(run, "loss", "eval")[-1], rel=1e-5)
+    with pytest.raises(tunefork.RefusedError, match="evaluated on pairs"):
+        tunefork.eval(run, data=RECORDS, **CPU)
+    with pytest.raises(tunefork.RefusedError, match="writes no text"):
+        tunefork.chat(run, "Hello", **CPU)
+
+
+def test_the_reward_is_that_of_generates_answers(llama, tuned):
+    def code_points(completions, **_):
+        return [sum(map(ord, text)) for text in completions]
+
+    result = tunefork.eval(tuned, data=RECORDS[:3], reward=code_points, max_new_tokens=5, **CPU)
+    for side, model in (("base", loaded(llama)), ("model", loaded(llama, tuned))):
+        answers = [generated(model, asking(user(record["prompt"])), 5) for record in RECORDS[:3]]
+        assert result[side]["reward"] == pytest.approx(sum(code_points(answers)) / 3)
+
+
+def test_sampled_rewards_are_the_runs_own(train):
+    sampling = {"reward": "pattern:e", "max_new_tokens": 6, "temperature": 1, "group_size": 3, "seed": 5}
+    run = train("grpo", RECORDS[:3], steps=1, **sampling)
+    result = tunefork.eval(run, data=RECORDS[:3], **sampling, **CPU)
+    assert [result[side]["reward"] for side in ("base", "model")] == pytest.approx(column(run, "reward", "eval"))
+    assert 0 < result["base"]["reward"] < 1
+
+
+def test_an_export_evaluates_as_its_run_did(tuned, tmp_path, capsys):
+    assert main(["export", str(tuned.path), "--out", str(tmp_path / "merged"), "--device", "cpu", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)
+    result = tunefork.eval(tmp_path / "merged", data=RECORDS, **CPU)
+    assert result["model"]["loss"] == pytest.approx(column(tuned, "loss", "eval")[-1], rel=1e-4)
+
+
+def test_one_model_is_held_at_a_time_and_a_pass_shrinks_to_fit(tuned, monkeypatch, capsys):
+    load, forward, weights = inference.load_frozen_model, Policy.forward, []
+
+    def watched(*arguments):
+        assert not any(each() is not None for each in weights)
+        model = load(*arguments)
+        weights.append(weakref.ref(model.get_input_embeddings()))
+        return model
+
+    def cramped(policy, sequences, *rest):
+        if len(sequences) > 3:
+            raise MemoryError
+        return forward(policy, sequences, *rest)
+
+    monkeypatch.setattr(inference, "load_frozen_model", watched)
+    monkeypatch.setattr(Policy, "forward", cramped)
+    assert column(tuned, "loss", "eval") == both_losses(tunefork.eval(tuned, data=RECORDS, **CPU))
+    assert (len(weights), "ran out of memory" in capsys.readouterr().err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"data": [{"prompt": "Why?"}]}, "Add --reward"),
+        ({"data": [RECORDS, PAIRS]}, "one kind at a time"),
+        ({"data": RECORDS, "temperature": 1}, "need a --reward"),
+        ({"data": RECORDS, "reward": "exact", "group_size": 2}, "add a --temperature"),
+        ({"data": [{"prompt": "Why?", "completion": None}, *RECORDS]}, "--skip-bad-rows"),
+    ],
+)
+def test_eval_refuses(llama, settings, cause):
+    with pytest.raises(tunefork.RefusedError, match=cause):
+        tunefork.eval(llama, **settings)
+
+
+def test_greedy_chat_is_generate(llama, tuned, device):
+    system = {"role": "system", "content": "Be red."}
+    expected = generated(loaded(llama, tuned), asking(system, user("Why?")), 12)
+    options = {"max_new_tokens": 12, "device": str(device), "precision": "fp32"}
+    assert tunefork.chat(tuned, "Why?", system="Be red.", **options) == expected
+    assert tunefork.chat(tuned, [system, user("Why?")], **options) == expected
+
+
+def test_sampling_follows_the_seed(llama):
+    a, b, c = (tunefork.chat(llama, "Why?", temperature=1, seed=seed, max_new_tokens=8, **CPU) for seed in (1, 1, 2))
+    assert a == b != c
+
+
+def test_a_reply_ends_at_any_of_the_models_stop_tokens(llama, tmp_path):
+    ids, model = asking(user("Why?")), loaded(llama)
+    reply = model.generate(input_ids=torch.tensor([ids]), max_new_tokens=12, do_sample=False)[0, len(ids) :].tolist()
+    folder = shutil.copytree(llama, tmp_path / "stops")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [reply[-1]]}))
+    expected = TOKENIZER.decode(reply[: reply.index(reply[-1])], skip_special_tokens=True)
+    assert tunefork.chat(folder, "Why?", max_new_tokens=20, **CPU) == expected
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    """Makes the model say `script["reply"]`, in which None is Ctrl-C, and notes its prompts."""
+    script, stream = {"prompts": []}, chat.Sampler.stream
+
+    def replaced(sampler, prompt, key, on_token):
+        script["prompts"].append(prompt.tolist())
+        for token in script.get("reply", []):
+            signal.raise_signal(signal.SIGINT) if token is None else on_token(token)
+        return stream(sampler, prompt, key, (lambda _: None) if "reply" in script else on_token)
+
+    monkeypatch.setattr(chat.Sampler, "stream", replaced)
+    return script
+
+
+def test_a_conversation_through_stdin_remembers_its_turns(llama, tuned, command, scripted):
+    model = loaded(llama, tuned)
+    first = generated(model, asking(user("Why?")), 6)
+    ids = asking(user("Why?"), {"role": "assistant", "content": first}, user("Red or blue?"))
+    status, out, err = command("chat", tuned.path, "--max-new-tokens", 6, stdin="Why?\n\nRed or blue?\n")
+    assert (status, out) == (0, printable(f"{first}\n{generated(model, ids, 6)}\n"))
+    assert scripted["prompts"][1] == ids
+    assert "cut off after 6 tokens" in err
+
+
+def test_a_reply_stays_text_and_a_whole_stdin_can_be_the_prompt(llama, command, scripted):
+    scripted["reply"] = TOKENIZER.encode("\x1b[2J[red]\t\N{SNOWMAN}")
+    _, out, _ = command("chat", llama, "--prompt", "-", "--max-new-tokens", 1, stdin="a\nb\n")
+    assert (out, scripted["prompts"]) == ("\\x1b[2J[red]\t\N{SNOWMAN}\n", [asking(user("a\nb"))])
+
+
+def test_on_a_terminal_the_chat_outlasts_ctrl_c_and_a_full_context(llama, command, scripted):
+    scripted["reply"] = [*TOKENIZER.encode("red"), None]
+    lines = "a\nb\n" + "q" * 600 + "\nc\n"
+    status, out, err = command("chat", llama, stdin=lines, is_terminal=True)
+    assert (status, out, "the model takes 512" in err) == (0, "red\n" * 3, True)
+    kept = asking(user("a"), {"role": "assistant", "content": "red"}, user("b"))
+    assert scripted["prompts"] == [asking(user("a")), kept, asking(user("c"))]
+    assert command("chat", llama, stdin=lines)[:2] == (130, "red\n")
+
+
+def test_a_reply_stops_at_the_end_of_the_context(tmp_path, capsys):
+    folder, ids = save_tiny_model(tmp_path, "gpt2", n_positions=32), asking(user("Why?"))
+    assert tunefork.chat(folder, "Why?", **CPU) == generated(loaded(folder), ids, 32 - len(ids))
+    assert "by the model's context" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "ending"), [("prompt", ""), ("instruction", "\n")])
+def test_without_a_template_the_prompt_is_that_of_training(train, tmp_path, scripted, name, ending):
+    folder, tokenizer = save_tiny_model(tmp_path), tiny_tokenizer(chat_template=None)
+    opening = processors.TemplateProcessing(single="<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)])
+    tokenizer.backend_tokenizer.post_processor = opening
+    (folder / "chat_template.jinja").unlink()
+    tokenizer.save_pretrained(folder)
+    run = train("sft", [{name: "Why?", "completion": "Red"}], model=folder, steps=1, eval_data=None)
+    ids = [0, *TOKENIZER.encode("Why?" + ending)]
+    assert tunefork.chat(run, "Why?", max_new_tokens=4, **CPU) == generated(loaded(folder, run), ids, 4)
+    assert scripted["prompts"] == [ids]
+    with pytest.raises(tunefork.RefusedError, match="need a chat template"):
+        tunefork.chat(run, "Why?", system="Be red.")
+
+
+def test_text_is_never_torn_inside_a_character_and_keeps_its_first_space():
+    text, detokenizer = "é \N{SNOWMAN}\N{GRINNING FACE}", Detokenizer(TOKENIZER, continues_text=False)
+    assert list(filter(None, map(detokenizer.add, TOKENIZER.encode(text)))) == list(text)
+    core = Tokenizer(models.WordLevel(dict(zip(["▁a", "▁red"], count())), unk_token="▁a"))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    assert Detokenizer(PreTrainedTokenizerFast(tokenizer_object=core), continues_text=True).add(1) == " red"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "cause"),
+    [
+        (" ", "nothing to answer"),
+        ([user("a"), {"role": "assistant", "content": "b"}], "nothing to answer"),
+        ([{"role": "wizard", "content": "a"}], "unknown role"),
+        ("\udc80", "not valid text"),
+        ("q" * 600, "the model takes 512"),
+    ],
+    ids=["blank", "answered", "role", "bytes", "long"],
+)
+def test_chat_refuses_before_the_weights_load(llama, monkeypatch, prompt, cause):
+    monkeypatch.delattr(inference, "load_frozen_model")
+    with pytest.raises(tunefork.RefusedError, match=cause):
+        tunefork.chat(llama, prompt)

@@ -1,0 +1,100 @@
+"""Each private name of torch, transformers and peft still does what tunefork takes it to do."""
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from tiny import tiny_model
+from transformers import AttentionInterface
+
+from tunefork._core import private_api
+from tunefork._devices.cpu import _onednn_linear
+
+
+class Operators(private_api.TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.seen.add(operator)
+        return operator(*args, **kwargs or {})
+
+
+def test_a_fake_tensor_has_a_size_and_takes_no_memory():
+    with private_api.FakeTensorMode():
+        assert torch.empty(2**50).untyped_storage().nbytes() == 2**52
+
+
+def test_a_dispatch_mode_sees_a_scalar_being_read():
+    with Operators() as operators:
+        torch.ones(()).item()
+    assert private_api.READ_SCALAR in operators.seen
+
+
+def test_experts_are_multiplied_by_the_grouped_product():
+    model = tiny_model("qwen3_moe")
+    with Operators() as operators:
+        model(torch.tensor([[3, 4, 5]]))
+    assert private_api.GROUPED_MM in operators.seen
+
+
+def test_the_leaves_of_nested_arguments_are_found():
+    assert private_api.tree_leaves(([1, (2,)], {"a": 3})) == [1, 2, 3]
+
+
+def test_tensors_are_scaled_in_place():
+    tensors = [torch.ones(2), torch.full((1,), 4.0)]
+    private_api.scale_in_place(tensors, 0.5)
+    assert torch.cat(tensors).tolist() == [0.5, 0.5, 2]
+
+
+def test_a_view_leads_to_its_base():
+    weight = torch.nn.Parameter(torch.ones(2, 3))
+    assert private_api.base_of_view(weight.T) is weight
+    assert private_api.base_of_view(weight * 2) is None
+
+
+def test_a_modules_forward_hooks_are_listed_until_they_are_removed():
+    module = torch.nn.Identity()
+    with module.register_forward_hook(print):
+        assert private_api.forward_hooks(module) == [print]
+    assert private_api.forward_hooks(module) == []
+
+
+def test_a_model_attends_by_the_implementation_that_is_set(monkeypatch):
+    model, calls = tiny_model(), []
+
+    def attend(module, query, *_, **keywords):
+        calls.append(keywords["extra"])
+        return query.transpose(1, 2), None
+
+    monkeypatch.setitem(AttentionInterface._global_mapping, "counted", attend)
+    assert private_api.attention_implementation(model) == "eager"
+    private_api.set_attention_implementation(model, "counted")
+    model(torch.tensor([[3, 4]]), extra=7)
+    assert calls == [7, 7]
+
+
+def test_a_model_says_whether_its_attention_can_be_replaced():
+    assert private_api.has_pluggable_attention(tiny_model())
+    assert not private_api.has_pluggable_attention(tiny_model("bloom"))
+
+
+def test_a_file_that_a_model_lacks_is_no_error(llama):
+    assert private_api.find_file(str(llama), "config.json") == llama / "config.json"
+    assert private_api.find_file(str(llama), "adapter_config.json") is None
+
+
+def test_a_merged_dora_layer_forgets_its_norms():
+    linear = torch.nn.Sequential(torch.nn.Linear(4, 4))
+    layer = get_peft_model(linear, LoraConfig(target_modules=["0"], use_dora=True)).base_model.model[0]
+    layer.merge()
+    private_api.clear_merge_cache(layer)
+    with pytest.raises(KeyError):
+        layer.unmerge()
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+def test_onednns_linear_is_a_linear_layer():
+    x, weight, bias = torch.randn(3, 5), torch.randn(4, 5), torch.randn(4)
+    torch.testing.assert_close(_onednn_linear(x, weight, bias), x @ weight.T + bias)

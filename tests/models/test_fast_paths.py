@@ -1,0 +1,249 @@
+"""Every fast path against a plain eager transformers forward on each record alone."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from oracles import eager_logprobs, flat, relative_gap, sequence
+from peft import LoraConfig, get_peft_model
+from tiny import FAMILIES, VOCABULARY, WINDOW, tiny_model
+
+from tunefork import RefusedError
+from tunefork._core.forest import cut_micro_batches
+from tunefork._devices import Cpu, Precision, choose_device
+from tunefork._kernels import attention, head
+from tunefork._kernels.attention import ForestAttention
+from tunefork._kernels.head import ChunkedHead
+from tunefork._models.fast import projections
+from tunefork._models.fast.attention import _HARMLESS_ARGUMENTS
+from tunefork._models.fast.check import choose_fast_paths
+from tunefork._models.fast.layers import fused_forwards
+from tunefork._models.fast.patches import FastPath
+from tunefork._models.loading import move_to
+from tunefork._models.policy import Policy
+
+EQUAL = 1e-5
+TEXT = np.random.RandomState(0).randint(3, VOCABULARY, 200)
+# A deep shared prefix, branches both longer and shorter than it, a duplicate, a whole prefix, and strangers.
+SEQUENCES = [
+    sequence([*TEXT[:12], *TEXT[20:50]], 5),
+    sequence(TEXT[100:103]),
+    sequence([*TEXT[:12], *TEXT[60:65]], 12),
+    sequence([*TEXT[:3], *TEXT[70:90]], 2),
+    sequence(TEXT[:9], 4),
+    sequence([*TEXT[:12], *TEXT[60:65]], 10),
+    sequence(TEXT[110:145], 20),
+]
+assert max(map(len, SEQUENCES)) > 4 * WINDOW
+
+
+def with_lora(model):
+    config = LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", fan_in_fan_out=model.name_or_path == "gpt2")
+    model = get_peft_model(model, config)
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.1)
+    return model.eval()
+
+
+def gaps(model, prepare, budget=10_000, device=None):
+    """How far tunefork's log-probabilities and gradients are from the oracle's, under an uneven loss."""
+    oracle = copy.deepcopy(model)
+    expected = [eager_logprobs(oracle, each.ids, each.trained) for each in SEQUENCES]
+    torch.cat(expected).square().sum().backward()
+
+    move_to(model, device or Cpu())
+    policy = Policy(model, device or Cpu(), Precision("fp32"))
+    prepare(policy)
+    found, order = [], []
+    for cut in cut_micro_batches([[each] for each in SEQUENCES], budget, policy.rope_regime):
+        found.append(policy([SEQUENCES[index] for index in cut]))
+        found[-1].square().sum().backward()
+        order += cut
+
+    def gradients(module):
+        return flat({name: weight.grad for name, weight in module.named_parameters() if weight.requires_grad})
+
+    logprob_gap = relative_gap(torch.cat(found), torch.cat([expected[index] for index in order]))
+    return logprob_gap, relative_gap(gradients(model), gradients(oracle))
+
+
+def checked(policy):
+    return choose_fast_paths(policy, TEXT)
+
+
+def unchecked(policy):
+    policy.patches.use(FastPath)
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize("budget", [1, 48, 10_000])
+@pytest.mark.parametrize("adapt", [with_lora, lambda model: model], ids=["lora", "full"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logprobs_and_gradients_equal_the_eager_forward(family, adapt, budget, device):
+    def prepare(policy):
+        checked(policy)
+        falls_back = {FastPath.FOREST} if family in ("gemma2", "lfm2") else set()
+        assert policy.fast_paths == set(FastPath) - falls_back
+
+    assert max(gaps(adapt(tiny_model(family)), prepare, budget, choose_device(str(device)).value)) < EQUAL
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize(
+    "traits",
+    [
+        {"attention_span": 0},
+        {"attention_span": 30, "attends_with_grouped_keys": False},
+        {"attention_span": 0, "why_no_causal_flag": lambda _: "no", "needs_boolean_mask": True},
+        {"head_chunk_elements": 7 * VOCABULARY},
+        {"_prefers_onednn": False},
+    ],
+    ids="+".join,
+)
+def test_a_devices_traits_change_nothing(family, traits, monkeypatch):
+    monkeypatch.setattr(attention, "_LONGEST_MASKED_BLOCK", 11)
+    monkeypatch.setattr(head, "_FEWEST_ROWS", 1)
+    device = type("Other", (Cpu,), traits)()
+    assert max(gaps(tiny_model(family), unchecked, device=device)) < EQUAL
+    assert max(gaps(with_lora(tiny_model(family)), unchecked, device=device)) < EQUAL
+
+
+@pytest.mark.parametrize("paths", [[], FastPath], ids=["plain", "fast"])
+def test_recomputing_activations_changes_nothing(paths):
+    def prepare(policy):
+        policy.patches.use(paths)
+        policy.patches.set_gradient_checkpointing(True)
+
+    assert max(gaps(with_lora(tiny_model()), prepare)) < EQUAL
+
+
+def test_a_head_with_a_bias():
+    assert max(gaps(tiny_model("phi"), unchecked)) < EQUAL
+
+
+@pytest.mark.parametrize("threshold", [16, 17, 22])
+def test_rows_on_two_sides_of_a_rope_threshold_keep_their_own_angles(threshold):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    model = tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=threshold)
+
+    def prepare(policy):
+        checked(policy)
+        assert FastPath.FOREST in policy.fast_paths
+
+    assert max(gaps(model, prepare)) < EQUAL
+
+
+@pytest.mark.parametrize("own_attention", ["eager", "sdpa"])
+def test_fault_15_packed_records_do_not_see_each_other(own_attention):
+    model = tiny_model()
+    second = sequence([255, *TEXT[50:70]])
+    alone = eager_logprobs(model, second.ids, second.trained)
+    model.set_attn_implementation(own_attention)
+    policy = Policy(model, Cpu(), Precision("fp32"))
+    checked(policy)
+    for first in (sequence([3, *TEXT[:10]]), sequence([4, *TEXT[20:30]])):
+        packed = policy([first, second])
+        assert len(packed) == first.target_count + second.target_count
+        assert relative_gap(packed[first.target_count :], alone) < EQUAL
+
+
+def without_the_mask(monkeypatch):
+    monkeypatch.setattr(ForestAttention, "_mask", lambda _, asking, keys, *__: torch.tensor(keys <= asking[:, None]))
+
+
+def with_a_leaking_causal_flag(monkeypatch):
+    attend = torch.nn.functional.scaled_dot_product_attention
+    leaking = lambda *tensors, is_causal, **options: attend(*tensors, **options)  # noqa: E731
+    monkeypatch.setattr(attention.functional, "scaled_dot_product_attention", leaking)
+    monkeypatch.setattr(Cpu, "attention_span", 50)
+
+
+def without_the_window(monkeypatch):
+    lay_out = ForestAttention._lay_out
+    monkeypatch.setattr(ForestAttention, "_lay_out", lambda self, _, dtype: lay_out(self, None, dtype))
+
+
+def without_the_attention_cap(monkeypatch):
+    monkeypatch.setattr("tunefork._models.fast.attention._HARMLESS_ARGUMENTS", {*_HARMLESS_ARGUMENTS, "softcap"})
+
+
+def without_the_logit_cap(monkeypatch):
+    monkeypatch.setattr(ChunkedHead, "of", lambda _, device, dtype: ChunkedHead(device, dtype, 1.0, None))
+
+
+def with_a_wrong_adapter_gradient(monkeypatch):
+    backward = projections._Projections.backward
+
+    def wrong(ctx, *grads):
+        *first, down_grad, up_grad = backward(ctx, *grads)
+        return (*first, None if down_grad is None else down_grad * 1.1, up_grad)
+
+    monkeypatch.setattr(projections._Projections, "backward", staticmethod(wrong))
+
+
+@pytest.mark.parametrize(
+    ("family", "break_it", "broken_path"),
+    [
+        ("llama", without_the_mask, FastPath.FOREST),
+        ("llama", with_a_leaking_causal_flag, FastPath.FOREST),
+        ("mistral", without_the_window, FastPath.FOREST),
+        ("gemma3_text", without_the_window, FastPath.FOREST),
+        ("gemma2", without_the_attention_cap, FastPath.FOREST),
+        ("gemma3_text", without_the_logit_cap, FastPath.HEAD),
+        ("llama", with_a_wrong_adapter_gradient, FastPath.LAYERS),
+    ],
+)
+def test_a_broken_fast_path_fails_the_comparison_and_the_startup_check_avoids_it(
+    family, break_it, broken_path, monkeypatch
+):
+    break_it(monkeypatch)
+    assert max(gaps(with_lora(tiny_model(family)), unchecked)) > 100 * EQUAL
+
+    def prepare(policy):
+        choice = checked(policy)[broken_path]
+        assert not choice.value
+        assert "differ from the plain forward" in choice.reason
+
+    assert max(gaps(with_lora(tiny_model(family)), prepare)) < EQUAL
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("gemma2", {"attn_logit_softcapping": 1e6}, "softcap"),
+        ("lfm2", {}, "conv layers"),
+        ("llama", {"sliding_window": 400}, "sliding window"),
+        ("bloom", {}, "cannot be replaced"),
+    ],
+)
+def test_what_a_short_check_could_miss_also_means_falling_back(family, changes, cause):
+    choice = checked(Policy(tiny_model(family, **changes), Cpu(), Precision("fp32")))[FastPath.FOREST]
+    assert not choice.value
+    assert cause in choice.reason
+
+
+def test_the_check_leaves_a_new_adapter_as_it_found_it():
+    model = get_peft_model(tiny_model(), LoraConfig(target_modules="all-linear")).eval()
+    before = flat(model.state_dict())
+    checked(Policy(model, Cpu(), Precision("fp32")))
+    assert torch.equal(flat(model.state_dict()), before)
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_a_model_that_sees_later_tokens_is_refused():
+    with pytest.raises(RefusedError, match="later tokens"):
+        checked(Policy(tiny_model("bert"), Cpu(), Precision("fp32")))
+
+
+def test_a_small_update_is_not_rounded_away_in_bf16():
+    torch.manual_seed(0)
+    model = get_peft_model(torch.nn.Sequential(torch.nn.Linear(64, 512, bias=False)), LoraConfig(target_modules=["0"]))
+    layer, x = model.base_model.model[0], torch.randn(512, 64)
+    project = fused_forwards(model, Cpu(), torch.bfloat16)[layer]
+    with torch.no_grad():
+        before = project(x).float()
+        torch.nn.init.normal_(layer.lora_B["default"].weight, std=1e-4)
+        update, found = layer(x) - layer.base_layer(x), project(x).float() - before
+    assert float((found * update).sum() / update.square().sum()) == pytest.approx(1, abs=0.05)

@@ -1,0 +1,300 @@
+"""NF4, against bitsandbytes and against plain peft on the rounded weights."""
+
+import gc
+
+import bitsandbytes.functional as bnb
+import pytest
+import torch
+from oracles import column, eager_logprobs, flat, relative_gap, saved_weights, sequence
+from peft import LoraConfig, PeftModel, get_peft_model
+from tiny import tiny_model, tiny_tokenizer, uneven_pairs, write_jsonl
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+import tunefork
+from tunefork._commands.doctor import preflight
+from tunefork._commands.doctor.catalogue import run_probe
+from tunefork._config import ModelSettings
+from tunefork._devices import Capability, Cpu, Precision, base, choose_device
+from tunefork._devices.ascend import Ascend
+from tunefork._kernels.nf4 import Packed, rounded_as_nf4
+from tunefork._models.fast.patches import FastPath
+from tunefork._models.flops import FlopCounter
+from tunefork._models.loading import move_to
+from tunefork._models.memory.live_bytes import LiveBytes
+from tunefork._models.policy import Policy
+from tunefork._models.quantization.linear import nf4_layers
+from tunefork._models.quantization.quantize import quantise, quantised_layers
+from tunefork._models.source import mark_if_quantised, open_model_source
+
+FP32 = Precision("fp32")
+TEXT = sequence(list(range(5, 25)))
+WIDE = {"hidden_size": 128, "intermediate_size": 384}
+
+
+def bitsandbytes_rounding(weight):
+    """As one row: the AVX-512 kernel of bitsandbytes 0.50 takes wrong scales for rows of 32 or 48."""
+    packed, state = bnb.quantize_4bit(weight.bfloat16().to(weight.dtype).view(1, -1), blocksize=64, quant_type="nf4")
+    return bnb.dequantize_4bit(packed, state).view(weight.shape)
+
+
+def rounded(model):
+    """The same model, whose layers hold what bitsandbytes makes of their weights."""
+    for layer in model.base_model.modules():
+        if type(layer) is torch.nn.Linear:
+            layer.weight.data = bitsandbytes_rounding(layer.weight.data)
+        elif type(layer) is Conv1D:
+            layer.weight.data = bitsandbytes_rounding(layer.weight.data.T.contiguous()).T
+    return model
+
+
+def adapted(model, **options):
+    torch.manual_seed(1)
+    is_gpt2 = model.config.model_type == "gpt2"
+    targets = ["c_attn"] if is_gpt2 else ["q_proj", "down_proj"]
+    return get_peft_model(model, LoraConfig(r=4, target_modules=targets, fan_in_fan_out=is_gpt2, **options)).eval()
+
+
+def awake(model):
+    torch.manual_seed(2)
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            weight.data.normal_(std=0.1)
+    return model
+
+
+def gradients(model):
+    return flat({name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad})
+
+
+@pytest.mark.parametrize("shape", [(48, 128), (5, 50), (7, 33), (1, 3)], ids=str)
+def test_codes_and_scales_are_those_of_bitsandbytes(shape):
+    weight = torch.randn(shape, generator=torch.Generator().manual_seed(0)).bfloat16()
+    weight.view(-1)[64:128] = 0
+    codes, state = bnb.quantize_4bit(weight, blocksize=64, quant_type="nf4")
+    packed = Packed.of(weight)
+    assert torch.equal(packed.codes[: len(codes)], codes.flatten())
+    assert torch.equal(packed.scales, state.absmax)
+    levels = state.code[torch.stack([codes >> 4, codes & 15], 1).flatten().long()]
+    expected = levels[: weight.numel()] * state.absmax.repeat_interleave(64)[: weight.numel()]
+    assert torch.equal(rounded_as_nf4(weight.float()), expected.view(shape))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("width", [48, 50])
+def test_both_paths_give_the_values_of_bitsandbytes(dtype, width):
+    weight = torch.randn(36, width, generator=torch.Generator().manual_seed(0)).to(dtype)
+    expected = bitsandbytes_rounding(weight)
+    assert rounded_as_nf4(weight).dtype == dtype
+    assert torch.equal(rounded_as_nf4(weight), expected)
+    assert torch.equal(Packed.of(weight).values(dtype, by_bitsandbytes=True), expected)
+
+
+def test_the_codes_do_not_depend_on_the_precision():
+    weight = torch.randn(64, 256, generator=torch.Generator().manual_seed(0))
+    assert torch.equal(Packed.of(weight).codes, Packed.of(weight.bfloat16()).codes)
+    assert torch.equal(Packed.of(weight.bfloat16().half()).codes, Packed.of(weight).codes)
+
+
+def test_the_layers_take_under_three_tenths_of_bf16(device):
+    model, module = tiny_model(**WIDE).bfloat16(), torch.get_device_module(device.type)
+    names = quantised_layers(model)
+    assert len(names) == 14
+    whole = sum(model.get_submodule(name).weight.nbytes for name in names)
+    quantise(model, Cpu())
+    layers = torch.nn.ModuleList(model.get_submodule(name) for name in names)
+    if device.type == "cpu":
+        held = sum(tensor.untyped_storage().nbytes() for tensor in layers.state_dict().values())
+    else:
+        gc.collect()
+        before = module.memory_allocated()
+        move_to(layers, choose_device(device.type).value)
+        held = module.memory_allocated() - before
+    assert 0.25 < held / whole <= 0.3
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {}),
+        ("qwen2", {"use_rslora": True, "bias": "all"}),
+        ("llama", {"use_dora": True}),
+        ("gpt2", {}),
+        ("gpt2", {"use_dora": True}),
+    ],
+    ids=["lora", "rslora-biases", "dora", "conv1d", "conv1d-dora"],
+)
+def test_loss_and_gradients_are_those_of_peft_on_rounded_weights(device, family, options):
+    plain = awake(adapted(rounded(tiny_model(family)), **options))
+    expected = eager_logprobs(plain, TEXT.ids, TEXT.trained)
+    expected.sum().backward()
+    model, chosen = adapted(tiny_model(family), **options), choose_device(device.type).value
+    quantise(model, chosen)
+    policy = Policy(awake(model), chosen, FP32)
+    move_to(policy, chosen)
+    for paths, recompute in (([], False), (list(FastPath), False), (list(FastPath), True)):
+        policy.patches.use(paths)
+        policy.patches.set_gradient_checkpointing(recompute)
+        policy.zero_grad()
+        found = policy([TEXT])
+        found.sum().backward()
+        assert relative_gap(found.cpu(), expected) < 1e-5
+        assert relative_gap(gradients(model), gradients(plain)) < 1e-4
+
+
+@pytest.mark.parametrize("precision", [Precision("bf16"), Precision("fp16")], ids=str)
+@pytest.mark.parametrize("paths", [[], list(FastPath)], ids=["plain", "fast"])
+def test_half_precision_equals_that_on_rounded_weights(device, precision, paths):
+    chosen, outcomes = choose_device(device.type).value, []
+    whole = awake(adapted(rounded(tiny_model("qwen2").to(precision.dtype))))
+    packed = awake(adapted(tiny_model("qwen2").to(precision.dtype)))
+    quantise(packed, chosen)
+    for model in (whole, packed):
+        policy = Policy(model, chosen, precision)
+        move_to(policy, chosen)
+        policy.patches.use(paths)
+        logprobs = policy([TEXT])
+        logprobs.sum().backward()
+        outcomes.append(torch.cat([logprobs.detach().cpu(), gradients(model)]))
+    assert relative_gap(*outcomes) < 1e-3
+
+
+@pytest.mark.parametrize("paths", [[], list(FastPath)], ids=["plain", "fast"])
+@pytest.mark.parametrize("use_dora", [False, True], ids=["lora", "dora"])
+def test_the_backward_pass_keeps_no_whole_weight(paths, use_dora):
+    kept = []
+    for quantises in (False, True):
+        model = adapted(tiny_model(**WIDE), use_dora=use_dora)
+        if quantises:
+            quantise(model, Cpu())
+        policy = Policy(model, Cpu(), FP32)
+        policy.patches.use(paths)
+        with LiveBytes() as live:
+            loss = policy([TEXT]).sum()
+        assert loss.requires_grad
+        kept.append(live.now)
+    assert 0 < kept[1] <= kept[0]
+
+
+def test_a_trained_dora_keeps_its_magnitudes():
+    model = awake(adapted(tiny_model(), use_dora=True))
+    before = {name: weight.clone() for name, weight in model.named_parameters() if "magnitude" in name}
+    quantise(model, Cpu())
+    assert len(before) == 4
+    assert all(torch.equal(model.get_parameter(name), weight) for name, weight in before.items())
+
+
+def test_quantised_weights_count_as_work():
+    model = adapted(tiny_model())
+    expected = FlopCounter(Policy(model, Cpu(), FP32))([TEXT])
+    quantise(model, Cpu())
+    assert FlopCounter(Policy(model, Cpu(), FP32))([TEXT]) == expected
+
+
+def test_experts_stay_whole_and_the_user_is_told(capsys):
+    quantise(tiny_model("qwen3_moe"), Cpu())
+    assert f"{2 * 4 * 3 * 16 * 32:,} weights" in capsys.readouterr().err
+
+
+@pytest.fixture(scope="module")
+def rounded_llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rounded")
+    rounded(tiny_model()).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("adapter", ["lora", "dora"])
+def test_a_run_equals_one_on_the_rounded_model_and_loads_with_peft(sft, llama, rounded_llama, device, adapter):
+    run = sft(quantize="nf4", adapter=adapter, steps=2, device=device.type)
+    expected = sft(model=rounded_llama, adapter=adapter, steps=2)
+    assert column(run, "loss") == pytest.approx(column(expected, "loss"), rel=1e-5)
+    ours, theirs = (
+        PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(llama), each.model_path, torch_device="cpu")
+        for each in (run, expected)
+    )
+    assert saved_weights(run).keys() == saved_weights(expected).keys()
+    assert relative_gap(*(eager_logprobs(each, TEXT.ids, TEXT.trained) for each in (ours, theirs))) < 1e-4
+
+
+@pytest.mark.parametrize("method", ["reward", "grpo"])
+def test_other_methods_equal_those_on_the_rounded_model(llama, rounded_llama, records, tmp_path, method):
+    settings = {"data": write_jsonl(tmp_path / "pairs.jsonl", uneven_pairs(8))}
+    if method == "grpo":
+        settings = {"data": records, "reward": [lambda completions, **_: list(map(len, completions))]}
+        settings |= {"max_new_tokens": 5, "group_size": 2, "batch_size": 2}
+    settings |= {"device": "cpu", "precision": "fp32", "steps": 2, "lr": 1e-3}
+    run = getattr(tunefork, method)(model=llama, quantize="nf4", out=tmp_path / "packed", **settings)
+    expected = getattr(tunefork, method)(model=rounded_llama, out=tmp_path / "whole", **settings)
+    assert min(column(expected, "grad_norm")) > 0
+    assert column(run, "grad_norm") == pytest.approx(column(expected, "grad_norm"), rel=1e-4)
+
+
+def test_a_saved_adapter_tells_how_its_base_was_held(llama, tmp_path):
+    model = adapted(AutoModelForCausalLM.from_pretrained(llama))
+    model.save_pretrained(tmp_path)
+    mark_if_quantised(model, tmp_path)
+    assert open_model_source(ModelSettings(model=str(tmp_path))).quantize == "none"
+    quantise(model, Cpu())
+    mark_if_quantised(model, tmp_path)
+    assert open_model_source(ModelSettings(model=str(tmp_path))).quantize == "nf4"
+    (tmp_path / "base_quantization.json").write_text('{"quantize": "int3"}')
+    with pytest.raises(tunefork.RefusedError, match="int3"):
+        open_model_source(ModelSettings(model=str(tmp_path)))
+
+
+def test_a_dry_run_counts_the_packed_bytes(sft):
+    plans = [sft(dry_run=True, precision="bf16", quantize=quantize, steps=1) for quantize in ("none", "nf4")]
+    count = 2 * 32 * (32 + 16 + 16 + 32 + 3 * 48)
+    whole, packed = (plan["memory_bytes"] for plan in plans)
+    assert whole["weights"] - packed["weights"] == 2 * count - (count // 2 + 4 * count // 64)
+    assert packed["activations"] == whole["activations"] > 0
+
+
+@pytest.fixture
+def probes_in_process(monkeypatch, tmp_path):
+    monkeypatch.setenv("TUNEFORK_CACHE", str(tmp_path))
+    monkeypatch.setattr(
+        preflight, "run_probes", lambda subject, tasks, _: [run_probe(t, Cpu(), subject) for t in tasks]
+    )
+
+
+def vetted(plain=False):
+    """The choice, and whether the layers of a model then follow it."""
+    device, model = Cpu(), tiny_model()
+    choice = preflight.run_preflight(device, FP32, plain, quantize="nf4")["bitsandbytes"]
+    quantise(model, device)
+    assert {layer.by_bitsandbytes for layer in nf4_layers(model)} == {choice.value}
+    return choice
+
+
+def test_bitsandbytes_is_used_where_its_probe_passes(probes_in_process):
+    assert vetted().value
+    assert not vetted(plain=True).value
+    model = tiny_model()
+    quantise(model, Cpu())
+    assert not any(layer.by_bitsandbytes for layer in nf4_layers(model)), "no probe has run on this device"
+
+
+def test_wrong_values_lead_to_the_portable_path(probes_in_process, monkeypatch, capsys):
+    sound = bnb.dequantize_4bit
+    monkeypatch.setattr(bnb, "dequantize_4bit", lambda *arguments: sound(*arguments) * 1.001)
+    choice = vetted()
+    assert not choice.value
+    assert "is off by" in choice.reason
+    assert "portable NF4 path" in capsys.readouterr().err
+
+
+def test_a_crash_leads_to_the_portable_path(monkeypatch, tmp_path):
+    (tmp_path / "bitsandbytes.py").write_text("import os\nos._exit(132)\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("TUNEFORK_CACHE", str(tmp_path / "cache"))
+    choice = vetted()
+    assert not choice.value
+    assert "ended its process" in choice.reason
+
+
+def test_without_bitsandbytes_the_reason_says_how_to_get_it(probes_in_process, monkeypatch):
+    monkeypatch.setattr(base, "find_spec", lambda name: None)
+    assert "tunefork[bitsandbytes]" in vetted().reason
+    assert "kind of device" in Ascend("cpu").lacks(Capability.BITSANDBYTES)
