@@ -14,7 +14,8 @@ _OPENING = """\
 # Options
 
 In Python and in a `--config` file, `--batch-size` is `batch_size`. A switch has an opposite, as in `--no-shuffle`.
-An option is described where it first appears, and only named after that."""
+An option is described where it first appears, and only named after that.
+If you know a setting by its name in TRL, see [Coming from TRL](guides/from-trl.md)."""
 _HEADER = "| Option | Default | Meaning |\n|---|---|---|"
 
 
