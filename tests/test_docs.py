@@ -18,7 +18,8 @@ from tunefork._config_reading import read_settings
 from tunefork._methods import METHODS
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", "examples/README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
+DOCS = sorted(page.relative_to(ROOT).as_posix() for page in (ROOT / "docs").rglob("*.md"))
+PAGES = ["README.md", "examples/README.md", *DOCS]
 
 # These start child processes or need more hardware, so they are parsed and validated. All else is run.
 NOT_RUN = {"doctor", "devices", "--nproc", "--devices", "--nodes", "torchrun", "srun"}
@@ -37,7 +38,7 @@ BASE_MODEL = "HuggingFaceTB/SmolLM2-135M"
 _SUMS = [{"question": f"What is {row} + 1?", "answer": f"#### {row + 1}"} for row in range(8)]
 DATA = {
     **dict.fromkeys(
-        ["my.jsonl", "train.jsonl", "held_out.jsonl", "test.jsonl", "reviews.jsonl", "chats/a.json"],
+        ["my.jsonl", "train.jsonl", "test.jsonl", "reviews.jsonl", "chats/a.json"],
         uneven_records(12),
     ),
     **dict.fromkeys(["instruction-data.json", "alpaca_format_instructions.json"], uneven_records(12)),
@@ -106,6 +107,7 @@ def stand_ins(tmp_path_factory):
     for name, records in DATA.items():
         (folder / name).parent.mkdir(exist_ok=True)
         write_jsonl(folder / name, records)
+    (folder / "faq.csv").write_text("title,body\n" + "".join(f"{row['question']},{row['answer']}\n" for row in _SUMS))
     (folder / "other.py").write_text("def mended(completions):\n    return [len(text) for text in completions]\n")
     (folder / "run.yaml").write_text("model: MODEL\ndata: train.jsonl\n")
     shutil.copytree(ROOT / "examples", folder / "examples")
@@ -136,8 +138,8 @@ def test_a_pages_commands_work_in_order(page, stand_ins, tmp_path, monkeypatch):
                 assert main(shortened(arguments)) == 0, shlex.join(words)
 
 
-def test_the_quick_start_shows_every_command_that_is_no_further_method():
-    shown = {arguments_of(words)[0] for words in commands_of("docs/quickstart.md")}
+def test_the_tutorial_shows_every_command_that_is_no_further_method():
+    shown = {arguments_of(words)[0] for words in commands_of("docs/tutorial.md")}
     assert shown == COMMANDS.keys() - METHODS.keys() | {"sft", "dpo"}
 
 
@@ -185,7 +187,7 @@ def anchors_of(path):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [*PAGES, "simulator/README.md"])
+@pytest.mark.parametrize("page", [*PAGES, "CONTRIBUTING.md", "simulator/README.md"])
 def test_relative_links_resolve(page):
     for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose_of(ROOT / page)):
         name, _, anchor = link.partition("#")
@@ -195,4 +197,4 @@ def test_relative_links_resolve(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page for page in PAGES if page.startswith("docs/") and f"({page})" not in text_of("README.md")] == []
+    assert [page for page in DOCS if f"({page})" not in text_of("README.md")] == []
