@@ -147,7 +147,7 @@ def test_adapters_on_two_ranks_equal_one_process(device, sft, llama, records, tm
 
 
 def test_the_manuals_table_is_what_is_refused_before_anything_is_read():
-    page = (Path(__file__).parents[2] / "docs/adapters.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/adapters.md").read_text()
     rows = re.findall(r"^\| `(\w+)` \| (yes|no) \| (yes|no) \| (yes|no) \| (yes|no) \| (yes|no) \|$", page, re.M)
     assert [row[0] for row in rows] == ["lora", "dora", "eva", "cpt", "none"]
     for adapter, *cells in rows:

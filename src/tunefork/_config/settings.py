@@ -101,7 +101,7 @@ class LaunchSettings(Settings):
     """Several devices and hosts"""
 
     nproc: int | None = Field(None, ge=1)
-    """Start this many ranks on this host, each on a device that no other job holds."""
+    """Use this many GPUs or other devices of this host, with one rank on each. It takes none that another job holds."""
     devices: DeviceIndices = None
     """Start one rank on each of these devices, as in 2,3. They count within any mask that is already set."""
     nodes: int = Field(1, ge=1)
@@ -155,7 +155,7 @@ class HardwareSettings(Settings):
     recompute: bool | None = None
     """Gradient checkpointing: recompute activations in the backward pass. Default: only when memory is short."""
     plain: bool = False
-    """Use no fast path: each record goes alone through the model's own forward."""
+    """Use the reference implementations: no packing, fused layers or chunked head."""
 
 
 class KeepingSettings(Settings):

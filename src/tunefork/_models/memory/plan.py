@@ -77,7 +77,7 @@ def choose_plan(
     elif fitting is None:
         recompute = Choice(False, "the device does not report its free memory")
     else:
-        recompute = Choice(fitting < needed, f"a pass needs {needed:,} tokens, and {fitting:,} fit without it")
+        recompute = Choice(fitting < needed, f"a micro-batch needs {needed:,} tokens, and {fitting:,} fit without it")
         if recompute.value:
             fitting = fitting_with(True)
 

@@ -1,4 +1,4 @@
-"""How far rounding may part two runs. docs/compare.md has the measurements behind each figure."""
+"""How far rounding may part two runs. docs/reference/compare.md has the measurements behind each figure."""
 
 from dataclasses import dataclass
 

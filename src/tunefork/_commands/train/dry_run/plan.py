@@ -66,7 +66,7 @@ def _work_lines(plan: dict[str, Any]) -> list[str]:
     if budget := plan["micro_tokens"]:
         rows["token budget"] = f"{budget['value']:,} ({budget['reason']})"
         rows["recompute"] = f"{'yes' if plan['recompute']['value'] else 'no'} ({plan['recompute']['reason']})"
-        rows["largest pass"] = f"{plan['largest_pass_tokens']:,} tokens"
+        rows["micro-batch"] = f"at most {plan['largest_pass_tokens']:,} tokens"
     return [f"{name:<14}{text}" for name, text in rows.items()]
 
 
