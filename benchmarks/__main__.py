@@ -2,7 +2,8 @@
 
 Both take the same steps, with the tokens that `tunefork preview` shows, from the same first weights. Each run is a
 process of its own, and the sides alternate. TRL runs on its defaults (but for the precision) and on the fastest
-settings that a search finds. If the two did not do the same work, the exit status is 1:
+settings that a search finds, with the allocator tuned as tunefork tunes its own.
+If the two did not do the same work, the exit status is 1:
 
   sft   24 records, 8 a step. The losses must agree step by step.
   dpo   24 pairs, 8 a step, the sigmoid loss. The losses must agree step by step.
@@ -17,7 +18,7 @@ import argparse
 import json
 import sys
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ from benchmarks.workload import Workload
 def _workload(args: argparse.Namespace, folder: Path) -> Workload:
     flags = data_flags(args)
     work = Workload(folder, args.method, args.model, flags, args.adapter, args.precision, args.device, args.threads)
+    work = replace(work, tunes_trl_allocator=not args.untuned_allocator)
     if args.data:
         return work.prepared(first_records(args.data, args.rows))
     return work.prepared(generated_records(work.method.generated(args.length), args.rows))
@@ -46,6 +48,7 @@ def _setting(args: argparse.Namespace, work: Workload) -> dict[str, str]:
         "Data": f"{args.rows} {source}, {sum(lengths)} tokens, the longest sequence {max(lengths)}, "
         f"{work.method.batch_size} records a step",
         **report.machine(work.hardware(), work.threads),
+        "TRL's environment": " ".join(map("=".join, work.trl_variables.items())) or "as it is here",
     }
 
 

@@ -63,6 +63,7 @@ def _parser(description: str) -> argparse.ArgumentParser:
     peer("--search-only", action="store_true", help="find TRL's best settings, and stop")
     peer("--no-trl", action="store_true", help="measure tunefork alone")
     add("--no-defaults", action="store_true", help="leave out TRL on its defaults")
+    add("--untuned-allocator", action="store_true", help="on a CPU, leave glibc on its defaults for TRL")
     add("--json", type=Path, help="also write every measurement to this file")
     for option in _DATA_OPTIONS:
         add(option, dest=option, metavar="VALUE", help="as in tunefork")

@@ -33,7 +33,7 @@ def search_trl(work: Workload) -> Tried:
     write_tried(path, {})
     while True:
         job = work.to_json(), json.dumps(reference.steps), path
-        child = run_module("benchmarks.children.trl_search", *job, threads=work.threads)
+        child = run_module("benchmarks.children.trl_search", *job, threads=work.threads, variables=work.trl_variables)
         tried = read_tried(path)
         if UNFINISHED not in tried.values():
             child.checked("The search for TRL's best")

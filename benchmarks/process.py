@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import psutil
@@ -50,12 +51,15 @@ class Child:
         return self
 
 
-def run_module(module: str, *arguments: object, threads: int | None = None) -> Child:
+def run_module(
+    module: str, *arguments: object, threads: int | None = None, variables: Mapping[str, str] | None = None
+) -> Child:
     limits = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(threads)) if threads else {}
+    environment = {**os.environ, **limits, **(variables or {})}
     command = [sys.executable, "-m", module, *map(str, arguments)]
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
         started, started_at = time.perf_counter(), time.time()
-        with subprocess.Popen(command, stdout=stdout, stderr=stderr, env=os.environ | limits) as process:
+        with subprocess.Popen(command, stdout=stdout, stderr=stderr, env=environment) as process:
             process.returncode, peak = _wait(process.pid)
         seconds = time.perf_counter() - started
         stdout.seek(0)

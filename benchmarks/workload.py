@@ -14,6 +14,8 @@ from benchmarks.trial import Trial, loss_disagreement, rollout_disagreement
 from benchmarks.trl_settings import TrlSettings
 
 _LEARNING_RATES = {"lora": 2e-4, "none": 2e-5}
+# On a CPU, tunefork tells glibc to keep freed memory. These tell it the same for another program.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62)}
 
 # A record's sequences, as `tunefork preview --json` gives them.
 Row = list[dict[str, Any]]
@@ -33,6 +35,7 @@ class Workload:
     device_type: str = ""
     """torch's name for the device, known after `prepared`."""
     most_steps: int | None = None
+    tunes_trl_allocator: bool = True
 
     @property
     def method(self) -> Method:
@@ -57,6 +60,11 @@ class Workload:
     @property
     def trl_metrics(self) -> Path:
         return self.folder / "trl.jsonl"
+
+    @property
+    def trl_variables(self) -> dict[str, str]:
+        """What TRL's environment needs, to have each setting that tunefork gives itself."""
+        return _KEEP_FREED_MEMORY if self.tunes_trl_allocator and self.device_type == "cpu" else {}
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), default=str)
@@ -99,7 +107,9 @@ class Workload:
     def run_trl(self, settings: TrlSettings | None) -> Trial:
         """With no settings, TRL runs on its defaults."""
         tuned = [json.dumps(asdict(settings))] if settings else []
-        child = run_module("benchmarks.children.trl_run", self.to_json(), *tuned, threads=self.threads)
+        child = run_module(
+            "benchmarks.children.trl_run", self.to_json(), *tuned, threads=self.threads, variables=self.trl_variables
+        )
         return Trial.read(child, self.trl_metrics, self.device_type)
 
     def checked(self, trial: Trial, reference: Trial) -> Trial:

@@ -46,7 +46,7 @@ def checked(other, precision="fp32"):
 def benchmark_here(tmp_path, monkeypatch):
     """Runs the command with its children in this process, which spares their imports, and gives its JSON."""
 
-    def run_here(module, *arguments, threads=None):
+    def run_here(module, *arguments, **_):
         words, started_at = list(map(str, arguments)), time.time()
         monkeypatch.setattr(sys, "argv", [module, *words])
         with redirect_stdout(io.StringIO()) as stdout:
@@ -265,7 +265,7 @@ def test_search_chooses_nothing_when_all_fail():
 
 
 def test_search_goes_on_after_a_candidate_ends_its_process(tmp_path, monkeypatch):
-    def child(module, work, reference, path, threads):
+    def child(module, work, reference, path, **_):
         tried = read_tried(path)
         write_tried(path, tried | ({TrlSettings(2): trial()} if tried else {TrlSettings(1): UNFINISHED}))
         return Child(0 if tried else -signal.SIGKILL, "", "", 0, 0, 0)
@@ -302,3 +302,18 @@ def test_a_bad_request_is_refused(capsys, flags, cause):
     with pytest.raises(SystemExit):
         main(flags.split())
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("device", "tunes", "is_tuned"), [("cpu", True, True), ("cpu", False, False), ("cuda", True, False)]
+)
+def test_trl_gets_the_allocator_settings_that_tunefork_gives_itself(device, tunes, is_tuned, tmp_path, monkeypatch):
+    def print_environment(module, *_, **options):
+        (tmp_path / "shown.py").write_text("import os, sys; sys.exit(os.environ.get('MALLOC_MMAP_MAX_', 'unset'))")
+        return run_module("shown", **options)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("MALLOC_MMAP_MAX_", raising=False)
+    monkeypatch.setattr("benchmarks.workload.run_module", print_environment)
+    work = Workload(tmp_path, "sft", "model", [], "lora", "fp32", device, 1, device, tunes_trl_allocator=tunes)
+    assert work.run_trl(None).failure.endswith(": 0" if is_tuned else ": unset")
