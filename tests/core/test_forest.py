@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from oracles import sequence
 
 from tunefork._core.forest import build_forest, count_nodes, cut_micro_batches
-from tunefork._objectives.base import Group, sequences_of
+from tunefork._objectives.base import BatchItem, sequences_of
 from tunefork._training.micro_batching import _balance
 
 # Few distinct tokens, so that shared prefixes, duplicates and whole-sequence prefixes are common.
@@ -50,5 +50,5 @@ def test_a_prompts_completions_stay_in_one_pass_and_on_one_rank():
     groups = [[sequence([prompt] * 40 + [100 + sample] * 10)] for sample in range(4) for prompt in range(4)]
     passes = cut_micro_batches(groups, 135, lambda _: None)
     assert [count_nodes([groups[index][0] for index in each]) for each in passes] == [80] * 4
-    shares = _balance([Group(group) for group in groups], 4)
+    shares = _balance([BatchItem(group) for group in groups], 4)
     assert [count_nodes(sequences_of(share)) for share in shares] == [80] * 4

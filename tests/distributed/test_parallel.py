@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 import tunefork
 from tunefork._commands.common.provenance import refuse_unlike_ranks
 from tunefork._config import TrainSettings
-from tunefork._objectives.base import Group
+from tunefork._objectives.base import BatchItem
 from tunefork._training.loop import Loop
 from tunefork._training.micro_batching import _balance, size_of
 
@@ -135,7 +135,7 @@ def test_a_shard_size_that_does_not_divide_the_ranks_is_refused(sft):
 
 
 def test_ranks_are_balanced_by_tokens_not_by_records():
-    shares = _balance([Group([sequence(range(length))]) for length in (10, 30, 10, 60, 10)], 2)
+    shares = _balance([BatchItem([sequence(range(length))]) for length in (10, 30, 10, 60, 10)], 2)
     assert [sum(map(size_of, share)) for share in shares] == [60, 60]
 
 

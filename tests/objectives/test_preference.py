@@ -67,16 +67,16 @@ def moved_model():
     return model
 
 
-class PlainScout:
+class PlainContext:
     """Reads each sequence alone through the models' own forward, and notes what the reference was asked."""
 
     def __init__(self, policy=moved_model, reference=tiny_model):
         self.policy, self.reference, self.asked = policy(), reference(), []
 
-    def read(self, groups):
+    def forward_no_grad(self, groups):
         return [eager_logprobs(self.policy, each.ids, each.trained) for each in sequences_of(groups)]
 
-    def read_reference(self, groups):
+    def reference_forward(self, groups):
         self.asked += sequences_of(groups)
         return [eager_logprobs(self.reference, each.ids, each.trained) for each in sequences_of(groups)]
 
@@ -93,15 +93,15 @@ def gradient(loss, model):
 
 def own_step(objective, examples, model, forward=None, context=None):
     """The loss, its gradient and the figures of one micro-batch, in the prefix forest."""
-    context = context or PlainScout()
+    context = context or PlainContext()
     batch = prepared(objective, examples, context)
     assert bool(context.asked) == objective.needs_reference
     if forward is None:
         forward = Policy(model, Cpu(), Precision("fp32"))
         forward.patches.use(FastPath)
-    sums = {**batch.known, **objective.sums(forward, batch.groups)}
+    sums = {**batch.precomputed, **objective.loss_sums(forward, batch.items)}
     assert sums.keys() == batch.counts.keys()
-    loss = sum(weight * sums[term] / batch.counts[term] for term, weight in objective.weights.items())
+    loss = sum(weight * sums[term] / batch.counts[term] for term, weight in objective.loss_weights.items())
     figures = {name: torch.as_tensor(sums[name]).item() / count for name, count in batch.counts.items() if count}
     return loss.item(), gradient(loss, model), figures
 
@@ -196,7 +196,7 @@ def test_kto_equals_trls(is_clamped, tmp_path):
     sequences = unpadded(batch["input_ids"], batch["attention_mask"], batch["completion_mask"])
     examples = [Example(row, (each,), (bool(batch["label"][row]),)) for row, each in enumerate(sequences)]
     objective = Kto(settings_for("kto", beta=0.2, good_weight=0.7, bad_weight=1.5))
-    found = own_step(objective, examples, policy(), context=PlainScout(policy, reference))
+    found = own_step(objective, examples, policy(), context=PlainContext(policy, reference))
     assert (found[2]["kl"] == 0) == is_clamped
     names = {"kl": "kl", "good_reward": "rewards/chosen", "bad_reward": "rewards/rejected"}
     assert_equals_trl(found, trainer, batch, names)
@@ -246,8 +246,8 @@ def test_the_sequences_of_a_side_add_up(kind, method):
 
 def mismatched(examples, **settings):
     """Each sequence that KTO estimates its KL from, as its prompt and its targets; and the step."""
-    context = PlainScout()
-    with patch.object(context, "read", wraps=context.read) as read:
+    context = PlainContext()
+    with patch.object(context, "forward_no_grad", wraps=context.forward_no_grad) as read:
         batch = prepared(Kto(settings_for("kto", **settings)), examples, context)
     sequences = [each for call in read.call_args_list for each in sequences_of(*call.args)]
     return [(each.ids[~each.trained].tolist(), each.ids[each.trained].tolist()) for each in sequences], batch
@@ -256,7 +256,7 @@ def mismatched(examples, **settings):
 def test_kto_takes_a_mismatched_reply_from_another_record_even_where_one_is_repeated():
     found, batch = mismatched([pair_of(0, 1), pair_of(0, 1), pair_of(1, 1)])
     assert found == [*[([10], [51, 2]), ([10], [91, 7, 2])] * 2, ([11], [50, 2]), ([11], [90, 7, 2])]
-    assert [len(group.sequences) for group in batch.groups] == [1] * 6
+    assert [len(group.sequences) for group in batch.items] == [1] * 6
 
 
 def test_kto_cuts_a_mismatched_sequence_to_the_longest_length():
@@ -268,17 +268,17 @@ def test_kto_cuts_a_mismatched_sequence_to_the_longest_length():
 @pytest.mark.parametrize("copies", [1, 2])
 def test_a_kto_step_of_one_record_has_no_kl(copies):
     found, batch = mismatched([pair_of(0)] * copies)
-    assert (found, batch.counts["kl"], {group.kl for group in batch.groups}) == ([], 0, {0})
+    assert (found, batch.counts["kl"], {group.kl for group in batch.items}) == ([], 0, {0})
 
 
 def test_the_reference_reads_a_sequence_once_and_its_sums_survive_a_checkpoint():
-    context, objective, resumed = PlainScout(), Dpo(settings_for("dpo")), Dpo(settings_for("dpo"))
+    context, objective, resumed = PlainContext(), Dpo(settings_for("dpo")), Dpo(settings_for("dpo"))
     first = prepared(objective, [pair_of(0), pair_of(1), pair_of(0)], context)
     assert len(context.asked) == 4
     resumed.restore(objective.state())
     again = prepared(resumed, [pair_of(0), pair_of(1), pair_of(0)], context)
     assert len(context.asked) == 4
-    assert [pair.reference for pair in again.groups] == [pair.reference for pair in first.groups]
+    assert [pair.reference for pair in again.items] == [pair.reference for pair in first.items]
 
     chosen, rejected = pair_of(0).sequences
     prepared(resumed, [replace(pair_of(0), sequences=(sequence(chosen.ids, 1), rejected))], context)
@@ -350,7 +350,7 @@ def test_training_does_not_depend_on_the_micro_batches(method, settings, train):
 def test_the_reference_is_computed_once_for_all_epochs_and_evaluations(train, tmp_path):
     held_out = write_jsonl(tmp_path / "held_out.jsonl", [{**PAIRS[0], "prompt": "Colour?"}])
     with patch.object(
-        PolicyStepContext, "read_reference", autospec=True, side_effect=PolicyStepContext.read_reference
+        PolicyStepContext, "reference_forward", autospec=True, side_effect=PolicyStepContext.reference_forward
     ) as read:
         run = train("dpo", epochs=2, batch_size=4, eval_data=held_out)
     assert (column(run, "step"), column(run, "step", "eval")) == ([1, 2, 3, 4], [0, 4])

@@ -18,11 +18,9 @@ from tunefork import RefusedError, RunFailedError
 from tunefork._config.reading import read_settings
 from tunefork._core.sequences import Completion, Example, Question, Score
 from tunefork._objectives.base import sequences_of
-from tunefork._objectives.grpo.losses import group_advantages
-from tunefork._objectives.grpo.objective import Grpo
+from tunefork._objectives.grpo.objective import Grpo, group_advantages
 from tunefork._objectives.grpo.settings import GrpoSettings
-from tunefork._objectives.ppo.losses import token_advantages
-from tunefork._objectives.ppo.objective import Ppo
+from tunefork._objectives.ppo.objective import Ppo, token_advantages
 from tunefork._objectives.ppo.settings import PpoSettings
 
 PROMPTS = [[1, 40, 41], [1, 50, 51, 52, 53], [1, 60]]
@@ -53,10 +51,10 @@ class Script:
     def score(self, examples, completions):
         return [[Score("text", reward, {"only": reward}) for reward in group] for group in self.rewards]
 
-    def read(self, groups, temperature):
+    def forward_no_grad(self, groups, temperature):
         return [self.old([each], temperature).detach() for each in sequences_of(groups)]
 
-    def read_reference(self, groups, temperature):
+    def reference_forward(self, groups, temperature):
         return [self.reference([each], temperature).detach() for each in sequences_of(groups)]
 
 
@@ -69,12 +67,12 @@ def prepared(objective, context):
 
 def means(objective, batch, forward):
     """As the loop finds them, here from two passes."""
-    sums = defaultdict(float, batch.known)
-    for groups in filter(None, (batch.groups[:2], batch.groups[2:])):
-        for name, value in objective.sums(forward, groups).items():
+    sums = defaultdict(float, batch.precomputed)
+    for groups in filter(None, (batch.items[:2], batch.items[2:])):
+        for name, value in objective.loss_sums(forward, groups).items():
             sums[name] += value
     found = {name: total / batch.counts[name] for name, total in sums.items()}
-    return {"loss": sum(weight * found[term] for term, weight in objective.weights.items()), **found}
+    return {"loss": sum(weight * found[term] for term, weight in objective.loss_weights.items()), **found}
 
 
 def logprobs_of(model, ids, temperature):
@@ -182,7 +180,7 @@ def test_grpo_loss_and_gradient_equal_trl(loss, options):
     found = means(objective, batch, forward_of(model))
     expected, metrics = trl_loss(settings, model, PROMPTS, COMPLETIONS, REWARDS, old, reference)
 
-    assert len(batch.groups) == (12 if settings.beta else 7)
+    assert len(batch.items) == (12 if settings.beta else 7)
     assert found["loss"].item() == pytest.approx(expected.item(), rel=1e-5, abs=1e-6)
     assert relative_gap(gradient(found["loss"], model), gradient(expected, model)) < 1e-5
     assert (found["clipped"] > 0) == (old is not None)
@@ -211,7 +209,7 @@ def test_fault_30_a_missing_reward_is_not_zero():
 def test_the_figures_of_a_rollout():
     objective = Grpo(settings_of(GrpoSettings))
     batch = prepared(objective, Script([[1.0, 0.0, None, 2.0], [None] * 4], COMPLETIONS[:2]))
-    figures = {name: total / batch.counts[name] for name, total in batch.known.items()}
+    figures = {name: total / batch.counts[name] for name, total in batch.precomputed.items()}
     expected = {"reward": 1, "reward_spread": 1, "no_reward": 5 / 8, "completion_length": 27 / 8, "cut_off": 2 / 8}
     assert figures == expected
 
@@ -246,7 +244,7 @@ def test_fault_31_the_score_is_at_the_last_token_whatever_stands_beside_it():
     objective = Ppo(settings_of(PpoSettings, beta=0, gae_lambda=1))
     zeros = table_forward({9: torch.zeros(3, 2), 7: torch.zeros(6, 2)})
     batch = prepared(objective, Script([[1.0], [5.0]], [[[9, 8, 2]], [[7] * 6]], zeros))
-    assert [each.columns["return"].tolist() for each in batch.groups] == [[1] * 3, [5] * 6]
+    assert [each.per_token["return"].tolist() for each in batch.items] == [[1] * 3, [5] * 6]
     assert token_advantages([torch.tensor([0.0, 0, 1])], [torch.zeros(3)], 1, 1)[0].tolist() == [1, 1, 1]
 
 

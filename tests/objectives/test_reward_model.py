@@ -88,7 +88,7 @@ def test_a_reward_run_scores_completions_as_transformers_does(llama, pairs, tmp_
 
 
 @pytest.fixture
-def scored(llama, tmp_path):
+def judged(llama, tmp_path):
     """The settings of a short run under a random reward model, whose template cannot write the word `taboo`."""
     judge = save_tiny_model(tmp_path / "judge")
     AutoModelForSequenceClassification.from_pretrained(judge, num_labels=1).save_pretrained(judge)
@@ -115,7 +115,9 @@ def test_a_prompt_that_the_reward_model_cannot_read_is_refused_at_the_start(judg
 
 def test_an_unreadable_completion_saves_the_run_and_a_changed_reward_model_must_be_named(judged, monkeypatch):
     texts = iter(["fine"] * 3 + ["taboo"] * 3)
-    monkeypatch.setattr("tunefork._generation.rollouts.RolloutGenerator._text_of", lambda *_: next(texts, "fine"))
+    monkeypatch.setattr(
+        "tunefork._generation.rollout_generator.RolloutGenerator._text_of", lambda *_: next(texts, "fine")
+    )
     with pytest.raises(tunefork.RunFailedError, match=r"(?s)reward model cannot read.*resume"):
         tunefork.grpo(**judged)
     changed = AutoModelForSequenceClassification.from_pretrained(judged["reward"])

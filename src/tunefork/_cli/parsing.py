@@ -85,11 +85,11 @@ def _add_settings(
                 group.add_argument(flag(name), default=argparse.SUPPRESS, **options)
 
 
-def _describe(field: FieldInfo) -> dict[str, Any]:
-    text = (field.description or "").replace("%", "%%")
-    if field.annotation in (bool, bool | None):
+def _describe(info: FieldInfo) -> dict[str, Any]:
+    text = (info.description or "").replace("%", "%%")
+    if info.annotation in (bool, bool | None):
         return {"help": text, "action": argparse.BooleanOptionalAction}
-    if not field.is_required() and field.default not in (None, []):
-        text += f" Default: {field.default}."
-    is_choice = get_origin(field.annotation) is Literal
-    return {"help": text, "metavar": "|".join(get_args(field.annotation)) if is_choice else None}
+    if not info.is_required() and info.default not in (None, []):
+        text += f" Default: {info.default}."
+    is_choice = get_origin(info.annotation) is Literal
+    return {"help": text, "metavar": "|".join(get_args(info.annotation)) if is_choice else None}

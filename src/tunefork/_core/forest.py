@@ -64,19 +64,19 @@ def build_forest(sequences: Sequence[TokenSequence]) -> Forest:
 
 
 def cut_micro_batches(
-    groups: Sequence[Sequence[TokenSequence]], budget: int, rope_regime: Callable[[int], Hashable]
+    items: Sequence[Sequence[TokenSequence]], budget: int, rope_regime: Callable[[int], Hashable]
 ) -> list[list[int]]:
-    """Share out the groups' indices so that each forest has at most `budget` nodes.
+    """Share out the items' indices so that each forest has at most `budget` nodes.
 
-    A group is never split, so one that is over the budget goes alone. Groups share a micro-batch only
+    An item is never split, so one that is over the budget goes alone. Items share a micro-batch only
     where `rope_regime` gives the same value for their lengths.
     """
     batches = []
-    rope_regimes = [rope_regime(max(map(len, group))) for group in groups]
+    rope_regimes = [rope_regime(max(map(len, item))) for item in items]
     for kind in dict.fromkeys(rope_regimes):
-        members = [index for index in in_forest_order(groups) if rope_regimes[index] == kind]
-        shared = np.array([0, *shared_lengths([groups[index][0] for index in members])])
-        added = np.array([count_nodes(groups[index]) for index in members]) - shared
+        members = [index for index in in_forest_order(items) if rope_regimes[index] == kind]
+        shared = np.array([0, *shared_lengths([items[index][0] for index in members])])
+        added = np.array([count_nodes(items[index]) for index in members]) - shared
         start = 0
         while start < len(members):
             stop = start + _groups_in_next_micro_batch(shared[start:], added[start:], budget)
@@ -86,7 +86,7 @@ def cut_micro_batches(
 
 
 def _groups_in_next_micro_batch(shared: Indices, added: Indices, budget: int) -> int:
-    """As many as fit, or fewer where that spares the following one a long prefix, such as a group's prompt."""
+    """As many as fit, or fewer where that spares the following one a long prefix, such as GRPO's shared prompt."""
     sizes = shared[0] + np.cumsum(added)
     most = max(1, int(np.searchsorted(sizes, budget, side="right")))
     if most == len(sizes):
@@ -96,9 +96,9 @@ def _groups_in_next_micro_batch(shared: Indices, added: Indices, budget: int) ->
     return cheapest if shared[most] - shared[cheapest] > budget * _WORTHWHILE_SHARE else most
 
 
-def in_forest_order(groups: Sequence[Sequence[TokenSequence]]) -> list[int]:
-    """The groups' indices, with those that begin alike side by side."""
-    return sorted(range(len(groups)), key=lambda index: _sort_key(groups[index][0]))
+def in_forest_order(items: Sequence[Sequence[TokenSequence]]) -> list[int]:
+    """The items' indices, with those that begin alike side by side."""
+    return sorted(range(len(items)), key=lambda index: _sort_key(items[index][0]))
 
 
 def count_nodes(sequences: Sequence[TokenSequence]) -> int:

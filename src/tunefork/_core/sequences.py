@@ -14,7 +14,7 @@ Takes = Literal["replies", "pairs", "labels", "whole_pairs", "prompts"]
 
 @dataclass(frozen=True, eq=False)
 class TokenSequence:
-    """Tokens as the model sees them. `trained[t]` marks token `t` as a target, so `trained[0]` is never set."""
+    """Tokens as the model sees them. `trained` is the loss mask: it marks the targets, so `trained[0]` is never set."""
 
     ids: NDArray[np.int32]
     trained: NDArray[np.bool_]
@@ -66,7 +66,7 @@ class Completion:
 
     ids: NDArray[np.int32]
     logprobs: NDArray[np.float32]
-    """Of each token, at the temperature that it was drawn with."""
+    """Of each token, at the temperature that it was drawn with. The losses take their own from a training forward."""
     has_stopped: bool
     """Its last token is a stop token; otherwise it was cut off."""
 

@@ -59,7 +59,7 @@ class Fsdp(Parallel):
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
         self._root: Any = sharded
-        register_fsdp_forward_method(policy, "call")
+        register_fsdp_forward_method(policy, "run_as_root")
         # Ranks whose tokens reach different experts must still exchange the same gradients.
         if hasattr(self._root, "set_reduce_scatter_unused_params"):
             self._root.set_reduce_scatter_unused_params(True)
@@ -70,7 +70,7 @@ class Fsdp(Parallel):
     def with_root_gathered(self, work: Callable[[], T]) -> T:
         results: list[T] = []
         # FSDP would search the result for tensors, and rebuild it.
-        self._root.call(lambda: results.append(work()))
+        self._root.run_as_root(lambda: results.append(work()))
         return results[0]
 
     def recover(self) -> None:

@@ -10,7 +10,9 @@ from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 from tunefork._config import TrainSettings
 from tunefork._config.types import as_list, comma_separated, plain_if_single
 
-BUILT_IN_REWARDS = ("number", "exact", "pattern")
+# Each name, and how it is written. `rewards/built_in.py` has the code.
+BUILT_IN_REWARDS = {"number": "number", "exact": "exact", "pattern": "pattern:REGEX"}
+BUILT_IN_USAGE = ", ".join(BUILT_IN_REWARDS.values())
 FUNCTION_IN_FILE = re.compile(r"(?P<file>.+\.py):(?P<function>[^/\\]+)")
 # Begins the name of a function that only the process which was given it can call.
 IN_THIS_PROCESS = "python:"
@@ -39,8 +41,9 @@ RewardNames = Annotated[
 class RolloutSettings(TrainSettings):
     """Sampling and rewards"""
 
-    reward: RewardNames
-    """What scores a completion; one or more of number, exact, pattern:REGEX, FILE.py:FUNCTION and a reward model."""
+    reward: RewardNames = Field(
+        description=f"What scores a completion; one or more of {BUILT_IN_USAGE}, FILE.py:FUNCTION and a reward model."
+    )
     reward_weights: Annotated[list[float] | None, BeforeValidator(comma_separated)] = None
     """What each reward is multiplied by, as in 1,0.5. Default: 1 each."""
     group_size: int = Field(8, ge=1)

@@ -43,11 +43,11 @@ class ChunkedHead:
         hidden, weight = hidden.to(self.dtype), layer.weight.to(self.dtype)
         bias = None if layer.bias is None else layer.bias.to(self.dtype)
         is_frozen = not any(part.requires_grad for part in layer.parameters())
-        trained = self.token_rows.values if self.token_rows else None
+        row_values = self.token_rows.values if self.token_rows else None
         # In fp16 small probabilities survive only when multiplied by the loss scale, which arrives later.
         if is_frozen and hidden.requires_grad and self.dtype != torch.float16:
-            return _FrozenHead.apply(hidden, weight, bias, trained, targets, self)
-        return _RecomputedHead.apply(hidden, weight, bias, trained, targets, self)
+            return _FrozenHead.apply(hidden, weight, bias, row_values, targets, self)
+        return _RecomputedHead.apply(hidden, weight, bias, row_values, targets, self)
 
     def rows_at_once(self, vocabulary: int) -> int:
         return max(_FEWEST_ROWS, self.device.head_chunk_elements // vocabulary)
@@ -76,7 +76,7 @@ class ChunkedHead:
         return logprobs[:, 0], logit_grad
 
     def back_to_hidden(self, logit_grad: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """`logit_grad` times the head, (rows, hidden size), and its columns for the `token_rows`, which it loses."""
+        """`logit_grad` times the head, (rows, hidden size), and its `token_rows` columns, which are zeroed in it."""
         if not self.token_rows:
             return self.device.linear(logit_grad, weight.T), logit_grad.new_empty(len(logit_grad), 0)
         ids, values = self.token_rows
@@ -112,7 +112,7 @@ class _FrozenHead(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        trained: Tensor | None,
+        row_values: Tensor | None,
         targets: Tensor,
         head: ChunkedHead,
     ) -> Tensor:
@@ -129,11 +129,11 @@ class _FrozenHead(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden_grads, *for_token_rows = ctx.saved_tensors
-        factors, trained_grad = (grad * ctx.factor)[:, None], None
+        factors, row_grad = (grad * ctx.factor)[:, None], None
         if for_token_rows:
             columns, hidden = for_token_rows
-            trained_grad = (columns * factors).T @ hidden.float()
-        return hidden_grads * factors, None, None, trained_grad, None, None
+            row_grad = (columns * factors).T @ hidden.float()
+        return hidden_grads * factors, None, None, row_grad, None, None
 
 
 class _RecomputedHead(torch.autograd.Function):
@@ -145,7 +145,7 @@ class _RecomputedHead(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        trained: Tensor | None,
+        row_values: Tensor | None,
         targets: Tensor,
         head: ChunkedHead,
     ) -> Tensor:
@@ -171,5 +171,5 @@ class _RecomputedHead(torch.autograd.Function):
                 weight_grad += head.device.linear(rounded.T, hidden[rows].T)
             if bias_grad is not None:
                 bias_grad += logit_grad.sum(0)
-        trained_grad = torch.cat(columns).float().T @ hidden.float() if ctx.needs_input_grad[3] else None
-        return hidden_grad, weight_grad, bias_grad, trained_grad, None, None
+        row_grad = torch.cat(columns).float().T @ hidden.float() if ctx.needs_input_grad[3] else None
+        return hidden_grad, weight_grad, bias_grad, row_grad, None, None

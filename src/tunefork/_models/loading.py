@@ -31,17 +31,17 @@ def quiet_transformers() -> Iterator[None]:
 
 
 def load_base_model(
-    source: ModelSource, dtype: torch.dtype, device: Device, empty: bool = False, scores: bool = False
+    source: ModelSource, dtype: torch.dtype, device: Device, empty: bool = False, score_head: bool = False
 ) -> Any:
     """The model on the host, ready for `device`. An `empty` one is on the meta device, and no weights are read.
 
-    One that `scores` has a `score` layer in place of its head, which is random unless the files hold it.
+    With `score_head` it has a `score` layer in place of its head, which is random unless the files hold it.
     """
     if getattr(source.config, "quantization_config", None):
         raise RefusedError(f"{source.base} holds quantised weights, which cannot be trained. Use the original model.")
-    kind: Any = AutoModelForSequenceClassification if scores else AutoModelForCausalLM
+    kind: Any = AutoModelForSequenceClassification if score_head else AutoModelForCausalLM
     config = deepcopy(source.config)
-    if scores:
+    if score_head:
         config.num_labels = 1
     options = {
         "dtype": dtype,

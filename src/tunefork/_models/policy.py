@@ -24,7 +24,7 @@ from tunefork._models.fast.patches import FastPath, Patches
 from tunefork._models.structure import decoder_layers, has_score_head, language_model_of
 
 
-class Head(StrEnum):
+class OutputKind(StrEnum):
     """What a policy gives for each target, in fp32."""
 
     TOKENS = "its log-probability"
@@ -36,7 +36,7 @@ class Policy(nn.Module):
     """The one root module. Only it is called, so that whatever wraps it sees every pass."""
 
     def __init__(self, model: Any, device: Device, precision: Precision, value_head: nn.Linear | None = None) -> None:
-        """`model` is a causal language model, or a classifier with one label, which gives `Head.SCORE`."""
+        """`model` is a causal language model, or a classifier with one label, which gives `OutputKind.SCORE`."""
         super().__init__()
         self.model = model
         self.value_head = value_head
@@ -47,7 +47,7 @@ class Policy(nn.Module):
         self._head = ChunkedHead.of(model.config, device, precision.dtype)
         self._rope_thresholds = rope_thresholds(model.config)
         # Under FSDP: from this rank's number of calls to the backbone in a micro-batch, the most that any rank has.
-        self.most_calls: Callable[[int], int] = lambda own: own
+        self.max_calls_over_ranks: Callable[[int], int] = lambda own: own
 
     @property
     def fast_paths(self) -> frozenset[FastPath]:
@@ -63,12 +63,12 @@ class Policy(nn.Module):
 
     @property
     def output_layer(self) -> Any:
-        """Without the rows of any tokens that train beside an adapter, which `head` puts in."""
+        """Without the rows of any tokens that train beside an adapter, which `chunked_head` puts in."""
         model = self.language_model
         return model.score if self.is_reward_model else without_rows(model.get_output_embeddings())
 
     @property
-    def head(self) -> ChunkedHead:
+    def chunked_head(self) -> ChunkedHead:
         return replace(self._head, token_rows=rows_of(self.language_model.get_output_embeddings()))
 
     @property
@@ -84,7 +84,7 @@ class Policy(nn.Module):
         return ids
 
     def training_targets(self, sequences: Sequence[TokenSequence]) -> tuple[Sequence[TokenSequence], int]:
-        """The sequences as SFT trains on them, and the number of their targets, to which a soft prompt may add."""
+        """The sequences as SFT trains on them, and the number of their targets, to which CPT adds."""
         return sequences, sum(sequence.target_count for sequence in sequences)
 
     def rope_regime(self, length: int) -> Hashable:
@@ -95,19 +95,19 @@ class Policy(nn.Module):
         return count_nodes(sequences) if FastPath.FOREST in self.fast_paths else sum(map(len, sequences))
 
     def forward(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> Tensor:
-        """What the `Head` gives for every target, sequence after sequence: (targets,), or (targets, 2) with values."""
+        """One `OutputKind` for every target, sequence after sequence: (targets,), or (targets, 2) with values."""
         is_forest = FastPath.FOREST in self.fast_paths
         if is_forest and not self._rope_thresholds:
             return self._forward_once(sequences, temperature)
         has_one_regime = len({self.rope_regime(len(each)) for each in sequences}) == 1
         pieces = [sequences] if is_forest and has_one_regime else [[each] for each in sequences]
-        idle = self.most_calls(len(pieces)) - len(pieces)
+        idle = self.max_calls_over_ranks(len(pieces)) - len(pieces)
         outputs = [self._forward_once(piece, temperature) for piece in pieces + pieces[:1] * idle]
         # An idle call must have a backward pass too, and so an empty place in the result.
         return torch.cat([output if index < len(pieces) else output[:0] for index, output in enumerate(outputs)])
 
-    def call(self, work: Callable[[], None]) -> None:
-        """A second way in, which FSDP surrounds as it does `forward`."""
+    def run_as_root(self, work: Callable[[], None]) -> None:
+        """For the sampler. FSDP gathers the root's weights around this, as around `forward`."""
         work()
 
     def _forward_once(self, sequences: Sequence[TokenSequence], temperature: float) -> Tensor:
@@ -118,12 +118,12 @@ class Policy(nn.Module):
                 return _scalars(self.output_layer, self._hidden(sequences))
             if FastPath.HEAD in self.fast_paths:
                 hidden = self._hidden(sequences)
-                logprobs = replace(self.head, temperature=temperature)(self.output_layer, hidden, targets)
+                logprobs = replace(self.chunked_head, temperature=temperature)(self.output_layer, hidden, targets)
             else:
-                logprobs, hidden = self._reference_forward(sequences[0], targets, temperature)
+                logprobs, hidden = self._own_forward(sequences[0], targets, temperature)
         return logprobs if self.value_head is None else torch.stack([logprobs, _scalars(self.value_head, hidden)], 1)
 
-    def _reference_forward(self, sequence: TokenSequence, targets: Tensor, temperature: float) -> tuple[Tensor, Any]:
+    def _own_forward(self, sequence: TokenSequence, targets: Tensor, temperature: float) -> tuple[Tensor, Any]:
         """The model's own forward and logits. Also gives the hidden states, if a value head needs them."""
         wants_hidden, places = self.value_head is not None, self._upload(self._output_positions(sequence))
         ids = self._upload(sequence.ids)[None]

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from tunefork._config import TrainSettings
 from tunefork._core.sequences import Completion, Example, Score, TokenSequence
-from tunefork._models.policy import Head
+from tunefork._models.policy import OutputKind
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
+class BatchItem:
     """Sequences that must be in one micro-batch, such as the two of a pair.
 
     A subclass adds what its method has found out about them, on the host.
@@ -23,29 +23,29 @@ class Group:
 
 
 S = TypeVar("S", bound=TrainSettings)
-G = TypeVar("G", bound=Group)
+Item = TypeVar("Item", bound=BatchItem)
 
 
-def sequences_of(groups: Sequence[Group]) -> list[TokenSequence]:
-    return [sequence for group in groups for sequence in group.sequences]
+def sequences_of(items: Sequence[BatchItem]) -> list[TokenSequence]:
+    return [sequence for item in items for sequence in item.sequences]
 
 
 @dataclass(frozen=True)
-class Batch(Generic[G]):
-    """The work of one whole step, the same on every rank."""
+class Batch(Generic[Item]):
+    """The work of a whole step, the same on every rank. A rollout's batch serves `steps_per_batch` steps."""
 
-    groups: Sequence[G]
+    items: Sequence[Item]
     # What each sum is divided by: the whole step's tokens, sequences or pairs. A metric whose count is 0 is absent.
     counts: Mapping[str, float]
     # Sums that need no further forward pass, such as that of the rewards. One named `loss` is an evaluation's loss.
-    known: Mapping[str, float] = field(default_factory=dict)
+    precomputed: Mapping[str, float] = field(default_factory=dict)
     # Lines for the run's samples.jsonl, each with `prompt`, `completion` and any numbers.
     samples: Sequence[Mapping[str, Any]] = ()
 
 
 class Forward(Protocol):
     def __call__(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> Tensor:
-        """`Policy.forward`, or DDP around it: what its `Head` gives at each target, sequence after sequence."""
+        """`Policy.forward`, or DDP around it: the objective's `output` at each target, sequence after sequence."""
 
 
 class StepContext(Protocol):
@@ -55,12 +55,12 @@ class StepContext(Protocol):
     """
 
     def training_targets(self, sequences: Sequence[TokenSequence]) -> tuple[Sequence[TokenSequence], int]:
-        """The sequences as SFT trains on them, and the number of their targets, to which a soft prompt may add."""
+        """The sequences as SFT trains on them, and the number of their targets, to which CPT adds."""
 
-    def read(self, groups: Sequence[Group], temperature: float = 1.0) -> list[Tensor]:
-        """What `Forward` gives, for each of `sequences_of(groups)`."""
+    def forward_no_grad(self, items: Sequence[BatchItem], temperature: float = 1.0) -> list[Tensor]:
+        """What `Forward` gives, for each of `sequences_of(items)`."""
 
-    def read_reference(self, groups: Sequence[Group], temperature: float = 1.0) -> list[Tensor]:
+    def reference_forward(self, items: Sequence[BatchItem], temperature: float = 1.0) -> list[Tensor]:
         """The same from the model that the run began with."""
 
     def sample(self, examples: Sequence[Example], step: int) -> list[list[Completion]]:
@@ -70,10 +70,16 @@ class StepContext(Protocol):
         """What the run's rewards make of each completion."""
 
 
-class Objective(ABC, Generic[S, G]):
-    head: ClassVar[Head] = Head.TOKENS
-    # The loss is the weighted sum of these terms' means. Every other sum is a metric, logged as its mean.
-    weights: Mapping[str, float]
+class Objective(ABC, Generic[S, Item]):
+    """A training method. Over the terms in `loss_weights`, and all micro-batches of all ranks, the loop forms
+
+        loss = sum(loss_weights[term] * loss_sums(...)[term] / batch.counts[term])
+
+    Any other sum is a metric, which is divided by its count in the same way and logged.
+    """
+
+    output: ClassVar[OutputKind] = OutputKind.TOKENS
+    loss_weights: Mapping[str, float]
 
     def __init__(self, settings: S) -> None:
         self.settings = settings
@@ -83,16 +89,16 @@ class Objective(ABC, Generic[S, G]):
         return False
 
     @abstractmethod
-    def prepare(self, examples: Sequence[Example], context: StepContext, step: int) -> Batch[G]:
+    def prepare(self, examples: Sequence[Example], context: StepContext, step: int) -> Batch[Item]:
         """Everything that needs the whole step in view. Runs without gradients."""
 
-    def prepare_evaluation(self, examples: Sequence[Example], context: StepContext) -> Batch[G]:
-        """For some of the held-out records. A batch whose sums are all known may have no groups."""
+    def prepare_evaluation(self, examples: Sequence[Example], context: StepContext) -> Batch[Item]:
+        """For some of the held-out records. A batch whose sums are all precomputed may have no items."""
         return self.prepare(examples, context, step=0)
 
     @abstractmethod
-    def sums(self, forward: Forward, groups: Sequence[G]) -> Mapping[str, Tensor]:
-        """Over one micro-batch, a sum for each count that is not known. Never a mean: only the loop divides."""
+    def loss_sums(self, forward: Forward, items: Sequence[Item]) -> Mapping[str, Tensor]:
+        """Over one micro-batch, a sum for each count that is not precomputed. Never a mean: only the loop divides."""
 
     def state(self) -> Mapping[str, Tensor]:
         """Host tensors for a checkpoint to keep."""

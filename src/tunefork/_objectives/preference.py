@@ -14,7 +14,7 @@ from torch.nn.functional import logsigmoid
 
 from tunefork._core.sequences import Example, TokenSequence
 from tunefork._devices import upload
-from tunefork._objectives.base import G, Group, Objective, S, StepContext
+from tunefork._objectives.base import BatchItem, Item, Objective, S, StepContext
 
 Side = Sequence[TokenSequence]
 
@@ -53,7 +53,7 @@ def ranking_sums(rewards: Tensor) -> dict[str, Tensor]:
     return dict(zip(RANKING_METRICS, totals.unbind(), strict=True))
 
 
-class CachedReferenceObjective(Objective[S, G]):
+class CachedReferenceObjective(Objective[S, Item]):
     """The reference reads each sequence once.
 
     Checkpoints keep what it gave: read again beside other sequences, a sum could differ in its last bits.
@@ -67,19 +67,19 @@ class CachedReferenceObjective(Objective[S, G]):
     def needs_reference(self) -> bool:
         return True
 
-    def reference_logprobs(self, groups: Sequence[Group], context: StepContext) -> list[list[float]]:
-        """For each sequence of each group, the sum over its targets."""
-        digests = [[_digest(sequence) for sequence in group.sequences] for group in groups]
+    def reference_logprobs(self, items: Sequence[BatchItem], context: StepContext) -> list[list[float]]:
+        """For each sequence of each item, the sum over its targets."""
+        digests = [[_digest(sequence) for sequence in item.sequences] for item in items]
         asked: dict[int, None] = {}
         unread = []
-        for group, own in zip(groups, digests, strict=True):
-            named = zip(own, group.sequences, strict=True)
-            # What is new in a group stays together, to share its prompt.
+        for item, own in zip(items, digests, strict=True):
+            named = zip(own, item.sequences, strict=True)
+            # What is new in an item stays together, to share its prompt.
             if new := {key: each for key, each in named if key not in self._logprobs and key not in asked}:
                 asked |= dict.fromkeys(new)
-                unread.append(Group(list(new.values())))
+                unread.append(BatchItem(list(new.values())))
         if unread:
-            sums = [float(logprobs.sum()) for logprobs in context.read_reference(unread)]
+            sums = [float(logprobs.sum()) for logprobs in context.reference_forward(unread)]
             self._logprobs.update(zip(asked, sums, strict=True))
         return [[self._logprobs[key] for key in own] for own in digests]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from tunefork._core.sequences import Completion, Example, Score
 from tunefork._core.terminal import warn
 from tunefork._devices import upload
-from tunefork._objectives.base import Batch, Group, Objective, StepContext
+from tunefork._objectives.base import Batch, BatchItem, Objective, StepContext
 from tunefork._objectives.grpo.settings import GrpoSettings
 from tunefork._objectives.ppo.settings import PpoSettings
 
@@ -24,25 +24,25 @@ S = TypeVar("S", bound=GrpoSettings | PpoSettings)
 
 
 @dataclass(frozen=True, eq=False)
-class Episode(Group):
+class Episode(BatchItem):
     """One completion after its prompt."""
 
     # By name, a number for each of its tokens.
-    columns: Mapping[str, Tensor]
+    per_token: Mapping[str, Tensor]
 
 
-def make_episodes(groups: Sequence[Group], columns: Mapping[str, Sequence[Tensor]]) -> list[Episode]:
-    """Each column has a tensor for each group."""
+def make_episodes(items: Sequence[BatchItem], per_token: Mapping[str, Sequence[Tensor]]) -> list[Episode]:
+    """Under each name, `per_token` has a tensor for each item."""
     return [
-        Episode(group.sequences, {name: column[number] for name, column in columns.items()})
-        for number, group in enumerate(groups)
+        Episode(item.sequences, {name: values[number] for name, values in per_token.items()})
+        for number, item in enumerate(items)
     ]
 
 
-def columns_on(device: torch.device, episodes: Sequence[Episode]) -> dict[str, Tensor]:
-    """Each column, episode after episode, in one copy to the device."""
-    names = list(episodes[0].columns)
-    table = torch.stack([torch.cat([episode.columns[name] for episode in episodes]) for name in names])
+def per_token_on(device: torch.device, episodes: Sequence[Episode]) -> dict[str, Tensor]:
+    """The episodes' `per_token`, each joined into one tensor of (completion tokens,), in one copy to the device."""
+    names = list(episodes[0].per_token)
+    table = torch.stack([torch.cat([episode.per_token[name] for episode in episodes]) for name in names])
     return dict(zip(names, upload(table, device), strict=True))
 
 
@@ -57,10 +57,10 @@ class Rollout:
         completions = context.sample(examples, step)
         return cls(examples, completions, context.score(examples, completions))
 
-    def groups(self) -> list[Group]:
+    def items(self) -> list[BatchItem]:
         """One for each completion, prompt after prompt."""
         return [
-            Group([completion.after(example.sequences[0].ids)])
+            BatchItem([completion.after(example.sequences[0].ids)])
             for example, completions in zip(self.examples, self.completions, strict=True)
             for completion in completions
         ]
@@ -73,7 +73,7 @@ class Rollout:
     def batch(
         self, episodes: Sequence[Episode], counts: Mapping[str, float], known: Mapping[str, float]
     ) -> Batch[Episode]:
-        """A method's own groups and sums, with the rollout's metrics and samples."""
+        """A method's own items and sums, with the rollout's metrics and samples."""
         metrics: dict[str, list[float]] = defaultdict(list)
         for name, value in self._metrics():
             if value is not None:

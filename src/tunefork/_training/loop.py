@@ -10,7 +10,7 @@ import torch
 from tunefork._core.errors import PreparationError, RunFailedError
 from tunefork._core.terminal import warn
 from tunefork._data import Dataset
-from tunefork._objectives.base import Batch, Group, Objective, StepContext
+from tunefork._objectives.base import Batch, BatchItem, Objective, StepContext
 from tunefork._training.checkpoint_manager import CheckpointManager
 from tunefork._training.evaluation import evaluate
 from tunefork._training.metrics import MetricAccumulator, Metrics, mean_metrics
@@ -33,7 +33,7 @@ class Loop:
     eval_data: Dataset | None
     checkpoint_manager: CheckpointManager
     log: Callable[[Metrics], None]
-    _batch: Batch[Group] = field(init=False)
+    _batch: Batch[BatchItem] = field(init=False)
     _steps_done: int = field(init=False)
 
     def run(self, steps_done: int = 0) -> None:
@@ -50,7 +50,7 @@ class Loop:
         meter, optimizer = self.runner.meter, self.optimizer
         meter.restart()
 
-        # Prepare. Here GRPO and PPO sample and score, and DPO reads its reference. A rollout may serve several steps.
+        # Prepare. GRPO and PPO sample and score, and DPO runs its reference model. A rollout may serve several steps.
         starts_batch = self.schedule.ends_batch(step - 1)
         if starts_batch:
             with meter.phase("data"):
@@ -60,10 +60,10 @@ class Loop:
         batch = self._batch
 
         # Forward, backward and reduce. There is a second attempt, with smaller micro-batches, only if memory runs out.
-        for attempt in self.runner.attempts(batch.groups, Purpose.TRAINING):
+        for attempt in self.runner.attempts(batch.items, Purpose.TRAINING):
             with attempt as micro_batches:
                 sums, grad_norm, loss_scale = self._forward_backward(micro_batches, batch.counts)
-        metrics: Metrics = mean_metrics(self.objective.weights, {**sums, **batch.known}, batch.counts)
+        metrics: Metrics = mean_metrics(self.objective.loss_weights, {**sums, **batch.precomputed}, batch.counts)
         metrics |= {"grad_norm": grad_norm, "lr": self.schedule.lr(step)}
 
         # Clip and update.
@@ -88,10 +88,10 @@ class Loop:
             self.checkpoint_manager.after_step(step, eval_loss)
 
     def _forward_backward(
-        self, micro_batches: Iterable[MicroBatch[Group]], counts: Mapping[str, float]
+        self, micro_batches: Iterable[MicroBatch[BatchItem]], counts: Mapping[str, float]
     ) -> tuple[dict[str, float], float, float]:
         """Accumulates the step's gradients. Gives its sums and gradient norm, over all ranks, and the loss scale."""
-        parallel, meter, weights = self.runner.parallel, self.runner.meter, self.objective.weights
+        parallel, meter, weights = self.runner.parallel, self.runner.meter, self.objective.loss_weights
         # One round, unless fp16 gradients overflow.
         for loss_scale in self.optimizer.loss_scales():
             self.optimizer.zero_grad()
@@ -99,17 +99,19 @@ class Loop:
             for micro_batch in micro_batches:
                 with parallel.gradient_sync(micro_batch.is_last):
                     with meter.phase("forward"):
-                        sums = self.objective.sums(parallel.forward, micro_batch.groups)
+                        sums = self.objective.loss_sums(parallel.forward, micro_batch.items)
                         # The counts are the whole step's, so how the step is cut cannot change its loss.
                         terms = [sums[term] * (weight / max(counts[term], 1)) for term, weight in weights.items()]
                     with meter.phase("backward"):
-                        loss = torch.stack(terms).sum() * (micro_batch.weight * loss_scale)
+                        loss = torch.stack(terms).sum() * (0.0 if micro_batch.is_filler else loss_scale)
                         loss.backward()
-                accumulator.add(sums, micro_batch.weight)
+                accumulator.add(sums, is_counted=not micro_batch.is_filler)
 
             # Reduce. DDP or FSDP has summed the gradients by now, which leaves the sums and the norm.
             # Where several ranks hold the same gradients, one of them answers for the norm.
-            accumulator.add({"squared_norm": self.optimizer.squared_gradient_norm()}, parallel.is_first_replica)
+            accumulator.add(
+                {"squared_norm": self.optimizer.squared_gradient_norm()}, is_counted=parallel.is_first_replica
+            )
             totals = accumulator.all_reduce(parallel.ranks)
             squared_norm = totals.pop("squared_norm")
             # No lower scale mends a loss that is not finite.

@@ -22,10 +22,10 @@ class MetricAccumulator:
         self._device = device
         self._parts: dict[str, list[Tensor]] = defaultdict(list)
 
-    def add(self, sums: Mapping[str, Tensor], weight: float) -> None:
-        """With a weight of 0 the sums are left out, even those that are not finite."""
+    def add(self, sums: Mapping[str, Tensor], is_counted: bool) -> None:
+        """Sums that are not counted are left out, even those that are not finite."""
         for name, value in sums.items():
-            self._parts[name] += [value.detach().to(self._device.torch, torch.float32)] if weight else []
+            self._parts[name] += [value.detach().to(self._device.torch, torch.float32)] if is_counted else []
 
     def all_reduce(self, ranks: Ranks) -> dict[str, float]:
         """The totals over all ranks, in one read from the device."""
@@ -37,7 +37,7 @@ class MetricAccumulator:
 def mean_metrics(
     weights: Mapping[str, float], sums: Mapping[str, float], counts: Mapping[str, float]
 ) -> dict[str, float]:
-    """The loss and each mean, but for that of a term which is the whole loss."""
+    """The loss, and the mean of each sum. A term that is the whole loss is not given twice."""
     means = {name: total / counts[name] for name, total in sums.items() if counts[name]}
     loss = sum(weight * means.get(term, 0.0) for term, weight in weights.items())
     if "loss" in sums:

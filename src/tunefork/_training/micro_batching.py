@@ -13,15 +13,15 @@ from tunefork._distributed.parallel import Parallel
 from tunefork._distributed.ranks import Ranks
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.policy import Policy
-from tunefork._objectives.base import G, Group, sequences_of
+from tunefork._objectives.base import BatchItem, Item, sequences_of
 from tunefork._training.throughput import Purpose, ThroughputMeter
 
 
 @dataclass(frozen=True)
-class MicroBatch(Generic[G]):
-    groups: Sequence[G]
-    # 1, or 0 for a filler that only keeps this rank's collectives in step with the others'.
-    weight: float
+class MicroBatch(Generic[Item]):
+    items: Sequence[Item]
+    # It counts for nothing, and only keeps this rank's collectives in step with the others'.
+    is_filler: bool
     is_last: bool
 
 
@@ -29,7 +29,7 @@ class MicroBatch(Generic[G]):
 class MicroBatchRunner:
     """Gives this rank its micro-batches, and smaller ones each time that memory runs out.
 
-    for attempt in runner.attempts(groups, purpose):
+    for attempt in runner.attempts(items, purpose):
         with attempt as micro_batches:
             result = work(micro_batches)
 
@@ -41,44 +41,48 @@ class MicroBatchRunner:
     meter: ThroughputMeter
 
     @property
-    def device(self) -> Device:
-        return self.budget.policy.device
+    def policy(self) -> Policy:
+        return self.budget.policy
 
-    def attempts(self, groups: Sequence[G], purpose: Purpose) -> Iterator["Attempt[G]"]:
+    @property
+    def device(self) -> Device:
+        return self.policy.device
+
+    def attempts(self, items: Sequence[Item], purpose: Purpose) -> Iterator["Attempt[Item]"]:
         while True:
-            by_rank = self.budget.cut(groups)
+            by_rank = self.budget.cut(items)
             own = by_rank[self.parallel.ranks.rank]
             fillers = self.parallel.micro_batch_count(len(own), max(map(len, by_rank))) - len(own)
-            weighted = [(each, 1.0) for each in own] + [([min(groups, key=size_of)], 0.0) for _ in range(fillers)]
+            planned = [(each, False) for each in own] + [([min(items, key=size_of)], True) for _ in range(fillers)]
             attempt = Attempt(
-                [MicroBatch(*each, is_last=n == len(weighted)) for n, each in enumerate(weighted, 1)], self.device
+                [MicroBatch(*each, is_last=n == len(planned)) for n, each in enumerate(planned, 1)], self.device
             )
             yield attempt
             if not attempt.ran_out_of_memory:
                 break
             self.budget.shrink(attempt.latest)
             self.parallel.recover()
-            self.budget.policy.zero_grad()
+            self.policy.zero_grad()
             self.device.empty_cache()
         self.meter.count([sequences_of(each) for share in by_rank for each in share], purpose)
 
 
 @dataclass
-class Attempt(Generic[G]):
+class Attempt(Generic[Item]):
     """One try at a rank's micro-batches. Its `with` block swallows an out-of-memory error, and no other."""
 
-    micro_batches: Sequence[MicroBatch[G]]
+    micro_batches: Sequence[MicroBatch[Item]]
     device: Device
-    # The groups of the micro-batch that was begun last, which is to blame if memory runs out.
-    latest: Sequence[G] = ()
+    # The items of the micro-batch that was begun last, which is to blame if memory runs out.
+    latest: Sequence[Item] = ()
     ran_out_of_memory: bool = False
 
-    def __iter__(self) -> Iterator[MicroBatch[G]]:
+    def __iter__(self) -> Iterator[MicroBatch[Item]]:
         for micro_batch in self.micro_batches:
-            self.latest = micro_batch.groups
+            self.latest = micro_batch.items
             yield micro_batch
 
-    def __enter__(self) -> Iterable[MicroBatch[G]]:
+    def __enter__(self) -> Iterable[MicroBatch[Item]]:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
@@ -94,18 +98,18 @@ class TokenBudget:
     ranks: Ranks
     micro_tokens: int
 
-    def cut(self, groups: Sequence[G]) -> list[list[list[G]]]:
+    def cut(self, items: Sequence[Item]) -> list[list[list[Item]]]:
         """Every rank's micro-batches. Each rank works out the same answer, so none needs to ask."""
         # Without the forest each sequence goes through the model alone, and holding several only costs memory.
         budget = self.micro_tokens if FastPath.FOREST in self.policy.fast_paths else 0
 
-        def micro_batches_of(share: list[G]) -> list[list[G]]:
-            cuts = cut_micro_batches([group.sequences for group in share], budget, self.policy.rope_regime)
+        def micro_batches_of(share: list[Item]) -> list[list[Item]]:
+            cuts = cut_micro_batches([item.sequences for item in share], budget, self.policy.rope_regime)
             return [[share[index] for index in cut] for cut in cuts]
 
-        return [micro_batches_of(share) for share in _balance(groups, self.ranks.size)]
+        return [micro_batches_of(share) for share in _balance(items, self.ranks.size)]
 
-    def shrink(self, failed: Sequence[Group]) -> None:
+    def shrink(self, failed: Sequence[BatchItem]) -> None:
         """After a micro-batch ran out of memory, make the next try need less, or end the job."""
         problem = f"{self.policy.device} ran out of memory"
         if not (smaller := _half_of(failed)):
@@ -124,7 +128,7 @@ class TrainingTokenBudget(TokenBudget):
     resume_command: str
     record: Callable[[str, Choice[int]], None]
 
-    def shrink(self, failed: Sequence[Group]) -> None:
+    def shrink(self, failed: Sequence[BatchItem]) -> None:
         smaller = _half_of(failed)
         can_recompute = self.may_recompute and not self.recompute and bool(self.policy.layers)
         problem = f"{self.policy.device} ran out of memory"
@@ -148,35 +152,35 @@ class TrainingTokenBudget(TokenBudget):
             self.record("recompute", Choice(True, "memory ran out without it"))
 
 
-def size_of(group: Group) -> int:
-    return count_nodes(group.sequences)
+def size_of(item: BatchItem) -> int:
+    return count_nodes(item.sequences)
 
 
-def _half_of(groups: Sequence[Group]) -> int | None:
-    """In tokens. None for a single group, which cannot be split."""
-    return count_nodes(sequences_of(groups)) // 2 if len(groups) > 1 else None
+def _half_of(items: Sequence[BatchItem]) -> int | None:
+    """In tokens. None for a single item, which cannot be split."""
+    return count_nodes(sequences_of(items)) // 2 if len(items) > 1 else None
 
 
-def _balance(groups: Sequence[G], ranks: int) -> list[list[G]]:
+def _balance(items: Sequence[Item], ranks: int) -> list[list[Item]]:
     """Whichever way leaves the busiest rank less to do."""
     if ranks == 1:
-        return [list(groups)]
-    ways = _dealt_out(groups, ranks), _in_runs(groups, ranks)
+        return [list(items)]
+    ways = _dealt_out(items, ranks), _in_runs(items, ranks)
     return min(ways, key=lambda shares: max(count_nodes(sequences_of(share)) for share in shares))
 
 
-def _in_runs(groups: Sequence[G], ranks: int) -> list[list[G]]:
+def _in_runs(items: Sequence[Item], ranks: int) -> list[list[Item]]:
     """Equal numbers of neighbours, which keeps a prompt's completions on one rank."""
-    ordered = [groups[index] for index in in_forest_order([group.sequences for group in groups])]
+    ordered = [items[index] for index in in_forest_order([item.sequences for item in items])]
     return [ordered[len(ordered) * rank // ranks : len(ordered) * (rank + 1) // ranks] for rank in range(ranks)]
 
 
-def _dealt_out(groups: Sequence[G], ranks: int) -> list[list[G]]:
+def _dealt_out(items: Sequence[Item], ranks: int) -> list[list[Item]]:
     """The longest first, each to the rank with the fewest tokens so far."""
-    shares: list[list[G]] = [[] for _ in range(ranks)]
+    shares: list[list[Item]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
-    for group in sorted(groups, key=size_of, reverse=True):
+    for item in sorted(items, key=size_of, reverse=True):
         lightest = loads.index(min(loads))
-        shares[lightest].append(group)
-        loads[lightest] += size_of(group)
+        shares[lightest].append(item)
+        loads[lightest] += size_of(item)
     return shares

@@ -38,8 +38,8 @@ class Optimizer:
         self._scales_loss = precision.needs_loss_scaling
         self._is_fused = not settings.plain and not device.lacks(Capability.FUSED_ADAMW)
         # Made now, so that memory runs out in a micro-batch, which can be done again, and not in an update.
-        self._means = {name: torch.zeros_like(local_part(weight)) for name, weight in weights.items()}
-        self._squares = {name: torch.zeros_like(mean) for name, mean in self._means.items()}
+        self._exp_avg = {name: torch.zeros_like(local_part(weight)) for name, weight in weights.items()}
+        self._exp_avg_sq = {name: torch.zeros_like(mean) for name, mean in self._exp_avg.items()}
         # A resumed run does not find EVA's first A again, so no run counts how far that has moved.
         known = [name for name in weights if settings.adapter != "eva" or ".lora_A." not in name]
         self._first_values = [(weights[name], _sample(weights[name]).clone()) for name in known]
@@ -48,8 +48,8 @@ class Optimizer:
         """All that a checkpoint holds: each name, the weight that it belongs to, and this rank's part."""
         for name, weight in self._weights.items():
             yield f"weight.{name}", weight, local_part(weight)
-            yield f"exp_avg.{name}", weight, self._means[name]
-            yield f"exp_avg_sq.{name}", weight, self._squares[name]
+            yield f"exp_avg.{name}", weight, self._exp_avg[name]
+            yield f"exp_avg_sq.{name}", weight, self._exp_avg_sq[name]
 
     def loss_scales(self) -> list[float]:
         """Scales to try on one batch, until one does not overflow. Skipping the batch would change the run."""
@@ -74,7 +74,7 @@ class Optimizer:
 
     def step(self, lr: float, loss_scale: float) -> None:
         """`loss_scale` is the one that did not overflow, which the next step begins with."""
-        held = {name: weight for name, weight in self._weights.items() if self._means[name].numel()}
+        held = {name: weight for name, weight in self._weights.items() if self._exp_avg[name].numel()}
         self._adamw([name for name in held if held[name].ndim > 1], lr, self._settings.weight_decay)
         self._adamw([name for name in held if held[name].ndim <= 1], lr, 0.0)
         self.counters.updates += 1
@@ -110,8 +110,8 @@ class Optimizer:
         adamw(
             parts,
             gradients,
-            [self._means[name] for name in names],
-            [self._squares[name] for name in names],
+            [self._exp_avg[name] for name in names],
+            [self._exp_avg_sq[name] for name in names],
             [],
             list(counts.unbind()),
             fused=self._is_fused or None,

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from tunefork._core.sequences import Completion, Example, Score, TokenSequence
-from tunefork._generation.rollouts import RolloutGenerator
+from tunefork._generation.rollout_generator import RolloutGenerator
 from tunefork._models.reference import Reference
-from tunefork._objectives.base import Group, sequences_of
+from tunefork._objectives.base import BatchItem, sequences_of
 from tunefork._training.micro_batching import MicroBatch, MicroBatchRunner
 from tunefork._training.throughput import Purpose
 
@@ -22,16 +22,16 @@ class PolicyStepContext:
     generator: RolloutGenerator | None = None
 
     def training_targets(self, sequences: Sequence[TokenSequence]) -> tuple[Sequence[TokenSequence], int]:
-        return self.runner.budget.policy.training_targets(sequences)
+        return self.runner.policy.training_targets(sequences)
 
-    def read(self, groups: Sequence[Group], temperature: float = 1.0) -> list[Tensor]:
+    def forward_no_grad(self, items: Sequence[BatchItem], temperature: float = 1.0) -> list[Tensor]:
         with self.runner.meter.phase("reading"):
-            return self._read(groups, temperature)
+            return self._forward(items, temperature)
 
-    def read_reference(self, groups: Sequence[Group], temperature: float = 1.0) -> list[Tensor]:
+    def reference_forward(self, items: Sequence[BatchItem], temperature: float = 1.0) -> list[Tensor]:
         assert self.reference is not None, "the objective did not say that it needs a reference"
         with self.runner.meter.phase("reference"), self.reference.in_place():
-            return self._read(groups, temperature)
+            return self._forward(items, temperature)
 
     def sample(self, examples: Sequence[Example], step: int) -> list[list[Completion]]:
         assert self.generator is not None
@@ -47,25 +47,25 @@ class PolicyStepContext:
         with self.runner.meter.phase("rewards"):
             return self.generator.score(examples, completions)
 
-    def _read(self, groups: Sequence[Group], temperature: float) -> list[Tensor]:
-        if not groups:
+    def _forward(self, items: Sequence[BatchItem], temperature: float) -> list[Tensor]:
+        if not items:
             return []
-        for attempt in self.runner.attempts(groups, Purpose.READING):
+        for attempt in self.runner.attempts(items, Purpose.NO_GRAD):
             with attempt as micro_batches:
-                own = self._read_own(micro_batches, temperature)
+                own = self._forward_own(micro_batches, temperature)
         # Sequences are told apart by identity, which another process does not share.
-        sequences = sequences_of(groups)
+        sequences = sequences_of(items)
         number_of = {sequence: number for number, sequence in enumerate(sequences)}
         by_rank = self.runner.parallel.ranks.all_gather_object({number_of[each]: part for each, part in own.items()})
         found = {number: values for share in by_rank for number, values in share.items()}
         return [torch.from_numpy(found[number_of[sequence]]) for sequence in sequences]
 
-    def _read_own(
-        self, micro_batches: Iterable[MicroBatch[Group]], temperature: float
+    def _forward_own(
+        self, micro_batches: Iterable[MicroBatch[BatchItem]], temperature: float
     ) -> dict[TokenSequence, np.ndarray]:
         forward = self.runner.parallel.forward
-        results = [(each, forward(sequences_of(each.groups), temperature)) for each in micro_batches]
-        own = [sequence for each, _ in results if each.weight for sequence in sequences_of(each.groups)]
+        results = [(each, forward(sequences_of(each.items), temperature)) for each in micro_batches]
+        own = [sequence for each, _ in results if not each.is_filler for sequence in sequences_of(each.items)]
         # The fillers come last, so what they gave is past the last split.
         values = torch.cat([result for _, result in results]).cpu().numpy()
         parts = np.split(values, np.cumsum([sequence.target_count for sequence in own], dtype=int))

@@ -16,7 +16,7 @@ class Purpose(Enum):
     TRAINING = auto()
     EVALUATION = auto()
     # The forward passes that prepare a step cost operations, and add nothing to its tokens.
-    READING = auto()
+    NO_GRAD = auto()
     SAMPLING = auto()
 
 
@@ -43,7 +43,7 @@ class ThroughputMeter:
             targets = sum(sequence.target_count for sequence in sequences)
             if purpose is Purpose.SAMPLING:
                 self._tokens.update(sampled_tokens=targets)
-            elif purpose is not Purpose.READING:
+            elif purpose is not Purpose.NO_GRAD:
                 computed = self._policy.computed_tokens(sequences)
                 self._tokens.update(tokens=sum(map(len, sequences)), trained_tokens=targets, computed_tokens=computed)
 

@@ -10,7 +10,7 @@ from tunefork._core.forest import count_nodes
 from tunefork._core.sequences import Example, Takes, TokenSequence
 from tunefork._data import Dataset
 from tunefork._generation.settings import RolloutSettings
-from tunefork._objectives.base import Group
+from tunefork._objectives.base import BatchItem
 
 _SAMPLED_RECORDS, _LARGE_RECORDS = 8, 32
 
@@ -21,27 +21,27 @@ class Workload:
     settings: TrainSettings
     takes: Takes
 
-    def groups(self, example: Example) -> list[Group]:
+    def items(self, example: Example) -> list[BatchItem]:
         """Stand-ins of the right sizes, with every completion as long as it can be."""
         if isinstance(self.settings, RolloutSettings):
             prompt, length = example.sequences[0].ids, self.settings.max_new_tokens
             completed = [np.pad(prompt, (0, length), constant_values=n) for n in range(self.settings.group_size)]
-            return [Group([TokenSequence(ids, np.arange(len(ids)) >= len(prompt))]) for ids in completed]
+            return [BatchItem([TokenSequence(ids, np.arange(len(ids)) >= len(prompt))]) for ids in completed]
         if self.takes in ("pairs", "whole_pairs"):
-            return [Group(example.sequences)]
-        return [Group([sequence]) for sequence in example.sequences]
+            return [BatchItem(example.sequences)]
+        return [BatchItem([sequence]) for sequence in example.sequences]
 
     @property
-    def largest_group(self) -> int:
+    def largest_item(self) -> int:
         """The tokens that one micro-batch must be able to take."""
         by_size = (np.argsort(self.data.column(name))[-_LARGE_RECORDS:] for name in ("tokens", "longest"))
         examples = [self.data[row] for row in np.union1d(*by_size).tolist()]
-        return max(count_nodes(group.sequences) for example in examples for group in self.groups(example))
+        return max(count_nodes(item.sequences) for example in examples for item in self.items(example))
 
     @property
     def sample(self) -> Sequence[TokenSequence]:
-        """Some sequences, which show how long a prefix the groups of a micro-batch share."""
-        return [group.sequences[0] for example in self._spread for group in self.groups(example)]
+        """Some sequences, which show how long a prefix the items of a micro-batch share."""
+        return [item.sequences[0] for example in self._spread for item in self.items(example)]
 
     @property
     def text(self) -> np.ndarray:

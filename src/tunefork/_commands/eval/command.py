@@ -16,7 +16,7 @@ from tunefork._devices import Device, Precision, choose_peak_flops
 from tunefork._distributed.parallel import Parallel
 from tunefork._distributed.ranks import ALONE
 from tunefork._generation.rewards.models import load_reward_models
-from tunefork._generation.rollouts import RolloutGenerator
+from tunefork._generation.rollout_generator import RolloutGenerator
 from tunefork._generation.settings import RolloutSettings
 from tunefork._models.memory.plan import choose_plan
 from tunefork._models.policy import Policy
@@ -119,7 +119,7 @@ class _Evaluator:
             )
             generator.sampler.choose_path(workload.text, settings.plain)
         # Without gradients a micro-batch keeps little, so it begins at full size and shrinks if it must.
-        memory = choose_plan(settings, self._device, workload.largest_group, workload.sample, lambda _: sys.maxsize)
+        memory = choose_plan(settings, self._device, workload.largest_item, workload.sample, lambda _: sys.maxsize)
         budget = TokenBudget(policy, ALONE, memory.micro_tokens.value)
         meter = ThroughputMeter(policy, ALONE, choose_peak_flops(self._device, self._precision).value)
         return PolicyStepContext(MicroBatchRunner(parallel, budget, meter), Reference([], on_host=False), generator)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tunefork._config import TrainSettings
 from tunefork._core.sequences import Example, TokenSequence
-from tunefork._objectives.base import Batch, Forward, Group, Objective, StepContext
+from tunefork._objectives.base import Batch, BatchItem, Forward, Objective, StepContext
 from tunefork._objectives.preference import CachedReferenceObjective, ranking_sums, side_of, target_count
 from tunefork._objectives.rollout import Episode, evaluate_rollout
 
@@ -17,32 +17,32 @@ from tunefork._objectives.rollout import Episode, evaluate_rollout
 class GeneratedRewards(Objective[TrainSettings, Episode]):
     """Samples a reply to each prompt, and scores it."""
 
-    weights: Mapping[str, float] = {}
+    loss_weights: Mapping[str, float] = {}
 
     def prepare(self, examples: Sequence[Example], context: StepContext, step: int) -> Batch[Episode]:
         return evaluate_rollout(examples, context)
 
-    def sums(self, forward: Forward, groups: Sequence[Episode]) -> Mapping[str, Tensor]:
+    def loss_sums(self, forward: Forward, items: Sequence[Episode]) -> Mapping[str, Tensor]:
         return {}
 
 
-class Preferences(CachedReferenceObjective[TrainSettings, Group]):
+class Preferences(CachedReferenceObjective[TrainSettings, BatchItem]):
     """By likelihood, and by its change from the base. The first model that it evaluates stays its reference."""
 
-    weights: Mapping[str, float] = {}
+    loss_weights: Mapping[str, float] = {}
 
-    def prepare(self, examples: Sequence[Example], context: StepContext, step: int) -> Batch[Group]:
-        groups = [Group(example.sequences) for example in examples]
-        read = (float(logprobs.sum()) for logprobs in context.read(groups))
+    def prepare(self, examples: Sequence[Example], context: StepContext, step: int) -> Batch[BatchItem]:
+        items = [BatchItem(example.sequences) for example in examples]
+        read = (float(logprobs.sum()) for logprobs in context.forward_no_grad(items))
         sums: defaultdict[str, float] = defaultdict(float)
         counts: defaultdict[str, float] = defaultdict(float)
-        for example, reference in zip(examples, self.reference_logprobs(groups, context), strict=True):
+        for example, reference in zip(examples, self.reference_logprobs(items, context), strict=True):
             for name, value, count in _metrics(example, list(islice(read, len(example.sequences))), reference):
                 sums[name] += value
                 counts[name] += count
         return Batch([], counts, sums)
 
-    def sums(self, forward: Forward, groups: Sequence[Group]) -> Mapping[str, Tensor]:
+    def loss_sums(self, forward: Forward, items: Sequence[BatchItem]) -> Mapping[str, Tensor]:
         return {}
 
 

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from tunefork._commands.common.settings import InferenceSettings, ReplySettings
 from tunefork._config import ModelSettings, flag
 from tunefork._config.types import Columns, Sources, comma_separated
-from tunefork._generation.settings import RewardNames
+from tunefork._generation.settings import BUILT_IN_USAGE, RewardNames
 
 
 class EvalSettings(InferenceSettings, ReplySettings, ModelSettings):
@@ -25,8 +25,9 @@ class EvalSettings(InferenceSettings, ReplySettings, ModelSettings):
     """Go on without the rows that cannot be used, and list them."""
     micro_tokens: int | None = Field(None, ge=1)
     """Tokens in one micro-batch; changes speed and memory only. Default: from the device."""
-    reward: RewardNames | None = None
-    """Generate replies and score them by number, exact, pattern:REGEX, FILE.py:FUNCTION or a reward model."""
+    reward: RewardNames | None = Field(
+        None, description=f"Generate replies and score them by {BUILT_IN_USAGE}, FILE.py:FUNCTION or a reward model."
+    )
     reward_weights: Annotated[list[float] | None, BeforeValidator(comma_separated)] = None
     """What each reward is multiplied by, as in 1,0.5. Default: 1 each."""
     group_size: int = Field(1, ge=1)

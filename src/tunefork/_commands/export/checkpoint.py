@@ -63,9 +63,16 @@ def load_checkpoint(run: Run, step: int, export: ExportSettings, device: Device)
     refuse_replacing_base(export, source)
     stored = Precision("fp32") if settings.adapter == "none" else stored_precision(source)
     unquantised = settings.model_copy(update={"quantize": "none"})
-    scores = method.takes == "whole_pairs"
+    score_head = method.takes == "whole_pairs"
     spec = ModelSpec(
-        source, unquantised, inputs.dataset, device, stored, scores=scores, notes=info["adapter"], has_checkpoint=True
+        source,
+        unquantised,
+        inputs.dataset,
+        device,
+        stored,
+        score_head=score_head,
+        notes=info["adapter"],
+        has_checkpoint=True,
     )
     model = load_trainable_model(spec)
     for name, weight in model.named_parameters():

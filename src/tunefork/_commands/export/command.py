@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.pytorch_utils import Conv1D
 
 from tunefork._commands.common.provenance import has_other_base
@@ -16,16 +15,15 @@ from tunefork._commands.export.folders import writing_export
 from tunefork._commands.export.measuring import Gap, fixed_tokens, outputs, outputs_if_rounded, outputs_without_adapter
 from tunefork._commands.export.settings import ExportSettings
 from tunefork._commands.export.trained import Trained, load_finished
+from tunefork._commands.export.transformers_format import reload_model, size_of_weights, write_model
 from tunefork._commands.export.upcast import Upcast, merged_as
 from tunefork._core.choices import ASKED_FOR, Choice
 from tunefork._core.errors import RefusedError, RunFailedError
 from tunefork._core.terminal import say, warn
-from tunefork._devices import Cpu, Device, Precision, choose_device, return_freed_memory
+from tunefork._devices import Device, Precision, choose_device, return_freed_memory
 from tunefork._kernels.nf4 import rounded_as_nf4
-from tunefork._models.loading import own_attention, quiet_transformers
+from tunefork._models.loading import quiet_transformers
 from tunefork._models.quantization.quantize import quantised_layers
-from tunefork._models.saving import save_model
-from tunefork._models.source import ModelSource
 from tunefork._models.structure import has_score_head
 from tunefork._runs.folder import Run, run_of_model
 
@@ -75,11 +73,11 @@ def export(origin: Path, settings: ExportSettings) -> dict[str, Any]:
         gc.collect()
         return_freed_memory()
         say("Loading the export to check it.")
-        gap = Gap.between(outputs(_reload(folder, source, is_reward_model), expected.tokens), expected.outputs)
+        gap = Gap.between(outputs(reload_model(folder, source, is_reward_model), expected.tokens), expected.outputs)
         result = {
             "out": str(settings.out),
             "step": step or (run.info["steps"] if run else None),
-            "bytes": sum(path.stat().st_size for path in folder.glob("*.safetensors")),
+            "bytes": size_of_weights(folder),
             "compared": "scores" if is_reward_model else "logits",
             **_judge(gap, expected),
         }
@@ -103,7 +101,7 @@ def _merge_and_save(trained: Trained, settings: ExportSettings, device: Device, 
     expected = _measure(trained, upcast, settings)
     say(f"Merging on {device}, and writing in {expected.precision.value}.")
     model = merged_as(expected.precision.value.dtype, trained.model, upcast, device)
-    save_model(model, trained.source, trained.stop_ids, folder)
+    write_model(model, trained, folder)
     return expected
 
 
@@ -144,13 +142,6 @@ def _measure(trained: Trained, upcast: Upcast, settings: ExportSettings) -> _Exp
         reason = f"rounding to {precision.value} would cost over {_BLURRING_SHARE:.0%} of the adapter's effect"
         precision, rounding = Choice(_FP32, reason), trial(_FP32)
     return _Expected(tokens, wanted, effect, precision, max(_ALWAYS_ROUNDING, _TIMES_THE_TRIAL * rounding.largest))
-
-
-def _reload(folder: Path, source: ModelSource, is_reward_model: bool) -> Any:
-    """With transformers alone, as a user would."""
-    kind: Any = AutoModelForSequenceClassification if is_reward_model else AutoModelForCausalLM
-    attention = own_attention(source.config, Cpu())
-    return kind.from_pretrained(folder, attn_implementation=attention, trust_remote_code=source.trust_remote_code)
 
 
 def _judge(gap: Gap, expected: _Expected) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from tunefork._core.errors import RefusedError, RunFailedError, first_line
 from tunefork._core.files import atomic_write
 from tunefork._runs.folder import ENTRIES, holds_run
 
+# What an export consists of, in any format. `--overwrite` replaces no other file.
 _MODEL_FILE = re.compile(
     r"README\.md|chat_template\.jinja|(\w+_)?config\.json|model.*\.safetensors(\.index\.json)?"
     r"|tokenizer\.\w+|(special_tokens_map|added_tokens|vocab)\.json|(merges|vocab)\.txt"
@@ -47,8 +48,5 @@ def writing_export(out: Path) -> Iterator[Path]:
             except OSError as error:
                 raise RefusedError(f"Cannot write to {out.parent}: {error.strerror}. Choose another --out.") from None
             yield folder
-            for path in folder.glob("*.safetensors"):
-                # safetensors lets only the owner read its files, and a server may run as another user.
-                path.chmod(folder.stat().st_mode & 0o666)
     except OSError as error:
         raise RunFailedError(f"Cannot write the export to {out}: {first_line(error)}") from None

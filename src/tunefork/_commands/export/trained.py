@@ -41,7 +41,7 @@ def load_finished(folder: Path, settings: ExportSettings, device: Device) -> Tra
         raise unmergeable(folder, "activated LoRA")
     refuse_replacing_base(settings, source)
     stored = stored_precision(source)
-    model = load_base_model(source, stored.dtype, Cpu(), scores=source.is_reward_model)
+    model = load_base_model(source, stored.dtype, Cpu(), score_head=source.is_reward_model)
     upcast_all_but_matrices_in_blocks(model)
     make_room_for_tokens(model, source)
     if source.adapter:

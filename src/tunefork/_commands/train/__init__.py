@@ -1,1 +1,1 @@
-"""The training commands, such as `sft`, and `resume`."""
+"""The training commands, such as `sft`."""

@@ -13,7 +13,7 @@ from tunefork._distributed.fsdp import Fsdp
 from tunefork._distributed.parallel import Ddp, Parallel
 from tunefork._generation.rewards import RewardSet
 from tunefork._generation.rewards.models import load_reward_models
-from tunefork._generation.rollouts import RolloutGenerator
+from tunefork._generation.rollout_generator import RolloutGenerator
 from tunefork._generation.settings import RolloutSettings
 from tunefork._models.adapters.building import load_trainable_model, policy_of
 from tunefork._models.adapters.scalar_heads import new_value_head
@@ -21,7 +21,7 @@ from tunefork._models.adapters.spec import ModelSpec
 from tunefork._models.fast.check import choose_fast_paths, say_which_are_off
 from tunefork._models.loading import move_to, receive_from_first_rank
 from tunefork._models.memory.plan import plan_memory
-from tunefork._models.policy import Head, Policy
+from tunefork._models.policy import OutputKind, Policy
 from tunefork._models.reference import Reference
 from tunefork._objectives.base import Objective
 from tunefork._training.workload import Workload
@@ -56,11 +56,11 @@ def build_components(
         precision,
         ranks=ranks,
         empty=is_sharded(settings, ranks.size) and not ranks.is_first,
-        scores=objective.head is Head.SCORE,
+        score_head=objective.output is OutputKind.SCORE,
         notes=notes,
         has_checkpoint=has_checkpoint,
     )
-    policy, parallel = _place_policy(objective.head, spec)
+    policy, parallel = _place_policy(objective.output, spec)
     policy.patches.set_gradient_checkpointing(bool(settings.recompute))
     paths: Choices = {
         path.value: choice
@@ -75,8 +75,8 @@ def build_components(
         paths["shared_decoding"] = generator.sampler.choose_path(workload.text, settings.plain)
     if not settings.plain:
         say_which_are_off(paths.items())
-    # Only now is all in memory that stays there.
-    choices |= paths | vars(plan_memory(policy, settings, workload.largest_group, workload.sample, ranks))
+    # Planned now, after everything that stays in memory has been allocated.
+    choices |= paths | vars(plan_memory(policy, settings, workload.largest_item, workload.sample, ranks))
     choices["peak_flops"] = choose_peak_flops(device, precision)
     # Last, since DDP would take the checks' passes for training.
     if ranks.size > 1 and not is_sharded(settings, ranks.size):
@@ -84,17 +84,17 @@ def build_components(
     return TrainingComponents(policy, parallel, reference, generator, choices)
 
 
-def _place_policy(head: Head, spec: ModelSpec) -> tuple[Policy, Parallel]:
+def _place_policy(output: OutputKind, spec: ModelSpec) -> tuple[Policy, Parallel]:
     settings, device, precision, ranks = spec.settings, spec.device, spec.precision, spec.ranks
     model = load_trainable_model(spec)
-    value_head = new_value_head(model, settings.seed) if head is Head.TOKENS_AND_VALUES else None
+    value_head = new_value_head(model, settings.seed) if output is OutputKind.TOKENS_AND_VALUES else None
     policy = policy_of(model, device, precision, value_head)
     if not is_sharded(settings, ranks.size):
         move_to(policy, device)
         return policy, Parallel(policy, ranks)
     if not policy.layers:
         raise RefusedError("This model marks no layers for FSDP to gather one at a time. Use --parallel ddp.")
-    policy.most_calls = lambda calls: ranks.all_reduce_max([calls])[0]
+    policy.max_calls_over_ranks = lambda calls: ranks.all_reduce_max([calls])[0]
     materialise = partial(receive_from_first_rank, device=device, ranks=ranks, arrived=set())
     dtypes = precision.dtype, Precision(settings.reduce_precision).dtype
     shard_size = settings.shard_size or ranks.size

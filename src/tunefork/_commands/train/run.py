@@ -49,16 +49,16 @@ def train(
                 resumed_start(start, settings, new_reward, stack) if ranks.is_first else start
             )
 
-        as_before = settings.model_copy(update={name: choice.value for name, choice in start.budget.items()})
+        with_resumed_budget = settings.model_copy(update={name: choice.value for name, choice in start.budget.items()})
         objective = settings.build_objective()
-        workload = Workload(inputs.dataset, as_before, METHODS[method].takes)
+        workload = Workload(inputs.dataset, with_resumed_budget, METHODS[method].takes)
         notes = start.info.setdefault("adapter", {})
         components = build_components(objective, workload, inputs, rewards, hardware, notes, bool(start.checkpoint))
         policy, parallel = components.policy, components.parallel
         choices |= hardware.choices | components.choices | start.budget
         optimizer = Optimizer(policy.trainable(), settings, device, hardware.precision)
 
-        # Only now, with nothing left to refuse, is a run that --overwrite gave up removed.
+        # With --overwrite this leads to deleting the old run, so it comes after every refusal.
         writer = open_folder(settings, hardware, resume, stack)
         budget = _budget_of(policy, ranks, choices, settings, writer)
         schedule = Schedule(settings, len(inputs.dataset))

@@ -1,4 +1,4 @@
-"""RewardSet that need no code: 1 for a completion that passes, and 0 for one that does not."""
+"""Rewards that need no code: 1 for a completion that passes, and 0 for one that does not."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -8,6 +8,7 @@ from fractions import Fraction
 from tunefork._core.errors import RefusedError
 from tunefork._core.sequences import Question
 from tunefork._generation.rewards.base import Reward, Sample
+from tunefork._generation.settings import BUILT_IN_USAGE
 
 _NUMBER = re.compile(
     r"""
@@ -73,4 +74,4 @@ def open_built_in(name: str) -> Reward:
         return SameAsAnswer(name, lambda text: text.strip() or None, "an answer")
     if kind == "pattern" and expression:
         return Pattern(name, expression)
-    raise RefusedError(f"--reward {name} is not understood. Write number, exact or pattern:REGEX.")
+    raise RefusedError(f"--reward {name} is not understood. Write one of {BUILT_IN_USAGE}.")

@@ -12,7 +12,7 @@ from tunefork._generation.rewards.base import Reward, Sample, checked_scores
 from tunefork._generation.rewards.built_in import open_built_in
 from tunefork._generation.rewards.functions import Function
 from tunefork._generation.rewards.importing import function_in, given_function, import_file
-from tunefork._generation.settings import BUILT_IN_REWARDS, FUNCTION_IN_FILE
+from tunefork._generation.settings import BUILT_IN_REWARDS, BUILT_IN_USAGE, FUNCTION_IN_FILE
 
 # A reward model's score of each text as the reply to its question. Every rank must call it.
 Scorer = Callable[[Sequence[Question], Sequence[str]], list[float]]
@@ -97,7 +97,7 @@ def _open(name: str, module_of: Callable[[str], ModuleType]) -> Reward:
         return Model(name, path.name)
     suggestion = "" if "/" in name or ":" in name else did_you_mean(name, BUILT_IN_REWARDS)
     raise RefusedError(
-        f"Unknown reward {name!r}: it is not number, exact, pattern:REGEX, FILE.py:FUNCTION, "
+        f"Unknown reward {name!r}: it is not {BUILT_IN_USAGE}, FILE.py:FUNCTION, "
         f"or a reward model's folder or hub name.{suggestion}"
     )
 

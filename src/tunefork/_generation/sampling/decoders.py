@@ -79,15 +79,15 @@ class FastDecoder(Decoder):
     def _prefill_batches(self, prompts: Sequence[TokenSequence]) -> Iterator[slice]:
         """Runs of groups whose prompts fill a forward pass. Groups with the same prompt stay together."""
         start = 0
-        for group in range(1, len(prompts)):
-            is_new = not np.array_equal(prompts[group].ids, prompts[group - 1].ids)
-            if is_new and count_nodes(prompts[start : group + 1]) > self._policy.device.saturating_tokens:
-                yield slice(start, group)
-                start = group
+        for index in range(1, len(prompts)):
+            is_new = not np.array_equal(prompts[index].ids, prompts[index - 1].ids)
+            if is_new and count_nodes(prompts[start : index + 1]) > self._policy.device.saturating_tokens:
+                yield slice(start, index)
+                start = index
         yield slice(start, len(prompts))
 
     def _prefill(self, prompts: Sequence[TokenSequence], groups: slice) -> Tensor:
-        """Fills these groups, and gives each prompt's last hidden state: (groups, hidden size)."""
+        """Stores the prompts in the KV cache, and gives the last hidden state of each: (groups, hidden size)."""
         forest = build_forest(prompts)
         attention = ForestAttention(forest, self._policy.device, self._policy.attention_span)
         width, layers = self._cache.prompt_width, count()
@@ -110,14 +110,14 @@ class FastDecoder(Decoder):
     def _logits(self, hidden: Tensor) -> Tensor:
         layer, dtype = self._policy.output_layer, self._policy.precision.dtype
         bias = None if layer.bias is None else layer.bias.to(dtype)
-        return self._policy.head.logits(hidden.to(dtype), layer.weight.to(dtype), bias)
+        return self._policy.chunked_head.logits(hidden.to(dtype), layer.weight.to(dtype), bias)
 
 
 class ReferenceDecoder(Decoder):
     """The prompts are of one length, so nothing is padded."""
 
     def in_use(self) -> AbstractContextManager[None]:
-        return own_attention(self._policy)
+        return without_forest(self._policy)
 
     def start(self) -> Tensor:
         prompts, of_group = np.unique([group.prompt for group in self._batch], axis=0, return_inverse=True)
@@ -154,7 +154,7 @@ class ReferenceDecoder(Decoder):
 
 
 @contextmanager
-def own_attention(policy: Policy) -> Iterator[None]:
+def without_forest(policy: Policy) -> Iterator[None]:
     paths = policy.fast_paths
     policy.patches.use(paths - {FastPath.FOREST})
     try:

@@ -44,7 +44,7 @@ class KvBudget:
 
     def fits(self, batch: Sequence[SampleGroup], shares_prompts: bool) -> bool:
         is_few_enough = sum(map(len, batch)) <= self._most_rows
-        return is_few_enough and not self._takes_over(_USABLE_SHARE, batch, shares_prompts)
+        return is_few_enough and not self._exceeds(_USABLE_SHARE, batch, shares_prompts)
 
     def halve(self, batch: Sequence[SampleGroup]) -> None:
         """After this decode batch ran out of memory."""
@@ -52,9 +52,9 @@ class KvBudget:
         self._device.empty_cache()
 
     def _is_tight(self, groups: Sequence[SampleGroup], shares_prompts: bool) -> bool:
-        return self._has_run_out or self._takes_over(_TIGHT_SHARE, groups, shares_prompts)
+        return self._has_run_out or self._exceeds(_TIGHT_SHARE, groups, shares_prompts)
 
-    def _takes_over(self, share: float, groups: Sequence[SampleGroup], shares_prompts: bool) -> bool:
+    def _exceeds(self, share: float, groups: Sequence[SampleGroup], shares_prompts: bool) -> bool:
         if self._free is None or not groups:
             return False
         rows = len(groups) * max(map(len, groups))

@@ -14,7 +14,7 @@ from tunefork._devices import upload
 from tunefork._distributed.parallel import Parallel
 from tunefork._generation.sampling.batching import SampleGroup, SamplingRequest, next_decode_batch, own_share
 from tunefork._generation.sampling.check import disagreement
-from tunefork._generation.sampling.decoders import Decoder, FastDecoder, ReferenceDecoder, own_attention
+from tunefork._generation.sampling.decoders import Decoder, FastDecoder, ReferenceDecoder, without_forest
 from tunefork._generation.sampling.gumbel import draw, seed_of
 from tunefork._generation.sampling.kv_budget import KvBudget
 from tunefork._generation.sampling.kv_cache import MAX_GROUP_SLOTS
@@ -136,9 +136,9 @@ class Sampler:
         rows = np.arange(len(samples))  # The samples that have not stopped, which are the rows of `logits`.
         logits = decoder.start()
         for position in range(self._max_new_tokens):
-            tokens, scores = draw(logits, self._temperature, seeds, position)
+            tokens, token_logprobs = draw(logits, self._temperature, seeds, position)
             # The one wait for the device. fp32 holds every token id exactly.
-            ids[rows, position], logprobs[rows, position] = torch.stack([tokens.float(), scores]).cpu().numpy()
+            ids[rows, position], logprobs[rows, position] = torch.stack([tokens.float(), token_logprobs]).cpu().numpy()
             self._fail_unless_finite(logprobs[rows, position])
             lengths[rows] += 1
             if on_token:
@@ -173,7 +173,7 @@ class Sampler:
 
     def _idle_forward(self) -> None:
         token = torch.zeros(1, 1, dtype=torch.int64, device=self._policy.device.torch)
-        with own_attention(self._policy):
+        with without_forest(self._policy):
             self._policy.language_model.base_model(input_ids=token, use_cache=False)
 
 

@@ -29,9 +29,9 @@ def load_trainable_model(spec: ModelSpec) -> Any:
     source, settings, device = spec.source, spec.settings, spec.device
     is_full = settings.adapter == "none"
     dtype = torch.float32 if is_full else spec.precision.dtype
-    model = load_base_model(source, dtype, device, spec.empty, spec.scores)
+    model = load_base_model(source, dtype, device, spec.empty, spec.score_head)
     make_room_for_tokens(model, source)
-    if spec.scores:
+    if spec.score_head:
         prepare_score_layer(model, source, settings.seed)
     if is_full:
         if source.adapter and not spec.empty:
@@ -39,7 +39,7 @@ def load_trainable_model(spec: ModelSpec) -> Any:
         # No text reaches the rest, such as a vision tower.
         model.requires_grad_(False)
         model.get_decoder().requires_grad_()
-        (model.score if spec.scores else model.get_output_embeddings()).requires_grad_()
+        (model.score if spec.score_head else model.get_output_embeddings()).requires_grad_()
     elif source.adapter:
         model = with_saved_adapter(model, source.adapter, device, spec.empty)
     else:
@@ -62,7 +62,7 @@ def _with_new_adapter(model: Any, spec: ModelSpec) -> Any:
 
 def load_frozen_model(source: ModelSource, device: Device, precision: Precision) -> Any:
     """A language model or a reward model on the host, as it was trained."""
-    model = load_base_model(source, precision.dtype, device, scores=source.is_reward_model)
+    model = load_base_model(source, precision.dtype, device, score_head=source.is_reward_model)
     make_room_for_tokens(model, source)
     if source.adapter:
         if source.is_reward_model:

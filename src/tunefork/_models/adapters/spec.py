@@ -22,7 +22,7 @@ class ModelSpec:
     # Only the outline is wanted, on the meta device: by a dry run, and under FSDP by every rank but the first.
     empty: bool = False
     # A reward model is wanted.
-    scores: bool = False
+    score_head: bool = False
     # JSON that run.json keeps under `adapter`. A resumed run finds here what its first start wrote.
     notes: dict[str, Any] = field(default_factory=dict)
     # The run resumes from a checkpoint, which is about to replace the weights that train.

@@ -65,7 +65,7 @@ def has_window(config: Any) -> bool:
 
 
 def rope_thresholds(config: Any) -> list[int]:
-    """Lengths past which the model turns every position of a pass by other angles."""
+    """The lengths past which long RoPE switches its frequencies, for every position of a forward pass."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     by_layer_type = [part for part in (rope, *rope.values()) if isinstance(part, dict)]
     return [part["original_max_position_embeddings"] for part in by_layer_type if part.get("rope_type") == "longrope"]

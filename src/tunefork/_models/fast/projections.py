@@ -18,7 +18,9 @@ from tunefork._devices import Device
 from tunefork._kernels.pointwise import inverse_rms, normalise, normalise_backward, swiglu
 from tunefork._models.quantization.linear import Nf4Linear
 
-# A layer's weight and bias, and its LoRA's A and B. A quantised weight is None here, so that nothing keeps it.
+# Autograd takes a flat list, so `parts` has these four tensors for each layer in turn. A quantised weight is None
+# there, so that nothing keeps it.
+_WEIGHT, _BIAS, _LORA_A, _LORA_B = range(4)
 _PARTS = 4
 
 
@@ -52,12 +54,12 @@ class Projections:
         return (x if gate is None else swiglu(x, gate)).to(self.dtype)
 
     def weight(self, index: int, parts: Sequence[Any]) -> Tensor:
-        weight = parts[index * _PARTS]
+        weight = parts[index * _PARTS + _WEIGHT]
         return _base_of(self.layers[index]).dequantised(self.dtype) if weight is None else weight
 
     def outputs(self, inputs: Tensor, scales: Sequence[float], parts: Sequence[Any]) -> tuple[list[Tensor], Any]:
         """Also gives `low_rank`, which the backward pass needs."""
-        lora_as = [lora_a for lora_a in parts[2::_PARTS] if lora_a is not None]
+        lora_as = [lora_a for lora_a in parts[_LORA_A::_PARTS] if lora_a is not None]
         low_rank = functional.linear(inputs, _stacked(lora_as)) if lora_as else None
         low_ranks = iter(_columns_of(low_rank, lora_as))
         outputs = []
@@ -104,26 +106,26 @@ class _Projections(torch.autograd.Function):
 
         # The weights' gradients, in the order of `parts`: B's first, since A's needs `low_rank_grad`.
         part_grads: list[Tensor | None] = [None] * len(parts)
-        adapted = [index for index in range(len(grads)) if parts[index * _PARTS + 2] is not None]
-        lora_as = [parts[index * _PARTS + 2] for index in adapted]
+        adapted = [index for index in range(len(grads)) if parts[index * _PARTS + _LORA_A] is not None]
+        lora_as = [parts[index * _PARTS + _LORA_A] for index in adapted]
         low_rank_grads = []
         for index, own_low_rank in zip(adapted, _columns_of(low_rank, lora_as), strict=True):
-            grad, lora_b, scale = grads[index], parts[index * _PARTS + 3], ctx.scales[index]
+            grad, lora_b, scale = grads[index], parts[index * _PARTS + _LORA_B], ctx.scales[index]
             low_rank_grads.append(_product(grad, lora_b, scale))
-            part_grads[index * _PARTS + 3] = (
-                _product(grad.T, own_low_rank, scale) if wanted[index * _PARTS + 3] else None
+            part_grads[index * _PARTS + _LORA_B] = (
+                _product(grad.T, own_low_rank, scale) if wanted[index * _PARTS + _LORA_B] else None
             )
         low_rank_grad = _stacked(low_rank_grads, dim=1) if adapted else None
-        if low_rank_grad is not None and any(wanted[2::_PARTS]):
+        if low_rank_grad is not None and any(wanted[_LORA_A::_PARTS]):
             for index, lora_a_grad in zip(
                 adapted, (low_rank_grad.T @ inputs).split(list(map(len, lora_as))), strict=True
             ):
-                part_grads[index * _PARTS + 2] = lora_a_grad
+                part_grads[index * _PARTS + _LORA_A] = lora_a_grad
         for index, grad in enumerate(grads):
-            if wanted[index * _PARTS]:
-                part_grads[index * _PARTS] = device.linear(grad.T, inputs.T)
-            if wanted[index * _PARTS + 1]:
-                part_grads[index * _PARTS + 1] = grad.sum(0)
+            if wanted[index * _PARTS + _WEIGHT]:
+                part_grads[index * _PARTS + _WEIGHT] = device.linear(grad.T, inputs.T)
+            if wanted[index * _PARTS + _BIAS]:
+                part_grads[index * _PARTS + _BIAS] = grad.sum(0)
 
         # The gradient of `inputs`, (tokens, in), and from it those of what came before: the gate or the norm.
         x_grad = gate_grad = norm_grad = None

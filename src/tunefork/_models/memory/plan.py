@@ -66,7 +66,7 @@ def choose_plan(
     sample: Sequence[TokenSequence],
     fitting_with: Callable[[bool], int | None],
 ) -> MemoryPlan:
-    """`fitting_with` gives the tokens that fit, with recomputation or without. Its last call is for the plan's."""
+    """`fitting_with` gives the tokens that fit, with recomputation or without. It is called last with the choice."""
     # A prefix that most records share must not use up the budget, or each of them would go alone.
     wanted = max(longest, device.saturating_tokens + median_low(shared_lengths(sample) or [0]))
     fitting = fitting_with(bool(settings.recompute))
@@ -97,16 +97,18 @@ def fitting_tokens(policy: Policy, room: int, kept_by: Callable[[TokenSequence],
     # Two lengths tell the cost of a token from that of the weights' half-precision copies.
     short, long = (kept_by(TokenSequence(np.arange(n, dtype=np.int32), np.arange(n) > 0)) for n in (8, 24))
     per_token = (long - short) / 16
-    head = policy.output_layer.weight
+    head_weight = policy.output_layer.weight
     # A head that trains sums its gradient over the chunks in a tensor of its own.
-    usable = room * USABLE_SHARE - (short - 8 * per_token) - (8 * head.numel() if head.requires_grad else 0)
+    usable = (
+        room * USABLE_SHARE - (short - 8 * per_token) - (8 * head_weight.numel() if head_weight.requires_grad else 0)
+    )
     # One layer's gradients, and with recomputation its activations, exist beside all that is kept.
     per_token += 64 * policy.language_model.config.get_text_config().hidden_size * policy.precision.dtype.itemsize
-    logits = _LOGIT_BYTES * len(head)
+    logits = _LOGIT_BYTES * len(head_weight)
     tokens = usable / (per_token + logits)
     if FastPath.HEAD in policy.fast_paths:
         # Past one chunk, the logits grow no more.
-        tokens = max(tokens, (usable - logits * policy.head.rows_at_once(len(head))) / per_token)
+        tokens = max(tokens, (usable - logits * policy.chunked_head.rows_at_once(len(head_weight))) / per_token)
     return max(0, int(tokens))
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tunefork._core.sequences import Example, TokenSequence
 from tunefork._devices import upload
-from tunefork._objectives.base import Batch, Forward, Group, StepContext, sequences_of
+from tunefork._objectives.base import Batch, BatchItem, Forward, StepContext, sequences_of
 from tunefork._objectives.dpo.losses import PAIR_LOSSES, Pairs
 from tunefork._objectives.dpo.settings import DpoSettings
 from tunefork._objectives.preference import (
@@ -30,7 +30,7 @@ _PARTS = _CHOSEN, _REJECTED, _PROMPT = range(3)
 
 
 @dataclass(frozen=True, eq=False)
-class Pair(Group):
+class Pair(BatchItem):
     parts: NDArray[np.int64]
     """For each target, which of `_PARTS` it is in."""
     lengths: tuple[int, int]
@@ -44,14 +44,14 @@ class Dpo(CachedReferenceObjective[DpoSettings, Pair]):
         for loss, weight in settings.loss.items():
             for term in _TERMS.get(loss, (loss,)):
                 weights[term] += weight
-        self.weights = dict(weights)
+        self.loss_weights = dict(weights)
 
     @property
     def needs_reference(self) -> bool:
         return not self.settings.is_reference_free
 
     def prepare(self, examples: Sequence[Example], context: StepContext, step: int) -> Batch[Pair]:
-        pairs = [_pair(example, trains_prompt="nll_with_prompt" in self.weights) for example in examples]
+        pairs = [_pair(example, trains_prompt="nll_with_prompt" in self.loss_weights) for example in examples]
         if self.needs_reference:
             read = zip(pairs, examples, self.reference_logprobs(pairs, context), strict=True)
             pairs = [replace(pair, reference=_by_side(logprobs, example)) for pair, example, logprobs in read]
@@ -59,24 +59,24 @@ class Dpo(CachedReferenceObjective[DpoSettings, Pair]):
             "nll": sum(pair.lengths[_CHOSEN] for pair in pairs),
             "nll_with_prompt": sum(len(pair.parts) - pair.lengths[_REJECTED] for pair in pairs),
         }
-        return Batch(pairs, {name: tokens.get(name, len(pairs)) for name in (*self.weights, *RANKING_METRICS)})
+        return Batch(pairs, {name: tokens.get(name, len(pairs)) for name in (*self.loss_weights, *RANKING_METRICS)})
 
-    def sums(self, forward: Forward, groups: Sequence[Pair]) -> Mapping[str, Tensor]:
+    def loss_sums(self, forward: Forward, items: Sequence[Pair]) -> Mapping[str, Tensor]:
         settings = self.settings
-        owners = np.concatenate([len(_PARTS) * number + pair.parts for number, pair in enumerate(groups)])
-        logprobs = sum_by_owner(forward(sequences_of(groups)), owners, len(_PARTS) * len(groups)).view(len(groups), -1)
-        known = torch.tensor([(pair.reference, pair.lengths) for pair in groups], dtype=torch.float32)
+        owners = np.concatenate([len(_PARTS) * number + pair.parts for number, pair in enumerate(items)])
+        logprobs = sum_by_owner(forward(sequences_of(items)), owners, len(_PARTS) * len(items)).view(len(items), -1)
+        known = torch.tensor([(pair.reference, pair.lengths) for pair in items], dtype=torch.float32)
         reference, lengths = upload(known, logprobs.device).unbind(1)
         pairs = Pairs(
             logprobs[:, :_PROMPT] - reference, lengths, settings.beta, settings.label_smoothing, settings.simpo_margin
         )
 
-        sums = {name: PAIR_LOSSES[name](pairs).sum() for name in self.weights if name in PAIR_LOSSES}
-        if "nll" in self.weights:
+        sums = {name: PAIR_LOSSES[name](pairs).sum() for name in self.loss_weights if name in PAIR_LOSSES}
+        if "nll" in self.loss_weights:
             sums["nll"] = -logprobs[:, _CHOSEN].sum()
-        if "nll_with_prompt" in self.weights:
+        if "nll_with_prompt" in self.loss_weights:
             sums["nll_with_prompt"] = -(logprobs[:, _CHOSEN] + logprobs[:, _PROMPT]).sum()
-        is_per_token = "orpo" in self.weights or "simpo" in self.weights
+        is_per_token = "orpo" in self.loss_weights or "simpo" in self.loss_weights
         return sums | ranking_sums(settings.beta * pairs.per_token if is_per_token else pairs.rewards)
 
 

@@ -1,11 +1,14 @@
 """The settings of `dpo`."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, ValidationInfo, field_validator, model_validator
 
 from tunefork._config import TrainSettings
+
+if TYPE_CHECKING:
+    from tunefork._objectives.dpo.objective import Dpo
 
 WITH_REFERENCE = ("sigmoid", "hinge", "ipo", "robust", "bco_pair", "apo_zero", "apo_down")
 WITHOUT_REFERENCE = ("orpo", "cpo", "simpo")
@@ -60,7 +63,7 @@ class DpoSettings(TrainSettings):
     simpo_margin: float = Field(None, ge=0, validate_default=True)
     """The lead in reward that simpo asks of the chosen reply. Default: 0.5."""
 
-    def build_objective(self) -> Any:
+    def build_objective(self) -> "Dpo":
         from tunefork._objectives.dpo.objective import Dpo
 
         return Dpo(self)

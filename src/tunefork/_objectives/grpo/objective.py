@@ -11,61 +11,83 @@ from torch import Tensor
 
 from tunefork._core.sequences import Example
 from tunefork._objectives.base import Batch, Forward, StepContext, sequences_of
-from tunefork._objectives.grpo.losses import group_advantages, kl_estimate
 from tunefork._objectives.grpo.settings import GrpoSettings
 from tunefork._objectives.rollout import (
     Episode,
     Rollout,
     RolloutObjective,
     clipped_surrogate,
-    columns_on,
     make_episodes,
+    per_token_on,
 )
 
 
 class Grpo(RolloutObjective[GrpoSettings]):
-    weights: Mapping[str, float] = {"policy_loss": 1.0}
+    loss_weights: Mapping[str, float] = {"policy_loss": 1.0}
 
     def prepare(self, examples: Sequence[Example], context: StepContext, step: int) -> Batch[Episode]:
         settings = self.settings
         rollout = Rollout.generate(examples, context, step)
-        groups = rollout.groups()
+        items = rollout.items()  # One for each completion.
         advantages = group_advantages(rollout.rewards(), settings.advantage).flatten().tolist()
         self.note_signal(any(advantages))
-        lengths = [sequence.target_count for sequence in sequences_of(groups)]
-        divisors = {"grpo": len(groups), "dr_grpo": len(groups) * settings.max_new_tokens, "dapo": sum(lengths)}
-        counts = {"policy_loss": divisors[settings.loss], "clipped": sum(lengths)}
+        all_lengths = [sequence.target_count for sequence in sequences_of(items)]
+        divisors = {"grpo": len(items), "dr_grpo": len(items) * settings.max_new_tokens, "dapo": sum(all_lengths)}
+        counts = {"policy_loss": divisors[settings.loss], "clipped": sum(all_lengths)}
 
         # Without a KL term, an advantage of 0 adds nothing to any sum. A step still needs one micro-batch.
         kept = [number for number, advantage in enumerate(advantages) if advantage or self.needs_reference] or [0]
-        groups = [groups[number] for number in kept]
-        columns = {
-            "advantage": [torch.full([lengths[number]], advantages[number]) for number in kept],
-            "length": [torch.full([lengths[number]], float(lengths[number])) for number in kept],
+        items = [items[number] for number in kept]
+        per_token = {
+            "advantage": [torch.full([all_lengths[number]], advantages[number]) for number in kept],
+            "length": [torch.full([all_lengths[number]], float(all_lengths[number])) for number in kept],
         }
         if settings.updates_per_rollout > 1:
             # Not the sampler's: its cache rounds in another way, and the first ratios would not be 1.
-            columns["old"] = context.read(groups, settings.temperature)
+            per_token["old_logprobs"] = context.forward_no_grad(items, settings.temperature)
         if self.needs_reference:
-            columns["reference"] = context.read_reference(groups, settings.temperature)
-            counts["kl"] = sum(lengths)
-        episodes = make_episodes(groups, columns)
+            per_token["ref_logprobs"] = context.reference_forward(items, settings.temperature)
+            counts["kl"] = sum(all_lengths)
+        episodes = make_episodes(items, per_token)
         return rollout.batch(episodes, counts, {})
 
-    def sums(self, forward: Forward, groups: Sequence[Episode]) -> Mapping[str, Tensor]:
+    def loss_sums(self, forward: Forward, items: Sequence[Episode]) -> Mapping[str, Tensor]:
         settings = self.settings
-        logprobs = forward(sequences_of(groups), settings.temperature)
-        columns = columns_on(logprobs.device, groups)
-        token_log_ratios = log_ratios = logprobs - columns.get("old", logprobs.detach())
+        # Every tensor is (completion tokens,): flat, with no padding.
+        logprobs = forward(sequences_of(items), settings.temperature)
+        per_token = per_token_on(logprobs.device, items)
+        token_log_ratios = log_ratios = logprobs - per_token.get("old_logprobs", logprobs.detach())
         if settings.ratio == "sequence":
-            lengths = [sequence.target_count for sequence in sequences_of(groups)]
+            lengths = [sequence.target_count for sequence in sequences_of(items)]
             log_ratios = torch.cat([own.mean().expand_as(own) for own in log_ratios.split(lengths)])
         losses, is_clipped = clipped_surrogate(
-            log_ratios, columns["advantage"], settings.clip, settings.clip_high or settings.clip
+            log_ratios, per_token["advantage"], settings.clip, settings.clip_high or settings.clip
         )
         sums = {"clipped": is_clipped.sum(dtype=torch.float32)}
         if self.needs_reference:
-            divergences = kl_estimate(logprobs, columns["reference"], token_log_ratios)
+            divergences = kl_estimate(logprobs, per_token["ref_logprobs"], token_log_ratios)
             losses = losses + settings.beta * divergences
             sums["kl"] = divergences.detach().sum()
-        return {"policy_loss": (losses / columns["length"] if settings.loss == "grpo" else losses).sum(), **sums}
+        return {"policy_loss": (losses / per_token["length"] if settings.loss == "grpo" else losses).sum(), **sums}
+
+
+def group_advantages(rewards: Tensor, kind: str) -> Tensor:
+    """(prompts, group size) in and out. NaN is no reward: it is in no baseline, and its advantage is 0.
+
+    `leave_one_out` is RLOO (Ahmadian et al. 2024, arXiv:2402.14740).
+    """
+    # The mean of equal numbers can be off by a rounding, which the division would magnify. That of zeros cannot.
+    shifted = rewards - rewards.nan_to_num(nan=-torch.inf).amax(1, keepdim=True)
+    centred = shifted - shifted.nanmean(1, keepdim=True)
+    others = (~rewards.isnan()).sum(1, keepdim=True) - 1
+    if kind == "normalised":
+        centred = centred / ((centred.square().nansum(1, keepdim=True) / others).sqrt() + 1e-4)
+    elif kind == "leave_one_out":
+        centred = centred * (others + 1) / others
+    return centred.nan_to_num(nan=0.0)
+
+
+def kl_estimate(logprobs: Tensor, reference: Tensor, log_ratios: Tensor) -> Tensor:
+    """Schulman's k3 estimator, (tokens,), never negative. The ratio corrects for tokens that an older policy drew."""
+    gap = reference - logprobs
+    return (gap.exp() - gap - 1) * log_ratios.exp()

@@ -1,11 +1,14 @@
 """The settings of `grpo`."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from tunefork._config import flag
 from tunefork._generation.settings import RolloutSettings
+
+if TYPE_CHECKING:
+    from tunefork._objectives.grpo.objective import Grpo
 
 
 class GrpoSettings(RolloutSettings):
@@ -24,7 +27,7 @@ class GrpoSettings(RolloutSettings):
     beta: float = Field(0, ge=0)
     """Weight of the KL divergence from the starting model. With 0, that model is never run."""
 
-    def build_objective(self) -> Any:
+    def build_objective(self) -> "Grpo":
         from tunefork._objectives.grpo.objective import Grpo
 
         return Grpo(self)

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from tunefork._core.sequences import Example, TokenSequence
 from tunefork._devices import upload
-from tunefork._objectives.base import Batch, Forward, Group, StepContext, sequences_of
+from tunefork._objectives.base import Batch, BatchItem, Forward, StepContext, sequences_of
 from tunefork._objectives.kto.settings import KtoSettings
 from tunefork._objectives.preference import CachedReferenceObjective, Side, side_of, sum_by_owner, target_count
 
 
 @dataclass(frozen=True, eq=False)
-class Reply(Group):
+class Reply(BatchItem):
     is_good: bool
     reference: float
     kl: float
@@ -26,32 +26,34 @@ class Reply(Group):
 
 
 class Kto(CachedReferenceObjective[KtoSettings, Reply]):
-    weights: Mapping[str, float] = {"kto": 1.0}
+    loss_weights: Mapping[str, float] = {"kto": 1.0}
 
     def prepare(self, examples: Sequence[Example], context: StepContext, step: int) -> Batch[Reply]:
         sides = [(side, is_good) for example in examples for is_good, side in _sides(example).items()]
         mismatched = list(_mismatched(examples, self.settings.max_length))
         # In one reading, each reply beside the mismatched one that shares its prompt.
         beside = mismatched or [[]] * len(sides)
-        together = [Group([*side, *other]) for (side, _), other in zip(sides, beside, strict=True)]
+        together = [BatchItem([*side, *other]) for (side, _), other in zip(sides, beside, strict=True)]
         read = list(zip(sides, self.reference_logprobs(together, context), strict=True))
 
         kl = 0.0
         if mismatched:
-            policy = sum(float(each.sum()) for each in context.read([Group(side) for side in mismatched]))
+            policy = sum(
+                float(each.sum()) for each in context.forward_no_grad([BatchItem(side) for side in mismatched])
+            )
             reference = sum(sum(logprobs[len(side) :]) for (side, _), logprobs in read)
             kl = max((policy - reference) / len(mismatched), 0.0)
         replies = [Reply(side, is_good, sum(logprobs[: len(side)]), kl) for (side, is_good), logprobs in read]
         good = sum(reply.is_good for reply in replies)
         counts = {"kto": len(replies), "good_reward": good, "bad_reward": len(replies) - good, "kl": len(mismatched)}
-        return Batch(replies, counts, known={"kl": kl * len(mismatched)})
+        return Batch(replies, counts, precomputed={"kl": kl * len(mismatched)})
 
-    def sums(self, forward: Forward, groups: Sequence[Reply]) -> Mapping[str, Tensor]:
+    def loss_sums(self, forward: Forward, items: Sequence[Reply]) -> Mapping[str, Tensor]:
         settings = self.settings
-        owners = np.repeat(np.arange(len(groups)), [target_count(reply.sequences) for reply in groups])
-        logprobs = sum_by_owner(forward(sequences_of(groups)), owners, len(groups))
+        owners = np.repeat(np.arange(len(items)), [target_count(reply.sequences) for reply in items])
+        logprobs = sum_by_owner(forward(sequences_of(items)), owners, len(items))
         sign_and_weight = {True: (1, settings.good_weight), False: (-1, settings.bad_weight)}
-        known = [(reply.reference, reply.kl, *sign_and_weight[reply.is_good]) for reply in groups]
+        known = [(reply.reference, reply.kl, *sign_and_weight[reply.is_good]) for reply in items]
         reference, kl, signs, weights = upload(torch.tensor(known, dtype=torch.float32), logprobs.device).unbind(1)
         logratios = logprobs - reference
         rewards = settings.beta * logratios.detach()

@@ -1,10 +1,13 @@
 """The settings of `kto`."""
 
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from pydantic import Field, model_validator
 
 from tunefork._config import TrainSettings
+
+if TYPE_CHECKING:
+    from tunefork._objectives.kto.objective import Kto
 
 
 class KtoSettings(TrainSettings):
@@ -19,7 +22,7 @@ class KtoSettings(TrainSettings):
     bad_weight: float = Field(1, gt=0)
     """The weight of a bad reply's loss. Raise it where bad replies are the fewer."""
 
-    def build_objective(self) -> Any:
+    def build_objective(self) -> "Kto":
         from tunefork._objectives.kto.objective import Kto
 
         return Kto(self)

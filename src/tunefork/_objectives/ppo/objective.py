@@ -7,28 +7,28 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from tunefork._core.sequences import Example
-from tunefork._models.policy import Head
+from tunefork._models.policy import OutputKind
 from tunefork._objectives.base import Batch, Forward, StepContext, sequences_of
-from tunefork._objectives.ppo.losses import clipped_value_loss, token_advantages, whiten
 from tunefork._objectives.ppo.settings import PpoSettings
 from tunefork._objectives.rollout import (
     Episode,
     Rollout,
     RolloutObjective,
     clipped_surrogate,
-    columns_on,
     make_episodes,
+    per_token_on,
 )
 
 
 class Ppo(RolloutObjective[PpoSettings]):
-    head = Head.TOKENS_AND_VALUES
+    output = OutputKind.TOKENS_AND_VALUES
 
     def __init__(self, settings: PpoSettings) -> None:
         super().__init__(settings)
-        self.weights = {"policy_loss": 1.0, "value_loss": settings.value_weight}
+        self.loss_weights = {"policy_loss": 1.0, "value_loss": settings.value_weight}
 
     def prepare(self, examples: Sequence[Example], context: StepContext, step: int) -> Batch[Episode]:
         settings = self.settings
@@ -38,15 +38,15 @@ class Ppo(RolloutObjective[PpoSettings]):
         # micro-batch: where none has a reward, the first stays, with a weight of 0.
         scored = (~scores.isnan()).nonzero()[:, 0].tolist()
         self.note_signal(len(scored) == 1 or len(scores[scored].unique()) > 1)
-        kept, everything = scored or [0], rollout.groups()
-        groups = [everything[number] for number in kept]
+        kept, everything = scored or [0], rollout.items()
+        items = [everything[number] for number in kept]
 
-        readings = context.read(groups, settings.temperature)
+        readings = context.forward_no_grad(items, settings.temperature)
         logprobs, values = [each[:, 0] for each in readings], [each[:, 1] for each in readings]
         rewards = [torch.zeros(len(each)) for each in readings]
         known = {}
         if self.needs_reference:
-            references = context.read_reference(groups, settings.temperature)
+            references = context.reference_forward(items, settings.temperature)
             divergences = [own - reference[:, 0] for own, reference in zip(logprobs, references, strict=True)]
             rewards = [-settings.beta * each for each in divergences]
             known["kl"] = float(torch.cat(divergences).sum())
@@ -54,23 +54,47 @@ class Ppo(RolloutObjective[PpoSettings]):
             own[-1] += score
 
         advantages = token_advantages(rewards, values, settings.gamma, settings.gae_lambda)
-        columns = {
-            "old": logprobs,
+        per_token = {
+            "old_logprobs": logprobs,
             "old_value": values,
             "advantage": whiten(advantages),
             "return": [advantage + value for advantage, value in zip(advantages, values, strict=True)],
             "weight": [torch.full_like(each, bool(scored)) for each in values],
         }
-        episodes = make_episodes(groups, columns)
-        return rollout.batch(episodes, dict.fromkeys([*self.weights, "clipped", *known], sum(map(len, values))), known)
-
-    def sums(self, forward: Forward, groups: Sequence[Episode]) -> Mapping[str, Tensor]:
-        settings = self.settings
-        logprobs, values = forward(sequences_of(groups), settings.temperature).unbind(1)
-        columns = columns_on(logprobs.device, groups)
-        policy_losses, is_clipped = clipped_surrogate(
-            logprobs - columns["old"], columns["advantage"], settings.clip, settings.clip
+        episodes = make_episodes(items, per_token)
+        return rollout.batch(
+            episodes, dict.fromkeys([*self.loss_weights, "clipped", *known], sum(map(len, values))), known
         )
-        value_losses = clipped_value_loss(values, columns["old_value"], columns["return"], settings.value_clip)
-        sums = (torch.stack([policy_losses, value_losses, is_clipped.float()]) * columns["weight"]).sum(1)
+
+    def loss_sums(self, forward: Forward, items: Sequence[Episode]) -> Mapping[str, Tensor]:
+        settings = self.settings
+        logprobs, values = forward(sequences_of(items), settings.temperature).unbind(1)
+        per_token = per_token_on(logprobs.device, items)
+        policy_losses, is_clipped = clipped_surrogate(
+            logprobs - per_token["old_logprobs"], per_token["advantage"], settings.clip, settings.clip
+        )
+        value_losses = clipped_value_loss(values, per_token["old_value"], per_token["return"], settings.value_clip)
+        sums = (torch.stack([policy_losses, value_losses, is_clipped.float()]) * per_token["weight"]).sum(1)
         return dict(zip(("policy_loss", "value_loss", "clipped"), sums, strict=True))
+
+
+def token_advantages(rewards: Sequence[Tensor], values: Sequence[Tensor], gamma: float, decay: float) -> list[Tensor]:
+    """GAE (Schulman et al. 2015, arXiv:1506.02438) for each completion. The state after a last token is worth 0."""
+    # Padding has no reward and no value, so nothing flows back from it.
+    worth = pad_sequence(list(values))
+    advantages = pad_sequence(list(rewards)) - worth
+    advantages[:-1] += gamma * worth[1:]
+    for position in reversed(range(len(advantages) - 1)):
+        advantages[position] += gamma * decay * advantages[position + 1]
+    return [advantages[: len(each), number] for number, each in enumerate(values)]
+
+
+def whiten(advantages: Sequence[Tensor]) -> list[Tensor]:
+    """To mean 0 and variance 1 over all of them together."""
+    variance, mean = torch.var_mean(torch.cat(list(advantages)), correction=0)
+    return [(each - mean) * (variance + 1e-8).rsqrt() for each in advantages]
+
+
+def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
+    clipped = old_values + (values - old_values).clamp(-clip, clip)
+    return torch.maximum((values - returns).square(), (clipped - returns).square()) / 2

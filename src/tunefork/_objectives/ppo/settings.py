@@ -1,10 +1,13 @@
 """The settings of `ppo`."""
 
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Field
 
 from tunefork._generation.settings import RolloutSettings
+
+if TYPE_CHECKING:
+    from tunefork._objectives.ppo.objective import Ppo
 
 
 class PpoSettings(RolloutSettings):
@@ -27,7 +30,7 @@ class PpoSettings(RolloutSettings):
     gae_lambda: float = Field(0.95, ge=0, le=1)
     """With 0 an advantage trusts the next value; with 1, only the rewards that followed."""
 
-    def build_objective(self) -> Any:
+    def build_objective(self) -> "Ppo":
         from tunefork._objectives.ppo.objective import Ppo
 
         return Ppo(self)

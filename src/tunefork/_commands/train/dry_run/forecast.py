@@ -22,8 +22,8 @@ from tunefork._models.loading import load_base_model
 from tunefork._models.memory.fake_model import FakeModel, UntraceableError
 from tunefork._models.memory.footprint import Footprint, FootprintEstimator, MicroBatchBytes
 from tunefork._models.memory.plan import USABLE_SHARE, MemoryPlan, choose_plan, fitting_tokens, free_for_each_rank
-from tunefork._models.policy import Head, Policy
-from tunefork._objectives.base import Group, sequences_of
+from tunefork._models.policy import OutputKind, Policy
+from tunefork._objectives.base import BatchItem, sequences_of
 from tunefork._objectives.methods import Method
 from tunefork._training.micro_batching import TokenBudget, size_of
 from tunefork._training.schedule import Schedule
@@ -70,7 +70,7 @@ class Forecaster:
         self._inputs = inputs
         self._device = device
         sources = inputs.reward_models.values()
-        models = (load_base_model(each, torch.float32, device, empty=True, scores=True) for each in sources)
+        models = (load_base_model(each, torch.float32, device, empty=True, score_head=True) for each in sources)
         self._reward_weights = sum(weight.numel() for model in models for weight in model.parameters())
         self._fake_models: dict[str, FakeModel] = {}
         self._traced: dict[Hashable, MicroBatchBytes] = {}
@@ -84,7 +84,7 @@ class Forecaster:
         self.steps, self.tokens, self.trained_tokens = schedule.steps, int(tokens.sum()), int(trained.sum())
         heavy = sorted({*np.argsort(tokens)[-_HEAVY_STEPS:].tolist(), int(longest.argmax())})
         self._heavy_steps = [
-            [group for row in schedule.rows(index + 1) for group in workload.groups(data[row])] for index in heavy
+            [item for row in schedule.rows(index + 1) for item in workload.items(data[row])] for index in heavy
         ]
 
     def __call__(self, settings: TrainSettings, precision: Precision) -> Forecast:
@@ -109,9 +109,9 @@ class Forecaster:
             room = free - (0 if settings.offload else state.weights) - estimator.reserved() - reward_bytes
             return fitting_tokens(policy, room, lambda sequence: trace_memory([sequence], recompute).kept)
 
-        longest = self._workload.largest_group
+        longest = self._workload.largest_item
         if settings.max_length != self._workload.settings.max_length:  # The advice tries shorter ones.
-            longest = max(size_of(group) for step in self._cut_steps(settings) for group in step)
+            longest = max(size_of(item) for step in self._cut_steps(settings) for item in step)
         try:
             plan = choose_plan(settings, self._device, longest, self._workload.sample, fitting)
             worst, accumulates = self._largest_micro_batch(policy, settings, ranks, plan.micro_tokens.value)
@@ -123,10 +123,10 @@ class Forecaster:
 
     def _fake_model(self, settings: TrainSettings) -> FakeModel:
         if settings.adapter not in self._fake_models:
-            scores = self._objective.head is Head.SCORE
+            score_head = self._objective.output is OutputKind.SCORE
             source, data, fp32 = self._inputs.source, self._inputs.dataset, Precision("fp32")
             model = load_trainable_model(
-                ModelSpec(source, settings, data, self._device, fp32, empty=True, scores=scores)
+                ModelSpec(source, settings, data, self._device, fp32, empty=True, score_head=score_head)
             )
             self._fake_models[settings.adapter] = FakeModel(model, self._device, settings.plain, policy_of)
         return self._fake_models[settings.adapter]
@@ -146,15 +146,15 @@ class Forecaster:
         """The micro-batch with the most tokens, and whether any rank makes several micro-batches in a step."""
         budget = TokenBudget(policy, Ranks(size=ranks), micro_tokens)
         shares = [share for step in self._cut_steps(settings) for share in budget.cut(step)]
-        micro_batches = [sequences_of(groups) for share in shares for groups in share]
+        micro_batches = [sequences_of(items) for share in shares for items in share]
         worst = max(micro_batches, key=lambda sequences: (count_nodes(sequences), _counts(sequences)))
         return worst, any(len(share) > 1 for share in shares)
 
-    def _cut_steps(self, settings: TrainSettings) -> Iterator[list[Group]]:
+    def _cut_steps(self, settings: TrainSettings) -> Iterator[list[BatchItem]]:
         for step in self._heavy_steps:
-            shorter = ([cut(each, settings.max_length) or each for each in group.sequences] for group in step)
+            shorter = ([cut(each, settings.max_length) or each for each in item.sequences] for item in step)
             limit = (settings.max_length or math.inf) + settings.new_tokens
-            yield [Group(sequences) for sequences in shorter if max(map(len, sequences)) <= limit]
+            yield [BatchItem(sequences) for sequences in shorter if max(map(len, sequences)) <= limit]
 
 
 def _counts(sequences: Sequence[TokenSequence]) -> tuple[int, int, int]:

@@ -77,7 +77,7 @@ class CptPolicy(Policy):
             ids[:length], trained[:length] = self.labelled_context.ids, self.labelled_context.trained
         return TokenSequence(ids, trained)
 
-    def _reference_forward(self, sequence: TokenSequence, targets: Tensor, temperature: float) -> tuple[Tensor, Any]:
+    def _own_forward(self, sequence: TokenSequence, targets: Tensor, temperature: float) -> tuple[Tensor, Any]:
         """Past peft's wrapper, which would put the context in front a second time."""
         logits = self.language_model(input_ids=self._upload(sequence.ids)[None], use_cache=False).logits[0]
         logits = logits.index_select(0, self._upload(self._output_positions(sequence))).float()
