@@ -120,8 +120,8 @@ def idle(request):
 
 
 def command(function, request, device="cpu", **settings):
-    order = {"function": function, "request": request, "device": device, "settings": settings}
-    return [sys.executable, __file__, json.dumps(order, default=str)]
+    job = {"function": function.__name__, "request": request, "device": device, "settings": settings}
+    return [sys.executable, __file__, json.dumps(job, default=str)]
 
 
 @contextmanager
@@ -142,10 +142,13 @@ def finish(process):
 
 
 if __name__ == "__main__":
-    order = json.loads(sys.argv[1])
-    settings = LaunchSettings(**order["settings"])
+    # A worker imports the function from its module, which cannot be `__main__`.
+    import launch_entries
+
+    job = json.loads(sys.argv[1])
+    settings = LaunchSettings(**job["settings"])
     try:
-        result = launch(f"launch_entries:{order['function']}", order["request"], settings, order["device"])
+        result = launch(getattr(launch_entries, job["function"]), job["request"], settings, job["device"])
     except TuneforkError as error:
         say(f"{type(error).__name__}: {error}")
         sys.exit(error.exit_status)

@@ -15,16 +15,12 @@ from tunefork._commands.resume import resume_run
 from tunefork._commands.train.command import launch_training
 from tunefork._config.reading import read_settings
 from tunefork._config.settings import SOURCE_SETTINGS
-from tunefork._distributed.launch import launch
 from tunefork._generation.rewards import forget_functions_in_files, name_functions
 from tunefork._objectives.methods import METHODS, find_method, refuse_incompatible, training_options
 from tunefork._runs.folder import Run
 
 FilePath = str | os.PathLike[str]
 ConfigFile = FilePath | None
-
-# Each probe has its own limit. This one ends ranks that never meet.
-_SECONDS_FOR_COLLECTIVES = 900
 
 
 class Trainer(Protocol):
@@ -125,13 +121,9 @@ def doctor(*, config: ConfigFile = None, **settings: Any) -> dict[str, Any]:
     """Test a device against the CPU. Returns what `--json` prints; `["ok"]` is the verdict."""
     parsed = read_settings(DoctorSettings, settings, config, training_options())
 
-    from tunefork._commands.doctor.command import run_doctor
+    from tunefork._commands.doctor.command import launch_collectives, run_doctor
 
-    collectives = None
-    if parsed.nproc or parsed.devices or parsed.nodes > 1:
-        request = {"device": parsed.device, "time_limit": parsed.time_limit}
-        entry = "tunefork._commands.doctor.probes.collectives:check_collectives"
-        collectives = partial(launch, entry, request, parsed, parsed.device, _SECONDS_FOR_COLLECTIVES)
+    collectives = partial(launch_collectives, parsed) if parsed.nproc or parsed.devices or parsed.nodes > 1 else None
     return run_doctor(parsed.device, parsed.model, parsed.trust_remote_code, parsed.time_limit, collectives)
 
 

@@ -5,16 +5,29 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
-from launch_entries import announced, command, finish, running, survivors, wait_for
+from launch_entries import (
+    announced,
+    command,
+    describe,
+    fail,
+    fail_in_a_collective,
+    finish,
+    idle,
+    running,
+    save_on_signal,
+    survivors,
+    wait_for,
+)
 
 from tunefork._config import LaunchSettings
 from tunefork._core import terminal
 from tunefork._core.errors import RefusedError, RunFailedError, RunStoppedError
 from tunefork._devices import Cpu
-from tunefork._distributed.launch import dispatch, is_first_rank, launch, links
+from tunefork._distributed.launch import dispatch, is_first_rank, launch, rendezvous
 from tunefork._distributed.launch.failures import from_error, from_exit, root_cause
 from tunefork._distributed.launch.placement import first_host
 
@@ -41,7 +54,14 @@ def given(monkeypatch):
 
 
 def run(function, request=None, device="cpu", time_limit=None, **settings):
-    return launch(f"launch_entries:{function}", request or {}, LaunchSettings(**settings), device, time_limit)
+    return launch(function, request or {}, LaunchSettings(**settings), device, time_limit)
+
+
+def join(address, host, hosts, ranks=1):
+    """The placement of this host's first rank."""
+    settings = LaunchSettings(nodes=hosts, node_rank=host, rendezvous=address)
+    with rendezvous.rendezvous(settings, ranks, "describe") as (first, _, _):
+        return first
 
 
 def free_port():
@@ -51,7 +71,7 @@ def free_port():
 
 @pytest.mark.parametrize("settings", [{}, {"nproc": 1}])
 def test_one_process_needs_neither_a_child_nor_torch(settings):
-    with running(command("describe", {}, **settings)) as process:
+    with running(command(describe, {}, **settings)) as process:
         result = json.loads(finish(process)[1])
     assert (result["pid"], result["has_torch"]) == (process.pid, False)
 
@@ -60,7 +80,7 @@ def test_ranks_share_the_threads_and_only_the_first_speaks(monkeypatch, capfd):
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setattr("torch.get_num_threads", lambda: 7)
     handler = signal.getsignal(signal.SIGTERM)
-    result = run("describe", {"a": [1]}, nproc=3)
+    result = run(describe, {"a": [1]}, nproc=3)
     assert result["request"] == {"a": [1]}
     assert (result["RANK"], result["WORLD_SIZE"], result["OMP_NUM_THREADS"]) == ("0", "3", "2")
     assert capfd.readouterr() == ("", "hello from rank 0\n")
@@ -71,7 +91,7 @@ def test_a_script_in_the_working_folder_shadows_no_module_of_the_ranks(monkeypat
     (tmp_path / "rich.py").write_text("raise SystemExit(3)")
     monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
     monkeypatch.chdir(tmp_path)
-    assert run("describe", nproc=2)["RANK"] == "0"
+    assert run(describe, nproc=2)["RANK"] == "0"
 
 
 @pytest.mark.parametrize(
@@ -84,7 +104,7 @@ def test_a_script_in_the_working_folder_shadows_no_module_of_the_ranks(monkeypat
 )
 def test_a_failed_rank_ends_the_job_with_its_error(how, error, message, tmp_path, capfd):
     with pytest.raises(error, match=message) as raised:
-        run("fail", {"folder": str(tmp_path), "how": how, "stubborn": how == "bug"}, nproc=2)
+        run(fail, {"folder": str(tmp_path), "how": how, "stubborn": how == "bug"}, nproc=2)
     assert time.time() - max(path.stat().st_mtime for path in tmp_path.iterdir()) < 10
     assert raised.value.exit_status == error.exit_status
     wait_for(lambda: not survivors(tmp_path), 5)
@@ -94,7 +114,7 @@ def test_a_failed_rank_ends_the_job_with_its_error(how, error, message, tmp_path
 
 def test_a_killed_rank_is_blamed_rather_than_the_peer_that_lost_it(tmp_path, capfd):
     with pytest.raises(RunFailedError, match=r"^Rank 1 was killed by SIGKILL"):
-        run("fail_in_a_collective", {"folder": str(tmp_path)}, nproc=2)
+        run(fail_in_a_collective, {"folder": str(tmp_path)}, nproc=2)
     assert not survivors(tmp_path)
     assert not capfd.readouterr().err
 
@@ -108,13 +128,13 @@ def test_a_lost_connection_is_the_cause_only_if_nothing_else_is():
 
 def test_the_time_limit_ends_the_ranks(tmp_path):
     with pytest.raises(RunFailedError, match="within 1 s"):
-        run("idle", {"folder": str(tmp_path)}, time_limit=1, nproc=2)
+        run(idle, {"folder": str(tmp_path)}, time_limit=1, nproc=2)
     assert not survivors(tmp_path)
 
 
 @pytest.mark.parametrize(("number", "seconds"), [(signal.SIGINT, 0.3), (signal.SIGTERM, 3)])
 def test_a_signal_reaches_each_rank_once_and_they_get_time_to_save(number, seconds, tmp_path):
-    with running(command("save_on_signal", {"folder": tmp_path, "seconds": seconds}, nproc=2)) as process:
+    with running(command(save_on_signal, {"folder": tmp_path, "seconds": seconds}, nproc=2)) as process:
         wait_for(lambda: len(announced(tmp_path)) == 2)
         os.killpg(process.pid, number)  # As a terminal does.
         wait_for((tmp_path / "0.saving").exists)
@@ -124,7 +144,7 @@ def test_a_signal_reaches_each_rank_once_and_they_get_time_to_save(number, secon
 
 
 def test_a_second_ctrl_c_ends_the_ranks_now(tmp_path):
-    with running(command("save_on_signal", {"folder": tmp_path, "seconds": 100}, nproc=2)) as process:
+    with running(command(save_on_signal, {"folder": tmp_path, "seconds": 100}, nproc=2)) as process:
         wait_for(lambda: len(announced(tmp_path)) == 2)
         process.send_signal(signal.SIGINT)
         wait_for((tmp_path / "0.saving").exists)
@@ -142,21 +162,21 @@ def test_a_second_ctrl_c_ends_the_ranks_now(tmp_path):
         ("cpu", {"nodes": 2, "node_rank": 0, "rendezvous": "nowhere"}, "as in node0:29400"),
     ],
 )
-def test_refusals(device, settings, message):
+def test_settings_that_cannot_be_served_are_refused(device, settings, message):
     with pytest.raises(RefusedError, match=message):
-        run("describe", device=device, **settings)
+        run(describe, device=device, **settings)
 
 
 def test_a_device_without_collectives_is_refused(monkeypatch):
     monkeypatch.setattr(Cpu, "why_no_collectives", lambda _: "it has none")
     with pytest.raises(RefusedError, match="several ranks: it has none"):
-        run("describe", nproc=2)
+        run(describe, nproc=2)
 
 
 def test_under_torchrun_only_the_first_rank_prints():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
     done = subprocess.run(
-        [*torchrun, *command("describe", {}, nproc=2)[1:]], capture_output=True, text=True, timeout=120, check=True
+        [*torchrun, *command(describe, {}, nproc=2)[1:]], capture_output=True, text=True, timeout=120, check=True
     )
     assert json.loads(done.stdout)["WORLD_SIZE"] == "2"
     assert done.stderr.count("hello") == 1
@@ -165,7 +185,7 @@ def test_under_torchrun_only_the_first_rank_prints():
 def test_a_later_rank_is_heard_again_once_it_fails(given):
     given(TORCHRUN)
     with pytest.raises(KeyError):
-        run("idle")
+        run(idle)
     assert not is_first_rank()
     assert not terminal.stderr.quiet
 
@@ -177,31 +197,31 @@ def test_a_later_rank_is_heard_again_once_it_fails(given):
 def test_flags_that_contradict_another_launcher_are_refused(variables, settings, given):
     given(variables)
     with pytest.raises(RefusedError, match="torchrun or srun has started"):
-        run("describe", **settings)
+        run(describe, **settings)
 
 
 def test_srun_tasks_become_ranks(given):
     given(SRUN)
-    result = run("describe")
+    result = run(describe)
     place = [result[name] for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR")]
     assert place == ["10", "11", "2", "3", "gpu07"]
     assert not is_first_rank()
     given({"SLURM_JOB_ID": 4712})
-    assert run("describe")["MASTER_PORT"] != result["MASTER_PORT"]
+    assert run(describe)["MASTER_PORT"] != result["MASTER_PORT"]
 
 
 def test_a_task_that_sees_one_device_uses_it_and_too_few_are_refused(given, monkeypatch):
     given(SRUN)
     monkeypatch.setattr(dispatch, "_count_accelerators", lambda _: 1)
-    assert run("describe")["LOCAL_RANK"] == "0"
+    assert run(describe)["LOCAL_RANK"] == "0"
     monkeypatch.setattr(dispatch, "_count_accelerators", lambda _: 2)
     with pytest.raises(RefusedError, match="3 ranks, and they see 2 devices"):
-        run("describe")
+        run(describe)
 
 
 def test_a_batch_script_is_one_process(given):
     given({"SLURM_JOB_ID": 1, "SLURM_NTASKS": 8, "SLURM_PROCID": 0, "SLURM_LOCALID": 0})
-    assert run("describe")["WORLD_SIZE"] is None
+    assert run(describe)["WORLD_SIZE"] is None
     assert is_first_rank()
 
 
@@ -209,7 +229,7 @@ def test_a_batch_script_is_one_process(given):
     ("nodes", "first"),
     [("a", "a"), ("a,b[1-2]", "a"), ("n[009,011-013],m1", "n009"), ("r[1-2]n[03,05]-ib", "r1n03-ib")],
 )
-def test_first_host(nodes, first):
+def test_the_first_host_is_read_from_a_slurm_node_list(nodes, first):
     assert first_host(nodes) == first
 
 
@@ -217,9 +237,9 @@ def test_every_host_ends_with_the_failed_ranks_error(tmp_path):
     request = {"folder": str(tmp_path), "how": "refuse"}
     job = {"nodes": 3, "rendezvous": f"127.0.0.1:{free_port()}"}
     with ExitStack() as stack:
-        others = [stack.enter_context(running(command("fail", request, node_rank=host, **job))) for host in (1, 2)]
+        others = [stack.enter_context(running(command(fail, request, node_rank=host, **job))) for host in (1, 2)]
         with pytest.raises(RefusedError, match="Rank one objects"):
-            run("fail", request, node_rank=0, **job)
+            run(fail, request, node_rank=0, **job)
         for status, _, err in map(finish, others):
             assert (status, err.splitlines()[-1]) == (2, "RefusedError: Rank one objects.")
     assert not survivors(tmp_path)
@@ -229,13 +249,34 @@ def test_every_host_ends_with_the_failed_ranks_error(tmp_path):
 def test_a_host_that_never_arrives(host, message, given):
     given({"TUNEFORK_RENDEZVOUS_SECONDS": 0})
     with pytest.raises(RunFailedError, match=message):
-        run("describe", nodes=2, node_rank=host, rendezvous=f"127.0.0.1:{free_port()}")
+        run(describe, nodes=2, node_rank=host, rendezvous=f"127.0.0.1:{free_port()}")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"), [([2], "^Host 1 has another command or --nodes"), ([3, 3], "^Two hosts have --node-rank 1")]
+)
+def test_hosts_that_disagree_are_all_refused(nodes, message):
+    address = f"127.0.0.1:{free_port()}"
+    with ThreadPoolExecutor() as pool:
+        hosts = [pool.submit(join, address, 0, 3)]
+        hosts += [pool.submit(join, address, 1, count) for count in nodes]
+        for host in hosts:
+            with pytest.raises(RefusedError, match=message):
+                host.result()
+
+
+def test_hosts_may_have_different_numbers_of_ranks():
+    address = f"127.0.0.1:{free_port()}"
+    with ThreadPoolExecutor() as pool:
+        hosts = [pool.submit(join, address, host, 3, ranks) for host, ranks in enumerate([2, 1, 4])]
+        firsts = [host.result() for host in hosts]
+    assert [(first.rank, first.local_size, first.size) for first in firsts] == [(0, 2, 7), (2, 1, 7), (3, 4, 7)]
 
 
 def test_a_silent_host_is_lost(monkeypatch):
-    monkeypatch.setattr(links, "_SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr(rendezvous, "_SILENCE_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent, socket.create_connection(silent.getsockname()) as connection:
-        others = links.OtherHosts(1, 2, {0: links.Link(connection)})
+        others = rendezvous.OtherHosts(1, 2, {0: rendezvous.Connection(connection)})
         time.sleep(0.2)
-        (failure,) = others.new_failures()
+        (failure,) = others.exchange([], has_ended=False)
     assert failure.message.startswith("Host 0 was lost: it has been silent")

@@ -3,7 +3,7 @@ import stat
 from types import SimpleNamespace
 
 import pytest
-from launch_entries import announced, command, finish, running, survivors, wait_for
+from launch_entries import add_ranks, announced, command, describe, finish, idle, running, survivors, wait_for
 
 from tunefork._config import LaunchSettings
 from tunefork._core.errors import RefusedError
@@ -70,7 +70,7 @@ def pretend(monkeypatch):
         (of_type(Device, "hpu"), {"HABANA_VISIBLE_MODULES": "4,5"}, [0], {"HABANA_VISIBLE_MODULES": "4"}),
     ],
 )
-def test_masks(device, inherited, indices, expected):
+def test_a_mask_counts_within_the_inherited_one(device, inherited, indices, expected):
     assert mask_for(device, inherited).environment(indices) == expected
 
 
@@ -112,7 +112,7 @@ def test_reservations_exclude_each_other_whatever_their_masks(pretend, monkeypat
         ({"device": "sim:1"}, "only their type"),
     ],
 )
-def test_refusals(asked, message, pretend):
+def test_a_reservation_that_cannot_be_served_is_refused(asked, message, pretend):
     pretend(4)
     with pytest.raises(RefusedError, match=message):
         reserve_devices(**asked).__enter__()
@@ -122,7 +122,7 @@ def test_a_mask_that_does_not_confine_is_refused(pretend, monkeypatch):
     pretend(4, "other")
     monkeypatch.setenv("TORCH_SIM", "sim")
     with pytest.raises(RefusedError, match="With OTHER_VISIBLE_DEVICES=0, a rank sees 4 devices instead of 1"):
-        launch("launch_entries:describe", {}, LaunchSettings(nproc=1), "auto")
+        launch(describe, {}, LaunchSettings(nproc=1), "auto")
 
 
 @pytest.mark.parametrize(
@@ -132,9 +132,9 @@ def test_two_jobs_get_different_devices_until_one_is_killed(kind, mask, physical
     for name, value in mask.items():
         monkeypatch.setenv(name, value)
     pretend(3, kind)
-    with running(command("idle", {"folder": tmp_path}, "auto", nproc=1), TORCH_SIM=kind) as first:
+    with running(command(idle, {"folder": tmp_path}, "auto", nproc=1), TORCH_SIM=kind) as first:
         wait_for(lambda: announced(tmp_path) or first.poll() is not None)
-        with running(command("add_ranks", {}, "auto", nproc=2), TORCH_SIM=kind) as second:
+        with running(command(add_ranks, {}, "auto", nproc=2), TORCH_SIM=kind) as second:
             status, out, err = finish(second)
         assert status == 0, err
         assert json.loads(out) == {"sum": 3, "physical": physical, "listening": ["127.0.0.1"]}

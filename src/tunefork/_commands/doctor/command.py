@@ -10,14 +10,18 @@ from typing import Any
 from tunefork._commands.doctor.catalogue import QUERIES, STEP_PROBES, all_tasks
 from tunefork._commands.doctor.display import print_report
 from tunefork._commands.doctor.protocol import SECONDS_FOR_A_PROBE, Result, Subject, Task
+from tunefork._commands.doctor.settings import DoctorSettings
 from tunefork._commands.doctor.supervisor import NoStartError, run_probes
 from tunefork._core.errors import RefusedError, RunFailedError
 from tunefork._core.terminal import say
 from tunefork._devices import Device, choose_device, unusable_accelerators
+from tunefork._distributed.launch import launch
 
-__all__ = ["missing_capabilities", "print_report", "run_doctor"]
+__all__ = ["launch_collectives", "missing_capabilities", "print_report", "run_doctor"]
 
 _LIBRARIES = ("tunefork", "torch", "transformers", "peft")
+# Each probe has its own limit. This one ends ranks that never meet.
+_SECONDS_FOR_COLLECTIVES = 900
 
 
 def run_doctor(
@@ -29,7 +33,7 @@ def run_doctor(
 ) -> dict[str, Any]:
     """The report, ready for JSON. `time_limit` is in seconds for each probe: by default 60, or 600 with a model.
 
-    `collectives` starts ranks that run `check_collectives`, and gives its result.
+    `collectives` gives the results of the probes between ranks, as `launch_collectives` does.
     """
     if time_limit is None:
         time_limit = SECONDS_FOR_A_PROBE if model is None else 600
@@ -62,6 +66,13 @@ def run_doctor(
         "probes": probes,
         "seconds": perf_counter() - began,
     }
+
+
+def launch_collectives(settings: DoctorSettings) -> list[dict[str, Any]]:
+    from tunefork._commands.doctor.probes.collectives import check_collectives
+
+    request = {"device": settings.device, "time_limit": settings.time_limit}
+    return launch(check_collectives, request, settings, settings.device, _SECONDS_FOR_COLLECTIVES)
 
 
 def missing_capabilities(device: Device) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """From settings to ranks that train. What crosses to a rank is JSON, and torch loads only once the data is read."""
 
+from pathlib import Path
 from typing import Any
 
 from tunefork._commands.common.inputs import read_inputs_and_rewards
@@ -13,10 +14,10 @@ def launch_training(method: str, settings: TrainSettings, resume: bool = False, 
     """Run `train_rank` in this process, or in one new process for each rank."""
     given = {**settings.model_dump(mode="json", exclude_unset=True), "overwrite": settings.overwrite}
     request = {"method": method, "settings": given, "resume": resume, "new_reward": new_reward}
-    return Run(launch("tunefork._commands.train.command:train_rank", request, settings, settings.device))
+    return Run(launch(train_rank, request, settings, settings.device))
 
 
-def train_rank(request: dict[str, Any]) -> str:
+def train_rank(request: dict[str, Any]) -> Path:
     """Gives the run's folder."""
     method = request["method"]
     settings = METHODS[method].settings.model_validate(request["settings"])
@@ -26,4 +27,4 @@ def train_rank(request: dict[str, Any]) -> str:
 
     from tunefork._commands.train.run import train
 
-    return str(train(method, settings, inputs, rewards, request["resume"], request["new_reward"]).path)
+    return train(method, settings, inputs, rewards, request["resume"], request["new_reward"]).path

@@ -1,28 +1,39 @@
 """Deciding where a job's ranks come from: this process alone, another launcher, or ours."""
 
+import os
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from tunefork._config import LaunchSettings
 from tunefork._core.errors import RefusedError
-from tunefork._distributed.launch.entry import call_entry, variables_set
 from tunefork._distributed.launch.placement import Placement, slurm_placement, torchrun_placement
+from tunefork._distributed.launch.reservations import reserve_devices
+from tunefork._distributed.launch.worker import silent_unless_first, variables_set
+
+T = TypeVar("T")
 
 
 def launch(
-    entry: str, request: dict[str, Any], settings: LaunchSettings, device: str, time_limit: float | None = None
-) -> Any:
-    """Call `entry`, a "module:function", with `request` on every rank. Returns the result of this host's first.
+    function: Callable[[dict[str, Any]], T],
+    request: dict[str, Any],
+    settings: LaunchSettings,
+    device: str,
+    time_limit: float | None = None,
+) -> T:
+    """Call `function(request)` on every rank. Returns the result of this host's first.
 
-    The request and the result must be JSON. `time_limit`, in seconds, applies to ranks that are started here.
+    For ranks that are started here, the call and its result are pickled, and `time_limit` applies, in seconds.
     """
     device = device.strip().lower()
     if placement := _given_placement(settings):
         _refuse_contradictions(placement, settings, device)
-        with variables_set(_on_a_visible_device(placement, device).environment()):
-            return call_entry(entry, request, placement.rank)
+        with variables_set(_on_a_visible_device(placement, device).environment()), silent_unless_first(placement.rank):
+            return function(request)
     if settings.nodes == 1 and not settings.devices and not _needs_own_ranks(settings.nproc, device):
-        return call_entry(entry, request)
+        return function(request)
     if ":" in device:
         kind, _, index = device.partition(":")
         raise RefusedError(
@@ -30,9 +41,22 @@ def launch(
             f"Pass --device {kind}, with --devices {index} if it must be that one."
         )
 
-    from tunefork._distributed.launch.job import run_job
+    from tunefork._devices import Capability, Cpu, choose_device
 
-    return run_job(entry, request, settings, device, time_limit)
+    chosen = choose_device(device).value
+    count = len(settings.devices) if settings.devices else settings.nproc or 1
+    if count * settings.nodes > 1 and (reason := chosen.lacks(Capability.COLLECTIVES)):
+        raise RefusedError(f"{chosen} cannot run several ranks: {reason}. Use one process.")
+    if os.name != "posix":
+        raise RefusedError("--nproc, --devices and --nodes need Linux or macOS. Start the ranks with torchrun.")
+
+    # Late: a build of torch without collectives cannot import it.
+    from tunefork._distributed.launch.agent import run_agent
+
+    needs_devices = settings.devices or not isinstance(chosen, Cpu)
+    with reserve_devices(count, settings.devices, device) if needs_devices else nullcontext() as held:
+        mask = held.environment if held else {}
+        return run_agent(partial(function, request), settings, chosen, count, mask, time_limit)
 
 
 def is_first_rank(settings: LaunchSettings | None = None) -> bool:

@@ -1,4 +1,7 @@
-"""Why a rank or a host ended badly, in a form that crosses processes; and which of several is the cause."""
+"""Why a rank or a host ended badly, in a form that crosses processes; and which of several is the cause.
+
+Elastic's `ProcessFailure` keeps an error only as text, and its time in whole seconds: too coarse to find the first.
+"""
 
 import re
 import signal
