@@ -1,14 +1,20 @@
+import gc
 import os
 import signal
+import sys
 
 # Tiny models gain nothing from threads, and threads that spin for a busy core lose a great deal.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Until the tests are collected, nearly all that is made is modules, which stay.
+gc.disable()
 
 import pytest
 from hypothesis import settings
+from shortcuts import take_shortcuts
 from tiny import save_tiny_model, uneven_records, write_jsonl
 
 import tunefork
+from tunefork._commands.doctor import supervisor
 
 pytest_plugins = ["tunefork.testing", "pytester"]
 
@@ -19,12 +25,23 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    take_shortcuts()
+    gc.enable()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache_and_locks(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TUNEFORK_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("TUNEFORK_LOCKS", str(tmp_path_factory.mktemp("locks")))
         yield
+
+
+@pytest.fixture
+def cold_probes(monkeypatch):
+    """Probes run in a new interpreter, as a user's do, and not in a fork of `warm`'s server."""
+    monkeypatch.setattr(supervisor, "sys", sys)
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import warm
 from tiny import tiny_model
 from transformers import AutoConfig
 
@@ -56,7 +57,7 @@ def with_status(report, status):
     return {(probe["name"], probe["precision"]): probe for probe in report["probes"] if probe["status"] == status}
 
 
-def test_the_cpu_passes(capsys):
+def test_the_cpu_passes(cold_probes, capsys):
     report = run_doctor("cpu")
     assert report["ok"], with_status(report, "failed")
     assert json.loads(json.dumps(report, allow_nan=False)) == report
@@ -70,7 +71,7 @@ def test_the_cpu_passes(capsys):
 
 def test_the_sound_simulator_passes(monkeypatch):
     simulate(monkeypatch)
-    done = subprocess.run([sys.executable, "-m", "tunefork", "doctor", "--json"], capture_output=True, text=True)
+    done = subprocess.run([warm.python(), "-m", "tunefork", "doctor", "--json"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert report["device"]["type"] == "sim"
@@ -141,7 +142,7 @@ def under_fault(tmp_path_factory):
     ]
     with pytest.MonkeyPatch.context() as patch:
         simulate(patch)
-        done = subprocess.run([sys.executable, "-c", TRY_FAULTS, json.dumps(cases)], capture_output=True, text=True)
+        done = subprocess.run([warm.python(), "-c", TRY_FAULTS, json.dumps(cases)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     results = [Result(**json.loads(line)) for line in done.stdout.splitlines()]
     return {(fault, task): result for (fault, task, _), result in zip(cases, results, strict=True)}
@@ -420,7 +421,7 @@ def test_the_doctor_names_a_card_that_torch_cannot_use(monkeypatch, capsys):
 def test_listing_devices_survives_a_kernel_that_aborts(monkeypatch):
     simulate(monkeypatch, "matmul_abort")
     monkeypatch.setenv("TORCH_SIM_DEVICES", "1")
-    done = subprocess.run([sys.executable, "-m", "tunefork", "devices", "--json"], capture_output=True, text=True)
+    done = subprocess.run([warm.python(), "-m", "tunefork", "devices", "--json"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     simulated, _ = json.loads(done.stdout)["devices"]
     assert "ended its process" in simulated["missing"]["bf16"]
@@ -489,7 +490,7 @@ def test_operator_probes_need_no_transformers():
 TRY_COLLECTIVES = """
 import json, os, time
 import torch, torch.distributed as dist
-from tunefork._commands.doctor import collectives
+from tunefork._commands.doctor.probes import collectives
 
 is_first = os.environ["RANK"] == "0"
 dist.init_process_group("simccl")
@@ -510,7 +511,7 @@ def first_rank():
     with pytest.MonkeyPatch.context() as patch:
         simulate(patch)
         shared = {**os.environ, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    arguments = [sys.executable, "-c", TRY_COLLECTIVES]
+    arguments = [warm.python(), "-c", TRY_COLLECTIVES]
     first, second = ({**shared, "RANK": rank, "LOCAL_RANK": rank} for rank in "01")
     with subprocess.Popen(arguments, env=second, stdout=subprocess.DEVNULL) as other:
         try:

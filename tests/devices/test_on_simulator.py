@@ -4,10 +4,10 @@ import json
 import os
 import shlex
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+import warm
 from oracles import assert_same_training, saved_weights
 from tiny import write_jsonl
 
@@ -25,7 +25,7 @@ def simulate(llama, records, tmp_path):
         environment = {**os.environ, "TORCH_SIM": "sim", **variant}
         if "TORCH_SIM_FAULTS" in variant:  # What is remembered of the sound device's probes must not serve.
             environment["TUNEFORK_CACHE"] = str(tmp_path / "cache")
-        command = [sys.executable, Path(__file__).parents[1] / "simulated_job.py", json.dumps(flags)]
+        command = [warm.python(), Path(__file__).parents[1] / "simulated_job.py", json.dumps(flags)]
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         counts = map(json.loads, done.stdout.splitlines())
@@ -98,7 +98,7 @@ def command_under_cap(llama, tmp_path):
 
     def run(*words):
         return subprocess.run(
-            [sys.executable, "-m", "tunefork", *words], env=environment, capture_output=True, text=True
+            [warm.python(), "-m", "tunefork", *words], env=environment, capture_output=True, text=True
         )
 
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in learning.items()]

@@ -285,7 +285,7 @@ def test_wrong_values_lead_to_the_portable_path(probes_in_process, monkeypatch, 
     assert "portable NF4 path" in capsys.readouterr().err
 
 
-def test_a_crash_leads_to_the_portable_path(monkeypatch, tmp_path):
+def test_a_crash_leads_to_the_portable_path(cold_probes, monkeypatch, tmp_path):
     (tmp_path / "bitsandbytes.py").write_text("import os\nos._exit(132)\n")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("TUNEFORK_CACHE", str(tmp_path / "cache"))

@@ -65,7 +65,7 @@ def on_two_ranks(jobs, tmp_path_factory):
                 name = f"{method}-{place}"
                 queue[name] = {**job, "method": method, "parallel": place, "device": device_type, "out": folder / name}
                 queue |= {f"{name}-resumed": {"run": folder / name}} if "stop_after" in job else {}
-        return run_on_ranks(2, device_type, queue, folder)[0]
+        return run_on_ranks(2, device_type, queue, folder, hash_apart=device_type == "cpu")[0]
 
     return run
 

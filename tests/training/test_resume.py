@@ -5,11 +5,11 @@ import resource
 import shutil
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+import warm
 from oracles import assert_same_training, column, flat, saved_weights, stopping_after
 from safetensors.torch import load_file
 from tiny import save_tiny_model, uneven_records, write_jsonl
@@ -182,7 +182,7 @@ def test_a_disk_that_takes_no_more_loses_no_checkpoint(sft, stopped):
 
 def test_sigkill_at_random_moments_changes_no_bit():
     script = Path(__file__).parents[1] / "stress_kills.py"
-    done = subprocess.run([sys.executable, script, "6"], capture_output=True, text=True)
+    done = subprocess.run([warm.python(), script, "6"], capture_output=True, text=True)
     assert done.stdout.startswith("6 kills"), done.stderr
 
 
