@@ -13,8 +13,7 @@ from tiny import tiny_model
 from transformers import AutoConfig
 
 from tunefork import RefusedError, RunFailedError
-from tunefork._commands.doctor import catalogue, command, preflight, supervisor
-from tunefork._commands.doctor import probe_cache as memo
+from tunefork._commands.doctor import catalogue, command, preflight, probe_cache, supervisor
 from tunefork._commands.doctor.catalogue import run_probe
 from tunefork._commands.doctor.command import run_doctor
 from tunefork._commands.doctor.configs import read_config, step_config, widths_of
@@ -237,7 +236,7 @@ class Scripted:
         return [Result(*task, **self._others.get(task.name, {"status": "passed"})) for task in tasks]
 
 
-def test_the_gate_withdraws_what_has_a_twin_and_remembers(monkeypatch, cache, capsys):
+def test_the_preflight_withdraws_what_has_a_fallback_and_remembers(monkeypatch, cache, capsys):
     simulate(monkeypatch, "causal_leak,multinomial,baddbmm_nan,one_output_linear,masked_row_nan")
     first, second = Remote(), Remote()
     preflight.run_preflight(first, BF16, plain=True)
@@ -250,7 +249,7 @@ def test_the_gate_withdraws_what_has_a_twin_and_remembers(monkeypatch, cache, ca
     assert not child.asked
 
 
-def test_the_gate_stops_a_run_that_has_no_twin(monkeypatch, cache):
+def test_the_preflight_stops_a_run_that_has_no_fallback(monkeypatch, cache):
     simulate(monkeypatch, "large_matmul")
     with pytest.raises(RunFailedError, match=r"large matmul in bf16.*--precision fp32.*tunefork doctor"):
         preflight.run_preflight(Remote(), BF16, plain=True)
@@ -260,7 +259,7 @@ def test_the_gate_stops_a_run_that_has_no_twin(monkeypatch, cache):
     assert not child.asked
 
 
-def test_the_gate_leaves_the_cpu_alone(monkeypatch, cache):
+def test_the_preflight_leaves_the_cpu_alone(monkeypatch, cache):
     child = Scripted(monkeypatch)
     assert preflight.run_preflight(Cpu(), BF16, plain=False) == {}
     assert not child.asked
@@ -295,7 +294,7 @@ def test_a_time_out_or_a_lack_of_memory_is_not_remembered(monkeypatch, cache):
 
 
 def probe_here(patch, name, run):
-    """The gate's probes run in this process on the CPU, and all pass but `name`, which does `run`."""
+    """The preflight's probes run in this process on the CPU, and all pass but `name`, which does `run`."""
     asked = []
 
     def run_probes(subject, tasks, time_limit):
@@ -340,7 +339,7 @@ def test_another_host_device_model_or_tf32_setting_is_probed_anew(monkeypatch, c
     preflight.run_preflight(Remote(), BF16, plain=False)
     preflight.run_preflight(Remote(1), BF16, plain=False)
     preflight.run_preflight(Remote(), BF16, plain=False, config=AutoConfig.for_model("llama"))
-    monkeypatch.setattr(memo.platform, "node", lambda: "another host")
+    monkeypatch.setattr(probe_cache.platform, "node", lambda: "another host")
     preflight.run_preflight(Remote(), BF16, plain=False)
     monkeypatch.setattr(torch, "get_float32_matmul_precision", lambda: "medium")
     preflight.run_preflight(Remote(), BF16, plain=False)
@@ -384,7 +383,7 @@ def test_a_rare_fault_of_sdpa_counts_only_for_a_model_that_meets_it(monkeypatch,
     assert bool(device.lacks(Capability.SDPA)) == is_met
 
 
-def test_the_gate_probes_at_the_models_vocabulary(monkeypatch, cache):
+def test_the_preflight_probes_at_the_models_vocabulary(monkeypatch, cache):
     simulate(monkeypatch, "wide_matmul")
     with pytest.raises(RunFailedError, match=r"head matmul in bf16.*x50000: the output"):
         preflight.run_preflight(Remote(), BF16, plain=True, config=tiny_model(vocab_size=50_000).config)

@@ -172,7 +172,7 @@ def test_settings_that_hold_the_run_back_are_named_first(sft, models, long_recor
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gemma2", "gpt2", "lfm2"])
-def test_other_families_are_rehearsed(sft, tmp_path, family):
+def test_the_memory_of_other_families_is_traced(sft, tmp_path, family):
     plan = sft(dry_run=True, model=save_tiny_model(tmp_path, family))
     assert plan["why_no_activations"] is None
     assert plan["memory_bytes"]["activations"] > 0

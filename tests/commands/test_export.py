@@ -14,8 +14,7 @@ from tiny import CHATML, save_tiny_model, tiny_model, tiny_tokenizer, uneven_pai
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 
 import tunefork
-from tunefork._commands.export import ExportSettings, export_run, print_export
-from tunefork._commands.export import command as job
+from tunefork._commands.export import ExportSettings, command, export_run, print_export
 from tunefork._config import AdapterSettings, ModelSettings
 from tunefork._core.errors import RefusedError, RunFailedError
 from tunefork._devices import Cpu, Precision, choose_device
@@ -83,7 +82,7 @@ def half_llama(tmp_path_factory):
 
 
 @pytest.mark.parametrize("adapter", ["lora", "dora", "eva"])
-def test_fault_22_the_merged_model_is_the_trained_one(adapter, sft, llama, tmp_path, capsys):
+def test_the_merged_model_is_the_trained_one(adapter, sft, llama, tmp_path, capsys):
     trained = sft(adapter=adapter, rank=4, steps=4, lr=0.02, save_every=4)
     expected = unmerged(llama, trained.model_path)
     assert gap(expected, logits(load(llama))) > 1
@@ -179,7 +178,7 @@ def test_a_wrong_merge_fails_and_leaves_nothing(dtype, factor, llama, tmp_path_f
 
 def test_the_first_model_is_gone_before_the_second_loads(run, tmp_path, monkeypatch):
     saved, alive = [], []
-    save, reload = job.save_model, job._reload
+    save, reload = command.save_model, command._reload
 
     def watched_save(model, *arguments):
         saved.extend(weakref.ref(weight) for weight in model.parameters())
@@ -189,8 +188,8 @@ def test_the_first_model_is_gone_before_the_second_loads(run, tmp_path, monkeypa
         alive.extend(weight() is not None for weight in saved)
         return reload(*arguments)
 
-    monkeypatch.setattr(job, "save_model", watched_save)
-    monkeypatch.setattr(job, "_reload", watched_reload)
+    monkeypatch.setattr(command, "save_model", watched_save)
+    monkeypatch.setattr(command, "_reload", watched_reload)
     export(run, tmp_path / "out")
     assert set(alive) == {False}
 

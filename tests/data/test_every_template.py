@@ -161,8 +161,8 @@ def test_a_template_trains_exactly_the_replies_or_is_refused_with_the_cause(name
 def test_the_counts_in_the_docs():
     def counts(kind, is_variant):
         forms = [expected(name, kind)[0] for name in NAMES if name.endswith("_training") == is_variant]
-        accumulator = Counter(form if form in CAUSES else "trained" for form in forms)
-        return [accumulator[outcome] for outcome in ("trained", *CAUSES)]
+        counted = Counter(form if form in CAUSES else "trained" for form in forms)
+        return [counted[outcome] for outcome in ("trained", *CAUSES)]
 
     kinds = ("plain", "tools", "field", "block")
     assert [counts(kind, is_variant=False) for kind in kinds] == [

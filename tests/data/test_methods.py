@@ -56,7 +56,7 @@ def test_a_label_that_appears_later_is_not_passed_over(prepare):
 
 
 @pytest.mark.parametrize("make_tokenizer", [lambda: tiny_tokenizer(None), sentencepiece_like])
-def test_fault_13_both_sides_of_a_pair_keep_the_same_prompt_ids(load, marked, make_tokenizer):
+def test_both_sides_of_a_pair_keep_the_same_prompt_ids(load, marked, make_tokenizer):
     tokenizer = make_tokenizer()
     prompt_ids = tokenizer.encode("Colour: ")
     assert tokenizer.encode("Colour: red")[: len(prompt_ids)] != prompt_ids

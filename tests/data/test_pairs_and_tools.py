@@ -108,7 +108,7 @@ def test_three_spellings_of_tool_use_read_alike(read):
     assert all((other.messages, other.tools) == (first.messages, current["tools"]) for other in others)
 
 
-def test_fault_14_arguments_of_any_type_or_spelling_render_as_they_were_given(load):
+def test_arguments_of_any_type_or_spelling_render_as_they_were_given(load):
     template = (
         "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{% for call in m.tool_calls or [] %}"
         "{{ call.function.name }} {{ call.function.arguments | tojson }}{% endfor %}<|im_end|>{% endfor %}"

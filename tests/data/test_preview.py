@@ -6,8 +6,7 @@ import pytest
 from rich.console import Console
 from tiny import save_tiny_model, tiny_tokenizer, write_jsonl
 
-from tunefork._commands.preview import command as preview
-from tunefork._commands.preview import summary
+from tunefork._commands.preview import command, summary
 from tunefork._config import DataSettings
 
 RECORDS = [{"prompt": "Q", "completion": ""}, {"prompt": "[red]é", "completion": "🙂\x1b[2J"}] * 7
@@ -20,30 +19,30 @@ def settings(tmp_path_factory):
 
 
 def test_json_has_one_line_for_every_sequence(settings, capsys):
-    preview.run_preview(settings, None, as_json=True, rows=None)
+    command.run_preview(settings, None, as_json=True, rows=None)
     printed = capsys.readouterr()
     lines = [json.loads(line) for line in printed.out.splitlines()]
     assert [line["row"] for line in lines] == [1, 3, 5, 7, 9, 11, 13]
     targets = [token for token, is_trained in zip(lines[0]["ids"], lines[0]["trained"], strict=True) if is_trained]
     assert tiny_tokenizer().decode(targets) == "🙂\x1b[2J<|im_end|>"
     assert "7 records dropped" in printed.err
-    assert lines == preview.preview_sequences(settings)
+    assert lines == command.preview_sequences(settings)
 
 
 @pytest.mark.parametrize(("rows", "shown"), [(None, 5), (2, 2), (10**30, 7)])
 def test_without_colour_trained_text_is_bracketed_and_stays_text(settings, monkeypatch, rows, shown):
     pipe = io.StringIO()
-    monkeypatch.setattr(preview, "stdout", Console(file=pipe, color_system=None))
-    preview.run_preview(settings, None, as_json=False, rows=rows)
+    monkeypatch.setattr(command, "stdout", Console(file=pipe, color_system=None))
+    command.run_preview(settings, None, as_json=False, rows=rows)
     assert pipe.getvalue().count("[red]é<|im_end|>\n<|im_start|>assistant\n⟦🙂\\x1b[2J<|im_end|>⟧") == shown
     assert "\x1b" not in pipe.getvalue()
 
 
 def test_on_a_terminal_trained_text_is_green(load, monkeypatch):
     screen = io.StringIO()
-    monkeypatch.setattr(preview, "stdout", Console(file=screen, color_system="standard", no_color=False))
+    monkeypatch.setattr(command, "stdout", Console(file=screen, color_system="standard", no_color=False))
     # The untrained first token is one byte of the first character.
-    preview.print_preview(load([{"text": "🙂 red"}]), tiny_tokenizer(), rows=1)
+    command.print_preview(load([{"text": "🙂 red"}]), tiny_tokenizer(), rows=1)
     assert "\x1b[32m🙂 red<|im_end|>\x1b[0m" in screen.getvalue()
 
 
@@ -53,7 +52,7 @@ def shown(settings, tmp_path, capsys):
 
     def show(records, as_json=False, takes=None, **options):
         data = write_jsonl(tmp_path / "shown.jsonl", records)
-        preview.run_preview(DataSettings(model=settings.model, data=data, **options), takes, as_json, rows=None)
+        command.run_preview(DataSettings(model=settings.model, data=data, **options), takes, as_json, rows=None)
         return capsys.readouterr()
 
     return show
@@ -111,7 +110,7 @@ def test_markup_and_escapes_stay_text_in_records_names_and_warnings(settings, tm
     hostile = "<script>alert(1)</script>[bold]\x1b]0;title\x07\x9b2J"
     records = [{"prompt": "Q", "completion": hostile}, {"messages": [{"role": hostile, "content": "A"}]}]
     data = write_jsonl(tmp_path / "\x1b[2J.jsonl", records)
-    preview.run_preview(DataSettings(model=settings.model, data=data, weights=2, skip_bad_rows=True), None, False, None)
+    command.run_preview(DataSettings(model=settings.model, data=data, weights=2, skip_bad_rows=True), None, False, None)
     printed = capsys.readouterr()
     assert "<script>alert(1)</script>[bold]\\x1b]0;title\\x07\\x9b2J" in printed.out
     assert not set("\x1b\x07\x9b") & set(printed.out + printed.err)

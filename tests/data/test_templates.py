@@ -52,7 +52,7 @@ def test_exactly_the_replies_and_their_stop_tokens_are_trained(load, marked, nam
     assert dataset.stop_ids == [ids[-1]]
 
 
-def test_fault_10_each_reply_has_its_own_sequence_where_history_is_rewritten(load, marked):
+def test_each_reply_has_its_own_sequence_where_history_is_rewritten(load, marked):
     tokenizer = stock("qwen3")
     chat = [CHAT[0], {**CHAT[1], "reasoning_content": "Hm."}, *CHAT[2:]]
     example = load([{"messages": chat}], tokenizer)[0]
@@ -66,7 +66,7 @@ def test_fault_10_each_reply_has_its_own_sequence_where_history_is_rewritten(loa
 
 
 @pytest.mark.parametrize("name", ["glm4moe", "glm4_7", "glm5_1"])
-def test_fault_5_the_next_role_marker_ends_a_reply_where_the_model_stops_at_it(load, marked, name):
+def test_the_next_role_marker_ends_a_reply_where_the_model_stops_at_it(load, marked, name):
     tokenizer = stock(name)
     stop_ids = tokenizer.convert_tokens_to_ids(["<|user|>", "<|observation|>"])
     dataset = load([{"messages": CHAT[:2]}, {"messages": [CHAT[0], call({})]}], tokenizer, stop_ids=stop_ids)
@@ -80,7 +80,7 @@ def test_eos_ends_a_reply_where_the_template_writes_no_stop_token(load, marked):
     assert marked(load([{"messages": CHAT[:2]}], tokenizer)[0]) == ["user=One?\nassistant=«Red 🙂<|im_end|>»"]
 
 
-def test_fault_12_a_system_message_that_shows_only_in_the_prompt_is_kept(load, marked):
+def test_a_system_message_that_shows_only_in_the_prompt_is_kept(load, marked):
     tokenizer = tiny_tokenizer(
         "{% for m in messages %}{% if m.role == 'user' %}["
         "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }} {% endif %}"
@@ -136,7 +136,7 @@ def test_a_reply_that_cannot_continue_its_prompt_is_refused(load):
         load([{"messages": CHAT}], tokenizer)
 
 
-def test_fault_10_only_the_last_reply_has_a_think_block(load, marked):
+def test_only_the_last_reply_has_a_think_block(load, marked):
     tokenizer = stock("qwen3")
     chat = [*CHAT[:3], {"role": "assistant", "content": "<think>\nHm.\n</think>\n\nBlue"}]
     assert trained_texts(marked(load([{"messages": chat}], tokenizer)[0], tokenizer)) == [
@@ -146,7 +146,7 @@ def test_fault_10_only_the_last_reply_has_a_think_block(load, marked):
 
 
 @pytest.mark.parametrize("content", ["<think>\nHm.\n</think>\n\nRed", "Hm.</think>Red"])
-def test_fault_11_reasoning_that_the_template_deletes_is_trained(load, content):
+def test_reasoning_that_the_template_deletes_is_trained(load, content):
     tokenizer = stock("deepseek_r1_distill")
     (sequence,) = load([{"prompt": "One?", "completion": content}], tokenizer)[0].sequences
     prompt = tokenizer.apply_chat_template(CHAT[:1], add_generation_prompt=True, return_dict=False)
@@ -162,14 +162,14 @@ def test_closing_an_empty_reasoning_block_is_noted(reasoning, notes):
 
 
 @pytest.mark.parametrize("name", ["mistral", "mistral_v2", "mistral_medium_3_5"])
-def test_fault_12_the_system_text_appears_exactly_once(load, marked, name):
+def test_the_system_text_appears_exactly_once(load, marked, name):
     tokenizer = stock(name)
     (text,) = marked(load([{"messages": [SYSTEM, *CHAT[:2]]}], tokenizer)[0], tokenizer)
     assert text.count("Be brief.") == 1
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "smollm2", "deepseekv3", "deepseekv3_v5", "deepseekv3_v3"])
-def test_fault_14_one_json_parse_of_a_call_gives_its_arguments(load, name):
+def test_one_json_parse_of_a_call_gives_its_arguments(load, name):
     tokenizer = stock(name)
     originals = [{"to": 'the "top" <é>\n'}, {"to": 3}, {"to": [1.5, None, True]}]
     given = [*originals[:2], json.dumps(originals[2])]

@@ -84,7 +84,7 @@ class MacOnTheCpu(Apple):
 
 
 @pytest.mark.parametrize(("macos", "expected"), [(13, "fp16"), (14, "bf16")])
-def test_fault_34_a_mac_gets_bf16_exactly_where_it_has_it(sft, monkeypatch, macos, expected):
+def test_a_mac_gets_bf16_exactly_where_it_has_it(sft, monkeypatch, macos, expected):
     monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda major, minor: macos >= major)
     monkeypatch.setattr(hardware, "choose_device", lambda *_: Choice(MacOnTheCpu("cpu"), "a stand-in"))
     run = sft(precision="auto", steps=1)

@@ -64,7 +64,7 @@ def test_training_with_tied_embeddings_equals_the_cpus(simulate, sft, name, lack
     for run, counted in runs:
         assert (run.info["device"]["type"], run.info["device"]["vendor"] == "Ascend") == (name, name == "npu")
         assert counted["operators"] > 1000
-        assert counted["float64"] == 0  # Fault 35: fp16 trains on a device that has no float64.
+        assert counted["float64"] == 0  # Even fp16 trains on a device that has no float64.
         assert all(run.info["choices"][path]["value"] for path in ("chunked_head", "fused_layers", "prefix_forest"))
 
 
@@ -76,10 +76,10 @@ def test_fp16_is_refused_where_no_scaler_works_and_auto_avoids_it(simulate):
     assert automatic.info["precision"] == "fp32"
 
 
-def test_a_failed_probe_selects_the_plain_twin_or_stops_the_run(simulate, sft):
+def test_a_failed_probe_selects_the_reference_implementation_or_stops_the_run(simulate, sft):
     variant = {"TORCH_SIM_FAULTS": "causal_backward_nan,large_matmul"}
-    ((twin, _), (_, stopped)), _ = simulate(variant, {"precision": "fp32"}, {"precision": "bf16"})
-    assert_same_training(twin, sft(epochs=2), saved_weights(sft(lr=0, steps=1)))
+    ((fallen_back, _), (_, stopped)), _ = simulate(variant, {"precision": "fp32"}, {"precision": "bf16"})
+    assert_same_training(fallen_back, sft(epochs=2), saved_weights(sft(lr=0, steps=1)))
     assert stopped == {"status": 1}
 
 

@@ -16,7 +16,7 @@ from tunefork._objectives.base import Group
 from tunefork._training.loop import Loop
 from tunefork._training.micro_batching import _balance, size_of
 
-# A budget this small gives the ranks different numbers of passes.
+# A budget this small gives the ranks different numbers of micro-batches.
 COMMON = {"batch_size": 4, "epochs": 2, "lr": 1e-3, "micro_tokens": 40, "precision": "fp32"}
 FSDP, FULL = {"parallel": "fsdp"}, {"adapter": "none"}
 HARDWARE = {"parallel", "shard_size", "offload", "plain", "recompute", "reduce_precision", "precision", "stop_after"}
@@ -79,12 +79,12 @@ def test_two_ranks_equal_one_process(on_ranks, assert_like_one_process, sft, dev
     assert first["read_weights"] == list(jobs)
     assert second["read_weights"] == [name for name in jobs if name.startswith("ddp")]
     if device.type == "cpu":
-        assert first["table"] == second["table"] == [1.75, 1.75]  # Fault 3.
-    assert [column(runs[name], "records", "eval")[0] for name in ("ddp", "ddp-full")] == [5, 8]  # Fault 18.
+        assert first["table"] == second["table"] == [1.75, 1.75]
+    assert [column(runs[name], "records", "eval")[0] for name in ("ddp", "ddp-full")] == [5, 8]
     for name, weight in saved_weights(runs["fsdp"]).items():
-        assert all(half.any() for half in weight.chunk(2)), name  # Fault 20.
+        assert all(half.any() for half in weight.chunk(2)), name
     tied = AutoModelForCausalLM.from_pretrained(runs["fsdp-full"].model_path)
-    assert tied.lm_head.weight is tied.model.embed_tokens.weight  # Fault 21.
+    assert tied.lm_head.weight is tied.model.embed_tokens.weight
 
 
 def test_three_ranks_and_runs_that_move_between_kinds_of_parallelism(
@@ -96,7 +96,7 @@ def test_three_ranks_and_runs_that_move_between_kinds_of_parallelism(
         # At rank 2, one rank's shard of each A is empty.
         "fsdp": {**FSDP, "rank": 2},
         "fsdp-full": {**FSDP, **FULL},
-        # Fault 19: fewer records than ranks, in every step.
+        # Fewer records than ranks, in every step.
         "ddp": {"batch_size": 2},
         "ended-alone": {**FSDP, **FULL, "stop_after": 5},
         "fsdp-to-ddp": {**FSDP, "rank": 2, "stop_after": 2},

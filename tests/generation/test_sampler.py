@@ -29,7 +29,7 @@ REQUESTS = [SamplingRequest(prompt, (0, 1, index), (4, 3, 1, 4)[index]) for inde
 # So many that completions end at all lengths.
 STOPS = list(range(0, VOCABULARY, 7))
 NEW = WINDOW + 4
-twins = pytest.mark.parametrize("plain", [False, True], ids=["fast", "plain"])
+both_decoders = pytest.mark.parametrize("plain", [False, True], ids=["fast", "plain"])
 
 
 def with_lora(model):
@@ -81,7 +81,7 @@ def assert_own_logprobs(model, groups, temperature, tolerance=2e-5):
             assert each.logprobs == pytest.approx(expected[np.arange(len(each.ids)), each.ids], abs=tolerance)
 
 
-def tokens_in_passes(policy):
+def tokens_in_forwards(policy):
     counts = []
     policy.language_model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: counts.append(ids[0].numel()))
     return counts
@@ -118,7 +118,7 @@ def test_greedy_equals_generate(family, adapt, device):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_moe", "lfm2"])
-def test_sampled_logprobs_are_the_models_own_on_both_twins_and_any_device(family, device):
+def test_sampled_logprobs_are_the_models_own_on_both_decoders_and_any_device(family, device):
     model = tiny_model(family)
     policy = policy_of(copy.deepcopy(model), choose_device(str(device)).value)
     groups = sampler_of(policy, temperature=0.7)(REQUESTS)
@@ -132,7 +132,7 @@ def test_sampled_logprobs_are_the_models_own_on_both_twins_and_any_device(family
         assert each.has_stopped or len(each.ids) == NEW
 
 
-@twins
+@both_decoders
 def test_half_precision_stays_near_the_models_own_logprobs(plain, device):
     model = with_lora(tiny_model())
     policy = policy_of(copy.deepcopy(model), choose_device(str(device)).value, "bf16")
@@ -169,7 +169,7 @@ def test_noise_is_independent_between_positions_and_between_samples():
     assert_frequencies(first[::2] * 11 + first[1::2], joint)
 
 
-def test_fault_27_logprobs_are_at_the_temperature():
+def test_logprobs_are_at_the_temperature():
     seeds = torch.tensor([seed_of((0,), sample) for sample in range(30)])
     tokens, logprobs = draw(torch.tensor([[0, math.log(2)]]).expand(30, -1), 0.5, seeds, 0)
     assert logprobs[tokens == 1].unique().tolist() == pytest.approx([-0.2231], abs=1e-4)
@@ -179,24 +179,24 @@ def test_fault_27_logprobs_are_at_the_temperature():
 @pytest.mark.parametrize(
     "limit", [("saturating_tokens", 8), ("saturating_tokens", 40), ("free_memory", lambda _: 10**5)]
 )
-def test_completions_do_not_depend_on_waves_or_order(limit, monkeypatch):
+def test_completions_do_not_depend_on_decode_batches_or_order(limit, monkeypatch):
     policy = policy_of(tiny_model())
-    passes = tokens_in_passes(policy)
-    expected, in_one_batch = ids_of(sampler_of(policy)(REQUESTS)), len(passes)
+    forwards = tokens_in_forwards(policy)
+    expected, in_one_batch = ids_of(sampler_of(policy)(REQUESTS)), len(forwards)
     assert len({tuple(ids) for group in expected for ids in group}) == sum(request.count for request in REQUESTS)
     monkeypatch.setattr(Cpu, *limit)
     assert ids_of(sampler_of(policy)(REQUESTS[::-1]))[::-1] == expected
-    assert len(passes) > 2 * in_one_batch
+    assert len(forwards) > 2 * in_one_batch
 
 
-def test_prompts_read_in_several_passes_give_the_same_completions(monkeypatch):
+def test_prompts_read_in_several_micro_batches_give_the_same_completions(monkeypatch):
     policy = policy_of(tiny_model("mistral"))
     sampler = sampler_of(policy)
     expected = ids_of(sampler(REQUESTS))
     monkeypatch.setattr(Cpu, "saturating_tokens", 8)
-    passes = tokens_in_passes(policy)
+    forwards = tokens_in_forwards(policy)
     assert ids_of(sampler(REQUESTS)) == expected
-    assert passes[:3] == [7, 6, 13]
+    assert forwards[:3] == [7, 6, 13]
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 16])
@@ -207,28 +207,28 @@ def test_ranks_share_the_samples_evenly(size):
     assert np.ptp([sum(map(len, share)) for share in shares]) <= 1
 
 
-@twins
+@both_decoders
 def test_each_prompt_is_computed_once_and_finished_rows_leave(plain):
     policy = policy_of(tiny_model())
     sampler = sampler_of(policy, plain)
-    passes = tokens_in_passes(policy)
+    forwards = tokens_in_forwards(policy)
     (group,) = sampler([SamplingRequest(TEXT[:13], (0,), 20)])
     lengths = np.array([len(each.ids) for each in group])
-    assert passes == [13, *((lengths > step).sum() for step in range(1, lengths.max()))]
+    assert forwards == [13, *((lengths > step).sum() for step in range(1, lengths.max()))]
 
 
-@twins
-def test_a_stream_tells_each_token_before_the_next_pass(plain):
+@both_decoders
+def test_a_stream_tells_each_token_before_the_next_forward(plain):
     policy = policy_of(tiny_model())
     sampler = sampler_of(policy, plain, stops=[])
     ((expected,),) = ids_of(sampler([SamplingRequest(TEXT[:5], (7,), 1)]))
-    passes, told = tokens_in_passes(policy), []
-    completion = sampler.stream(TEXT[:5], (7,), lambda token: told.append((len(passes), token)))
+    forwards, told = tokens_in_forwards(policy), []
+    completion = sampler.stream(TEXT[:5], (7,), lambda token: told.append((len(forwards), token)))
     assert told == list(enumerate(expected, start=1))
     assert completion.ids.tolist() == expected
 
 
-def test_running_out_of_memory_halves_the_wave_until_one_row_is_too_many():
+def test_running_out_of_memory_halves_the_decode_batch_until_one_row_is_too_many():
     policy = policy_of(tiny_model())
     sampler = sampler_of(policy)
     requests = [SamplingRequest(TEXT[:2], (0,), 12)]

@@ -22,7 +22,7 @@ from tiny import CHATML, save_tiny_model, tiny_model, uneven_pairs
 from transformers import AutoModelForCausalLM
 
 import tunefork
-from tunefork._commands.train import run as train
+from tunefork._commands.train.run import gather_to_cpu
 from tunefork._config.adapters import why_incompatible
 from tunefork._devices import Cpu
 from tunefork._kernels.nf4 import rounded_as_nf4
@@ -64,15 +64,14 @@ def test_an_adapter_resumes_to_the_cpus_result_and_loads_and_exports_as_trained(
     settings, folder, trained = {**ADAPTERS[name], **LEARNING}, tmp_path / "run", []
     with stopping_after(2):
         sft(**settings, device=device.type, out=folder)
-    bring_home = train.gather_to_cpu
 
     def look_first(policy, *arguments, **keywords):
         policy.patches.use([])
         trained.append(logits_of(policy.model))
-        bring_home(policy, *arguments, **keywords)
+        gather_to_cpu(policy, *arguments, **keywords)
 
     with monkeypatch.context() as patch:
-        patch.setattr(train, "gather_to_cpu", look_first)
+        patch.setattr("tunefork._commands.train.run.gather_to_cpu", look_first)
         run = tunefork.resume(folder)
 
     assert_same_training(run, sft(**settings), saved_weights(sft(**settings | {"lr": 0, "steps": 1})))

@@ -136,7 +136,7 @@ def test_rows_on_two_sides_of_a_rope_threshold_keep_their_own_angles(threshold):
 
 
 @pytest.mark.parametrize("own_attention", ["eager", "sdpa"])
-def test_fault_15_packed_records_do_not_see_each_other(own_attention):
+def test_packed_records_do_not_see_each_other(own_attention):
     model = tiny_model()
     second = sequence([255, *TEXT[50:70]])
     alone = eager_logprobs(model, second.ids, second.trained)

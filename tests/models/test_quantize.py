@@ -259,7 +259,7 @@ def probes_in_process(monkeypatch, tmp_path):
     )
 
 
-def vetted(plain=False):
+def after_preflight(plain=False):
     """The choice, and whether the layers of a model then follow it."""
     device, model = Cpu(), tiny_model()
     choice = preflight.run_preflight(device, FP32, plain, quantize="nf4")["bitsandbytes"]
@@ -269,8 +269,8 @@ def vetted(plain=False):
 
 
 def test_bitsandbytes_is_used_where_its_probe_passes(probes_in_process):
-    assert vetted().value
-    assert not vetted(plain=True).value
+    assert after_preflight().value
+    assert not after_preflight(plain=True).value
     model = tiny_model()
     quantise(model, Cpu())
     assert not any(layer.by_bitsandbytes for layer in nf4_layers(model)), "no probe has run on this device"
@@ -279,7 +279,7 @@ def test_bitsandbytes_is_used_where_its_probe_passes(probes_in_process):
 def test_wrong_values_lead_to_the_portable_path(probes_in_process, monkeypatch, capsys):
     sound = bnb.dequantize_4bit
     monkeypatch.setattr(bnb, "dequantize_4bit", lambda *arguments: sound(*arguments) * 1.001)
-    choice = vetted()
+    choice = after_preflight()
     assert not choice.value
     assert "is off by" in choice.reason
     assert "portable NF4 path" in capsys.readouterr().err
@@ -289,12 +289,12 @@ def test_a_crash_leads_to_the_portable_path(cold_probes, monkeypatch, tmp_path):
     (tmp_path / "bitsandbytes.py").write_text("import os\nos._exit(132)\n")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("TUNEFORK_CACHE", str(tmp_path / "cache"))
-    choice = vetted()
+    choice = after_preflight()
     assert not choice.value
     assert "ended its process" in choice.reason
 
 
 def test_without_bitsandbytes_the_reason_says_how_to_get_it(probes_in_process, monkeypatch):
     monkeypatch.setattr(base, "find_spec", lambda name: None)
-    assert "tunefork[bitsandbytes]" in vetted().reason
+    assert "tunefork[bitsandbytes]" in after_preflight().reason
     assert "kind of device" in Ascend("cpu").lacks(Capability.BITSANDBYTES)

@@ -13,7 +13,6 @@ from tiny import CHATML, tiny_model, tiny_tokenizer, uneven_pairs, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import tunefork
-from tunefork._commands.train import run as train
 from tunefork._core.errors import RefusedError
 from tunefork._core.sequences import TokenSequence
 from tunefork._devices import Precision, choose_device
@@ -23,6 +22,7 @@ from tunefork._kernels import head
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.loading import move_to
 from tunefork._models.policy import Policy
+from tunefork._models.saving import save_model
 
 TEMPLATE = Path(__file__).parents[2] / "examples" / "chatml.jinja"
 START, END = 1, 2
@@ -47,7 +47,7 @@ def save_base_model(folder, family="llama", blank=None, stop=0, new_tokens=(), t
     return folder
 
 
-def twins(weight):
+def duplicates(weight):
     return weight[-1] * 1.01
 
 
@@ -63,18 +63,18 @@ def one_reply(tmp_path):
 @pytest.fixture
 def trained(monkeypatch):
     """The models that runs ended with, as they were before saving."""
-    models, save = [], train.save_model
+    models = []
 
     def keep(model, *others, **named):
         models.append(model)
-        save(model, *others, **named)
+        save_model(model, *others, **named)
 
-    monkeypatch.setattr(train, "save_model", keep)
+    monkeypatch.setattr("tunefork._commands.train.run.save_model", keep)
     return models
 
 
 @TIED_AND_UNTIED
-def test_fault_23_a_base_model_learns_to_stop(sft, one_reply, tmp_path, family, capsys):
+def test_a_base_model_learns_to_stop(sft, one_reply, tmp_path, family, capsys):
     base = save_base_model(tmp_path / "base", family, blank=lambda weight: 0)
     run = sft(model=base, data=one_reply, chat_template=TEMPLATE, epochs=50, lr=3e-2)
     assert "beside the adapter: <|im_start|>, <|im_end|>" in capsys.readouterr().err
@@ -94,12 +94,12 @@ def test_fault_23_a_base_model_learns_to_stop(sft, one_reply, tmp_path, family, 
         ({"stop": END}, None, []),
         ({"stop": END, "new_tokens": ["<|spare|>"]}, None, []),
         ({"stop": 0}, None, [START, END]),
-        ({"stop": END, "blank": twins}, None, [START, END]),
+        ({"stop": END, "blank": duplicates}, None, [START, END]),
         ({"stop": END, "blank": lambda weight: weight[5:7] * 1e-4}, None, [START, END]),
         ({"stop": 0}, "<|im_end|>,<|endoftext|>", [0, END]),
         ({"stop": 0}, "none", []),
     ],
-    ids=["instruct", "spare token", "other stop", "twins", "vanished", "named", "none"],
+    ids=["instruct", "spare token", "other stop", "duplicates", "vanished", "named", "none"],
 )
 def test_which_tokens_train(sft, one_reply, tmp_path, capsys, base, named, expected):
     model = save_base_model(tmp_path / "base", template=CHATML, **base)
@@ -109,7 +109,7 @@ def test_which_tokens_train(sft, one_reply, tmp_path, capsys, base, named, expec
     assert ("never learned <|im_start|>, <|im_end|>" in capsys.readouterr().err) == (named == "none")
 
 
-def test_fault_32_rows_are_fp32_under_loss_scaling(sft, one_reply, tmp_path, trained):
+def test_rows_are_fp32_under_loss_scaling(sft, one_reply, tmp_path, trained):
     base = save_base_model(tmp_path / "base", "qwen2")
     run = sft(model=base, data=one_reply, chat_template=TEMPLATE, precision="fp16", warmup=0)
     weights = {name: weight for name, weight in trained[0].named_parameters() if weight.requires_grad}
@@ -214,7 +214,7 @@ def test_refusals(sft, one_reply, tmp_path, named, cause):
 
 @TIED_AND_UNTIED
 def test_a_reward_model_trains_the_embedding_only(tmp_path, trained, family):
-    base = save_base_model(tmp_path / "base", family, blank=twins, template=CHATML)
+    base = save_base_model(tmp_path / "base", family, blank=duplicates, template=CHATML)
     data = write_jsonl(tmp_path / "pairs.jsonl", uneven_pairs(2))
     run = tunefork.reward(model=base, data=data, out=tmp_path / "run", device="cpu", precision="fp32", lr=1e-2)
     assert saved_rows(run) == {"model.embed_tokens": [START, END]}

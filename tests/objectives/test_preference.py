@@ -45,7 +45,7 @@ LABELLED = [
     {"prompt": pair["prompt"], "completion": pair["chosen" if row % 3 else "rejected"], "label": row % 3 > 0}
     for row, pair in enumerate(PAIRS)
 ]
-TRL_FIGURES = {
+TRL_METRICS = {
     "accuracy": "rewards/accuracies",
     "margin": "rewards/margins",
     "chosen_reward": "rewards/chosen",
@@ -67,7 +67,7 @@ def moved_model():
     return model
 
 
-class PlainScout:
+class PlainContext:
     """Reads each sequence alone through the models' own forward, and notes what the reference was asked."""
 
     def __init__(self, policy=moved_model, reference=tiny_model):
@@ -92,8 +92,8 @@ def gradient(loss, model):
 
 
 def own_step(objective, examples, model, forward=None, context=None):
-    """The loss, its gradient and the figures of one micro-batch, in the prefix forest."""
-    context = context or PlainScout()
+    """The loss, its gradient and the metrics of one micro-batch, in the prefix forest."""
+    context = context or PlainContext()
     batch = prepared(objective, examples, context)
     assert bool(context.asked) == objective.needs_reference
     if forward is None:
@@ -102,17 +102,17 @@ def own_step(objective, examples, model, forward=None, context=None):
     sums = {**batch.known, **objective.sums(forward, batch.groups)}
     assert sums.keys() == batch.counts.keys()
     loss = sum(weight * sums[term] / batch.counts[term] for term, weight in objective.weights.items())
-    figures = {name: torch.as_tensor(sums[name]).item() / count for name, count in batch.counts.items() if count}
-    return loss.item(), gradient(loss, model), figures
+    metrics = {name: torch.as_tensor(sums[name]).item() / count for name, count in batch.counts.items() if count}
+    return loss.item(), gradient(loss, model), metrics
 
 
 def assert_equals_trl(found, trainer, batch, names):
-    loss, own_gradient, figures = found
+    loss, own_gradient, metrics = found
     expected = trainer.compute_loss(trainer.model.train(), batch)
     assert loss == pytest.approx(expected.item(), rel=1e-5)
     assert relative_gap(own_gradient, gradient(expected, trainer.model)) < 1e-5
     logged = (getattr(trainer, "_stored_metrics", None) or trainer._metrics)["train"]
-    assert {name: figures[name] for name in names} == pytest.approx(
+    assert {name: metrics[name] for name in names} == pytest.approx(
         {name: logged[theirs][-1] for name, theirs in names.items()}, rel=1e-5, abs=1e-5
     )
 
@@ -157,7 +157,7 @@ def test_a_loss_with_a_reference_equals_trls(loss, trl_dpo):
     examples = paired(unpadded(batch["input_ids"], batch["attention_mask"], batch["completion_mask"]))
     found = own_step(Dpo(settings), examples, moved_model())
     assert 0 < found[2]["accuracy"] < 1
-    assert_equals_trl(found, trainer, batch, TRL_FIGURES)
+    assert_equals_trl(found, trainer, batch, TRL_METRICS)
 
 
 @pytest.mark.parametrize(
@@ -183,7 +183,7 @@ def test_a_loss_without_a_reference_equals_trls(own, theirs, tmp_path):
     )
     objective = Dpo(settings_for("dpo", **own))
     assert not objective.needs_reference
-    assert_equals_trl(own_step(objective, paired(chosen + rejected), moved_model()), trainer, batch, TRL_FIGURES)
+    assert_equals_trl(own_step(objective, paired(chosen + rejected), moved_model()), trainer, batch, TRL_METRICS)
 
 
 @pytest.mark.parametrize("is_clamped", [False, True])
@@ -196,7 +196,7 @@ def test_kto_equals_trls(is_clamped, tmp_path):
     sequences = unpadded(batch["input_ids"], batch["attention_mask"], batch["completion_mask"])
     examples = [Example(row, (each,), (bool(batch["label"][row]),)) for row, each in enumerate(sequences)]
     objective = Kto(settings_for("kto", beta=0.2, good_weight=0.7, bad_weight=1.5))
-    found = own_step(objective, examples, policy(), context=PlainScout(policy, reference))
+    found = own_step(objective, examples, policy(), context=PlainContext(policy, reference))
     assert (found[2]["kl"] == 0) == is_clamped
     names = {"kl": "kl", "good_reward": "rewards/chosen", "bad_reward": "rewards/rejected"}
     assert_equals_trl(found, trainer, batch, names)
@@ -246,7 +246,7 @@ def test_the_sequences_of_a_side_add_up(kind, method):
 
 def mismatched(examples, **settings):
     """Each sequence that KTO estimates its KL from, as its prompt and its targets; and the step."""
-    context = PlainScout()
+    context = PlainContext()
     with patch.object(context, "read", wraps=context.read) as read:
         batch = prepared(Kto(settings_for("kto", **settings)), examples, context)
     sequences = [each for call in read.call_args_list for each in sequences_of(*call.args)]
@@ -272,7 +272,7 @@ def test_a_kto_step_of_one_record_has_no_kl(copies):
 
 
 def test_the_reference_reads_a_sequence_once_and_its_sums_survive_a_checkpoint():
-    context, objective, resumed = PlainScout(), Dpo(settings_for("dpo")), Dpo(settings_for("dpo"))
+    context, objective, resumed = PlainContext(), Dpo(settings_for("dpo")), Dpo(settings_for("dpo"))
     first = prepared(objective, [pair_of(0), pair_of(1), pair_of(0)], context)
     assert len(context.asked) == 4
     resumed.restore(objective.state())
@@ -359,7 +359,6 @@ def test_the_reference_is_computed_once_for_all_epochs_and_evaluations(train, tm
 
 @pytest.mark.parametrize(("before", "adapter"), [("lora", "lora"), ("lora", "none"), ("none", "none")])
 def test_the_reference_is_the_run_that_training_began_from(before, adapter, sft, train):
-    """Fault 26."""
     earlier = sft(steps=3, lr=3e-2, warmup=0, adapter=before)
     losses = column(train("dpo", model=earlier.model_path.parent, adapter=adapter, steps=2, batch_size=3), "loss")
     assert losses[0] == pytest.approx(math.log(2), abs=1e-5)

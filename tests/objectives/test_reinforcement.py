@@ -68,7 +68,7 @@ def prepared(objective, context):
 
 
 def means(objective, batch, forward):
-    """As the loop finds them, here from two passes."""
+    """As the loop finds them, here from two micro-batches."""
     sums = defaultdict(float, batch.known)
     for groups in filter(None, (batch.groups[:2], batch.groups[2:])):
         for name, value in objective.sums(forward, groups).items():
@@ -199,21 +199,21 @@ def test_advantages_equal_trls_formulas(kind):
 
 
 @pytest.mark.parametrize("kind", ["normalised", "centred", "leave_one_out"])
-def test_fault_29_equal_rewards_have_no_advantage(kind):
+def test_equal_rewards_have_no_advantage(kind):
     assert group_advantages(torch.full((1, 8), 0.35), kind).tolist() == [[0.0] * 8]
 
 
-def test_fault_30_a_missing_reward_is_not_zero():
+def test_a_missing_reward_is_not_zero():
     advantages = group_advantages(as_tensor([[1.0, 0.0, None, 1.0]]), "centred")
     assert advantages[0].tolist() == pytest.approx([1 / 3, -2 / 3, 0, 1 / 3])
 
 
-def test_the_figures_of_a_rollout():
+def test_the_metrics_of_a_rollout():
     objective = Grpo(settings_of(GrpoSettings))
     batch = prepared(objective, Script([[1.0, 0.0, None, 2.0], [None] * 4], COMPLETIONS[:2]))
-    figures = {name: total / batch.counts[name] for name, total in batch.known.items()}
+    metrics = {name: total / batch.counts[name] for name, total in batch.known.items()}
     expected = {"reward": 1, "reward_spread": 1, "no_reward": 5 / 8, "completion_length": 27 / 8, "cut_off": 2 / 8}
-    assert figures == expected
+    assert metrics == expected
 
 
 def table_forward(table):
@@ -242,7 +242,7 @@ def test_ppo_equals_a_hand_calculation():
     torch.testing.assert_close(torch.autograd.grad(found["loss"], new)[0], slopes)
 
 
-def test_fault_31_the_score_is_at_the_last_token_whatever_stands_beside_it():
+def test_the_score_is_at_the_last_token_whatever_stands_beside_it():
     objective = Ppo(settings_of(PpoSettings, beta=0, gae_lambda=1))
     zeros = table_forward({9: torch.zeros(3, 2), 7: torch.zeros(6, 2)})
     batch = prepared(objective, Script([[1.0], [5.0]], [[[9, 8, 2]], [[7] * 6]], zeros))
@@ -284,7 +284,7 @@ def train(llama, tmp_path, tmp_path_factory):
     return run
 
 
-def test_fault_27_a_real_step_has_trls_gradient_at_its_temperature(train):
+def test_a_real_step_has_trls_gradient_at_its_temperature(train):
     drawn = []
 
     def noting(completion_ids):
@@ -302,7 +302,7 @@ def test_fault_27_a_real_step_has_trls_gradient_at_its_temperature(train):
 
 
 @pytest.mark.parametrize("method", ["grpo", "ppo"])
-def test_faults_26_and_28_nothing_has_moved_before_the_first_update(method, train, sft, tmp_path):
+def test_nothing_has_moved_before_the_first_update(method, train, sft, tmp_path):
     start = sft(model=save_tiny_model(tmp_path / "dropout", attention_dropout=0.1), steps=2, lr=0.05, warmup=0)
     run = train(method, model=start.path, steps=4, updates_per_rollout=2, beta=0.1, clip=1e-4, temperature=0.7)
     kl, clipped = column(run, "kl"), column(run, "clipped")

@@ -16,7 +16,7 @@ import tunefork
 from tunefork._cli import main
 
 FROZEN = Path(__file__).parents[1] / "fixtures" / "format-1"
-FIGURES = json.loads((FROZEN / "figures.json").read_text())
+METRICS = json.loads((FROZEN / "figures.json").read_text())
 
 
 @pytest.fixture
@@ -46,40 +46,40 @@ def test_the_fixtures_are_small_and_name_no_machines_path():
 def test_a_finished_run_opens(finished):
     assert (finished.info["format"], finished.info["method"], finished.info["status"]) == (1, "sft", "finished")
     assert finished.config["rank"] == 2
-    assert column(finished, "loss") == FIGURES["sft"]["loss"]
+    assert column(finished, "loss") == METRICS["sft"]["loss"]
 
 
 def test_both_runs_are_drawn_and_compared(finished, copy):
     page = tunefork.report(finished, copy / "stopped-dpo", out=copy / "page.html").read_text()
     assert "finished-sft" in page
     assert "stopped-dpo" in page
-    assert tunefork.compare(finished, shutil.copytree(finished.path, copy / "twin"))["agree"]
+    assert tunefork.compare(finished, shutil.copytree(finished.path, copy / "again"))["agree"]
     assert not tunefork.compare(finished, copy / "stopped-dpo")["agree"]
 
 
 def test_a_finished_run_gives_its_recorded_loss_with_peft_alone(finished):
     base = AutoModelForCausalLM.from_pretrained("base")
     model = PeftModel.from_pretrained(base, finished.model_path, torch_device="cpu")
-    assert held_out_loss(model) == pytest.approx(FIGURES["sft"]["eval_loss"][-1], rel=1e-5)
+    assert held_out_loss(model) == pytest.approx(METRICS["sft"]["eval_loss"][-1], rel=1e-5)
 
 
 def test_a_finished_run_exports_to_its_recorded_loss(finished, copy):
     tunefork.export(finished, out=copy / "merged", device="cpu")
     model = AutoModelForCausalLM.from_pretrained(copy / "merged")
-    assert held_out_loss(model) == pytest.approx(FIGURES["sft"]["eval_loss"][-1], rel=1e-5)
+    assert held_out_loss(model) == pytest.approx(METRICS["sft"]["eval_loss"][-1], rel=1e-5)
 
 
-def test_a_stopped_run_resumes_to_the_unbroken_runs_figures(copy):
+def test_a_stopped_run_resumes_to_the_unbroken_runs_metrics(copy):
     run = tunefork.Run(copy / "stopped-dpo")
     saved = load_file(run.path / "checkpoints" / "step-3" / "tensors-1.safetensors")
     assert any(name.startswith("objective.") for name in saved)
 
     assert main(["resume", str(run.path), f"--model={copy / 'base'}", f"--data={copy / 'pairs.jsonl'}"]) == 0
     assert run.info["status"] == "finished"
-    # A run that set its checkpoint aside and began again would reach the same figures.
+    # A run that set its checkpoint aside and began again would reach the same metrics.
     assert [stretch["until_step"] for stretch in run.info["earlier_stretches"]] == [3]
-    for key, recorded in FIGURES["dpo"].items():
+    for key, recorded in METRICS["dpo"].items():
         assert column(run, key) == pytest.approx(recorded, rel=1e-4), key
-    assert run.info["update_norm"] == pytest.approx(FIGURES["dpo_update_norm"], rel=1e-3)
+    assert run.info["update_norm"] == pytest.approx(METRICS["dpo_update_norm"], rel=1e-3)
     found, expected = flat(saved_weights(run)), flat(load_file(copy / "unbroken-dpo.safetensors"))
-    assert relative_gap(found, expected) * float(expected.norm()) < 1e-3 * FIGURES["dpo_update_norm"]
+    assert relative_gap(found, expected) * float(expected.norm()) < 1e-3 * METRICS["dpo_update_norm"]

@@ -121,13 +121,13 @@ def test_absent_readings_are_not_drawn(tmp_path):
     assert not {"Peak memory", "Time by phase", "Held-out loss"} & set(page.texts)
 
 
-def test_headline_figures_and_phases(tmp_path):
+def test_headline_metrics_and_phases(tmp_path):
     lines = [step(number, phases={"forward": 0.25, "forward/head": 0.1}, peak_memory_bytes=25e8) for number in (1, 2)]
     page = draw(make_run(tmp_path, [*lines, {"step": 2, "split": "eval", "loss": 7.25, "tokens": 900, "seconds": 9}]))
     after = dict(zip(texts := list(filter(None, page.texts)), texts[1:], strict=False))
-    figures = {"Training loss": "1.5", "Held-out loss": "7.25", "Training time": "1.0 s", "Peak memory": "2.5 GB"}
+    metrics = {"Training loss": "1.5", "Held-out loss": "7.25", "Training time": "1.0 s", "Peak memory": "2.5 GB"}
     shares = {"forward": "50.0%", "forward/head": "20.0%", "between phases": "50.0%"}
-    assert (figures | shares).items() <= after.items()
+    assert (metrics | shares).items() <= after.items()
     assert {"sft · small · a · Some CPU · fp32", "200", "200 in all"} <= set(page.texts)
 
 

@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 import tunefork
 
-# Seven records, so that a step of one leaves a rank without work; and passes so small that their numbers differ.
+# Seven records, so that a step of one leaves a rank without work; and micro-batches so small that their numbers differ.
 COMMON = {"batch_size": 3, "steps": 4, "lr": 1e-3, "micro_tokens": 60, "precision": "fp32", "eval_every": 2}
 SAMPLING = {"max_new_tokens": 6, "temperature": 0.8, "updates_per_rollout": 2, "steps": 6, "beta": 0.1}
 LEARNING = {
@@ -88,8 +88,8 @@ def test_a_run_is_the_same_wherever_it_runs_and_stops(method, place, device, job
     assert len(run.info.get("earlier_stretches", [])) == bool(stop_after)
     assert len(run.metrics) == len(unbroken.metrics)
     for found, expected in zip(run.metrics, unbroken.metrics, strict=True):
-        figures = {name: value for name, value in expected.items() if name not in NOT_COMPARED and "memory" not in name}
-        assert {name: found[name] for name in figures} == pytest.approx(figures, rel=1e-4, abs=2e-5)
+        metrics = {name: value for name, value in expected.items() if name not in NOT_COMPARED and "memory" not in name}
+        assert {name: found[name] for name in metrics} == pytest.approx(metrics, rel=1e-4, abs=2e-5)
     origin = flat(saved_weights(start))
     assert relative_gap(flat(saved_weights(run)) - origin, flat(saved_weights(unbroken)) - origin) < 1e-3
     if (place, device.type) == ("alone", "cpu"):

@@ -20,7 +20,6 @@ from tunefork._cli import main
 from tunefork._devices import Cpu
 from tunefork._models.policy import Policy
 from tunefork._runs.folder import holding
-from tunefork._training import checkpoints as _checkpoints
 from tunefork._training.loop import Loop
 
 LEARNING = {"batch_size": 4, "epochs": 3}
@@ -48,8 +47,8 @@ def assert_identical(run, other):
 
 
 @pytest.mark.parametrize("settings", [{}, {"adapter": "none"}, {"precision": "fp16"}], ids=str)
-def test_fault_16_stops_in_and_between_epochs_change_no_bit(sft, stopped, records, settings, monkeypatch):
-    monkeypatch.setattr(_checkpoints, "_BYTES_PER_FILE", 50_000)
+def test_stops_in_and_between_epochs_change_no_bit(sft, stopped, records, settings, monkeypatch):
+    monkeypatch.setattr("tunefork._training.checkpoints._BYTES_PER_FILE", 50_000)
     settings = {**settings, "eval_data": records, "eval_every": 2}
     run = stopped(3, **settings)
     with stopping_after(8):
@@ -59,7 +58,7 @@ def test_fault_16_stops_in_and_between_epochs_change_no_bit(sft, stopped, record
     assert [stretch["until_step"] for stretch in run.info["earlier_stretches"]] == [3, 8]
 
 
-def test_fault_17_the_schedule_goes_on(stopped):
+def test_a_resumed_run_goes_on_with_its_schedule(stopped):
     run = tunefork.resume(stopped(4, steps=10, schedule="linear"))
     assert column(run, "lr")[4] == pytest.approx(6e-4)
 

@@ -10,12 +10,11 @@ import tunefork
 from tunefork._devices import Cpu, Precision
 from tunefork._models.flops import FlopCounter
 from tunefork._models.policy import Policy
-from tunefork._training import tracer as _tracer
 
 
 def test_phases_nest_add_up_and_start_again(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr(_tracer, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr("tunefork._training.tracer.perf_counter", lambda: clock[0])
     tracer = tunefork.Tracer("cpu")
     for _ in range(2):
         with tracer.phase("forward"):
@@ -23,9 +22,9 @@ def test_phases_nest_add_up_and_start_again(monkeypatch):
             with tracer.phase("attention"):
                 clock[0] += 2
     clock[0] += 4
-    figures = tracer.collect(flops=50, peak_flops=20)
-    assert figures["phases"] == {"forward": 6, "forward/attention": 4}
-    assert (figures["seconds"], figures["flops_per_second"], figures["utilisation"]) == (10, 5, 0.25)
+    metrics = tracer.collect(flops=50, peak_flops=20)
+    assert metrics["phases"] == {"forward": 6, "forward/attention": 4}
+    assert (metrics["seconds"], metrics["flops_per_second"], metrics["utilisation"]) == (10, 5, 0.25)
     again = tracer.collect()
     assert (again["phases"], again["seconds"], "utilisation" in again) == ({}, 0, False)
 

@@ -16,9 +16,8 @@ from tunefork._config import TrainSettings
 from tunefork._devices import Cpu
 from tunefork._kernels.head import ChunkedHead
 from tunefork._models.policy import Policy
-from tunefork._training import optimizer as _optimizer
 from tunefork._training.loop import Loop
-from tunefork._training.optimizer import Optimizer
+from tunefork._training.optimizer import Counters, Optimizer
 from tunefork._training.schedule import Schedule
 
 
@@ -143,18 +142,18 @@ def test_a_model_that_overflows_fp16_is_refused_before_training(sft, tmp_path):
         sft(model=tmp_path, precision="fp16", plain=True)
 
 
-def test_fault_1_micro_batches_are_weighted_by_their_targets():
+def test_micro_batches_are_weighted_by_their_targets():
     assert train_table_of_losses() == (1.75, 1.75)
 
 
-def test_fault_2_a_short_last_step_is_not_scaled_down(sft, tmp_path):
+def test_a_short_last_step_is_not_scaled_down(sft, tmp_path):
     data = write_jsonl(tmp_path / "same.jsonl", uneven_records(2)[1:] * 5)
     run = sft(data=data, batch_size=2, micro_tokens=1, lr=0)
     for key in ("loss", "grad_norm"):
         assert column(run, key) == pytest.approx([column(run, key)[0]] * 3, rel=1e-5)
 
 
-def test_fault_4_the_model_learns_to_stop_though_padding_is_its_stop_token(sft, tmp_path):
+def test_the_model_learns_to_stop_though_padding_is_its_stop_token(sft, tmp_path):
     data = write_jsonl(tmp_path / "one.jsonl", [{"prompt": "Colour?", "completion": "red"}])
     run = sft(data=data, adapter="none", steps=40, lr=1e-2)
     tokenizer = AutoTokenizer.from_pretrained(run.model_path)
@@ -165,7 +164,7 @@ def test_fault_4_the_model_learns_to_stop_though_padding_is_its_stop_token(sft, 
     assert tokenizer.decode(answer) == "red<|im_end|>"
 
 
-def test_fault_9_a_record_with_no_target_left_is_counted_and_the_loss_stays_finite(sft, tmp_path, capsys):
+def test_a_record_with_no_target_left_is_counted_and_the_loss_stays_finite(sft, tmp_path, capsys):
     data = write_jsonl(tmp_path / "long.jsonl", [{"prompt": "q " * 40, "completion": "a"}, *uneven_records(1)])
     run = sft(data=data, eval_data=data, max_length=32)
     assert run.info["data"]["dropped"] == run.info["eval_data"]["dropped"] == 1
@@ -181,7 +180,7 @@ def test_fault_9_a_record_with_no_target_left_is_counted_and_the_loss_stays_fini
         pytest.param("bf16", 2e-2, marks=pytest.mark.needs("bf16")),
     ],
 )
-def test_fault_32_half_precision_trains_fp32_weights(sft, adapter, precision, tolerance, device):
+def test_half_precision_trains_fp32_weights(sft, adapter, precision, tolerance, device):
     run, exact = sft(device=str(device), adapter=adapter, precision=precision, epochs=2), sft(adapter=adapter, epochs=2)
     assert {weight.dtype for weight in saved_weights(run).values()} == {torch.float32}
     assert column(run, "loss") != column(exact, "loss")
@@ -192,7 +191,7 @@ def test_fault_32_half_precision_trains_fp32_weights(sft, adapter, precision, to
 
 @pytest.mark.needs("fp16")
 def test_an_fp16_overflow_redoes_the_step_with_a_lower_scale(sft, monkeypatch, device):
-    monkeypatch.setattr(_optimizer, "Counters", lambda new=_optimizer.Counters: new(loss_scale=2.0**40))
+    monkeypatch.setattr("tunefork._training.optimizer.Counters", lambda: Counters(loss_scale=2.0**40))
     assert column(sft(precision="fp16", device=str(device)), "loss") == pytest.approx(column(sft(), "loss"), rel=2e-3)
 
 
@@ -221,7 +220,7 @@ def poison(monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_fault_33_a_nan_gradient_changes_no_weight_and_is_reported(sft, poison, capsys, precision, device):
+def test_a_nan_gradient_changes_no_weight_and_is_reported(sft, poison, capsys, precision, device):
     before = poison({2, 3, 5})
     run = sft(steps=6, weight_decay=0.1, precision=precision, device=str(device))
     assert [torch.equal(before[step - 1], before[step]) for step in range(1, 6)] == [False, True, True, False, True]
@@ -231,7 +230,7 @@ def test_fault_33_a_nan_gradient_changes_no_weight_and_is_reported(sft, poison, 
     assert run.info["status"] == "finished"
 
 
-def test_fault_33_several_nan_steps_in_a_row_fail_the_run(sft, poison, tmp_path):
+def test_several_nan_steps_in_a_row_fail_the_run(sft, poison, tmp_path):
     poison({2, 3, 4})
     with pytest.raises(tunefork.RunFailedError, match="3 steps in a row") as failure:
         sft(steps=9, out=tmp_path)

@@ -1,4 +1,4 @@
-"""Silent faults in labels that users of fine-tuning tools have met."""
+"""Which tokens are trained, in the cases where a wrong label would go unnoticed."""
 
 import pytest
 from tiny import CHATML, tiny_tokenizer
@@ -26,7 +26,7 @@ def sentencepiece_like():
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
 
 
-def test_fault_4_the_stop_token_is_trained_though_it_is_also_padding(load):
+def test_the_stop_token_is_trained_though_it_is_also_padding(load):
     tokenizer = tiny_tokenizer()
     assert tokenizer.pad_token_id == tokenizer.eos_token_id == 2
     (sequence,) = load([{"prompt": "Well?", "completion": "Yes"}], tokenizer)[0].sequences
@@ -43,28 +43,28 @@ def test_fault_4_the_stop_token_is_trained_though_it_is_also_padding(load):
         (CHATML, {"text": "<|endoftext|>Yes<|im_end|>"}),
     ],
 )
-def test_fault_6_there_is_exactly_one_bos(load, template, record):
+def test_there_is_exactly_one_bos(load, template, record):
     (sequence,) = load([record], with_bos(template))[0].sequences
     ids = sequence.ids.tolist()
     assert (ids[0], ids.count(0), sequence.trained[0]) == (0, 1, False)
     assert ids[-1] == 2 != ids[-2]
 
 
-def test_fault_7_a_template_without_generation_tags_trains_the_reply_alone(load, marked):
+def test_a_template_without_generation_tags_trains_the_reply_alone(load, marked):
     messages = [{"role": "user", "content": "Yes or no?"}, {"role": "assistant", "content": "Yes"}]
     assert marked(load([{"messages": messages}])[0]) == [
         "<|im_start|>user\nYes or no?<|im_end|>\n<|im_start|>assistant\n«Yes<|im_end|>»"
     ]
 
 
-def test_fault_8_a_cut_reply_keeps_the_targets_that_fit(load):
+def test_a_cut_reply_keeps_the_targets_that_fit(load):
     dataset = load([{"prompt": "1" * 6, "completion": "2" * 9}], tiny_tokenizer(None), max_length=10)
     assert dataset[0].sequences[0].trained.tolist() == [False] * 6 + [True] * 4
     assert (dataset.counts.cut, dataset.counts.dropped, dataset.longest) == (1, 0, 10)
     assert dataset.warnings() == ["data.jsonl: 1 record cut on the right at 10 tokens (--max-length): line 1."]
 
 
-def test_fault_9_a_record_cut_before_its_reply_is_dropped_and_counted(load):
+def test_a_record_cut_before_its_reply_is_dropped_and_counted(load):
     long, short = {"prompt": "1" * 40, "completion": "2"}, {"prompt": "1", "completion": "2"}
     dataset = load([long, short], tiny_tokenizer(None), max_length=32)
     assert [example.row for example in dataset] == [1]
@@ -75,7 +75,7 @@ def test_fault_9_a_record_cut_before_its_reply_is_dropped_and_counted(load):
 
 
 @pytest.mark.parametrize("make_tokenizer", [lambda: tiny_tokenizer(None), sentencepiece_like])
-def test_fault_13_a_completion_that_would_fuse_with_the_prompt_is_trained_whole(load, marked, make_tokenizer):
+def test_a_completion_that_would_fuse_with_the_prompt_is_trained_whole(load, marked, make_tokenizer):
     tokenizer = make_tokenizer()
     prompt_ids = tokenizer.encode("Colour: ")
     assert tokenizer.encode("Colour: red")[: len(prompt_ids)] != prompt_ids

@@ -16,10 +16,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import tunefork
 from tunefork._cli import main
-from tunefork._commands.chat import command as chat
 from tunefork._commands.chat.prompting import Detokenizer
 from tunefork._commands.common import inference
 from tunefork._core.terminal import printable
+from tunefork._generation.sampling import Sampler
 from tunefork._models.policy import Policy
 
 CPU = {"device": "cpu", "precision": "fp32"}
@@ -199,7 +199,7 @@ def test_an_export_evaluates_as_its_run_did(tuned, tmp_path, capsys):
     assert result["model"]["loss"] == pytest.approx(column(tuned, "loss", "eval")[-1], rel=1e-4)
 
 
-def test_one_model_is_held_at_a_time_and_a_pass_shrinks_to_fit(tuned, monkeypatch, capsys):
+def test_one_model_is_held_at_a_time_and_a_micro_batch_shrinks_to_fit(tuned, monkeypatch, capsys):
     load, forward, weights = inference.load_frozen_model, Policy.forward, []
 
     def watched(*arguments):
@@ -259,7 +259,7 @@ def test_a_reply_ends_at_any_of_the_models_stop_tokens(llama, tmp_path):
 @pytest.fixture
 def scripted(monkeypatch):
     """Makes the model say `script["reply"]`, in which None is Ctrl-C, and notes its prompts."""
-    script, stream = {"prompts": []}, chat.Sampler.stream
+    script, stream = {"prompts": []}, Sampler.stream
 
     def replaced(sampler, prompt, key, on_token):
         script["prompts"].append(prompt.tolist())
@@ -267,7 +267,7 @@ def scripted(monkeypatch):
             signal.raise_signal(signal.SIGINT) if token is None else on_token(token)
         return stream(sampler, prompt, key, (lambda _: None) if "reply" in script else on_token)
 
-    monkeypatch.setattr(chat.Sampler, "stream", replaced)
+    monkeypatch.setattr(Sampler, "stream", replaced)
     return script
 
 
