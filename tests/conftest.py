@@ -1,3 +1,4 @@
+# ruff: noqa: E402
 import gc
 import os
 import signal

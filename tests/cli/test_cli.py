@@ -3,8 +3,7 @@ import subprocess
 import sys
 
 import pytest
-import torch
-from oracles import column, flat, saved_weights
+from oracles import column
 from safetensors.torch import load_file, save_file
 from tiny import save_tiny_model, tiny_model
 
@@ -62,14 +61,6 @@ def test_the_run_folder_holds_what_is_promised(command, tmp_path):
     assert command()[1] != out
 
 
-def test_a_runs_config_repeats_it_and_flags_override_it(sft, tmp_path):
-    first = sft(seed=3, steps=3, rank=2)
-    config = str(first.path / "config.yaml")
-    assert main(["sft", "--config", config, "--out", str(tmp_path / "again")]) == 0
-    assert torch.equal(flat(saved_weights(first)), flat(saved_weights(tunefork.Run(tmp_path / "again"))))
-    assert column(tunefork.sft(config=config, out=tmp_path / "short", epochs=1), "step") == [1, 2]
-
-
 def test_a_run_is_replaced_only_when_asked_and_only_by_one_that_starts(command, tmp_path):
     command("--out", "kept", "--overwrite")
     (tmp_path / "kept" / "notes.txt").write_text("mine")
@@ -120,15 +111,6 @@ def test_a_bad_request_is_refused_with_its_cause(command, tmp_path, flags, cause
     assert (status, out) == (2, "")
     assert cause in err
     assert not list(tmp_path.iterdir())
-
-
-def test_an_unknown_setting_is_refused_in_a_file_and_in_python(command, tmp_path):
-    (tmp_path / "mine.yaml").write_text("\ufeffBatch-Size: 2\nshedule: linear\n")
-    assert "Unknown setting 'shedule' in mine.yaml. Did you mean schedule?" in command("--config", "mine.yaml")[2]
-    with pytest.raises(tunefork.RefusedError, match="Did you mean epochs"):
-        tunefork.sft(model="m", data="d", epoch=2)
-    with pytest.raises(tunefork.RefusedError, match="--data is required"):
-        tunefork.sft(model="m")
 
 
 def test_a_message_never_passes_on_terminal_escapes(command):

@@ -5,6 +5,7 @@ import gc
 import bitsandbytes.functional as bnb
 import pytest
 import torch
+from nf4_oracle import bitsandbytes_rounding
 from oracles import column, eager_logprobs, flat, relative_gap, saved_weights, sequence
 from peft import LoraConfig, PeftModel, get_peft_model
 from tiny import tiny_model, tiny_tokenizer, uneven_pairs, write_jsonl
@@ -17,7 +18,6 @@ from tunefork._commands.doctor.catalogue import run_probe
 from tunefork._config import ModelSettings
 from tunefork._devices import Capability, Cpu, Precision, base, choose_device
 from tunefork._devices.ascend import Ascend
-from tunefork._kernels.nf4 import Packed, rounded_as_nf4
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.flops import FlopCounter
 from tunefork._models.loading import move_to
@@ -30,12 +30,6 @@ from tunefork._models.source import mark_if_quantised, open_model_source
 FP32 = Precision("fp32")
 TEXT = sequence(list(range(5, 25)))
 WIDE = {"hidden_size": 128, "intermediate_size": 384}
-
-
-def bitsandbytes_rounding(weight):
-    """As one row: the AVX-512 kernel of bitsandbytes 0.50 takes wrong scales for rows of 32 or 48."""
-    packed, state = bnb.quantize_4bit(weight.bfloat16().to(weight.dtype).view(1, -1), blocksize=64, quant_type="nf4")
-    return bnb.dequantize_4bit(packed, state).view(weight.shape)
 
 
 def rounded(model):
@@ -65,35 +59,6 @@ def awake(model):
 
 def gradients(model):
     return flat({name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad})
-
-
-@pytest.mark.parametrize("shape", [(48, 128), (5, 50), (7, 33), (1, 3)], ids=str)
-def test_codes_and_scales_are_those_of_bitsandbytes(shape):
-    weight = torch.randn(shape, generator=torch.Generator().manual_seed(0)).bfloat16()
-    weight.view(-1)[64:128] = 0
-    codes, state = bnb.quantize_4bit(weight, blocksize=64, quant_type="nf4")
-    packed = Packed.of(weight)
-    assert torch.equal(packed.codes[: len(codes)], codes.flatten())
-    assert torch.equal(packed.scales, state.absmax)
-    levels = state.code[torch.stack([codes >> 4, codes & 15], 1).flatten().long()]
-    expected = levels[: weight.numel()] * state.absmax.repeat_interleave(64)[: weight.numel()]
-    assert torch.equal(rounded_as_nf4(weight.float()), expected.view(shape))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("width", [48, 50])
-def test_both_paths_give_the_values_of_bitsandbytes(dtype, width):
-    weight = torch.randn(36, width, generator=torch.Generator().manual_seed(0)).to(dtype)
-    expected = bitsandbytes_rounding(weight)
-    assert rounded_as_nf4(weight).dtype == dtype
-    assert torch.equal(rounded_as_nf4(weight), expected)
-    assert torch.equal(Packed.of(weight).values(dtype, by_bitsandbytes=True), expected)
-
-
-def test_the_codes_do_not_depend_on_the_precision():
-    weight = torch.randn(64, 256, generator=torch.Generator().manual_seed(0))
-    assert torch.equal(Packed.of(weight).codes, Packed.of(weight.bfloat16()).codes)
-    assert torch.equal(Packed.of(weight.bfloat16().half()).codes, Packed.of(weight).codes)
 
 
 def test_the_layers_take_under_three_tenths_of_bf16(device):
