@@ -12,10 +12,12 @@ gc.disable()
 import pytest
 from hypothesis import settings
 from shortcuts import take_shortcuts
+from spies import count_fast_paths
 from tiny import save_tiny_model, uneven_records, write_jsonl
 
 import tunefork
 from tunefork._commands.doctor import supervisor
+from tunefork._training.loop import Loop
 
 pytest_plugins = ["tunefork.testing", "pytester"]
 
@@ -43,6 +45,19 @@ def _own_cache_and_locks(tmp_path_factory):
 def cold_probes(monkeypatch):
     """Probes run in a new interpreter, as a user's do, and not in a fork of `warm`'s server."""
     monkeypatch.setattr(supervisor, "sys", sys)
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The calls of each fast path: in the latest run's loop, or else since the test began or cleared them."""
+    calls, run = count_fast_paths(monkeypatch), Loop.run
+
+    def run_afresh(*arguments):
+        calls.clear()
+        return run(*arguments)
+
+    monkeypatch.setattr(Loop, "run", run_afresh)
+    return calls
 
 
 @pytest.fixture(scope="session")

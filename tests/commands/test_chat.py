@@ -8,6 +8,7 @@ from itertools import count
 import pytest
 import torch
 from inference_oracles import CPU, TOKENIZER, asking, generated, loaded, user
+from spies import DECODING
 from tiny import save_tiny_model, tiny_tokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
@@ -19,11 +20,13 @@ from tunefork._core.terminal import printable
 from tunefork._generation.sampling import Sampler
 
 
-def test_greedy_chat_is_generate(llama, tuned, device):
+def test_greedy_chat_is_generate(llama, tuned, device, ran):
     system = {"role": "system", "content": "Be red."}
     expected = generated(loaded(llama, tuned), asking(system, user("Why?")), 12)
     options = {"max_new_tokens": 12, "device": str(device), "precision": "fp32"}
     assert tunefork.chat(tuned, "Why?", system="Be red.", **options) == expected
+    # The start-up check decodes two tokens.
+    assert ran[DECODING] > 2
     assert tunefork.chat(tuned, [system, user("Why?")], **options) == expected
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from spies import DECODING, FOREST, HEAD, LAYER, paths_of
 from tiny import FAMILIES, VOCABULARY, WINDOW, tiny_model
 
 from tunefork import RefusedError, RunFailedError
@@ -101,7 +102,7 @@ def assert_frequencies(tokens, probabilities):
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize("adapt", [with_lora, lambda model: model], ids=["lora", "full"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_greedy_equals_generate(family, adapt, device):
+def test_greedy_equals_generate(family, adapt, device, ran):
     model = adapt(tiny_model(family))
     stops = STOPS[::3]
     expected = [[generated(model, request.prompt, stops)] * request.count for request in REQUESTS]
@@ -113,15 +114,23 @@ def test_greedy_equals_generate(family, adapt, device):
 
     before = state()
     for plain in (False, True):
-        assert ids_of(sampler_of(policy, plain, stops, temperature=0)(REQUESTS)) == expected
+        sampler = sampler_of(policy, plain, stops, temperature=0)
+        ran.clear()
+        assert ids_of(sampler(REQUESTS)) == expected
+        assert (DECODING in ran) == (not plain and FOREST in paths_of(family))
+        if DECODING in ran:
+            assert set(ran) == paths_of(family, adapt is with_lora) - {HEAD} | {DECODING}
         assert state() == before
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_moe", "lfm2"])
-def test_sampled_logprobs_are_the_models_own_on_both_decoders_and_any_device(family, device):
+def test_sampled_logprobs_are_the_models_own_on_both_decoders_and_any_device(family, device, ran):
     model = tiny_model(family)
     policy = policy_of(copy.deepcopy(model), choose_device(str(device)).value)
-    groups = sampler_of(policy, temperature=0.7)(REQUESTS)
+    sampler = sampler_of(policy, temperature=0.7)
+    ran.clear()
+    groups = sampler(REQUESTS)
+    assert (DECODING in ran) == (FOREST in paths_of(family))
     assert_own_logprobs(model, groups, 0.7)
     assert ids_of(groups) == ids_of(sampler_of(policy_of(model), plain=True, temperature=0.7)(REQUESTS))
     completions = [each for group in groups for each in group]
@@ -133,16 +142,22 @@ def test_sampled_logprobs_are_the_models_own_on_both_decoders_and_any_device(fam
 
 
 @both_decoders
-def test_half_precision_stays_near_the_models_own_logprobs(plain, device):
+def test_half_precision_stays_near_the_models_own_logprobs(plain, device, ran):
     model = with_lora(tiny_model())
     policy = policy_of(copy.deepcopy(model), choose_device(str(device)).value, "bf16")
-    assert_own_logprobs(model, sampler_of(policy, plain)(REQUESTS), 1.0, tolerance=0.15)
+    sampler = sampler_of(policy, plain)
+    ran.clear()
+    assert_own_logprobs(model, sampler(REQUESTS), 1.0, tolerance=0.15)
+    assert (DECODING in ran) == (LAYER in ran) == (not plain)
 
 
-def test_long_rope_is_right_below_across_and_above_its_threshold():
+def test_long_rope_is_right_below_across_and_above_its_threshold(ran):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
     model = tiny_model("phi3", original_max_position_embeddings=12, rope_parameters=rope)
-    groups = sampler_of(policy_of(copy.deepcopy(model)), stops=[])(REQUESTS)
+    sampler = sampler_of(policy_of(copy.deepcopy(model)), stops=[])
+    ran.clear()
+    groups = sampler(REQUESTS)
+    assert DECODING in ran
     for request, (each, *_) in zip(REQUESTS, groups, strict=True):
         expected = [next_logprobs(model, [*request.prompt, *each.ids[:at]])[-1, each.ids[at]] for at in range(NEW)]
         assert each.logprobs == pytest.approx(expected, abs=2e-5)
@@ -208,11 +223,13 @@ def test_ranks_share_the_samples_evenly(size):
 
 
 @both_decoders
-def test_each_prompt_is_computed_once_and_finished_rows_leave(plain):
+def test_each_prompt_is_computed_once_and_finished_rows_leave(plain, ran):
     policy = policy_of(tiny_model())
     sampler = sampler_of(policy, plain)
     forwards = tokens_in_forwards(policy)
+    ran.clear()
     (group,) = sampler([SamplingRequest(TEXT[:13], (0,), 20)])
+    assert (DECODING in ran) == (not plain)
     lengths = np.array([len(each.ids) for each in group])
     assert forwards == [13, *((lengths > step).sum() for step in range(1, lengths.max()))]
 

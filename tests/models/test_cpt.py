@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from peft import CPTConfig, PeftModel, get_peft_model, load_peft_weights
+from spies import ALL_OF_A_FORWARD, DECODING
 from tiny import CHATML, tiny_model, tiny_tokenizer, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -22,6 +23,7 @@ from tunefork._models.adapters.cpt.context import choose_context
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.loading import move_to
 from tunefork._models.source import open_model_source
+from tunefork._objectives.sft.settings import SftSettings
 
 # Each thing is bytes that the tiny tokenizer never merges with what is around them.
 THINGS = [("1", "red"), ("23", "blue"), ("456", "red"), ("7", "red"), ("89", "red"), ("0", "blue")]
@@ -129,7 +131,7 @@ def test_the_held_out_loss_is_that_of_the_records_alone_and_falls(llama, trained
 
 
 @pytest.mark.parametrize("fast", [False, True], ids=["plain", "fast"])
-def test_a_loaded_adapter_reads_and_samples_after_its_context(llama, trained, device, fast):
+def test_a_loaded_adapter_reads_and_samples_after_its_context(llama, trained, device, fast, ran):
     tokenizer, oracle = AutoTokenizer.from_pretrained(trained.model_path), with_peft_alone(llama, trained)
     chats = [[{"role": "user", "content": text}] for text in ("Of:5?", "What is the colour?")]
     prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt") for chat in chats]
@@ -142,6 +144,7 @@ def test_a_loaded_adapter_reads_and_samples_after_its_context(llama, trained, de
     policy.patches.use(list(FastPath) if fast else [])
     sampler = Sampler(policy, Parallel(policy, ALONE), [2], max_new_tokens=6, temperature=0)
     assert sampler.choose_path(np.arange(3, 40)).value == fast
+    ran.clear()
     requests = [SamplingRequest(prompt["input_ids"][0].numpy().astype(np.int32), (0,), 1) for prompt in prompts]
     for prompt, request, (completion,) in zip(prompts, requests, sampler(requests), strict=True):
         expected = oracle.generate(**prompt, **greedy)
@@ -149,6 +152,7 @@ def test_a_loaded_adapter_reads_and_samples_after_its_context(llama, trained, de
         assert sequence.ids.tolist() == expected.sequences[0].tolist()
         logprobs = torch.cat(expected.logits).log_softmax(dim=1).amax(dim=1)
         torch.testing.assert_close(policy([sequence]).cpu(), logprobs, rtol=1e-5, atol=1e-5)
+    assert set(ran) == ({*ALL_OF_A_FORWARD, DECODING} if fast else set())
     with pytest.raises(RefusedError, match="over the 512 that the model takes"):
         policy([TokenSequence(np.ones(500, dtype=np.int32), np.arange(500) > 0)])
 
@@ -178,7 +182,7 @@ def test_data_that_gives_no_usable_context_is_refused(sft, tmp_path, data, held_
 
 
 def test_a_dry_run_counts_the_context(llama, things, trained):
-    settings = TrainSettings(model=str(llama), data=things, adapter="cpt", shots=2, device="cpu", precision="fp32")
+    settings = SftSettings(model=str(llama), data=things, adapter="cpt", shots=2, device="cpu", precision="fp32")
     plan = plan_run("sft", settings)
     assert plan["why_no_activations"] is None
     assert plan["largest_pass_tokens"] == metrics(trained, "train")[0]["computed_tokens"]

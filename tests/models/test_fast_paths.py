@@ -7,6 +7,7 @@ import pytest
 import torch
 from oracles import eager_logprobs, flat, relative_gap, sequence
 from peft import LoraConfig, get_peft_model
+from spies import ALL_OF_A_FORWARD, CHECKPOINTING, FOREST, LAYER, paths_of
 from tiny import FAMILIES, VOCABULARY, WINDOW, tiny_model
 
 from tunefork import RefusedError
@@ -81,13 +82,15 @@ def unchecked(policy):
 @pytest.mark.parametrize("budget", [1, 48, 10_000])
 @pytest.mark.parametrize("adapt", [with_lora, lambda model: model], ids=["lora", "full"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logprobs_and_gradients_equal_the_eager_forward(family, adapt, budget, device):
+def test_logprobs_and_gradients_equal_the_eager_forward(family, adapt, budget, device, ran):
     def prepare(policy):
         checked(policy)
+        ran.clear()
         falls_back = {FastPath.FOREST} if family in ("gemma2", "lfm2") else set()
         assert policy.fast_paths == set(FastPath) - falls_back
 
     assert max(gaps(adapt(tiny_model(family)), prepare, budget, choose_device(str(device)).value)) < EQUAL
+    assert set(ran) == paths_of(family, adapt is with_lora)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
@@ -102,41 +105,49 @@ def test_logprobs_and_gradients_equal_the_eager_forward(family, adapt, budget, d
     ],
     ids="+".join,
 )
-def test_a_devices_traits_change_nothing(family, traits, monkeypatch):
+def test_a_devices_traits_change_nothing(family, traits, monkeypatch, ran):
     monkeypatch.setattr(attention, "_LONGEST_MASKED_BLOCK", 11)
     monkeypatch.setattr(head, "_FEWEST_ROWS", 1)
     device = type("Other", (Cpu,), traits)()
-    assert max(gaps(tiny_model(family), unchecked, device=device)) < EQUAL
-    assert max(gaps(with_lora(tiny_model(family)), unchecked, device=device)) < EQUAL
+    for model in (tiny_model(family), with_lora(tiny_model(family))):
+        ran.clear()
+        assert max(gaps(model, unchecked, device=device)) < EQUAL
+        assert set(ran) == paths_of(family)
 
 
 @pytest.mark.parametrize("paths", [[], FastPath], ids=["plain", "fast"])
-def test_recomputing_activations_changes_nothing(paths):
+def test_recomputing_activations_changes_nothing(paths, ran):
     def prepare(policy):
         policy.patches.use(paths)
         policy.patches.set_gradient_checkpointing(True)
 
     assert max(gaps(with_lora(tiny_model()), prepare)) < EQUAL
+    assert set(ran) == {CHECKPOINTING, *(ALL_OF_A_FORWARD if paths else ())}
+    if paths:
+        assert ran[LAYER] == 2 * ran[CHECKPOINTING]
 
 
-def test_a_head_with_a_bias():
+def test_a_head_with_a_bias(ran):
     assert max(gaps(tiny_model("phi"), unchecked)) < EQUAL
+    assert set(ran) == paths_of("phi")
 
 
 @pytest.mark.parametrize("threshold", [16, 17, 22])
-def test_rows_on_two_sides_of_a_rope_threshold_keep_their_own_angles(threshold):
+def test_rows_on_two_sides_of_a_rope_threshold_keep_their_own_angles(threshold, ran):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
     model = tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=threshold)
 
     def prepare(policy):
         checked(policy)
+        ran.clear()
         assert FastPath.FOREST in policy.fast_paths
 
     assert max(gaps(model, prepare)) < EQUAL
+    assert set(ran) == paths_of("phi3")
 
 
 @pytest.mark.parametrize("own_attention", ["eager", "sdpa"])
-def test_packed_records_do_not_see_each_other(own_attention):
+def test_packed_records_do_not_see_each_other(own_attention, ran):
     model = tiny_model()
     second = sequence([255, *TEXT[50:70]])
     alone = eager_logprobs(model, second.ids, second.trained)
@@ -144,7 +155,9 @@ def test_packed_records_do_not_see_each_other(own_attention):
     policy = Policy(model, Cpu(), Precision("fp32"))
     checked(policy)
     for first in (sequence([3, *TEXT[:10]]), sequence([4, *TEXT[20:30]])):
+        ran.clear()
         packed = policy([first, second])
+        assert ran[FOREST] == len(policy.layers), "both records must be in one row"
         assert len(packed) == first.target_count + second.target_count
         assert relative_gap(packed[first.target_count :], alone) < EQUAL
 
@@ -224,10 +237,11 @@ def test_what_a_short_check_could_miss_also_means_falling_back(family, changes, 
     assert cause in choice.reason
 
 
-def test_the_check_leaves_a_new_adapter_as_it_found_it():
+def test_the_check_leaves_a_new_adapter_as_it_found_it(ran):
     model = get_peft_model(tiny_model(), LoraConfig(target_modules="all-linear")).eval()
     before = flat(model.state_dict())
     checked(Policy(model, Cpu(), Precision("fp32")))
+    assert set(ran) == ALL_OF_A_FORWARD
     assert torch.equal(flat(model.state_dict()), before)
     assert all(weight.grad is None for weight in model.parameters())
 

@@ -8,6 +8,7 @@ import torch
 from nf4_oracle import bitsandbytes_rounding
 from oracles import column, eager_logprobs, flat, relative_gap, saved_weights, sequence
 from peft import LoraConfig, PeftModel, get_peft_model
+from spies import ALL_OF_A_FORWARD, CHECKPOINTING, FOREST, HEAD, LAYER, PROJECTION
 from tiny import tiny_model, tiny_tokenizer, uneven_pairs, write_jsonl
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
@@ -89,7 +90,7 @@ def test_the_layers_take_under_three_tenths_of_bf16(device):
     ],
     ids=["lora", "rslora-biases", "dora", "conv1d", "conv1d-dora"],
 )
-def test_loss_and_gradients_are_those_of_peft_on_rounded_weights(device, family, options):
+def test_loss_and_gradients_are_those_of_peft_on_rounded_weights(device, family, options, ran):
     plain = awake(adapted(rounded(tiny_model(family)), **options))
     expected = eager_logprobs(plain, TEXT.ids, TEXT.trained)
     expected.sum().backward()
@@ -101,15 +102,20 @@ def test_loss_and_gradients_are_those_of_peft_on_rounded_weights(device, family,
         policy.patches.use(paths)
         policy.patches.set_gradient_checkpointing(recompute)
         policy.zero_grad()
+        ran.clear()
         found = policy([TEXT])
         found.sum().backward()
+        # DoRA is not fused, nor is a block that holds it. A quantised Conv1D is a linear layer.
+        fused = {FOREST, HEAD, PROJECTION} if family == "gpt2" or "use_dora" in options else ALL_OF_A_FORWARD
+        assert set(ran) - {CHECKPOINTING} == (fused if paths else set())
+        assert (CHECKPOINTING in ran) == recompute
         assert relative_gap(found.cpu(), expected) < 1e-5
         assert relative_gap(gradients(model), gradients(plain)) < 1e-4
 
 
 @pytest.mark.parametrize("precision", [Precision("bf16"), Precision("fp16")], ids=str)
 @pytest.mark.parametrize("paths", [[], list(FastPath)], ids=["plain", "fast"])
-def test_half_precision_equals_that_on_rounded_weights(device, precision, paths):
+def test_half_precision_equals_that_on_rounded_weights(device, precision, paths, ran):
     chosen, outcomes = choose_device(device.type).value, []
     whole = awake(adapted(rounded(tiny_model("qwen2").to(precision.dtype))))
     packed = awake(adapted(tiny_model("qwen2").to(precision.dtype)))
@@ -118,7 +124,9 @@ def test_half_precision_equals_that_on_rounded_weights(device, precision, paths)
         policy = Policy(model, chosen, precision)
         move_to(policy, chosen)
         policy.patches.use(paths)
+        ran.clear()
         logprobs = policy([TEXT])
+        assert set(ran) == (ALL_OF_A_FORWARD if paths else set())
         logprobs.sum().backward()
         outcomes.append(torch.cat([logprobs.detach().cpu(), gradients(model)]))
     assert relative_gap(*outcomes) < 1e-3
@@ -126,7 +134,7 @@ def test_half_precision_equals_that_on_rounded_weights(device, precision, paths)
 
 @pytest.mark.parametrize("paths", [[], list(FastPath)], ids=["plain", "fast"])
 @pytest.mark.parametrize("use_dora", [False, True], ids=["lora", "dora"])
-def test_the_backward_pass_keeps_no_whole_weight(paths, use_dora):
+def test_the_backward_pass_keeps_no_whole_weight(paths, use_dora, ran):
     kept = []
     for quantises in (False, True):
         model = adapted(tiny_model(**WIDE), use_dora=use_dora)
@@ -134,8 +142,10 @@ def test_the_backward_pass_keeps_no_whole_weight(paths, use_dora):
             quantise(model, Cpu())
         policy = Policy(model, Cpu(), FP32)
         policy.patches.use(paths)
+        ran.clear()
         with LiveBytes() as live:
             loss = policy([TEXT]).sum()
+        assert (PROJECTION in ran, LAYER in ran) == (bool(paths), bool(paths) and not use_dora)
         assert loss.requires_grad
         kept.append(live.now)
     assert 0 < kept[1] <= kept[0]

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from oracles import assert_same_training, column, relative_gap, saved_weights, sequence
+from spies import ALL_OF_A_FORWARD, DECODING
 from tiny import save_tiny_model, tiny_model, tiny_tokenizer, write_jsonl
 
 import tunefork
@@ -284,7 +285,7 @@ def train(llama, tmp_path, tmp_path_factory):
     return run
 
 
-def test_a_real_step_has_trls_gradient_at_its_temperature(train):
+def test_a_real_step_has_trls_gradient_at_its_temperature(train, ran):
     drawn = []
 
     def noting(completion_ids):
@@ -292,6 +293,7 @@ def test_a_real_step_has_trls_gradient_at_its_temperature(train):
         return even_share(completion_ids)
 
     run = train("grpo", reward=noting, steps=1, adapter="none", temperature=0.5)
+    assert set(ran) == {*ALL_OF_A_FORWARD, DECODING}
     tokenizer, model, groups = tiny_tokenizer(), tiny_model(), [drawn[:3], drawn[3:]]
     chats = [[{"role": "user", "content": f"What is {row}?"}] for row in range(2)]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
@@ -330,6 +332,12 @@ def test_a_failing_reward_stops_a_run_that_can_be_resumed(method, train, tmp_pat
     resumed, unbroken = tunefork.resume(out), train(method, **given)
     assert column(resumed, "step") == [1, 2, 3, 4]
     assert_same_training(resumed, unbroken, saved_weights(train(method, **given | {"lr": 0, "steps": 2})))
+
+
+def test_sampling_and_rewards_are_timed_beside_the_data_and_not_inside_it(train):
+    (phases,) = column(train("grpo", steps=1), "phases")
+    assert list(phases)[:3] == ["data", "sampling", "rewards"]
+    assert not [name for name in phases if name.startswith("data/")]
 
 
 def test_samples_and_evaluation_are_kept_apart_from_training(train):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from oracles import column, sequence
 from peft import AutoPeftModelForSequenceClassification
+from spies import ALL_OF_A_FORWARD, HEAD
 from tiny import save_tiny_model, tiny_model, uneven_pairs, uneven_records, write_jsonl
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -62,7 +63,7 @@ def test_a_reward_model_loads_under_any_seed_to_the_scores_it_was_saved_with(
 
 
 @pytest.mark.parametrize("paths", [[], list(FastPath)], ids=["plain", "fast"])
-def test_the_score_is_read_at_the_last_token_though_it_is_the_padding_token(paths):
+def test_the_score_is_read_at_the_last_token_though_it_is_the_padding_token(paths, ran):
     model = AutoModelForSequenceClassification.from_config(tiny_model(num_labels=1).config).eval()
     expected = model.score(model.model(torch.tensor([[5, 2, 6, 7, 2]])).last_hidden_state)[0, 4, 0].item()
     policy = Policy(model, Cpu(), Precision("fp32"))
@@ -70,6 +71,7 @@ def test_the_score_is_read_at_the_last_token_though_it_is_the_padding_token(path
     short, long = sequence([5, 2, 6, 7, 2], 4), sequence(range(3, 20), 16)
     found = [policy([short])[0], policy([short, long])[0], policy([long, short])[1]]
     assert [each.item() for each in found] == pytest.approx([expected] * 3, abs=1e-6)
+    assert set(ran) == (ALL_OF_A_FORWARD - {HEAD} if paths else set())
 
 
 def test_a_reward_run_scores_completions_as_transformers_does(llama, pairs, tmp_path):
@@ -88,7 +90,7 @@ def test_a_reward_run_scores_completions_as_transformers_does(llama, pairs, tmp_
 
 
 @pytest.fixture
-def scored(llama, tmp_path):
+def judged(llama, tmp_path):
     """The settings of a short run under a random reward model, whose template cannot write the word `taboo`."""
     judge = save_tiny_model(tmp_path / "judge")
     AutoModelForSequenceClassification.from_pretrained(judge, num_labels=1).save_pretrained(judge)

@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 from oracles import column, flat, relative_gap, saved_weights, stopping_after
 from ranks import run_on_ranks
+from spies import ALL_OF_A_FORWARD, DECODING, HEAD
 from tiny import VOCABULARY, save_tiny_model, uneven_pairs, uneven_records, write_jsonl
 from transformers import GenerationConfig
 
@@ -72,7 +73,7 @@ def on_two_ranks(jobs, tmp_path_factory):
 
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("method", CASES)
-def test_a_run_is_the_same_wherever_it_runs_and_stops(method, place, device, jobs, on_two_ranks, tmp_path):
+def test_a_run_is_the_same_wherever_it_runs_and_stops(method, place, device, jobs, on_two_ranks, tmp_path, ran):
     train, job = getattr(tunefork, method), dict(jobs[method, place])
     stop_after = job.pop("stop_after", None)
     if place == "alone":
@@ -83,6 +84,10 @@ def test_a_run_is_the_same_wherever_it_runs_and_stops(method, place, device, job
         run = on_two_ranks(device.type)[f"{method}-{place}"]
     job |= {"device": "cpu", "plain": False}
     unbroken = train(**job, out=tmp_path / "unbroken")
+    assert set(ran) - {DECODING} == ALL_OF_A_FORWARD - ({HEAD} if method == "reward" else set())
+    assert (DECODING in ran) == ("temperature" in job)
+    for path in ("prefix_forest", "chunked_head", "fused_layers", *["shared_decoding"] * ("temperature" in job)):
+        assert run.info["choices"][path]["value"] == ("plain" not in jobs[method, place]), path
     start = train(**job | {"lr": 0, "steps": 1, "eval_data": None, "eval_every": None}, out=tmp_path / "start")
 
     assert len(run.info.get("earlier_stretches", [])) == bool(stop_after)

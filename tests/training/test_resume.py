@@ -12,6 +12,7 @@ import torch
 import warm
 from oracles import assert_same_training, column, flat, saved_weights, stopping_after
 from safetensors.torch import load_file
+from spies import CHECKPOINTING
 from tiny import save_tiny_model, uneven_records, write_jsonl
 
 import tunefork
@@ -185,7 +186,7 @@ def test_sigkill_at_random_moments_changes_no_bit():
     assert done.stdout.startswith("6 kills"), done.stderr
 
 
-def test_running_out_of_memory_lowers_the_budget_then_recomputes_then_gives_up(sft, monkeypatch, capsys):
+def test_running_out_of_memory_lowers_the_budget_then_recomputes_then_gives_up(sft, monkeypatch, capsys, ran):
     run_loop, forward, most = Loop.run, Policy.forward, {False: 10, True: 30}
 
     def limited_run(loop, steps_done):
@@ -207,5 +208,6 @@ def test_running_out_of_memory_lowers_the_budget_then_recomputes_then_gives_up(s
     errors = capsys.readouterr().err
     assert errors.index("again with --micro-tokens") < errors.index("again with --recompute")
     assert run.info["choices"]["recompute"] == {"value": True, "reason": "memory ran out without it"}
+    assert CHECKPOINTING in ran
     with pytest.raises(RunFailedError, match="on a single record"):
         sft(recompute=False)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from oracles import assert_same_training, column, eager_logprobs, flat, relative_gap, saved_weights
 from peft import PeftConfig, PeftModel, get_peft_model_state_dict
+from spies import ALL_OF_A_FORWARD, CHECKPOINTING, paths_of
 from table_of_losses import train_table_of_losses
 from tiny import FAMILIES, save_tiny_model, uneven_records, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
@@ -36,10 +37,11 @@ def mean_loss(model, rows):
 
 @pytest.mark.parametrize("schedule", ["cosine", "linear", "constant"])
 @pytest.mark.parametrize("adapter", ["lora", "none"])
-def test_a_run_equals_a_plain_loop(sft, llama, records, adapter, schedule, device):
+def test_a_run_equals_a_plain_loop(sft, llama, records, adapter, schedule, device, ran):
     start = sft(adapter=adapter, lr=0, steps=1)
     settings = {"batch_size": 5, "epochs": 2, "warmup": 2, "weight_decay": 0.5, "max_grad_norm": 0.7}
     run = sft(adapter=adapter, schedule=schedule, shuffle=False, micro_tokens=60, device=str(device), **settings)
+    assert set(ran) == ALL_OF_A_FORWARD
 
     model = load(start, is_trainable=True) if adapter == "lora" else load(start)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
@@ -64,14 +66,18 @@ def test_a_run_equals_a_plain_loop(sft, llama, records, adapter, schedule, devic
 
 
 @pytest.mark.parametrize("change", [{"micro_tokens": 1}, {"plain": True}, {"recompute": True}], ids=str)
-def test_hardware_options_do_not_change_the_run(sft, change, device):
-    assert_same_training(sft(epochs=2, device=str(device), **change), sft(epochs=2), saved_weights(sft(lr=0, steps=1)))
+def test_hardware_options_do_not_change_the_run(sft, change, device, ran):
+    run = sft(epochs=2, device=str(device), **change)
+    assert set(ran) - {CHECKPOINTING} == (set() if "plain" in change else ALL_OF_A_FORWARD)
+    assert (CHECKPOINTING in ran) == ("recompute" in change)
+    assert_same_training(run, sft(epochs=2), saved_weights(sft(lr=0, steps=1)))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_trains_and_its_adapter_loads_with_peft_alone(sft, records, tmp_path, family, device):
+def test_every_family_trains_and_its_adapter_loads_with_peft_alone(sft, records, tmp_path, family, device, ran):
     model = save_tiny_model(tmp_path, family)
     run = sft(device=str(device), model=model, eval_data=records, steps=3, lr=3e-3)
+    assert set(ran) == paths_of(family, has_lora=True)
     before, after = column(run, "loss", "eval")
     rows = tunefork.preview(model=model, data=records)
     assert after == pytest.approx(mean_loss(load(run), rows).item(), rel=1e-5)
@@ -180,8 +186,9 @@ def test_a_record_with_no_target_left_is_counted_and_the_loss_stays_finite(sft, 
         pytest.param("bf16", 2e-2, marks=pytest.mark.needs("bf16")),
     ],
 )
-def test_half_precision_trains_fp32_weights(sft, adapter, precision, tolerance, device):
-    run, exact = sft(device=str(device), adapter=adapter, precision=precision, epochs=2), sft(adapter=adapter, epochs=2)
+def test_half_precision_trains_fp32_weights(sft, adapter, precision, tolerance, device, ran):
+    exact, run = sft(adapter=adapter, epochs=2), sft(device=str(device), adapter=adapter, precision=precision, epochs=2)
+    assert set(ran) == ALL_OF_A_FORWARD
     assert {weight.dtype for weight in saved_weights(run).values()} == {torch.float32}
     assert column(run, "loss") != column(exact, "loss")
     assert column(run, "loss") == pytest.approx(column(exact, "loss"), rel=tolerance)
