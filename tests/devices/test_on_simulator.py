@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import subprocess
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,19 @@ def simulate(llama, records, tmp_path):
     return run
 
 
+@pytest.fixture(scope="module")
+def on_cpu(llama, records, tmp_path_factory):
+    """For an adapter, the CPU's run and its first weights."""
+
+    @cache
+    def train(adapter):
+        common = {"model": llama, "data": records, "device": "cpu", "precision": "fp32", "adapter": adapter}
+        run = tunefork.sft(**common, lr=1e-3, epochs=2, out=tmp_path_factory.mktemp("run"))
+        return run, saved_weights(tunefork.sft(**common, lr=0, steps=1, out=tmp_path_factory.mktemp("start")))
+
+    return train
+
+
 @pytest.mark.parametrize(
     ("name", "lacks"),
     [
@@ -45,7 +59,7 @@ def simulate(llama, records, tmp_path):
         ("npu", "accelerator_memory,events"),
     ],
 )
-def test_training_with_tied_embeddings_equals_the_cpus(simulate, sft, name, lacks):
+def test_training_with_tied_embeddings_equals_the_cpus(simulate, on_cpu, name, lacks):
     precisions = ["fp32", "fp16", "bf16", "auto"]
     jobs = [{"adapter": "none", "precision": precision} for precision in precisions]
     runs, errors = simulate({"TORCH_SIM": name, "TORCH_SIM_LACKS": lacks}, *jobs, {"precision": "fp32"})
@@ -54,11 +68,10 @@ def test_training_with_tied_embeddings_equals_the_cpus(simulate, sft, name, lack
         assert "cannot train in bf16" in errors
     (exact, _), *rounded, (lora, _) = runs
 
-    on_cpu = sft(adapter="none", epochs=2)
-    assert_same_training(exact, on_cpu, saved_weights(sft(adapter="none", lr=0, steps=1)))
-    assert_same_training(lora, sft(epochs=2), saved_weights(sft(lr=0, steps=1)))
+    assert_same_training(exact, *on_cpu("none"))
+    assert_same_training(lora, *on_cpu("lora"))
     for run, _ in [(exact, None), *rounded]:
-        assert tunefork.compare(run, on_cpu)["reasons"] == []
+        assert tunefork.compare(run, on_cpu("none")[0])["reasons"] == []
     assert rounded[-1][0].info["precision"] == ("fp16" if lacks == "bf16" else "bf16")
 
     for run, counted in runs:
@@ -76,10 +89,10 @@ def test_fp16_is_refused_where_no_scaler_works_and_auto_avoids_it(simulate):
     assert automatic.info["precision"] == "fp32"
 
 
-def test_a_failed_probe_selects_the_reference_implementation_or_stops_the_run(simulate, sft):
+def test_a_failed_probe_selects_the_reference_implementation_or_stops_the_run(simulate, on_cpu):
     variant = {"TORCH_SIM_FAULTS": "causal_backward_nan,large_matmul"}
     ((fallen_back, _), (_, stopped)), _ = simulate(variant, {"precision": "fp32"}, {"precision": "bf16"})
-    assert_same_training(fallen_back, sft(epochs=2), saved_weights(sft(lr=0, steps=1)))
+    assert_same_training(fallen_back, *on_cpu("lora"))
     assert stopped == {"status": 1}
 
 
@@ -96,9 +109,9 @@ def command_under_cap(llama, tmp_path):
     }
     environment = {**os.environ, "TORCH_SIM": "sim", "TORCH_SIM_MEMORY": "5000000", "TUNEFORK_CACHE": str(tmp_path)}
 
-    def run(*words):
+    def run(*words, **variables):
         return subprocess.run(
-            [warm.python(), "-m", "tunefork", *words], env=environment, capture_output=True, text=True
+            [warm.python(), "-m", "tunefork", *words], env=environment | variables, capture_output=True, text=True
         )
 
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in learning.items()]
@@ -118,6 +131,12 @@ def test_a_run_that_meets_the_memory_cap_is_the_same_run(command_under_cap, sft,
 
 def test_on_several_ranks_the_memory_cap_ends_the_job_with_the_command_to_type(command_under_cap, sft, tmp_path):
     run, words, learning = command_under_cap
+    # With room to finish, the probes are remembered. Each rank would otherwise start a new interpreter for them, twice.
+    for index in range(2):
+        probed = run(
+            *words, "--steps=1", f"--device=sim:{index}", f"--out={tmp_path / str(index)}", TORCH_SIM_MEMORY=""
+        )
+        assert probed.returncode == 0, probed.stderr
     failed = run(*words, "--nproc=2", "--parallel=fsdp")
     assert (failed.returncode, "Traceback" in failed.stderr) == (1, False), failed.stderr
     advice = shlex.split(failed.stderr.rpartition("Go on with: tunefork ")[2])

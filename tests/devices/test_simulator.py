@@ -8,14 +8,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
+import warm
 
 CHECKS = Path(__file__).parents[2] / "simulator" / "checks"
 
 
 @contextmanager
-def started(*arguments, **variables):
+def started(*arguments, python=sys.executable, **variables):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("TORCH_SIM", "SIM_"))}
-    command = [sys.executable, *map(str, arguments)]
+    command = [python, *map(str, arguments)]
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, env=inherited | variables, **output) as child:
         try:
@@ -37,7 +38,9 @@ def test_it_is_inert_unless_asked_for():
 
 
 def test_it_behaves_like_a_device_and_has_faults_on_request():
-    with started("-m", "pytest", "-q", CHECKS / "behaviour.py", CHECKS / "faults.py", TORCH_SIM="1") as child:
+    with started(
+        "-m", "pytest", "-q", CHECKS / "behaviour.py", CHECKS / "faults.py", python=warm.python(), TORCH_SIM="1"
+    ) as child:
         expect(child)
 
 
@@ -74,6 +77,9 @@ def test_the_mask_orders_devices_and_an_event_can_hang():
 
 def test_two_ranks_train_with_ddp_and_fsdp(tmp_path):
     with ExitStack() as stack:
-        ranks = [started(CHECKS / "ranks.py", rank, tmp_path / "store", TORCH_SIM="sim") for rank in range(2)]
+        ranks = [
+            started(CHECKS / "ranks.py", rank, tmp_path / "store", python=warm.python(), TORCH_SIM="sim")
+            for rank in range(2)
+        ]
         for child in [stack.enter_context(rank) for rank in ranks]:
             expect(child)

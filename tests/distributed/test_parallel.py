@@ -38,15 +38,23 @@ def on_ranks(device, llama, records, tmp_path):
 
 @pytest.fixture
 def assert_like_one_process(sft):
+    done = []
+
+    def train_once(**settings):
+        """Many jobs differ in their hardware alone."""
+        run = next((run for given, run in done if given == settings), None) or sft(**settings)
+        done.append((settings, run))
+        return run
+
     def check(run, job):
         learning = {**COMMON, **{name: value for name, value in job.items() if name not in HARDWARE}}
-        alone = sft(**learning)
+        alone = train_once(**learning)
         assert tunefork.compare(run, alone)["reasons"] == []
         for split in ("train", "eval"):
             assert column(run, "step", split) == column(alone, "step", split)
             assert column(run, "trained_tokens", split) == column(alone, "trained_tokens", split)
         if "precision" not in job:
-            assert_same_training(run, alone, saved_weights(sft(**{**learning, "lr": 0, "steps": 1})))
+            assert_same_training(run, alone, saved_weights(train_once(**learning | {"lr": 0, "steps": 1})))
             assert column(run, "loss", "eval") == pytest.approx(column(alone, "loss", "eval"), rel=1e-5)
 
     return check

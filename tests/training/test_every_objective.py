@@ -71,9 +71,30 @@ def on_two_ranks(jobs, tmp_path_factory):
     return run
 
 
+@pytest.fixture(scope="module")
+def on_cpu(tmp_path_factory):
+    """A job's unbroken run on the fast paths, and its first weights. Most jobs of a method have the same."""
+    done = {}
+
+    def train(method, job, ran):
+        job = job | {"device": "cpu", "plain": False}
+        if (key := (method, job.get("adapter"))) not in done:
+            folder, function = tmp_path_factory.mktemp(method), getattr(tunefork, method)
+            unbroken = function(**job, out=folder / "unbroken")
+            assert set(ran) - {DECODING} == ALL_OF_A_FORWARD - ({HEAD} if method == "reward" else set())
+            assert (DECODING in ran) == ("temperature" in job)
+            start = function(**job | {"lr": 0, "steps": 1, "eval_data": None, "eval_every": None}, out=folder / "start")
+            done[key] = job, unbroken, flat(saved_weights(start))
+        trained, unbroken, origin = done[key]
+        assert trained == job
+        return unbroken, origin
+
+    return train
+
+
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("method", CASES)
-def test_a_run_is_the_same_wherever_it_runs_and_stops(method, place, device, jobs, on_two_ranks, tmp_path, ran):
+def test_a_run_is_the_same_wherever_it_runs_and_stops(method, place, device, jobs, on_two_ranks, on_cpu, tmp_path, ran):
     train, job = getattr(tunefork, method), dict(jobs[method, place])
     stop_after = job.pop("stop_after", None)
     if place == "alone":
@@ -82,20 +103,15 @@ def test_a_run_is_the_same_wherever_it_runs_and_stops(method, place, device, job
         run = tunefork.resume(tmp_path / "run")
     else:
         run = on_two_ranks(device.type)[f"{method}-{place}"]
-    job |= {"device": "cpu", "plain": False}
-    unbroken = train(**job, out=tmp_path / "unbroken")
-    assert set(ran) - {DECODING} == ALL_OF_A_FORWARD - ({HEAD} if method == "reward" else set())
-    assert (DECODING in ran) == ("temperature" in job)
+    unbroken, origin = on_cpu(method, job, ran)
     for path in ("prefix_forest", "chunked_head", "fused_layers", *["shared_decoding"] * ("temperature" in job)):
         assert run.info["choices"][path]["value"] == ("plain" not in jobs[method, place]), path
-    start = train(**job | {"lr": 0, "steps": 1, "eval_data": None, "eval_every": None}, out=tmp_path / "start")
 
     assert len(run.info.get("earlier_stretches", [])) == bool(stop_after)
     assert len(run.metrics) == len(unbroken.metrics)
     for found, expected in zip(run.metrics, unbroken.metrics, strict=True):
         metrics = {name: value for name, value in expected.items() if name not in NOT_COMPARED and "memory" not in name}
         assert {name: found[name] for name in metrics} == pytest.approx(metrics, rel=1e-4, abs=2e-5)
-    origin = flat(saved_weights(start))
     assert relative_gap(flat(saved_weights(run)) - origin, flat(saved_weights(unbroken)) - origin) < 1e-3
     if (place, device.type) == ("alone", "cpu"):
         assert column(run, "loss") == column(unbroken, "loss")
