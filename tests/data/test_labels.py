@@ -1,29 +1,10 @@
 """Which tokens are trained, in the cases where a wrong label would go unnoticed."""
 
 import pytest
+from odd_tokenizers import sentencepiece_like, with_bos
 from tiny import CHATML, tiny_tokenizer
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import PreTrainedTokenizerFast
 
 from tunefork._core.errors import RefusedError
-
-
-def with_bos(template):
-    tokenizer = tiny_tokenizer(template)
-    tokenizer.bos_token = "<|endoftext|>"
-    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
-        single="<|endoftext|> $A <|im_end|>", special_tokens=[("<|endoftext|>", 0), ("<|im_end|>", 2)]
-    )
-    return tokenizer
-
-
-def sentencepiece_like():
-    core = Tokenizer(models.BPE())
-    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    core.decoder = decoders.Metaspace(prepend_scheme="first")
-    trainer = trainers.BpeTrainer(special_tokens=["</s>"], initial_alphabet=["\n"], show_progress=False)
-    core.train_from_iterator(["Colour:", "red", "blue"], trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
 
 
 def test_the_stop_token_is_trained_though_it_is_also_padding(load):

@@ -1,7 +1,8 @@
 """What each method takes of a file, and what it refuses."""
 
 import pytest
-from data.test_faults import sentencepiece_like, with_bos
+from data_helpers import chat
+from odd_tokenizers import sentencepiece_like, with_bos
 from stock_templates import stock
 from tiny import CHATML, tiny_tokenizer
 
@@ -26,10 +27,6 @@ TAKEN = {
     None: set(KINDS),
 }
 COMMANDS = {"document": "sft", "prompt": "grpo", "reply": "sft", "labelled": "kto", "pair": "dpo"}
-
-
-def chat(*texts):
-    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
 
 
 @pytest.mark.parametrize("takes", TAKEN)

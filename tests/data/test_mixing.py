@@ -15,6 +15,7 @@ from tunefork._cli.parsing import parse
 from tunefork._commands.common.inputs import read_inputs
 from tunefork._config import DataSettings, TrainSettings
 from tunefork._config.reading import read_settings
+from tunefork._objectives.methods import training_options
 
 GOOD = {"prompt": "Q", "completion": "A"}
 BAD = {"prompt": "Q", "completion": {}}
@@ -137,7 +138,7 @@ def test_a_run_counts_its_sources_and_repeats_from_its_config(sft, records, tmp_
     assert counts == [18, 8, 1, 4, 5, 11]
     assert [source["kept"] for source in run.info["data"]["sources"]] == [5, 3]
     assert [line["step"] for line in run.metrics if line["split"] == "eval"] == [0, 1, 2]
-    again = read_inputs(read_settings(DataSettings, {}, run.path / "config.yaml"))
+    again = read_inputs(read_settings(DataSettings, {}, run.path / "config.yaml", training_options()))
     assert again.dataset.fingerprint == run.info["data"]["fingerprint"]
 
 

@@ -2,7 +2,7 @@ import json
 import shlex
 
 import pytest
-from data.reading import records_in, turns
+from data_helpers import records_in, turns
 from tiny import tiny_tokenizer
 
 from tunefork._core.errors import RefusedError

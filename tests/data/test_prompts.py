@@ -4,8 +4,8 @@ import datetime
 
 import pyarrow
 import pytest
-from data.test_faults import with_bos
-from data.test_methods import chat
+from data_helpers import chat
+from odd_tokenizers import with_bos
 from pyarrow import parquet
 from stock_templates import stock
 from tiny import tiny_tokenizer

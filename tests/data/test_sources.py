@@ -9,7 +9,7 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import pytest
-from data.reading import items_in, records_in, turns
+from data_helpers import items_in, records_in, turns
 from pyarrow import feather, ipc, parquet
 
 from tunefork._core.errors import RefusedError

@@ -3,7 +3,7 @@ import json
 import re
 
 import pytest
-from data.reading import items_in, records_in, turns
+from data_helpers import items_in, records_in, turns
 
 from tunefork._core.errors import RefusedError
 from tunefork._data.problems import BadRow

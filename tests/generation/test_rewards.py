@@ -218,8 +218,8 @@ def test_other_ranks_run_models_but_take_a_functions_opinion_from_the_first(tmp_
     rewards = rewards_of([function, "judge"])
     assert rewards.models == [str(tmp_path / "judge")]
     rewards.load_models(lambda name: lambda questions, texts: calls.append("model") or [0.5])
-    first = SimpleNamespace(is_first=True, share=lambda value: sent.append(value) or value)
-    second = SimpleNamespace(is_first=False, share=lambda value: sent.pop(0))
+    first = SimpleNamespace(is_first=True, broadcast_object=lambda value: sent.append(value) or value)
+    second = SimpleNamespace(is_first=False, broadcast_object=lambda value: sent.pop(0))
     assert [judge(rewards, ["a"], ranks=ranks)[0].reward for ranks in (first, second)] == [2.5, 2.5]
     assert calls == ["function", "model", "model"]
     for ranks in (first, second):

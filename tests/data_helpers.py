@@ -1,4 +1,4 @@
-"""Reading a source to its end, with no tokenizer."""
+"""Writing a conversation, and reading a source to its end with no tokenizer."""
 
 from tunefork._core.errors import RefusedError
 from tunefork._data.problems import BadRow
@@ -16,6 +16,10 @@ def records_in(name, columns=None):
         if isinstance(item, BadRow):
             raise RefusedError(str(item))
     return items
+
+
+def chat(*texts):
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
 
 
 def turns(conversation):
