@@ -1,10 +1,11 @@
 PYTHON ?= python3
 # Extra pip arguments for torch alone, such as your vendor's --index-url.
 TORCH_PIP_ARGS ?=
-WORKERS ?= --numprocesses 2 --dist loadfile
+# The files keep the order of tests/conftest.py, which puts the long ones first.
+WORKERS ?= --numprocesses 2 --dist loadfile --no-loadscope-reorder
 BIN := .venv/bin
 
-.PHONY: setup test lint docs demo
+.PHONY: setup test test-quick lint docs demo
 
 setup: .venv/.installed
 
@@ -20,6 +21,9 @@ test: setup
 	TORCH_SIM=sim $(BIN)/python -c 'import torch'  # compiles the simulator, once
 	$(BIN)/python -m pytest $(WORKERS)
 	TORCH_SIM=sim $(BIN)/python -m pytest $(WORKERS) -m accelerator
+
+test-quick: setup
+	$(BIN)/python -m pytest $(WORKERS) -m "not slow"
 
 lint: setup
 	$(BIN)/ruff check .

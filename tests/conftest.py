@@ -6,7 +6,7 @@ import sys
 
 # Tiny models gain nothing from threads, and threads that spin for a busy core lose a great deal.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# Until the tests are collected, nearly all that is made is modules, which stay.
+# Nearly all that these imports make stays, so collecting garbage meanwhile only takes time.
 gc.disable()
 
 import pytest
@@ -28,9 +28,58 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
+# A worker takes a file at a time. These go first, longest first, so that no worker is left alone with one at the end.
+LONG_FILES = [
+    "devices/test_on_simulator.py",
+    "distributed/test_parallel.py",
+    "training/test_every_objective.py",
+    "commands/test_doctor.py",
+    "distributed/test_two_hosts.py",
+    "distributed/test_launch.py",
+    "models/test_adapters.py",
+    "training/test_training.py",
+    "models/test_fast_paths.py",
+    "commands/test_dry_run.py",
+    "distributed/test_reservations.py",
+    "project/test_packaging.py",
+    "generation/test_sampler.py",
+    "project/test_benchmark.py",
+    "commands/test_export.py",
+    "training/test_resume.py",
+    "data/test_every_template.py",
+]
+# All their tests are `slow`. Other files mark their own.
+SLOW_FILES = {
+    "commands/test_dry_run.py",
+    "data/test_every_template.py",
+    "data/test_published.py",
+    "devices/test_on_simulator.py",
+    "devices/test_simulator.py",
+    "distributed/test_launch.py",
+    "distributed/test_reservations.py",
+    "distributed/test_two_hosts.py",
+    "project/test_benchmark.py",
+    "project/test_packaging.py",
+    "training/test_every_objective.py",
+}
+
+
+def pytest_configure():
     take_shortcuts()
     gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    files = {item: f"{item.path.parent.name}/{item.path.name}" for item in items}
+    for item, file in files.items():
+        if file in SLOW_FILES:
+            item.add_marker(pytest.mark.slow)
+    items.sort(key=lambda item: LONG_FILES.index(files[item]) if files[item] in LONG_FILES else len(LONG_FILES))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Now with what the test modules have imported.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -56,6 +56,7 @@ def with_status(report, status):
     return {(probe["name"], probe["precision"]): probe for probe in report["probes"] if probe["status"] == status}
 
 
+@pytest.mark.slow
 def test_the_cpu_passes(cold_probes, capsys):
     report = run_doctor("cpu")
     assert report["ok"], with_status(report, "failed")
@@ -68,6 +69,7 @@ def test_the_cpu_passes(cold_probes, capsys):
     assert capsys.readouterr().out.endswith("agrees with the CPU.\n")
 
 
+@pytest.mark.slow
 def test_the_sound_simulator_passes(monkeypatch):
     simulate(monkeypatch)
     done = subprocess.run([warm.python(), "-m", "tunefork", "doctor", "--json"], capture_output=True, text=True)
@@ -147,6 +149,7 @@ def under_fault(tmp_path_factory):
     return {(fault, task): result for (fault, task, _), result in zip(cases, results, strict=True)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FIRST_TO_FAIL)
 def test_a_fault_is_caught_by_its_own_probe(under_fault, fault):
     result = under_fault[fault, None]
@@ -154,11 +157,13 @@ def test_a_fault_is_caught_by_its_own_probe(under_fault, fault):
     assert "it raised" not in result.detail
 
 
+@pytest.mark.slow
 def test_a_fault_of_the_backward_pass_is_called_so(under_fault):
     assert "gradient" in under_fault["causal_backward_nan", None].detail
     assert "backward" in under_fault["silu_backward", None].detail
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "name", "precision"), DEPARTURES)
 def test_a_step_names_the_module_that_departs(under_fault, fault, name, precision):
     result = under_fault[fault, (name, precision)]
@@ -166,11 +171,13 @@ def test_a_step_names_the_module_that_departs(under_fault, fault, name, precisio
     assert (result.module or "AdamW's update") in result.detail
 
 
+@pytest.mark.slow
 def test_only_the_real_vocabulary_shows_a_fault_of_wide_products(under_fault):
     assert under_fault["wide_matmul", ("head matmul", "fp32")].status == "passed"
     assert under_fault["wide_matmul", ("LoRA step, plain", "fp32")].module == "lm_head"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "reason"), [("saturate", "saturates"), ("fake_float64", "stays float32")])
 def test_what_a_device_does_not_offer_is_skipped_with_the_reason(under_fault, fault, reason):
     result = under_fault[fault, NOT_OFFERED[fault]]
@@ -178,6 +185,7 @@ def test_what_a_device_does_not_offer_is_skipped_with_the_reason(under_fault, fa
     assert reason in result.detail
 
 
+@pytest.mark.slow
 def test_an_abort_and_a_hang_each_cost_one_probe(monkeypatch, capsys):
     simulate(monkeypatch, "matmul_abort,event_hang")
     tasks = [("matmul", "bf16"), ("event timing", "fp32"), ("softmax", "bf16"), ("copy", "fp32")]
@@ -195,6 +203,7 @@ def test_an_abort_and_a_hang_each_cost_one_probe(monkeypatch, capsys):
     assert capsys.readouterr().out.splitlines()[-1].startswith("First to disagree: matmul in bf16")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "qwen3_moe", "lfm2"])
 def test_a_step_is_built_from_a_config_alone(tmp_path, family):
     tiny_model(family).config.save_pretrained(tmp_path)
@@ -236,6 +245,7 @@ class Scripted:
         return [Result(*task, **self._others.get(task.name, {"status": "passed"})) for task in tasks]
 
 
+@pytest.mark.slow
 def test_the_preflight_withdraws_what_has_a_fallback_and_remembers(monkeypatch, cache, capsys):
     simulate(monkeypatch, "causal_leak,multinomial,baddbmm_nan,one_output_linear,masked_row_nan")
     first, second = Remote(), Remote()
@@ -249,6 +259,7 @@ def test_the_preflight_withdraws_what_has_a_fallback_and_remembers(monkeypatch, 
     assert not child.asked
 
 
+@pytest.mark.slow
 def test_the_preflight_stops_a_run_that_has_no_fallback(monkeypatch, cache):
     simulate(monkeypatch, "large_matmul")
     with pytest.raises(RunFailedError, match=r"large matmul in bf16.*--precision fp32.*tunefork doctor"):
@@ -383,6 +394,7 @@ def test_a_rare_fault_of_sdpa_counts_only_for_a_model_that_meets_it(monkeypatch,
     assert bool(device.lacks(Capability.SDPA)) == is_met
 
 
+@pytest.mark.slow
 def test_the_preflight_probes_at_the_models_vocabulary(monkeypatch, cache):
     simulate(monkeypatch, "wide_matmul")
     with pytest.raises(RunFailedError, match=r"head matmul in bf16.*x50000: the output"):
@@ -396,6 +408,7 @@ def test_a_quick_product_passes_on_the_cpu(precision):
     assert result.status == "passed", result.detail
 
 
+@pytest.mark.slow
 def test_a_device_with_no_memory_to_spare_is_inconclusive(monkeypatch, capsys):
     simulate(monkeypatch)
     monkeypatch.setenv("TORCH_SIM_MEMORY", "200")
@@ -417,6 +430,7 @@ def test_the_doctor_names_a_card_that_torch_cannot_use(monkeypatch, capsys):
     assert "Install another build." in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_listing_devices_survives_a_kernel_that_aborts(monkeypatch):
     simulate(monkeypatch, "matmul_abort")
     monkeypatch.setenv("TORCH_SIM_DEVICES", "1")
@@ -449,6 +463,7 @@ def test_free_memory_may_stand_still_while_an_allocator_has_idle_room(monkeypatc
     assert run_probe(Task("free memory", "fp32"), Caching("cpu"), Subject("cpu")).status == status
 
 
+@pytest.mark.slow
 def test_a_child_that_cannot_reach_the_device_does_not_stop_the_run(cache, monkeypatch, capsys):
     monkeypatch.delenv("TORCH_SIM", raising=False)
     assert "cannot reach the device" in preflight.run_preflight(Remote(), BF16, plain=False)["probes"].reason
@@ -480,6 +495,7 @@ def test_a_cache_that_cannot_be_written_only_warns(monkeypatch, cache, capsys):
     assert "TUNEFORK_CACHE" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_operator_probes_need_no_transformers():
     code = "import sys, tunefork._commands.doctor.child; sys.exit('transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
@@ -522,11 +538,13 @@ def first_rank():
     return *results, done
 
 
+@pytest.mark.slow
 def test_collectives_pass_on_two_sound_ranks(first_rank):
     sound, _, _ = first_rank
     assert [probe["status"] for probe in sound] == ["passed"] * 16
 
 
+@pytest.mark.slow
 def test_a_wrong_sum_on_another_rank_reaches_the_report(first_rank, monkeypatch, capsys):
     _, wrong, _ = first_rank
     monkeypatch.setattr(command, "all_tasks", list)
@@ -537,6 +555,7 @@ def test_a_wrong_sum_on_another_rank_reaches_the_report(first_rank, monkeypatch,
     assert "First to disagree: all-reduce in fp32: at size 1, rank 1 of 2" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_rank_that_waits_too_long_names_the_probe_and_ends(first_rank):
     *_, done = first_rank
     assert done.returncode == 1

@@ -67,6 +67,7 @@ def test_the_base_may_be_an_earlier_run_or_changed_or_gone(train, tuned, tmp_pat
     assert "Going on without the base" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"adapter": "cpt", "shots": 2}, {"quantize": "nf4"}], ids=["cpt", "nf4"])
 def test_other_adapters_are_used_as_they_were_trained(train, settings):
     run = train("sft", RECORDS, plain=True, **settings)

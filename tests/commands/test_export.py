@@ -103,6 +103,7 @@ def test_the_merged_model_is_the_trained_one(adapter, sft, llama, tmp_path, caps
     assert gap(logits(load(tmp_path / "rebuilt")), expected) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize(
     ("family", "options"),
@@ -122,6 +123,7 @@ def test_an_adapter_that_peft_saved(family, options, tmp_path):
     assert gap(logits(load(tmp_path / "out")), unmerged(base, adapter)) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_qlora_is_merged_into_the_rounded_weights(family, sft, tmp_path):
     base = save_tiny_model(tmp_path / "base", family)

@@ -148,6 +148,7 @@ def test_arrow_adds_no_arguments_to_a_call(tmp_path):
         assert [r.messages[0]["tool_calls"][0]["function"]["arguments"] for r in records_in(path)] == arguments
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "start", "row", "end"),
     [("a.jsonl", "", '{"text": "%s"}\n', ""), ("a.json", "[", '{"text": "%s"},', "]"), ("a.csv", "text\n", "%s\n", "")],

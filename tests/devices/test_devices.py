@@ -83,6 +83,7 @@ class MacOnTheCpu(Apple):
     in_use, synchronize, free_memory, peak_memory = Cpu.in_use, Cpu.synchronize, Cpu.free_memory, Cpu.peak_memory
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("macos", "expected"), [(13, "fp16"), (14, "bf16")])
 def test_a_mac_gets_bf16_exactly_where_it_has_it(sft, monkeypatch, macos, expected):
     monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda major, minor: macos >= major)

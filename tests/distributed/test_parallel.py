@@ -60,6 +60,7 @@ def assert_like_one_process(sft):
     return check
 
 
+@pytest.mark.slow
 def test_two_ranks_equal_one_process(on_ranks, assert_like_one_process, sft, device, tmp_path):
     five, eight = (write_jsonl(tmp_path / f"{count}.jsonl", uneven_records(count)) for count in (5, 8))
     jobs = {
@@ -95,6 +96,7 @@ def test_two_ranks_equal_one_process(on_ranks, assert_like_one_process, sft, dev
     assert tied.lm_head.weight is tied.model.embed_tokens.weight
 
 
+@pytest.mark.slow
 def test_three_ranks_and_runs_that_move_between_kinds_of_parallelism(
     on_ranks, assert_like_one_process, sft, device, tmp_path
 ):
@@ -120,6 +122,7 @@ def test_three_ranks_and_runs_that_move_between_kinds_of_parallelism(
         assert_like_one_process(runs[name], job)
 
 
+@pytest.mark.slow
 def test_hybrid_sharding_on_four_ranks(on_ranks, assert_like_one_process, tmp_path):
     jobs = {"lora": {**FSDP, "shard_size": 2}, "full": {**FSDP, **FULL, "shard_size": 2, "stop_after": 3}}
     runs, _ = on_ranks(4, {**jobs, "resumed": {"run": tmp_path / "full"}})

@@ -99,6 +99,7 @@ def assert_frequencies(tokens, probabilities):
     assert torch.special.gammaincc(torch.tensor((len(expected) - 1) / 2), torch.tensor(statistic / 2)) > 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize("adapt", [with_lora, lambda model: model], ids=["lora", "full"])
 @pytest.mark.parametrize("family", FAMILIES)
@@ -163,6 +164,7 @@ def test_long_rope_is_right_below_across_and_above_its_threshold(ran):
         assert each.logprobs == pytest.approx(expected, abs=2e-5)
 
 
+@pytest.mark.slow
 def test_frequencies_at_the_first_two_positions_are_the_models():
     model, prompt, temperature = tiny_model(), TEXT[:5], 0.6
     first = np.exp(next_logprobs(model, prompt, temperature)[-1])
@@ -191,6 +193,7 @@ def test_logprobs_are_at_the_temperature():
     assert logprobs[tokens == 0].unique().tolist() == pytest.approx([math.log(0.2)], abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "limit", [("saturating_tokens", 8), ("saturating_tokens", 40), ("free_memory", lambda _: 10**5)]
 )

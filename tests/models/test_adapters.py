@@ -57,6 +57,7 @@ def loaded_by_peft(run):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_an_adapter_resumes_to_the_cpus_result_and_loads_and_exports_as_trained(
     name, device, sft, tmp_path, monkeypatch
@@ -93,6 +94,7 @@ def test_dora_is_set_up_as_peft_sets_it_up():
         assert ".lora_A." in name or found.equal(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dora", "rslora", "lora", "eva", "tokens"])
 def test_an_adapter_goes_on_as_it_was_with_the_gradient_that_peft_gives(name, sft, llama, records):
     first = sft(**ADAPTERS[name], **LEARNING, lr=1e-2)
@@ -125,6 +127,7 @@ def test_targets_choose_the_layers(sft):
         sft(model=run.path, adapter="dora")
 
 
+@pytest.mark.slow
 def test_adapters_on_two_ranks_equal_one_process(device, sft, llama, records, tmp_path):
     earlier = sft(adapter="dora", **LEARNING)
     cases = {
@@ -166,6 +169,7 @@ def test_a_reward_model_begins_from_an_adapter_with_rows_of_an_untied_head(sft, 
     assert saved_weights(run)[rows].equal(saved_weights(first)[rows])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_eva_exports_with_its_ranks(sft, tmp_path):
     settings = {**ADAPTERS["eva"], "rslora": True, "quantize": "nf4", "schedule": "constant", "lr": 1e-2}
     longer, shorter = sft(**settings, steps=3, save_every=2), sft(**settings, steps=2)

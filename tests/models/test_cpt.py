@@ -181,6 +181,7 @@ def test_data_that_gives_no_usable_context_is_refused(sft, tmp_path, data, held_
         sft(adapter="cpt", data=files[0], eval_data=files[1])
 
 
+@pytest.mark.slow
 def test_a_dry_run_counts_the_context(llama, things, trained):
     settings = SftSettings(model=str(llama), data=things, adapter="cpt", shots=2, device="cpu", precision="fp32")
     plan = plan_run("sft", settings)

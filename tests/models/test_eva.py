@@ -61,6 +61,7 @@ def by_peft(request, tau=0.99, **options):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*low_cpu_mem_usage")
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_ranks_and_components_are_those_of_peft(request_for, tmp_path, family, capsys):
@@ -125,6 +126,7 @@ def test_a_device_needs_no_svd_to_find_what_the_cpu_finds(request_for, device, m
     assert_same_rows(a_matrices(model), a_matrices(load_trainable_model(request)))
 
 
+@pytest.mark.slow
 def test_two_ranks_find_what_one_finds(llama, tmp_path):
     # The last batch has one pair, and with one record in a batch a rank always goes without.
     common = {**EVA, "model": llama, "device": "cpu", "precision": "fp32", "steps": 1, "eva_batches": 5}
@@ -158,6 +160,7 @@ def test_a_checkpoint_or_a_dry_run_reads_no_activations(request_for, monkeypatch
     assert [len(rows) for rows in a_matrices(outline).values()] == [4] * 14
 
 
+@pytest.mark.slow
 def test_a_resumed_dpo_run_ends_as_an_unbroken_one(llama, tmp_path):
     pairs = write_jsonl(tmp_path / "pairs.jsonl", uneven_pairs(13))
     job = {**EVA, "model": llama, "data": pairs, "device": "cpu", "precision": "fp32", "steps": 3, "eva_batches": 2}

@@ -79,7 +79,9 @@ def unchecked(policy):
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-@pytest.mark.parametrize("budget", [1, 48, 10_000])
+@pytest.mark.parametrize(
+    "budget", [pytest.param(1, marks=pytest.mark.slow), 48, pytest.param(10_000, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("adapt", [with_lora, lambda model: model], ids=["lora", "full"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logprobs_and_gradients_equal_the_eager_forward(family, adapt, budget, device, ran):
@@ -196,6 +198,7 @@ def with_a_wrong_adapter_gradient(monkeypatch):
     monkeypatch.setattr(projections._Projections, "backward", staticmethod(wrong))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "break_it", "broken_path"),
     [

@@ -179,6 +179,7 @@ def rounded_llama(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", ["lora", "dora"])
 def test_a_run_equals_one_on_the_rounded_model_and_loads_with_peft(sft, llama, rounded_llama, device, adapter):
     run = sft(quantize="nf4", adapter=adapter, steps=2, device=device.type)
@@ -192,6 +193,7 @@ def test_a_run_equals_one_on_the_rounded_model_and_loads_with_peft(sft, llama, r
     assert relative_gap(*(eager_logprobs(each, TEXT.ids, TEXT.trained) for each in (ours, theirs))) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["reward", "grpo"])
 def test_other_methods_equal_those_on_the_rounded_model(llama, rounded_llama, records, tmp_path, method):
     settings = {"data": write_jsonl(tmp_path / "pairs.jsonl", uneven_pairs(8))}
@@ -218,6 +220,7 @@ def test_a_saved_adapter_tells_how_its_base_was_held(llama, tmp_path):
         open_model_source(ModelSettings(model=str(tmp_path)))
 
 
+@pytest.mark.slow
 def test_a_dry_run_counts_the_packed_bytes(sft):
     plans = [sft(dry_run=True, precision="bf16", quantize=quantize, steps=1) for quantize in ("none", "nf4")]
     count = 2 * 32 * (32 + 16 + 16 + 32 + 3 * 48)
@@ -260,6 +263,7 @@ def test_wrong_values_lead_to_the_portable_path(probes_in_process, monkeypatch, 
     assert "portable NF4 path" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_crash_leads_to_the_portable_path(cold_probes, monkeypatch, tmp_path):
     (tmp_path / "bitsandbytes.py").write_text("import os\nos._exit(132)\n")
     monkeypatch.syspath_prepend(tmp_path)

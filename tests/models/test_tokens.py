@@ -73,6 +73,7 @@ def trained(monkeypatch):
     return models
 
 
+@pytest.mark.slow
 @TIED_AND_UNTIED
 def test_a_base_model_learns_to_stop(sft, one_reply, tmp_path, family, capsys):
     base = save_base_model(tmp_path / "base", family, blank=lambda weight: 0)
@@ -159,6 +160,7 @@ def test_fast_paths_equal_peft_without_copying_the_matrix(family, way_back, devi
     torch.testing.assert_close(sampled.cpu(), logits[-2:], atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.slow
 @TIED_AND_UNTIED
 @pytest.mark.parametrize("adapter", ["lora", "none"])
 def test_new_rows_train_and_reload(sft, one_reply, tmp_path, trained, family, adapter):
@@ -177,6 +179,7 @@ def test_new_rows_train_and_reload(sft, one_reply, tmp_path, trained, family, ad
         assert max(map(len, load_file(folder / "adapter_model.safetensors").values())) < VOCABULARY
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_the_rows_tied_on_any_device(sft, tmp_path, device):
     base = save_base_model(tmp_path / "base", new_tokens=["<|turn|>", "<|over|>"], template=NEW_MARKERS)
     with stopping_after(1):

@@ -335,6 +335,7 @@ def train(llama, pairs, tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "settings"),
     [("dpo", {"loss": "ipo,sft=0.5"}), ("dpo", {"loss": "orpo"}), ("kto", {}), ("reward", {"centering": 0.1})],
@@ -357,6 +358,7 @@ def test_the_reference_is_computed_once_for_all_epochs_and_evaluations(train, tm
     assert [len(sequences_of(call.args[1])) for call in read.call_args_list] == [2, 8, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "adapter"), [("lora", "lora"), ("lora", "none"), ("none", "none")])
 def test_the_reference_is_the_run_that_training_began_from(before, adapter, sft, train):
     earlier = sft(steps=3, lr=3e-2, warmup=0, adapter=before)
@@ -365,6 +367,7 @@ def test_the_reference_is_the_run_that_training_began_from(before, adapter, sft,
     assert losses[1] != pytest.approx(math.log(2), abs=1e-3), "the reference must not follow the policy"
 
 
+@pytest.mark.slow
 def test_a_resumed_run_is_bit_identical(train, tmp_path):
     settings = {"epochs": 2, "batch_size": 4, "loss": {"sigmoid": 1, "sft": 0.2}}
     unbroken = train("dpo", **settings)
@@ -398,6 +401,7 @@ def long_llama(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("long"), max_position_embeddings=1024)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not SHARED.is_dir(), reason="the real data sets are not beside this checkout")
 @pytest.mark.parametrize(
     ("method", "name"),

@@ -160,6 +160,7 @@ def trl_loss(settings, model, prompts, completions, rewards, old=None, reference
     return GRPOTrainer._compute_loss(trainer, model, inputs), trainer._metrics["eval"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["grpo", "dr_grpo", "dapo"])
 @pytest.mark.parametrize(
     "options",
@@ -303,6 +304,7 @@ def test_a_real_step_has_trls_gradient_at_its_temperature(train, ran):
     assert column(run, "reward") == pytest.approx([mean(even_share(drawn))])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["grpo", "ppo"])
 def test_nothing_has_moved_before_the_first_update(method, train, sft, tmp_path):
     start = sft(model=save_tiny_model(tmp_path / "dropout", attention_dropout=0.1), steps=2, lr=0.05, warmup=0)
@@ -314,12 +316,14 @@ def test_nothing_has_moved_before_the_first_update(method, train, sft, tmp_path)
     assert [each > 0 for each in clipped] == [False, True, False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["grpo", "ppo"])
 def test_a_step_without_any_reward_has_no_gradient(method, train):
     run = train(method, reward=lambda completions: [None] * len(completions), steps=1, updates_per_rollout=1)
     assert [column(run, name) for name in ("loss", "grad_norm", "no_reward")] == [[0], [0], [1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["grpo", "ppo"])
 def test_a_failing_reward_stops_a_run_that_can_be_resumed(method, train, tmp_path):
     source = "def mine(completion_ids, level):\n    return [ids[0] % 7 + {} for ids, n in zip(completion_ids, level)]"
@@ -340,6 +344,7 @@ def test_sampling_and_rewards_are_timed_beside_the_data_and_not_inside_it(train)
     assert not [name for name in phases if name.startswith("data/")]
 
 
+@pytest.mark.slow
 def test_samples_and_evaluation_are_kept_apart_from_training(train):
     given = {"reward": [even_share, "pattern:e"], "reward_weights": "1,0.5", "steps": 2, "lr": 0}
     run, unevaluated = train("grpo", eval_data=train.data, eval_every=1, **given), train("grpo", **given)
@@ -358,6 +363,7 @@ def test_samples_and_evaluation_are_kept_apart_from_training(train):
     assert mean(line["reward"] for line in first) == pytest.approx(column(run, "reward")[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["grpo", "ppo"])
 def test_the_reward_rises(method, train):
     def low_share(completion_ids):

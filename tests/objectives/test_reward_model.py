@@ -35,6 +35,7 @@ def scores_by_transformers(run, exchanges, seed=0):
         return model(**tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt")).logits[:, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "adapter", "start"),
     [("llama", "lora", None), ("llama", "none", "lora"), ("llama", "lora", "lora"), ("gpt2", "lora", None)],
@@ -74,6 +75,7 @@ def test_the_score_is_read_at_the_last_token_though_it_is_the_padding_token(path
     assert set(ran) == (ALL_OF_A_FORWARD - {HEAD} if paths else set())
 
 
+@pytest.mark.slow
 def test_a_reward_run_scores_completions_as_transformers_does(llama, pairs, tmp_path):
     judge = tunefork.reward(model=llama, data=pairs, out=tmp_path / "judge", lr=1e-2, steps=2, **HARDWARE)
     prompts = write_jsonl(tmp_path / "prompts.jsonl", uneven_records(2))
@@ -101,6 +103,7 @@ def judged(llama, tmp_path):
     return {"model": llama, "data": [{"prompt": "Why?"}], "out": tmp_path / "run", **sampling}
 
 
+@pytest.mark.slow
 def test_a_dry_run_counts_completions_and_the_reward_model(judged):
     plan, alone = (tunefork.grpo(dry_run=True, **judged | other) for other in ({}, {"reward": "pattern:a"}))
     (prompt,) = tunefork.preview(method="grpo", model=judged["model"], data=judged["data"], max_new_tokens=5)
@@ -115,6 +118,7 @@ def test_a_prompt_that_the_reward_model_cannot_read_is_refused_at_the_start(judg
     assert not judged["out"].exists()
 
 
+@pytest.mark.slow
 def test_an_unreadable_completion_saves_the_run_and_a_changed_reward_model_must_be_named(judged, monkeypatch):
     texts = iter(["fine"] * 3 + ["taboo"] * 3)
     monkeypatch.setattr("tunefork._generation.rollouts.RolloutGenerator._text_of", lambda *_: next(texts, "fine"))

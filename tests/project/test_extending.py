@@ -72,6 +72,7 @@ def test_the_new_objectives_loss_equals_a_hand_calculation(focal, llama, records
     assert column(tunefork.Run(tmp_path / "run"), "loss") == pytest.approx([expected], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_new_objective_resumes_with_its_setting(focal, tmp_path):
     unbroken, stopped = tunefork.Run(tmp_path / "unbroken"), tunefork.Run(tmp_path / "stopped")
     assert main([*focal, "--gamma=30", "--steps=4", f"--out={unbroken.path}"]) == 0

@@ -66,6 +66,7 @@ def test_a_command_keeps_its_flags(command, capsys):
     assert [name for name in arguments + flags if name not in shown] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CURVES)
 def test_a_method_gives_the_released_loss_curve(name, tmp_path, monkeypatch):
     monkeypatch.chdir(FIXTURES / "format-1")

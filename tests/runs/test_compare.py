@@ -77,6 +77,7 @@ def says(result, words):
     return any(words in reason for reason in result["reasons"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("adapter", "steps"), [("lora", 2), ("none", 12)])
 @pytest.mark.parametrize(
     "change", [{"micro_tokens": 40}, {"plain": True}, {"precision": "bf16"}, {"precision": "fp16"}], ids=str
@@ -89,6 +90,7 @@ def test_hardware_settings_do_not_part_runs(trained, adapter, steps, change):
     assert [(setting["name"], setting["hardware"]) for setting in result["settings"]] == [(*change, True)]
 
 
+@pytest.mark.slow
 def test_bf16_is_coarser_than_fp16(trained):
     result = judged(trained(precision="bf16"), trained(precision="fp16"))
     assert result["agree"]
@@ -104,6 +106,7 @@ def test_a_real_models_bf16_rounding_passes(trained, copy):
         assert not judged(a, with_curves(b, [2.37527 * bias, 1.43304 * bias], [0.46940, 0.28837]))["agree"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_tenth_more_learning_rate_fails(trained, precision):
     result = judged(trained(), trained(precision=precision, lr=1.1e-3))
@@ -123,6 +126,7 @@ def test_a_longer_update_alone_tells(trained, copy):
     assert says(judged(a, with_record(b, update_norm=0.33)), "farther")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_another_seed_fails(trained, shuffle):
     result = judged(trained(shuffle=shuffle), trained(shuffle=shuffle, seed=1, precision="bf16"))
@@ -130,6 +134,7 @@ def test_another_seed_fails(trained, shuffle):
     assert says(result, "other records") == shuffle
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(("steps", "bias"), [(2, 0.99), (2, 1.01), (12, 1.01)])
 def test_a_loss_biased_by_a_hundredth_fails(trained, sft, monkeypatch, precision, steps, bias):
@@ -164,6 +169,7 @@ def test_a_skipped_step_must_be_skipped_in_both(trained, copy):
     assert judged(other, other)["agree"]
 
 
+@pytest.mark.slow
 def test_evaluations_are_compared_at_common_steps(trained, records, copy):
     a, b = trained(eval_data=records), trained(eval_data=records, eval_every=1)
     result = judged(a, b)
@@ -210,6 +216,7 @@ def test_the_weight_gap_is_relative_to_the_update(trained, copy):
     assert weights["gap"] == pytest.approx(0.01 / sum(line["lr"] for line in tunefork.Run(a).metrics), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_weights_that_cannot_be_measured_fail(trained, copy):
     assert says(judged(trained(), with_weights(copy(trained()), lambda weight: weight * np.nan)), "not finite")
     assert says(judged(trained(), trained(rank=4)), "other tensors")

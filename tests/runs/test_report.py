@@ -227,6 +227,7 @@ def test_smoothing_does_not_lag(count):
     assert smoothed.values[middle] == pytest.approx(smoothed.steps[middle])
 
 
+@pytest.mark.slow
 def test_drawing_needs_no_torch(tmp_path):
     code = "import sys, tunefork._runs.report as r; r.write_report(sys.argv[1:]); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, make_run(tmp_path, [step(1)])], check=True)
@@ -256,6 +257,7 @@ def test_users_text_stays_text(hostile_report):
     assert_text_stayed_text(Page(hostile_report.read_text(encoding="utf-8")))
 
 
+@pytest.mark.slow
 def test_users_text_stays_text_in_a_browser(hostile_report, tmp_path):
     browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if browser is None:

@@ -47,6 +47,7 @@ def assert_identical(run, other):
     assert run.info["update_norm"] == other.info["update_norm"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"adapter": "none"}, {"precision": "fp16"}], ids=str)
 def test_stops_in_and_between_epochs_change_no_bit(sft, stopped, records, settings, monkeypatch):
     monkeypatch.setattr("tunefork._training.checkpoints._BYTES_PER_FILE", 50_000)
@@ -76,6 +77,7 @@ def test_a_signal_saves_stops_and_says_how_to_go_on(sft, tmp_path, number, capsy
     assert "already finished" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_on_another_device(sft, stopped, device):
     run = tunefork.resume(stopped(5, adapter="none", device=str(device)), device="cpu", micro_tokens=30)
     assert_same_training(run, sft(**LEARNING, adapter="none"), saved_weights(sft(adapter="none", lr=0, steps=1)))
@@ -119,6 +121,7 @@ def edit_the_state(folder):
     (folder / "state.json").write_text((folder / "state.json").read_text().replace('"updates": 5', '"updates": 1'))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [flip_a_bit, edit_the_state, lambda folder: (folder / "state.json").unlink()])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(sft, stopped, damage, capsys):
     run = stopped(5, save_every=3)
@@ -131,6 +134,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(sft, stopped, damage, 
     assert "Going on after step 3" in errors
 
 
+@pytest.mark.slow
 def test_changed_inputs_are_refused_and_moved_ones_are_not(sft, stopped, tmp_path):
     model, data = save_tiny_model(tmp_path / "model"), write_jsonl(tmp_path / "data.jsonl", uneven_records(13))
     run = stopped(2, model=model, data=data)
@@ -167,6 +171,7 @@ def test_overwriting_a_run_removes_its_checkpoints(sft, stopped):
     assert not (sft(out=stopped(1).path, overwrite=True).path / "checkpoints").exists()
 
 
+@pytest.mark.slow
 def test_a_disk_that_takes_no_more_loses_no_checkpoint(sft, stopped):
     run = stopped(2, save_every=1, keep_last=1)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -180,12 +185,14 @@ def test_a_disk_that_takes_no_more_loses_no_checkpoint(sft, stopped):
     assert_identical(tunefork.resume(run), sft(**LEARNING))
 
 
+@pytest.mark.slow
 def test_sigkill_at_random_moments_changes_no_bit():
     script = Path(__file__).parents[1] / "stress_kills.py"
     done = subprocess.run([warm.python(), script, "6"], capture_output=True, text=True)
     assert done.stdout.startswith("6 kills"), done.stderr
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_lowers_the_budget_then_recomputes_then_gives_up(sft, monkeypatch, capsys, ran):
     run_loop, forward, most = Loop.run, Policy.forward, {False: 10, True: 30}
 

@@ -59,6 +59,7 @@ def test_the_operation_count_matches_torchs_own(family):
     assert FlopCounter(policy)([sequence(range(length))]) == counted.get_total_flops() - waste
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [1, 6])
 def test_profile_writes_a_trace_and_changes_nothing(sft, device, steps):
     run = sft(device=str(device), profile=True, steps=steps)

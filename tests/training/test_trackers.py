@@ -62,6 +62,7 @@ def wandb_records(path):
             pieces = b""
 
 
+@pytest.mark.slow
 def test_wandb_goes_on_in_the_same_run(resumed, offline_wandb):
     run = resumed("wandb")
     logs = sorted((run.path / "trackers").glob("wandb/offline-run-*/*.wandb"))

@@ -65,6 +65,7 @@ def test_a_run_equals_a_plain_loop(sft, llama, records, adapter, schedule, devic
     assert relative_gap(flat(saved_weights(run)) - origin, flat(expected) - origin) < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [{"micro_tokens": 1}, {"plain": True}, {"recompute": True}], ids=str)
 def test_hardware_options_do_not_change_the_run(sft, change, device, ran):
     run = sft(epochs=2, device=str(device), **change)
@@ -73,6 +74,7 @@ def test_hardware_options_do_not_change_the_run(sft, change, device, ran):
     assert_same_training(run, sft(epochs=2), saved_weights(sft(lr=0, steps=1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_trains_and_its_adapter_loads_with_peft_alone(sft, records, tmp_path, family, device, ran):
     model = save_tiny_model(tmp_path, family)
@@ -85,6 +87,7 @@ def test_every_family_trains_and_its_adapter_loads_with_peft_alone(sft, records,
     assert run.info["choices"]["prefix_forest"]["value"] == (family not in ("gemma2", "lfm2"))
 
 
+@pytest.mark.slow
 def test_the_seed_decides_the_run_and_the_precision_leaves_the_first_weights_alone(sft):
     assert torch.equal(flat(saved_weights(sft(seed=1))), flat(saved_weights(sft(seed=1))))
     assert column(sft(seed=1), "tokens") != column(sft(seed=2), "tokens")
@@ -109,6 +112,7 @@ def test_evaluation_runs_first_last_and_between_and_changes_nothing(sft, tmp_pat
     assert column(run, "loss", "eval")[-1] == pytest.approx(mean_loss(load(run), rows).item(), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", ["lora", "none"])
 @pytest.mark.parametrize("earlier_adapter", ["lora", "none"])
 def test_a_run_can_start_from_an_earlier_one(sft, records, earlier_adapter, adapter):
@@ -120,6 +124,7 @@ def test_a_run_can_start_from_an_earlier_one(sft, records, earlier_adapter, adap
     assert after < before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
@@ -178,6 +183,7 @@ def test_a_record_with_no_target_left_is_counted_and_the_loss_stays_finite(sft, 
     assert all(map(math.isfinite, column(run, "loss", "eval")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", ["lora", "none"])
 @pytest.mark.parametrize(
     ("precision", "tolerance"),
@@ -196,6 +202,7 @@ def test_half_precision_trains_fp32_weights(sft, adapter, precision, tolerance, 
     assert all(run.info["choices"][path]["value"] for path in ("chunked_head", "fused_layers", "prefix_forest"))
 
 
+@pytest.mark.slow
 @pytest.mark.needs("fp16")
 def test_an_fp16_overflow_redoes_the_step_with_a_lower_scale(sft, monkeypatch, device):
     monkeypatch.setattr("tunefork._training.optimizer.Counters", lambda: Counters(loss_scale=2.0**40))
@@ -226,6 +233,7 @@ def poison(monkeypatch):
     return at
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_nan_gradient_changes_no_weight_and_is_reported(sft, poison, capsys, precision, device):
     before = poison({2, 3, 5})
