@@ -4,6 +4,7 @@
 
 The command takes a script, `-c` or `-m`. Its fork has the command's streams, environment and folder, and so its own
 variant of the simulator. The command ends as the fork does, and killing the command kills the fork.
+Off Linux, and beside a real accelerator, it is the interpreter itself.
 
 Use `sys.executable` to test what is imported, signals, the interpreter's exit, or ranks that must hash strings apart.
 """
@@ -40,7 +41,7 @@ def python():
     """The command's path. The first call starts the server, which ends when this process does."""
     global _command
     if _command is None:
-        _command = _start_server() if _can_fork() else sys.executable
+        _command = _start_server() if sys.platform == "linux" else sys.executable
     return _command
 
 
@@ -49,13 +50,6 @@ class WithWarmPython:
 
     def __getattr__(self, name):
         return python() if name == "executable" else getattr(sys, name)
-
-
-def _can_fork():
-    """Importing a library may wake a real accelerator's driver, which does not survive a fork."""
-    import torch
-
-    return sys.platform == "linux" and ("TORCH_SIM" in _AT_START or not torch.accelerator.is_available())
 
 
 def _start_server():
@@ -79,6 +73,8 @@ def _start_server():
     for line in server.stdout:
         if line == "ready\n":
             return str(command)
+        if line == "cannot fork\n":
+            return sys.executable
         said.append(line)
     raise RuntimeError(f"The server of warm interpreters did not start:\n{''.join(said)}")
 
@@ -90,6 +86,10 @@ def serve(address):
     global _command
     _command = str(Path(address).with_name("python"))
     gc.disable()
+    # Importing a library may wake a real accelerator's driver, which does not survive a fork.
+    if import_module("torch").accelerator.is_available():
+        print("cannot fork", flush=True)
+        return
     for name in _SERVER_IMPORTS:
         import_module(name)
     import_module("shortcuts").take_shortcuts()

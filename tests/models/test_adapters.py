@@ -191,6 +191,7 @@ def test_a_run_with_new_tokens_is_evaluated_beside_its_base_and_needs_that_base_
         tunefork.export(run.path, out=tmp_path / "merged")
 
 
+@pytest.mark.slow
 def test_an_inherited_quantisation_is_refused_under_fsdp(sft):
     with pytest.raises(tunefork.RefusedError, match="FSDP cannot shard"):
         sft(model=sft(quantize="nf4", steps=1).path, parallel="fsdp")
