@@ -1,14 +1,23 @@
+# ruff: noqa: E402
+import gc
 import os
 import signal
+import sys
 
 # Tiny models gain nothing from threads, and threads that spin for a busy core lose a great deal.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Nearly all that these imports make stays, so collecting garbage meanwhile only takes time.
+gc.disable()
 
 import pytest
 from hypothesis import settings
+from shortcuts import take_shortcuts
+from spies import count_fast_paths
 from tiny import save_tiny_model, uneven_records, write_jsonl
 
 import tunefork
+from tunefork._commands.doctor import supervisor
+from tunefork._training.loop import Loop
 
 pytest_plugins = ["tunefork.testing", "pytester"]
 
@@ -19,12 +28,85 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+# A worker takes a file at a time. These go first, longest first, so that no worker is left alone with one at the end.
+LONG_FILES = [
+    "devices/test_on_simulator.py",
+    "distributed/test_parallel.py",
+    "training/test_every_objective.py",
+    "commands/test_doctor.py",
+    "distributed/test_two_hosts.py",
+    "distributed/test_launch.py",
+    "models/test_adapters.py",
+    "training/test_training.py",
+    "models/test_fast_paths.py",
+    "commands/test_dry_run.py",
+    "distributed/test_reservations.py",
+    "project/test_packaging.py",
+    "generation/test_sampler.py",
+    "project/test_benchmark.py",
+    "commands/test_export.py",
+    "training/test_resume.py",
+    "data/test_every_template.py",
+]
+# All their tests are `slow`. Other files mark their own.
+SLOW_FILES = {
+    "commands/test_dry_run.py",
+    "data/test_every_template.py",
+    "data/test_published.py",
+    "devices/test_on_simulator.py",
+    "devices/test_simulator.py",
+    "distributed/test_launch.py",
+    "distributed/test_reservations.py",
+    "distributed/test_two_hosts.py",
+    "project/test_benchmark.py",
+    "project/test_packaging.py",
+    "training/test_every_objective.py",
+}
+
+
+def pytest_configure():
+    take_shortcuts()
+    gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    files = {item: f"{item.path.parent.name}/{item.path.name}" for item in items}
+    for item, file in files.items():
+        if file in SLOW_FILES:
+            item.add_marker(pytest.mark.slow)
+    items.sort(key=lambda item: LONG_FILES.index(files[item]) if files[item] in LONG_FILES else len(LONG_FILES))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Now with what the test modules have imported.
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache_and_locks(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TUNEFORK_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("TUNEFORK_LOCKS", str(tmp_path_factory.mktemp("locks")))
         yield
+
+
+@pytest.fixture
+def cold_probes(monkeypatch):
+    """Probes run in a new interpreter, as a user's do, and not in a fork of `warm`'s server."""
+    monkeypatch.setattr(supervisor, "sys", sys)
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The calls of each fast path: in the latest run's loop, or else since the test began or cleared them."""
+    calls, run = count_fast_paths(monkeypatch), Loop.run
+
+    def run_afresh(*arguments):
+        calls.clear()
+        return run(*arguments)
+
+    monkeypatch.setattr(Loop, "run", run_afresh)
+    return calls
 
 
 @pytest.fixture(scope="session")

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import warm
 from tiny import tiny_model
 from transformers import AutoConfig
 
 from tunefork import RefusedError, RunFailedError
-from tunefork._commands.doctor import catalogue, command, preflight, supervisor
-from tunefork._commands.doctor import probe_cache as memo
+from tunefork._commands.doctor import catalogue, command, preflight, probe_cache, supervisor
 from tunefork._commands.doctor.catalogue import run_probe
 from tunefork._commands.doctor.command import run_doctor
 from tunefork._commands.doctor.configs import read_config, step_config, widths_of
@@ -56,7 +56,8 @@ def with_status(report, status):
     return {(probe["name"], probe["precision"]): probe for probe in report["probes"] if probe["status"] == status}
 
 
-def test_the_cpu_passes(capsys):
+@pytest.mark.slow
+def test_the_cpu_passes(cold_probes, capsys):
     report = run_doctor("cpu")
     assert report["ok"], with_status(report, "failed")
     assert json.loads(json.dumps(report, allow_nan=False)) == report
@@ -68,9 +69,10 @@ def test_the_cpu_passes(capsys):
     assert capsys.readouterr().out.endswith("agrees with the CPU.\n")
 
 
+@pytest.mark.slow
 def test_the_sound_simulator_passes(monkeypatch):
     simulate(monkeypatch)
-    done = subprocess.run([sys.executable, "-m", "tunefork", "doctor", "--json"], capture_output=True, text=True)
+    done = subprocess.run([warm.python(), "-m", "tunefork", "doctor", "--json"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert report["device"]["type"] == "sim"
@@ -141,12 +143,13 @@ def under_fault(tmp_path_factory):
     ]
     with pytest.MonkeyPatch.context() as patch:
         simulate(patch)
-        done = subprocess.run([sys.executable, "-c", TRY_FAULTS, json.dumps(cases)], capture_output=True, text=True)
+        done = subprocess.run([warm.python(), "-c", TRY_FAULTS, json.dumps(cases)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     results = [Result(**json.loads(line)) for line in done.stdout.splitlines()]
     return {(fault, task): result for (fault, task, _), result in zip(cases, results, strict=True)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FIRST_TO_FAIL)
 def test_a_fault_is_caught_by_its_own_probe(under_fault, fault):
     result = under_fault[fault, None]
@@ -154,11 +157,13 @@ def test_a_fault_is_caught_by_its_own_probe(under_fault, fault):
     assert "it raised" not in result.detail
 
 
+@pytest.mark.slow
 def test_a_fault_of_the_backward_pass_is_called_so(under_fault):
     assert "gradient" in under_fault["causal_backward_nan", None].detail
     assert "backward" in under_fault["silu_backward", None].detail
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "name", "precision"), DEPARTURES)
 def test_a_step_names_the_module_that_departs(under_fault, fault, name, precision):
     result = under_fault[fault, (name, precision)]
@@ -166,11 +171,13 @@ def test_a_step_names_the_module_that_departs(under_fault, fault, name, precisio
     assert (result.module or "AdamW's update") in result.detail
 
 
+@pytest.mark.slow
 def test_only_the_real_vocabulary_shows_a_fault_of_wide_products(under_fault):
     assert under_fault["wide_matmul", ("head matmul", "fp32")].status == "passed"
     assert under_fault["wide_matmul", ("LoRA step, plain", "fp32")].module == "lm_head"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "reason"), [("saturate", "saturates"), ("fake_float64", "stays float32")])
 def test_what_a_device_does_not_offer_is_skipped_with_the_reason(under_fault, fault, reason):
     result = under_fault[fault, NOT_OFFERED[fault]]
@@ -178,6 +185,7 @@ def test_what_a_device_does_not_offer_is_skipped_with_the_reason(under_fault, fa
     assert reason in result.detail
 
 
+@pytest.mark.slow
 def test_an_abort_and_a_hang_each_cost_one_probe(monkeypatch, capsys):
     simulate(monkeypatch, "matmul_abort,event_hang")
     tasks = [("matmul", "bf16"), ("event timing", "fp32"), ("softmax", "bf16"), ("copy", "fp32")]
@@ -195,6 +203,7 @@ def test_an_abort_and_a_hang_each_cost_one_probe(monkeypatch, capsys):
     assert capsys.readouterr().out.splitlines()[-1].startswith("First to disagree: matmul in bf16")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "qwen3_moe", "lfm2"])
 def test_a_step_is_built_from_a_config_alone(tmp_path, family):
     tiny_model(family).config.save_pretrained(tmp_path)
@@ -236,7 +245,8 @@ class Scripted:
         return [Result(*task, **self._others.get(task.name, {"status": "passed"})) for task in tasks]
 
 
-def test_the_gate_withdraws_what_has_a_twin_and_remembers(monkeypatch, cache, capsys):
+@pytest.mark.slow
+def test_the_preflight_withdraws_what_has_a_fallback_and_remembers(monkeypatch, cache, capsys):
     simulate(monkeypatch, "causal_leak,multinomial,baddbmm_nan,one_output_linear,masked_row_nan")
     first, second = Remote(), Remote()
     preflight.run_preflight(first, BF16, plain=True)
@@ -249,7 +259,8 @@ def test_the_gate_withdraws_what_has_a_twin_and_remembers(monkeypatch, cache, ca
     assert not child.asked
 
 
-def test_the_gate_stops_a_run_that_has_no_twin(monkeypatch, cache):
+@pytest.mark.slow
+def test_the_preflight_stops_a_run_that_has_no_fallback(monkeypatch, cache):
     simulate(monkeypatch, "large_matmul")
     with pytest.raises(RunFailedError, match=r"large matmul in bf16.*--precision fp32.*tunefork doctor"):
         preflight.run_preflight(Remote(), BF16, plain=True)
@@ -259,7 +270,7 @@ def test_the_gate_stops_a_run_that_has_no_twin(monkeypatch, cache):
     assert not child.asked
 
 
-def test_the_gate_leaves_the_cpu_alone(monkeypatch, cache):
+def test_the_preflight_leaves_the_cpu_alone(monkeypatch, cache):
     child = Scripted(monkeypatch)
     assert preflight.run_preflight(Cpu(), BF16, plain=False) == {}
     assert not child.asked
@@ -294,7 +305,7 @@ def test_a_time_out_or_a_lack_of_memory_is_not_remembered(monkeypatch, cache):
 
 
 def probe_here(patch, name, run):
-    """The gate's probes run in this process on the CPU, and all pass but `name`, which does `run`."""
+    """The preflight's probes run in this process on the CPU, and all pass but `name`, which does `run`."""
     asked = []
 
     def run_probes(subject, tasks, time_limit):
@@ -339,7 +350,7 @@ def test_another_host_device_model_or_tf32_setting_is_probed_anew(monkeypatch, c
     preflight.run_preflight(Remote(), BF16, plain=False)
     preflight.run_preflight(Remote(1), BF16, plain=False)
     preflight.run_preflight(Remote(), BF16, plain=False, config=AutoConfig.for_model("llama"))
-    monkeypatch.setattr(memo.platform, "node", lambda: "another host")
+    monkeypatch.setattr(probe_cache.platform, "node", lambda: "another host")
     preflight.run_preflight(Remote(), BF16, plain=False)
     monkeypatch.setattr(torch, "get_float32_matmul_precision", lambda: "medium")
     preflight.run_preflight(Remote(), BF16, plain=False)
@@ -383,7 +394,8 @@ def test_a_rare_fault_of_sdpa_counts_only_for_a_model_that_meets_it(monkeypatch,
     assert bool(device.lacks(Capability.SDPA)) == is_met
 
 
-def test_the_gate_probes_at_the_models_vocabulary(monkeypatch, cache):
+@pytest.mark.slow
+def test_the_preflight_probes_at_the_models_vocabulary(monkeypatch, cache):
     simulate(monkeypatch, "wide_matmul")
     with pytest.raises(RunFailedError, match=r"head matmul in bf16.*x50000: the output"):
         preflight.run_preflight(Remote(), BF16, plain=True, config=tiny_model(vocab_size=50_000).config)
@@ -396,6 +408,7 @@ def test_a_quick_product_passes_on_the_cpu(precision):
     assert result.status == "passed", result.detail
 
 
+@pytest.mark.slow
 def test_a_device_with_no_memory_to_spare_is_inconclusive(monkeypatch, capsys):
     simulate(monkeypatch)
     monkeypatch.setenv("TORCH_SIM_MEMORY", "200")
@@ -417,10 +430,11 @@ def test_the_doctor_names_a_card_that_torch_cannot_use(monkeypatch, capsys):
     assert "Install another build." in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_listing_devices_survives_a_kernel_that_aborts(monkeypatch):
     simulate(monkeypatch, "matmul_abort")
     monkeypatch.setenv("TORCH_SIM_DEVICES", "1")
-    done = subprocess.run([sys.executable, "-m", "tunefork", "devices", "--json"], capture_output=True, text=True)
+    done = subprocess.run([warm.python(), "-m", "tunefork", "devices", "--json"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     simulated, _ = json.loads(done.stdout)["devices"]
     assert "ended its process" in simulated["missing"]["bf16"]
@@ -449,6 +463,7 @@ def test_free_memory_may_stand_still_while_an_allocator_has_idle_room(monkeypatc
     assert run_probe(Task("free memory", "fp32"), Caching("cpu"), Subject("cpu")).status == status
 
 
+@pytest.mark.slow
 def test_a_child_that_cannot_reach_the_device_does_not_stop_the_run(cache, monkeypatch, capsys):
     monkeypatch.delenv("TORCH_SIM", raising=False)
     assert "cannot reach the device" in preflight.run_preflight(Remote(), BF16, plain=False)["probes"].reason
@@ -480,6 +495,7 @@ def test_a_cache_that_cannot_be_written_only_warns(monkeypatch, cache, capsys):
     assert "TUNEFORK_CACHE" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_operator_probes_need_no_transformers():
     code = "import sys, tunefork._commands.doctor.child; sys.exit('transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
@@ -489,7 +505,7 @@ def test_operator_probes_need_no_transformers():
 TRY_COLLECTIVES = """
 import json, os, time
 import torch, torch.distributed as dist
-from tunefork._commands.doctor import collectives
+from tunefork._commands.doctor.probes import collectives
 
 is_first = os.environ["RANK"] == "0"
 dist.init_process_group("simccl")
@@ -510,7 +526,7 @@ def first_rank():
     with pytest.MonkeyPatch.context() as patch:
         simulate(patch)
         shared = {**os.environ, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    arguments = [sys.executable, "-c", TRY_COLLECTIVES]
+    arguments = [warm.python(), "-c", TRY_COLLECTIVES]
     first, second = ({**shared, "RANK": rank, "LOCAL_RANK": rank} for rank in "01")
     with subprocess.Popen(arguments, env=second, stdout=subprocess.DEVNULL) as other:
         try:
@@ -522,11 +538,13 @@ def first_rank():
     return *results, done
 
 
+@pytest.mark.slow
 def test_collectives_pass_on_two_sound_ranks(first_rank):
     sound, _, _ = first_rank
     assert [probe["status"] for probe in sound] == ["passed"] * 16
 
 
+@pytest.mark.slow
 def test_a_wrong_sum_on_another_rank_reaches_the_report(first_rank, monkeypatch, capsys):
     _, wrong, _ = first_rank
     monkeypatch.setattr(command, "all_tasks", list)
@@ -537,6 +555,7 @@ def test_a_wrong_sum_on_another_rank_reaches_the_report(first_rank, monkeypatch,
     assert "First to disagree: all-reduce in fp32: at size 1, rank 1 of 2" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_rank_that_waits_too_long_names_the_probe_and_ends(first_rank):
     *_, done = first_rank
     assert done.returncode == 1

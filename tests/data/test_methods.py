@@ -1,7 +1,8 @@
 """What each method takes of a file, and what it refuses."""
 
 import pytest
-from data.test_faults import sentencepiece_like, with_bos
+from data_helpers import chat
+from odd_tokenizers import sentencepiece_like, with_bos
 from stock_templates import stock
 from tiny import CHATML, tiny_tokenizer
 
@@ -28,10 +29,6 @@ TAKEN = {
 COMMANDS = {"document": "sft", "prompt": "grpo", "reply": "sft", "labelled": "kto", "pair": "dpo"}
 
 
-def chat(*texts):
-    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
-
-
 @pytest.mark.parametrize("takes", TAKEN)
 @pytest.mark.parametrize("kind", KINDS)
 def test_data_of_another_kind_is_refused_with_a_way_out_before_the_model_is_read(prepare, kind, takes):
@@ -56,7 +53,7 @@ def test_a_label_that_appears_later_is_not_passed_over(prepare):
 
 
 @pytest.mark.parametrize("make_tokenizer", [lambda: tiny_tokenizer(None), sentencepiece_like])
-def test_fault_13_both_sides_of_a_pair_keep_the_same_prompt_ids(load, marked, make_tokenizer):
+def test_both_sides_of_a_pair_keep_the_same_prompt_ids(load, marked, make_tokenizer):
     tokenizer = make_tokenizer()
     prompt_ids = tokenizer.encode("Colour: ")
     assert tokenizer.encode("Colour: red")[: len(prompt_ids)] != prompt_ids

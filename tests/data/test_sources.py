@@ -9,7 +9,7 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import pytest
-from data.reading import items_in, records_in, turns
+from data_helpers import items_in, records_in, turns
 from pyarrow import feather, ipc, parquet
 
 from tunefork._core.errors import RefusedError
@@ -148,6 +148,7 @@ def test_arrow_adds_no_arguments_to_a_call(tmp_path):
         assert [r.messages[0]["tool_calls"][0]["function"]["arguments"] for r in records_in(path)] == arguments
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "start", "row", "end"),
     [("a.jsonl", "", '{"text": "%s"}\n', ""), ("a.json", "[", '{"text": "%s"},', "]"), ("a.csv", "text\n", "%s\n", "")],

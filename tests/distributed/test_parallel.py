@@ -16,7 +16,7 @@ from tunefork._objectives.base import BatchItem
 from tunefork._training.loop import Loop
 from tunefork._training.micro_batching import _balance, size_of
 
-# A budget this small gives the ranks different numbers of passes.
+# A budget this small gives the ranks different numbers of micro-batches.
 COMMON = {"batch_size": 4, "epochs": 2, "lr": 1e-3, "micro_tokens": 40, "precision": "fp32"}
 FSDP, FULL = {"parallel": "fsdp"}, {"adapter": "none"}
 HARDWARE = {"parallel", "shard_size", "offload", "plain", "recompute", "reduce_precision", "precision", "stop_after"}
@@ -38,20 +38,29 @@ def on_ranks(device, llama, records, tmp_path):
 
 @pytest.fixture
 def assert_like_one_process(sft):
+    done = []
+
+    def train_once(**settings):
+        """Many jobs differ in their hardware alone."""
+        run = next((run for given, run in done if given == settings), None) or sft(**settings)
+        done.append((settings, run))
+        return run
+
     def check(run, job):
         learning = {**COMMON, **{name: value for name, value in job.items() if name not in HARDWARE}}
-        alone = sft(**learning)
+        alone = train_once(**learning)
         assert tunefork.compare(run, alone)["reasons"] == []
         for split in ("train", "eval"):
             assert column(run, "step", split) == column(alone, "step", split)
             assert column(run, "trained_tokens", split) == column(alone, "trained_tokens", split)
         if "precision" not in job:
-            assert_same_training(run, alone, saved_weights(sft(**{**learning, "lr": 0, "steps": 1})))
+            assert_same_training(run, alone, saved_weights(train_once(**learning | {"lr": 0, "steps": 1})))
             assert column(run, "loss", "eval") == pytest.approx(column(alone, "loss", "eval"), rel=1e-5)
 
     return check
 
 
+@pytest.mark.slow
 def test_two_ranks_equal_one_process(on_ranks, assert_like_one_process, sft, device, tmp_path):
     five, eight = (write_jsonl(tmp_path / f"{count}.jsonl", uneven_records(count)) for count in (5, 8))
     jobs = {
@@ -79,14 +88,15 @@ def test_two_ranks_equal_one_process(on_ranks, assert_like_one_process, sft, dev
     assert first["read_weights"] == list(jobs)
     assert second["read_weights"] == [name for name in jobs if name.startswith("ddp")]
     if device.type == "cpu":
-        assert first["table"] == second["table"] == [1.75, 1.75]  # Fault 3.
-    assert [column(runs[name], "records", "eval")[0] for name in ("ddp", "ddp-full")] == [5, 8]  # Fault 18.
+        assert first["table"] == second["table"] == [1.75, 1.75]
+    assert [column(runs[name], "records", "eval")[0] for name in ("ddp", "ddp-full")] == [5, 8]
     for name, weight in saved_weights(runs["fsdp"]).items():
-        assert all(half.any() for half in weight.chunk(2)), name  # Fault 20.
+        assert all(half.any() for half in weight.chunk(2)), name
     tied = AutoModelForCausalLM.from_pretrained(runs["fsdp-full"].model_path)
-    assert tied.lm_head.weight is tied.model.embed_tokens.weight  # Fault 21.
+    assert tied.lm_head.weight is tied.model.embed_tokens.weight
 
 
+@pytest.mark.slow
 def test_three_ranks_and_runs_that_move_between_kinds_of_parallelism(
     on_ranks, assert_like_one_process, sft, device, tmp_path
 ):
@@ -96,7 +106,7 @@ def test_three_ranks_and_runs_that_move_between_kinds_of_parallelism(
         # At rank 2, one rank's shard of each A is empty.
         "fsdp": {**FSDP, "rank": 2},
         "fsdp-full": {**FSDP, **FULL},
-        # Fault 19: fewer records than ranks, in every step.
+        # Fewer records than ranks, in every step.
         "ddp": {"batch_size": 2},
         "ended-alone": {**FSDP, **FULL, "stop_after": 5},
         "fsdp-to-ddp": {**FSDP, "rank": 2, "stop_after": 2},
@@ -112,6 +122,7 @@ def test_three_ranks_and_runs_that_move_between_kinds_of_parallelism(
         assert_like_one_process(runs[name], job)
 
 
+@pytest.mark.slow
 def test_hybrid_sharding_on_four_ranks(on_ranks, assert_like_one_process, tmp_path):
     jobs = {"lora": {**FSDP, "shard_size": 2}, "full": {**FSDP, **FULL, "shard_size": 2, "stop_after": 3}}
     runs, _ = on_ranks(4, {**jobs, "resumed": {"run": tmp_path / "full"}})

@@ -22,7 +22,7 @@ from tiny import CHATML, save_tiny_model, tiny_model, uneven_pairs
 from transformers import AutoModelForCausalLM
 
 import tunefork
-from tunefork._commands.train import run as train
+from tunefork._commands.train.run import gather_to_cpu
 from tunefork._config.adapters import why_incompatible
 from tunefork._devices import Cpu
 from tunefork._kernels.nf4 import rounded_as_nf4
@@ -57,6 +57,7 @@ def loaded_by_peft(run):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_an_adapter_resumes_to_the_cpus_result_and_loads_and_exports_as_trained(
     name, device, sft, tmp_path, monkeypatch
@@ -64,15 +65,14 @@ def test_an_adapter_resumes_to_the_cpus_result_and_loads_and_exports_as_trained(
     settings, folder, trained = {**ADAPTERS[name], **LEARNING}, tmp_path / "run", []
     with stopping_after(2):
         sft(**settings, device=device.type, out=folder)
-    bring_home = train.gather_to_cpu
 
     def look_first(policy, *arguments, **keywords):
         policy.patches.use([])
         trained.append(logits_of(policy.model))
-        bring_home(policy, *arguments, **keywords)
+        gather_to_cpu(policy, *arguments, **keywords)
 
     with monkeypatch.context() as patch:
-        patch.setattr(train, "gather_to_cpu", look_first)
+        patch.setattr("tunefork._commands.train.run.gather_to_cpu", look_first)
         run = tunefork.resume(folder)
 
     assert_same_training(run, sft(**settings), saved_weights(sft(**settings | {"lr": 0, "steps": 1})))
@@ -94,6 +94,7 @@ def test_dora_is_set_up_as_peft_sets_it_up():
         assert ".lora_A." in name or found.equal(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dora", "rslora", "lora", "eva", "tokens"])
 def test_an_adapter_goes_on_as_it_was_with_the_gradient_that_peft_gives(name, sft, llama, records):
     first = sft(**ADAPTERS[name], **LEARNING, lr=1e-2)
@@ -126,6 +127,7 @@ def test_targets_choose_the_layers(sft):
         sft(model=run.path, adapter="dora")
 
 
+@pytest.mark.slow
 def test_adapters_on_two_ranks_equal_one_process(device, sft, llama, records, tmp_path):
     earlier = sft(adapter="dora", **LEARNING)
     cases = {
@@ -167,6 +169,7 @@ def test_a_reward_model_begins_from_an_adapter_with_rows_of_an_untied_head(sft, 
     assert saved_weights(run)[rows].equal(saved_weights(first)[rows])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_eva_exports_with_its_ranks(sft, tmp_path):
     settings = {**ADAPTERS["eva"], "rslora": True, "quantize": "nf4", "schedule": "constant", "lr": 1e-2}
     longer, shorter = sft(**settings, steps=3, save_every=2), sft(**settings, steps=2)
@@ -188,6 +191,7 @@ def test_a_run_with_new_tokens_is_evaluated_beside_its_base_and_needs_that_base_
         tunefork.export(run.path, out=tmp_path / "merged")
 
 
+@pytest.mark.slow
 def test_an_inherited_quantisation_is_refused_under_fsdp(sft):
     with pytest.raises(tunefork.RefusedError, match="FSDP cannot shard"):
         sft(model=sft(quantize="nf4", steps=1).path, parallel="fsdp")

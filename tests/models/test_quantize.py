@@ -5,8 +5,10 @@ import gc
 import bitsandbytes.functional as bnb
 import pytest
 import torch
+from nf4_oracle import bitsandbytes_rounding
 from oracles import column, eager_logprobs, flat, relative_gap, saved_weights, sequence
 from peft import LoraConfig, PeftModel, get_peft_model
+from spies import ALL_OF_A_FORWARD, CHECKPOINTING, FOREST, HEAD, LAYER, PROJECTION
 from tiny import tiny_model, tiny_tokenizer, uneven_pairs, write_jsonl
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
@@ -17,7 +19,6 @@ from tunefork._commands.doctor.catalogue import run_probe
 from tunefork._config import ModelSettings
 from tunefork._devices import Capability, Cpu, Precision, base, choose_device
 from tunefork._devices.ascend import Ascend
-from tunefork._kernels.nf4 import Packed, rounded_as_nf4
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.flops import FlopCounter
 from tunefork._models.loading import move_to
@@ -30,12 +31,6 @@ from tunefork._models.source import mark_if_quantised, open_model_source
 FP32 = Precision("fp32")
 TEXT = sequence(list(range(5, 25)))
 WIDE = {"hidden_size": 128, "intermediate_size": 384}
-
-
-def bitsandbytes_rounding(weight):
-    """As one row: the AVX-512 kernel of bitsandbytes 0.50 takes wrong scales for rows of 32 or 48."""
-    packed, state = bnb.quantize_4bit(weight.bfloat16().to(weight.dtype).view(1, -1), blocksize=64, quant_type="nf4")
-    return bnb.dequantize_4bit(packed, state).view(weight.shape)
 
 
 def rounded(model):
@@ -67,35 +62,6 @@ def gradients(model):
     return flat({name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad})
 
 
-@pytest.mark.parametrize("shape", [(48, 128), (5, 50), (7, 33), (1, 3)], ids=str)
-def test_codes_and_scales_are_those_of_bitsandbytes(shape):
-    weight = torch.randn(shape, generator=torch.Generator().manual_seed(0)).bfloat16()
-    weight.view(-1)[64:128] = 0
-    codes, state = bnb.quantize_4bit(weight, blocksize=64, quant_type="nf4")
-    packed = Packed.of(weight)
-    assert torch.equal(packed.codes[: len(codes)], codes.flatten())
-    assert torch.equal(packed.scales, state.absmax)
-    levels = state.code[torch.stack([codes >> 4, codes & 15], 1).flatten().long()]
-    expected = levels[: weight.numel()] * state.absmax.repeat_interleave(64)[: weight.numel()]
-    assert torch.equal(rounded_as_nf4(weight.float()), expected.view(shape))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("width", [48, 50])
-def test_both_paths_give_the_values_of_bitsandbytes(dtype, width):
-    weight = torch.randn(36, width, generator=torch.Generator().manual_seed(0)).to(dtype)
-    expected = bitsandbytes_rounding(weight)
-    assert rounded_as_nf4(weight).dtype == dtype
-    assert torch.equal(rounded_as_nf4(weight), expected)
-    assert torch.equal(Packed.of(weight).values(dtype, by_bitsandbytes=True), expected)
-
-
-def test_the_codes_do_not_depend_on_the_precision():
-    weight = torch.randn(64, 256, generator=torch.Generator().manual_seed(0))
-    assert torch.equal(Packed.of(weight).codes, Packed.of(weight.bfloat16()).codes)
-    assert torch.equal(Packed.of(weight.bfloat16().half()).codes, Packed.of(weight).codes)
-
-
 def test_the_layers_take_under_three_tenths_of_bf16(device):
     model, module = tiny_model(**WIDE).bfloat16(), torch.get_device_module(device.type)
     names = quantised_layers(model)
@@ -124,7 +90,7 @@ def test_the_layers_take_under_three_tenths_of_bf16(device):
     ],
     ids=["lora", "rslora-biases", "dora", "conv1d", "conv1d-dora"],
 )
-def test_loss_and_gradients_are_those_of_peft_on_rounded_weights(device, family, options):
+def test_loss_and_gradients_are_those_of_peft_on_rounded_weights(device, family, options, ran):
     plain = awake(adapted(rounded(tiny_model(family)), **options))
     expected = eager_logprobs(plain, TEXT.ids, TEXT.trained)
     expected.sum().backward()
@@ -136,15 +102,20 @@ def test_loss_and_gradients_are_those_of_peft_on_rounded_weights(device, family,
         policy.patches.use(paths)
         policy.patches.set_gradient_checkpointing(recompute)
         policy.zero_grad()
+        ran.clear()
         found = policy([TEXT])
         found.sum().backward()
+        # DoRA is not fused, nor is a block that holds it. A quantised Conv1D is a linear layer.
+        fused = {FOREST, HEAD, PROJECTION} if family == "gpt2" or "use_dora" in options else ALL_OF_A_FORWARD
+        assert set(ran) - {CHECKPOINTING} == (fused if paths else set())
+        assert (CHECKPOINTING in ran) == recompute
         assert relative_gap(found.cpu(), expected) < 1e-5
         assert relative_gap(gradients(model), gradients(plain)) < 1e-4
 
 
 @pytest.mark.parametrize("precision", [Precision("bf16"), Precision("fp16")], ids=str)
 @pytest.mark.parametrize("paths", [[], list(FastPath)], ids=["plain", "fast"])
-def test_half_precision_equals_that_on_rounded_weights(device, precision, paths):
+def test_half_precision_equals_that_on_rounded_weights(device, precision, paths, ran):
     chosen, outcomes = choose_device(device.type).value, []
     whole = awake(adapted(rounded(tiny_model("qwen2").to(precision.dtype))))
     packed = awake(adapted(tiny_model("qwen2").to(precision.dtype)))
@@ -153,7 +124,9 @@ def test_half_precision_equals_that_on_rounded_weights(device, precision, paths)
         policy = Policy(model, chosen, precision)
         move_to(policy, chosen)
         policy.patches.use(paths)
+        ran.clear()
         logprobs = policy([TEXT])
+        assert set(ran) == (ALL_OF_A_FORWARD if paths else set())
         logprobs.sum().backward()
         outcomes.append(torch.cat([logprobs.detach().cpu(), gradients(model)]))
     assert relative_gap(*outcomes) < 1e-3
@@ -161,7 +134,7 @@ def test_half_precision_equals_that_on_rounded_weights(device, precision, paths)
 
 @pytest.mark.parametrize("paths", [[], list(FastPath)], ids=["plain", "fast"])
 @pytest.mark.parametrize("use_dora", [False, True], ids=["lora", "dora"])
-def test_the_backward_pass_keeps_no_whole_weight(paths, use_dora):
+def test_the_backward_pass_keeps_no_whole_weight(paths, use_dora, ran):
     kept = []
     for quantises in (False, True):
         model = adapted(tiny_model(**WIDE), use_dora=use_dora)
@@ -169,8 +142,10 @@ def test_the_backward_pass_keeps_no_whole_weight(paths, use_dora):
             quantise(model, Cpu())
         policy = Policy(model, Cpu(), FP32)
         policy.patches.use(paths)
+        ran.clear()
         with LiveBytes() as live:
             loss = policy([TEXT]).sum()
+        assert (PROJECTION in ran, LAYER in ran) == (bool(paths), bool(paths) and not use_dora)
         assert loss.requires_grad
         kept.append(live.now)
     assert 0 < kept[1] <= kept[0]
@@ -204,6 +179,7 @@ def rounded_llama(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", ["lora", "dora"])
 def test_a_run_equals_one_on_the_rounded_model_and_loads_with_peft(sft, llama, rounded_llama, device, adapter):
     run = sft(quantize="nf4", adapter=adapter, steps=2, device=device.type)
@@ -217,6 +193,7 @@ def test_a_run_equals_one_on_the_rounded_model_and_loads_with_peft(sft, llama, r
     assert relative_gap(*(eager_logprobs(each, TEXT.ids, TEXT.trained) for each in (ours, theirs))) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["reward", "grpo"])
 def test_other_methods_equal_those_on_the_rounded_model(llama, rounded_llama, records, tmp_path, method):
     settings = {"data": write_jsonl(tmp_path / "pairs.jsonl", uneven_pairs(8))}
@@ -243,6 +220,7 @@ def test_a_saved_adapter_tells_how_its_base_was_held(llama, tmp_path):
         open_model_source(ModelSettings(model=str(tmp_path)))
 
 
+@pytest.mark.slow
 def test_a_dry_run_counts_the_packed_bytes(sft):
     plans = [sft(dry_run=True, precision="bf16", quantize=quantize, steps=1) for quantize in ("none", "nf4")]
     count = 2 * 32 * (32 + 16 + 16 + 32 + 3 * 48)
@@ -259,7 +237,7 @@ def probes_in_process(monkeypatch, tmp_path):
     )
 
 
-def vetted(plain=False):
+def after_preflight(plain=False):
     """The choice, and whether the layers of a model then follow it."""
     device, model = Cpu(), tiny_model()
     choice = preflight.run_preflight(device, FP32, plain, quantize="nf4")["bitsandbytes"]
@@ -269,8 +247,8 @@ def vetted(plain=False):
 
 
 def test_bitsandbytes_is_used_where_its_probe_passes(probes_in_process):
-    assert vetted().value
-    assert not vetted(plain=True).value
+    assert after_preflight().value
+    assert not after_preflight(plain=True).value
     model = tiny_model()
     quantise(model, Cpu())
     assert not any(layer.by_bitsandbytes for layer in nf4_layers(model)), "no probe has run on this device"
@@ -279,22 +257,23 @@ def test_bitsandbytes_is_used_where_its_probe_passes(probes_in_process):
 def test_wrong_values_lead_to_the_portable_path(probes_in_process, monkeypatch, capsys):
     sound = bnb.dequantize_4bit
     monkeypatch.setattr(bnb, "dequantize_4bit", lambda *arguments: sound(*arguments) * 1.001)
-    choice = vetted()
+    choice = after_preflight()
     assert not choice.value
     assert "is off by" in choice.reason
     assert "portable NF4 path" in capsys.readouterr().err
 
 
-def test_a_crash_leads_to_the_portable_path(monkeypatch, tmp_path):
+@pytest.mark.slow
+def test_a_crash_leads_to_the_portable_path(cold_probes, monkeypatch, tmp_path):
     (tmp_path / "bitsandbytes.py").write_text("import os\nos._exit(132)\n")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("TUNEFORK_CACHE", str(tmp_path / "cache"))
-    choice = vetted()
+    choice = after_preflight()
     assert not choice.value
     assert "ended its process" in choice.reason
 
 
 def test_without_bitsandbytes_the_reason_says_how_to_get_it(probes_in_process, monkeypatch):
     monkeypatch.setattr(base, "find_spec", lambda name: None)
-    assert "tunefork[bitsandbytes]" in vetted().reason
+    assert "tunefork[bitsandbytes]" in after_preflight().reason
     assert "kind of device" in Ascend("cpu").lacks(Capability.BITSANDBYTES)

@@ -45,7 +45,7 @@ LABELLED = [
     {"prompt": pair["prompt"], "completion": pair["chosen" if row % 3 else "rejected"], "label": row % 3 > 0}
     for row, pair in enumerate(PAIRS)
 ]
-TRL_FIGURES = {
+TRL_METRICS = {
     "accuracy": "rewards/accuracies",
     "margin": "rewards/margins",
     "chosen_reward": "rewards/chosen",
@@ -92,7 +92,7 @@ def gradient(loss, model):
 
 
 def own_step(objective, examples, model, forward=None, context=None):
-    """The loss, its gradient and the figures of one micro-batch, in the prefix forest."""
+    """The loss, its gradient and the metrics of one micro-batch, in the prefix forest."""
     context = context or PlainContext()
     batch = prepared(objective, examples, context)
     assert bool(context.asked) == objective.needs_reference
@@ -101,18 +101,18 @@ def own_step(objective, examples, model, forward=None, context=None):
         forward.patches.use(FastPath)
     sums = {**batch.precomputed, **objective.loss_sums(forward, batch.items)}
     assert sums.keys() == batch.counts.keys()
-    loss = sum(weight * sums[term] / batch.counts[term] for term, weight in objective.loss_weights.items())
-    figures = {name: torch.as_tensor(sums[name]).item() / count for name, count in batch.counts.items() if count}
-    return loss.item(), gradient(loss, model), figures
+    loss = sum(weight * sums[term] / batch.counts[term] for term, weight in objective.weights.items())
+    metrics = {name: torch.as_tensor(sums[name]).item() / count for name, count in batch.counts.items() if count}
+    return loss.item(), gradient(loss, model), metrics
 
 
 def assert_equals_trl(found, trainer, batch, names):
-    loss, own_gradient, figures = found
+    loss, own_gradient, metrics = found
     expected = trainer.compute_loss(trainer.model.train(), batch)
     assert loss == pytest.approx(expected.item(), rel=1e-5)
     assert relative_gap(own_gradient, gradient(expected, trainer.model)) < 1e-5
     logged = (getattr(trainer, "_stored_metrics", None) or trainer._metrics)["train"]
-    assert {name: figures[name] for name in names} == pytest.approx(
+    assert {name: metrics[name] for name in names} == pytest.approx(
         {name: logged[theirs][-1] for name, theirs in names.items()}, rel=1e-5, abs=1e-5
     )
 
@@ -157,7 +157,7 @@ def test_a_loss_with_a_reference_equals_trls(loss, trl_dpo):
     examples = paired(unpadded(batch["input_ids"], batch["attention_mask"], batch["completion_mask"]))
     found = own_step(Dpo(settings), examples, moved_model())
     assert 0 < found[2]["accuracy"] < 1
-    assert_equals_trl(found, trainer, batch, TRL_FIGURES)
+    assert_equals_trl(found, trainer, batch, TRL_METRICS)
 
 
 @pytest.mark.parametrize(
@@ -183,7 +183,7 @@ def test_a_loss_without_a_reference_equals_trls(own, theirs, tmp_path):
     )
     objective = Dpo(settings_for("dpo", **own))
     assert not objective.needs_reference
-    assert_equals_trl(own_step(objective, paired(chosen + rejected), moved_model()), trainer, batch, TRL_FIGURES)
+    assert_equals_trl(own_step(objective, paired(chosen + rejected), moved_model()), trainer, batch, TRL_METRICS)
 
 
 @pytest.mark.parametrize("is_clamped", [False, True])
@@ -247,7 +247,7 @@ def test_the_sequences_of_a_side_add_up(kind, method):
 def mismatched(examples, **settings):
     """Each sequence that KTO estimates its KL from, as its prompt and its targets; and the step."""
     context = PlainContext()
-    with patch.object(context, "forward_no_grad", wraps=context.forward_no_grad) as read:
+    with patch.object(context, "read", wraps=context.read) as read:
         batch = prepared(Kto(settings_for("kto", **settings)), examples, context)
     sequences = [each for call in read.call_args_list for each in sequences_of(*call.args)]
     return [(each.ids[~each.trained].tolist(), each.ids[each.trained].tolist()) for each in sequences], batch
@@ -335,6 +335,7 @@ def train(llama, pairs, tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "settings"),
     [("dpo", {"loss": "ipo,sft=0.5"}), ("dpo", {"loss": "orpo"}), ("kto", {}), ("reward", {"centering": 0.1})],
@@ -357,15 +358,16 @@ def test_the_reference_is_computed_once_for_all_epochs_and_evaluations(train, tm
     assert [len(sequences_of(call.args[1])) for call in read.call_args_list] == [2, 8, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "adapter"), [("lora", "lora"), ("lora", "none"), ("none", "none")])
 def test_the_reference_is_the_run_that_training_began_from(before, adapter, sft, train):
-    """Fault 26."""
     earlier = sft(steps=3, lr=3e-2, warmup=0, adapter=before)
     losses = column(train("dpo", model=earlier.model_path.parent, adapter=adapter, steps=2, batch_size=3), "loss")
     assert losses[0] == pytest.approx(math.log(2), abs=1e-5)
     assert losses[1] != pytest.approx(math.log(2), abs=1e-3), "the reference must not follow the policy"
 
 
+@pytest.mark.slow
 def test_a_resumed_run_is_bit_identical(train, tmp_path):
     settings = {"epochs": 2, "batch_size": 4, "loss": {"sigmoid": 1, "sft": 0.2}}
     unbroken = train("dpo", **settings)
@@ -399,6 +401,7 @@ def long_llama(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("long"), max_position_embeddings=1024)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not SHARED.is_dir(), reason="the real data sets are not beside this checkout")
 @pytest.mark.parametrize(
     ("method", "name"),

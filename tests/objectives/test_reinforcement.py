@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from oracles import assert_same_training, column, relative_gap, saved_weights, sequence
+from spies import ALL_OF_A_FORWARD, DECODING
 from tiny import save_tiny_model, tiny_model, tiny_tokenizer, write_jsonl
 
 import tunefork
@@ -66,10 +67,10 @@ def prepared(objective, context):
 
 
 def means(objective, batch, forward):
-    """As the loop finds them, here from two passes."""
-    sums = defaultdict(float, batch.precomputed)
-    for groups in filter(None, (batch.items[:2], batch.items[2:])):
-        for name, value in objective.loss_sums(forward, groups).items():
+    """As the loop finds them, here from two micro-batches."""
+    sums = defaultdict(float, batch.known)
+    for groups in filter(None, (batch.groups[:2], batch.groups[2:])):
+        for name, value in objective.sums(forward, groups).items():
             sums[name] += value
     found = {name: total / batch.counts[name] for name, total in sums.items()}
     return {"loss": sum(weight * found[term] for term, weight in objective.loss_weights.items()), **found}
@@ -157,6 +158,7 @@ def trl_loss(settings, model, prompts, completions, rewards, old=None, reference
     return GRPOTrainer._compute_loss(trainer, model, inputs), trainer._metrics["eval"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["grpo", "dr_grpo", "dapo"])
 @pytest.mark.parametrize(
     "options",
@@ -197,21 +199,21 @@ def test_advantages_equal_trls_formulas(kind):
 
 
 @pytest.mark.parametrize("kind", ["normalised", "centred", "leave_one_out"])
-def test_fault_29_equal_rewards_have_no_advantage(kind):
+def test_equal_rewards_have_no_advantage(kind):
     assert group_advantages(torch.full((1, 8), 0.35), kind).tolist() == [[0.0] * 8]
 
 
-def test_fault_30_a_missing_reward_is_not_zero():
+def test_a_missing_reward_is_not_zero():
     advantages = group_advantages(as_tensor([[1.0, 0.0, None, 1.0]]), "centred")
     assert advantages[0].tolist() == pytest.approx([1 / 3, -2 / 3, 0, 1 / 3])
 
 
-def test_the_figures_of_a_rollout():
+def test_the_metrics_of_a_rollout():
     objective = Grpo(settings_of(GrpoSettings))
     batch = prepared(objective, Script([[1.0, 0.0, None, 2.0], [None] * 4], COMPLETIONS[:2]))
-    figures = {name: total / batch.counts[name] for name, total in batch.precomputed.items()}
+    metrics = {name: total / batch.counts[name] for name, total in batch.known.items()}
     expected = {"reward": 1, "reward_spread": 1, "no_reward": 5 / 8, "completion_length": 27 / 8, "cut_off": 2 / 8}
-    assert figures == expected
+    assert metrics == expected
 
 
 def table_forward(table):
@@ -240,7 +242,7 @@ def test_ppo_equals_a_hand_calculation():
     torch.testing.assert_close(torch.autograd.grad(found["loss"], new)[0], slopes)
 
 
-def test_fault_31_the_score_is_at_the_last_token_whatever_stands_beside_it():
+def test_the_score_is_at_the_last_token_whatever_stands_beside_it():
     objective = Ppo(settings_of(PpoSettings, beta=0, gae_lambda=1))
     zeros = table_forward({9: torch.zeros(3, 2), 7: torch.zeros(6, 2)})
     batch = prepared(objective, Script([[1.0], [5.0]], [[[9, 8, 2]], [[7] * 6]], zeros))
@@ -282,7 +284,7 @@ def train(llama, tmp_path, tmp_path_factory):
     return run
 
 
-def test_fault_27_a_real_step_has_trls_gradient_at_its_temperature(train):
+def test_a_real_step_has_trls_gradient_at_its_temperature(train, ran):
     drawn = []
 
     def noting(completion_ids):
@@ -290,6 +292,7 @@ def test_fault_27_a_real_step_has_trls_gradient_at_its_temperature(train):
         return even_share(completion_ids)
 
     run = train("grpo", reward=noting, steps=1, adapter="none", temperature=0.5)
+    assert set(ran) == {*ALL_OF_A_FORWARD, DECODING}
     tokenizer, model, groups = tiny_tokenizer(), tiny_model(), [drawn[:3], drawn[3:]]
     chats = [[{"role": "user", "content": f"What is {row}?"}] for row in range(2)]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
@@ -299,8 +302,9 @@ def test_fault_27_a_real_step_has_trls_gradient_at_its_temperature(train):
     assert column(run, "reward") == pytest.approx([mean(even_share(drawn))])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["grpo", "ppo"])
-def test_faults_26_and_28_nothing_has_moved_before_the_first_update(method, train, sft, tmp_path):
+def test_nothing_has_moved_before_the_first_update(method, train, sft, tmp_path):
     start = sft(model=save_tiny_model(tmp_path / "dropout", attention_dropout=0.1), steps=2, lr=0.05, warmup=0)
     run = train(method, model=start.path, steps=4, updates_per_rollout=2, beta=0.1, clip=1e-4, temperature=0.7)
     kl, clipped = column(run, "kl"), column(run, "clipped")
@@ -310,12 +314,14 @@ def test_faults_26_and_28_nothing_has_moved_before_the_first_update(method, trai
     assert [each > 0 for each in clipped] == [False, True, False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["grpo", "ppo"])
 def test_a_step_without_any_reward_has_no_gradient(method, train):
     run = train(method, reward=lambda completions: [None] * len(completions), steps=1, updates_per_rollout=1)
     assert [column(run, name) for name in ("loss", "grad_norm", "no_reward")] == [[0], [0], [1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["grpo", "ppo"])
 def test_a_failing_reward_stops_a_run_that_can_be_resumed(method, train, tmp_path):
     source = "def mine(completion_ids, level):\n    return [ids[0] % 7 + {} for ids, n in zip(completion_ids, level)]"
@@ -330,6 +336,13 @@ def test_a_failing_reward_stops_a_run_that_can_be_resumed(method, train, tmp_pat
     assert_same_training(resumed, unbroken, saved_weights(train(method, **given | {"lr": 0, "steps": 2})))
 
 
+def test_sampling_and_rewards_are_timed_beside_the_data_and_not_inside_it(train):
+    (phases,) = column(train("grpo", steps=1), "phases")
+    assert list(phases)[:3] == ["data", "sampling", "rewards"]
+    assert not [name for name in phases if name.startswith("data/")]
+
+
+@pytest.mark.slow
 def test_samples_and_evaluation_are_kept_apart_from_training(train):
     given = {"reward": [even_share, "pattern:e"], "reward_weights": "1,0.5", "steps": 2, "lr": 0}
     run, unevaluated = train("grpo", eval_data=train.data, eval_every=1, **given), train("grpo", **given)
@@ -348,6 +361,7 @@ def test_samples_and_evaluation_are_kept_apart_from_training(train):
     assert mean(line["reward"] for line in first) == pytest.approx(column(run, "reward")[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["grpo", "ppo"])
 def test_the_reward_rises(method, train):
     def low_share(completion_ids):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from oracles import column, sequence
 from peft import AutoPeftModelForSequenceClassification
+from spies import ALL_OF_A_FORWARD, HEAD
 from tiny import save_tiny_model, tiny_model, uneven_pairs, uneven_records, write_jsonl
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -34,6 +35,7 @@ def scores_by_transformers(run, exchanges, seed=0):
         return model(**tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt")).logits[:, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "adapter", "start"),
     [("llama", "lora", None), ("llama", "none", "lora"), ("llama", "lora", "lora"), ("gpt2", "lora", None)],
@@ -62,7 +64,7 @@ def test_a_reward_model_loads_under_any_seed_to_the_scores_it_was_saved_with(
 
 
 @pytest.mark.parametrize("paths", [[], list(FastPath)], ids=["plain", "fast"])
-def test_the_score_is_read_at_the_last_token_though_it_is_the_padding_token(paths):
+def test_the_score_is_read_at_the_last_token_though_it_is_the_padding_token(paths, ran):
     model = AutoModelForSequenceClassification.from_config(tiny_model(num_labels=1).config).eval()
     expected = model.score(model.model(torch.tensor([[5, 2, 6, 7, 2]])).last_hidden_state)[0, 4, 0].item()
     policy = Policy(model, Cpu(), Precision("fp32"))
@@ -70,8 +72,10 @@ def test_the_score_is_read_at_the_last_token_though_it_is_the_padding_token(path
     short, long = sequence([5, 2, 6, 7, 2], 4), sequence(range(3, 20), 16)
     found = [policy([short])[0], policy([short, long])[0], policy([long, short])[1]]
     assert [each.item() for each in found] == pytest.approx([expected] * 3, abs=1e-6)
+    assert set(ran) == (ALL_OF_A_FORWARD - {HEAD} if paths else set())
 
 
+@pytest.mark.slow
 def test_a_reward_run_scores_completions_as_transformers_does(llama, pairs, tmp_path):
     judge = tunefork.reward(model=llama, data=pairs, out=tmp_path / "judge", lr=1e-2, steps=2, **HARDWARE)
     prompts = write_jsonl(tmp_path / "prompts.jsonl", uneven_records(2))
@@ -99,6 +103,7 @@ def judged(llama, tmp_path):
     return {"model": llama, "data": [{"prompt": "Why?"}], "out": tmp_path / "run", **sampling}
 
 
+@pytest.mark.slow
 def test_a_dry_run_counts_completions_and_the_reward_model(judged):
     plan, alone = (tunefork.grpo(dry_run=True, **judged | other) for other in ({}, {"reward": "pattern:a"}))
     (prompt,) = tunefork.preview(method="grpo", model=judged["model"], data=judged["data"], max_new_tokens=5)
@@ -113,6 +118,7 @@ def test_a_prompt_that_the_reward_model_cannot_read_is_refused_at_the_start(judg
     assert not judged["out"].exists()
 
 
+@pytest.mark.slow
 def test_an_unreadable_completion_saves_the_run_and_a_changed_reward_model_must_be_named(judged, monkeypatch):
     texts = iter(["fine"] * 3 + ["taboo"] * 3)
     monkeypatch.setattr(

@@ -7,6 +7,7 @@ import pytest
 import torch
 from oracles import assert_same_training, column, eager_logprobs, flat, relative_gap, saved_weights
 from peft import PeftConfig, PeftModel, get_peft_model_state_dict
+from spies import ALL_OF_A_FORWARD, CHECKPOINTING, paths_of
 from table_of_losses import train_table_of_losses
 from tiny import FAMILIES, save_tiny_model, uneven_records, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
@@ -16,9 +17,8 @@ from tunefork._config import TrainSettings
 from tunefork._devices import Cpu
 from tunefork._kernels.head import ChunkedHead
 from tunefork._models.policy import Policy
-from tunefork._training import optimizer as _optimizer
 from tunefork._training.loop import Loop
-from tunefork._training.optimizer import Optimizer
+from tunefork._training.optimizer import Counters, Optimizer
 from tunefork._training.schedule import Schedule
 
 
@@ -37,10 +37,11 @@ def mean_loss(model, rows):
 
 @pytest.mark.parametrize("schedule", ["cosine", "linear", "constant"])
 @pytest.mark.parametrize("adapter", ["lora", "none"])
-def test_a_run_equals_a_plain_loop(sft, llama, records, adapter, schedule, device):
+def test_a_run_equals_a_plain_loop(sft, llama, records, adapter, schedule, device, ran):
     start = sft(adapter=adapter, lr=0, steps=1)
     settings = {"batch_size": 5, "epochs": 2, "warmup": 2, "weight_decay": 0.5, "max_grad_norm": 0.7}
     run = sft(adapter=adapter, schedule=schedule, shuffle=False, micro_tokens=60, device=str(device), **settings)
+    assert set(ran) == ALL_OF_A_FORWARD
 
     model = load(start, is_trainable=True) if adapter == "lora" else load(start)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
@@ -64,15 +65,21 @@ def test_a_run_equals_a_plain_loop(sft, llama, records, adapter, schedule, devic
     assert relative_gap(flat(saved_weights(run)) - origin, flat(expected) - origin) < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [{"micro_tokens": 1}, {"plain": True}, {"recompute": True}], ids=str)
-def test_hardware_options_do_not_change_the_run(sft, change, device):
-    assert_same_training(sft(epochs=2, device=str(device), **change), sft(epochs=2), saved_weights(sft(lr=0, steps=1)))
+def test_hardware_options_do_not_change_the_run(sft, change, device, ran):
+    run = sft(epochs=2, device=str(device), **change)
+    assert set(ran) - {CHECKPOINTING} == (set() if "plain" in change else ALL_OF_A_FORWARD)
+    assert (CHECKPOINTING in ran) == ("recompute" in change)
+    assert_same_training(run, sft(epochs=2), saved_weights(sft(lr=0, steps=1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_trains_and_its_adapter_loads_with_peft_alone(sft, records, tmp_path, family, device):
+def test_every_family_trains_and_its_adapter_loads_with_peft_alone(sft, records, tmp_path, family, device, ran):
     model = save_tiny_model(tmp_path, family)
     run = sft(device=str(device), model=model, eval_data=records, steps=3, lr=3e-3)
+    assert set(ran) == paths_of(family, has_lora=True)
     before, after = column(run, "loss", "eval")
     rows = tunefork.preview(model=model, data=records)
     assert after == pytest.approx(mean_loss(load(run), rows).item(), rel=1e-5)
@@ -80,6 +87,7 @@ def test_every_family_trains_and_its_adapter_loads_with_peft_alone(sft, records,
     assert run.info["choices"]["prefix_forest"]["value"] == (family not in ("gemma2", "lfm2"))
 
 
+@pytest.mark.slow
 def test_the_seed_decides_the_run_and_the_precision_leaves_the_first_weights_alone(sft):
     assert torch.equal(flat(saved_weights(sft(seed=1))), flat(saved_weights(sft(seed=1))))
     assert column(sft(seed=1), "tokens") != column(sft(seed=2), "tokens")
@@ -104,6 +112,7 @@ def test_evaluation_runs_first_last_and_between_and_changes_nothing(sft, tmp_pat
     assert column(run, "loss", "eval")[-1] == pytest.approx(mean_loss(load(run), rows).item(), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", ["lora", "none"])
 @pytest.mark.parametrize("earlier_adapter", ["lora", "none"])
 def test_a_run_can_start_from_an_earlier_one(sft, records, earlier_adapter, adapter):
@@ -115,6 +124,7 @@ def test_a_run_can_start_from_an_earlier_one(sft, records, earlier_adapter, adap
     assert after < before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
@@ -143,18 +153,18 @@ def test_a_model_that_overflows_fp16_is_refused_before_training(sft, tmp_path):
         sft(model=tmp_path, precision="fp16", plain=True)
 
 
-def test_fault_1_micro_batches_are_weighted_by_their_targets():
+def test_micro_batches_are_weighted_by_their_targets():
     assert train_table_of_losses() == (1.75, 1.75)
 
 
-def test_fault_2_a_short_last_step_is_not_scaled_down(sft, tmp_path):
+def test_a_short_last_step_is_not_scaled_down(sft, tmp_path):
     data = write_jsonl(tmp_path / "same.jsonl", uneven_records(2)[1:] * 5)
     run = sft(data=data, batch_size=2, micro_tokens=1, lr=0)
     for key in ("loss", "grad_norm"):
         assert column(run, key) == pytest.approx([column(run, key)[0]] * 3, rel=1e-5)
 
 
-def test_fault_4_the_model_learns_to_stop_though_padding_is_its_stop_token(sft, tmp_path):
+def test_the_model_learns_to_stop_though_padding_is_its_stop_token(sft, tmp_path):
     data = write_jsonl(tmp_path / "one.jsonl", [{"prompt": "Colour?", "completion": "red"}])
     run = sft(data=data, adapter="none", steps=40, lr=1e-2)
     tokenizer = AutoTokenizer.from_pretrained(run.model_path)
@@ -165,7 +175,7 @@ def test_fault_4_the_model_learns_to_stop_though_padding_is_its_stop_token(sft, 
     assert tokenizer.decode(answer) == "red<|im_end|>"
 
 
-def test_fault_9_a_record_with_no_target_left_is_counted_and_the_loss_stays_finite(sft, tmp_path, capsys):
+def test_a_record_with_no_target_left_is_counted_and_the_loss_stays_finite(sft, tmp_path, capsys):
     data = write_jsonl(tmp_path / "long.jsonl", [{"prompt": "q " * 40, "completion": "a"}, *uneven_records(1)])
     run = sft(data=data, eval_data=data, max_length=32)
     assert run.info["data"]["dropped"] == run.info["eval_data"]["dropped"] == 1
@@ -173,6 +183,7 @@ def test_fault_9_a_record_with_no_target_left_is_counted_and_the_loss_stays_fini
     assert all(map(math.isfinite, column(run, "loss", "eval")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", ["lora", "none"])
 @pytest.mark.parametrize(
     ("precision", "tolerance"),
@@ -181,8 +192,9 @@ def test_fault_9_a_record_with_no_target_left_is_counted_and_the_loss_stays_fini
         pytest.param("bf16", 2e-2, marks=pytest.mark.needs("bf16")),
     ],
 )
-def test_fault_32_half_precision_trains_fp32_weights(sft, adapter, precision, tolerance, device):
-    run, exact = sft(device=str(device), adapter=adapter, precision=precision, epochs=2), sft(adapter=adapter, epochs=2)
+def test_half_precision_trains_fp32_weights(sft, adapter, precision, tolerance, device, ran):
+    exact, run = sft(adapter=adapter, epochs=2), sft(device=str(device), adapter=adapter, precision=precision, epochs=2)
+    assert set(ran) == ALL_OF_A_FORWARD
     assert {weight.dtype for weight in saved_weights(run).values()} == {torch.float32}
     assert column(run, "loss") != column(exact, "loss")
     assert column(run, "loss") == pytest.approx(column(exact, "loss"), rel=tolerance)
@@ -190,9 +202,10 @@ def test_fault_32_half_precision_trains_fp32_weights(sft, adapter, precision, to
     assert all(run.info["choices"][path]["value"] for path in ("chunked_head", "fused_layers", "prefix_forest"))
 
 
+@pytest.mark.slow
 @pytest.mark.needs("fp16")
 def test_an_fp16_overflow_redoes_the_step_with_a_lower_scale(sft, monkeypatch, device):
-    monkeypatch.setattr(_optimizer, "Counters", lambda new=_optimizer.Counters: new(loss_scale=2.0**40))
+    monkeypatch.setattr("tunefork._training.optimizer.Counters", lambda: Counters(loss_scale=2.0**40))
     assert column(sft(precision="fp16", device=str(device)), "loss") == pytest.approx(column(sft(), "loss"), rel=2e-3)
 
 
@@ -220,8 +233,9 @@ def poison(monkeypatch):
     return at
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_fault_33_a_nan_gradient_changes_no_weight_and_is_reported(sft, poison, capsys, precision, device):
+def test_a_nan_gradient_changes_no_weight_and_is_reported(sft, poison, capsys, precision, device):
     before = poison({2, 3, 5})
     run = sft(steps=6, weight_decay=0.1, precision=precision, device=str(device))
     assert [torch.equal(before[step - 1], before[step]) for step in range(1, 6)] == [False, True, True, False, True]
@@ -231,7 +245,7 @@ def test_fault_33_a_nan_gradient_changes_no_weight_and_is_reported(sft, poison, 
     assert run.info["status"] == "finished"
 
 
-def test_fault_33_several_nan_steps_in_a_row_fail_the_run(sft, poison, tmp_path):
+def test_several_nan_steps_in_a_row_fail_the_run(sft, poison, tmp_path):
     poison({2, 3, 4})
     with pytest.raises(tunefork.RunFailedError, match="3 steps in a row") as failure:
         sft(steps=9, out=tmp_path)
