@@ -50,5 +50,5 @@ def test_a_prompts_completions_stay_in_one_micro_batch_and_on_one_rank():
     groups = [[sequence([prompt] * 40 + [100 + sample] * 10)] for sample in range(4) for prompt in range(4)]
     micro_batches = cut_micro_batches(groups, 135, lambda _: None)
     assert [count_nodes([groups[index][0] for index in each]) for each in micro_batches] == [80] * 4
-    shares = _balance([Group(group) for group in groups], 4)
+    shares = _balance([BatchItem(group) for group in groups], 4)
     assert [count_nodes(sequences_of(share)) for share in shares] == [80] * 4

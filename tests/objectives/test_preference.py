@@ -101,7 +101,7 @@ def own_step(objective, examples, model, forward=None, context=None):
         forward.patches.use(FastPath)
     sums = {**batch.precomputed, **objective.loss_sums(forward, batch.items)}
     assert sums.keys() == batch.counts.keys()
-    loss = sum(weight * sums[term] / batch.counts[term] for term, weight in objective.weights.items())
+    loss = sum(weight * sums[term] / batch.counts[term] for term, weight in objective.loss_weights.items())
     metrics = {name: torch.as_tensor(sums[name]).item() / count for name, count in batch.counts.items() if count}
     return loss.item(), gradient(loss, model), metrics
 
@@ -247,7 +247,7 @@ def test_the_sequences_of_a_side_add_up(kind, method):
 def mismatched(examples, **settings):
     """Each sequence that KTO estimates its KL from, as its prompt and its targets; and the step."""
     context = PlainContext()
-    with patch.object(context, "read", wraps=context.read) as read:
+    with patch.object(context, "forward_no_grad", wraps=context.forward_no_grad) as read:
         batch = prepared(Kto(settings_for("kto", **settings)), examples, context)
     sequences = [each for call in read.call_args_list for each in sequences_of(*call.args)]
     return [(each.ids[~each.trained].tolist(), each.ids[each.trained].tolist()) for each in sequences], batch

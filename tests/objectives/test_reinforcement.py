@@ -68,9 +68,9 @@ def prepared(objective, context):
 
 def means(objective, batch, forward):
     """As the loop finds them, here from two micro-batches."""
-    sums = defaultdict(float, batch.known)
-    for groups in filter(None, (batch.groups[:2], batch.groups[2:])):
-        for name, value in objective.sums(forward, groups).items():
+    sums = defaultdict(float, batch.precomputed)
+    for groups in filter(None, (batch.items[:2], batch.items[2:])):
+        for name, value in objective.loss_sums(forward, groups).items():
             sums[name] += value
     found = {name: total / batch.counts[name] for name, total in sums.items()}
     return {"loss": sum(weight * found[term] for term, weight in objective.loss_weights.items()), **found}
@@ -211,7 +211,7 @@ def test_a_missing_reward_is_not_zero():
 def test_the_metrics_of_a_rollout():
     objective = Grpo(settings_of(GrpoSettings))
     batch = prepared(objective, Script([[1.0, 0.0, None, 2.0], [None] * 4], COMPLETIONS[:2]))
-    metrics = {name: total / batch.counts[name] for name, total in batch.known.items()}
+    metrics = {name: total / batch.counts[name] for name, total in batch.precomputed.items()}
     expected = {"reward": 1, "reward_spread": 1, "no_reward": 5 / 8, "completion_length": 27 / 8, "cut_off": 2 / 8}
     assert metrics == expected
 
