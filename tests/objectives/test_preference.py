@@ -73,10 +73,10 @@ class PlainContext:
     def __init__(self, policy=moved_model, reference=tiny_model):
         self.policy, self.reference, self.asked = policy(), reference(), []
 
-    def read(self, groups):
+    def forward_no_grad(self, groups):
         return [eager_logprobs(self.policy, each.ids, each.trained) for each in sequences_of(groups)]
 
-    def read_reference(self, groups):
+    def reference_forward(self, groups):
         self.asked += sequences_of(groups)
         return [eager_logprobs(self.reference, each.ids, each.trained) for each in sequences_of(groups)]
 
@@ -99,9 +99,9 @@ def own_step(objective, examples, model, forward=None, context=None):
     if forward is None:
         forward = Policy(model, Cpu(), Precision("fp32"))
         forward.patches.use(FastPath)
-    sums = {**batch.known, **objective.sums(forward, batch.groups)}
+    sums = {**batch.precomputed, **objective.loss_sums(forward, batch.items)}
     assert sums.keys() == batch.counts.keys()
-    loss = sum(weight * sums[term] / batch.counts[term] for term, weight in objective.weights.items())
+    loss = sum(weight * sums[term] / batch.counts[term] for term, weight in objective.loss_weights.items())
     metrics = {name: torch.as_tensor(sums[name]).item() / count for name, count in batch.counts.items() if count}
     return loss.item(), gradient(loss, model), metrics
 
@@ -247,7 +247,7 @@ def test_the_sequences_of_a_side_add_up(kind, method):
 def mismatched(examples, **settings):
     """Each sequence that KTO estimates its KL from, as its prompt and its targets; and the step."""
     context = PlainContext()
-    with patch.object(context, "read", wraps=context.read) as read:
+    with patch.object(context, "forward_no_grad", wraps=context.forward_no_grad) as read:
         batch = prepared(Kto(settings_for("kto", **settings)), examples, context)
     sequences = [each for call in read.call_args_list for each in sequences_of(*call.args)]
     return [(each.ids[~each.trained].tolist(), each.ids[each.trained].tolist()) for each in sequences], batch
@@ -256,7 +256,7 @@ def mismatched(examples, **settings):
 def test_kto_takes_a_mismatched_reply_from_another_record_even_where_one_is_repeated():
     found, batch = mismatched([pair_of(0, 1), pair_of(0, 1), pair_of(1, 1)])
     assert found == [*[([10], [51, 2]), ([10], [91, 7, 2])] * 2, ([11], [50, 2]), ([11], [90, 7, 2])]
-    assert [len(group.sequences) for group in batch.groups] == [1] * 6
+    assert [len(group.sequences) for group in batch.items] == [1] * 6
 
 
 def test_kto_cuts_a_mismatched_sequence_to_the_longest_length():
@@ -268,7 +268,7 @@ def test_kto_cuts_a_mismatched_sequence_to_the_longest_length():
 @pytest.mark.parametrize("copies", [1, 2])
 def test_a_kto_step_of_one_record_has_no_kl(copies):
     found, batch = mismatched([pair_of(0)] * copies)
-    assert (found, batch.counts["kl"], {group.kl for group in batch.groups}) == ([], 0, {0})
+    assert (found, batch.counts["kl"], {group.kl for group in batch.items}) == ([], 0, {0})
 
 
 def test_the_reference_reads_a_sequence_once_and_its_sums_survive_a_checkpoint():
@@ -278,7 +278,7 @@ def test_the_reference_reads_a_sequence_once_and_its_sums_survive_a_checkpoint()
     resumed.restore(objective.state())
     again = prepared(resumed, [pair_of(0), pair_of(1), pair_of(0)], context)
     assert len(context.asked) == 4
-    assert [pair.reference for pair in again.groups] == [pair.reference for pair in first.groups]
+    assert [pair.reference for pair in again.items] == [pair.reference for pair in first.items]
 
     chosen, rejected = pair_of(0).sequences
     prepared(resumed, [replace(pair_of(0), sequences=(sequence(chosen.ids, 1), rejected))], context)
@@ -351,7 +351,7 @@ def test_training_does_not_depend_on_the_micro_batches(method, settings, train):
 def test_the_reference_is_computed_once_for_all_epochs_and_evaluations(train, tmp_path):
     held_out = write_jsonl(tmp_path / "held_out.jsonl", [{**PAIRS[0], "prompt": "Colour?"}])
     with patch.object(
-        PolicyStepContext, "read_reference", autospec=True, side_effect=PolicyStepContext.read_reference
+        PolicyStepContext, "reference_forward", autospec=True, side_effect=PolicyStepContext.reference_forward
     ) as read:
         run = train("dpo", epochs=2, batch_size=4, eval_data=held_out)
     assert (column(run, "step"), column(run, "step", "eval")) == ([1, 2, 3, 4], [0, 4])

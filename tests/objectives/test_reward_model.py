@@ -121,7 +121,9 @@ def test_a_prompt_that_the_reward_model_cannot_read_is_refused_at_the_start(judg
 @pytest.mark.slow
 def test_an_unreadable_completion_saves_the_run_and_a_changed_reward_model_must_be_named(judged, monkeypatch):
     texts = iter(["fine"] * 3 + ["taboo"] * 3)
-    monkeypatch.setattr("tunefork._generation.rollouts.RolloutGenerator._text_of", lambda *_: next(texts, "fine"))
+    monkeypatch.setattr(
+        "tunefork._generation.rollout_generator.RolloutGenerator._text_of", lambda *_: next(texts, "fine")
+    )
     with pytest.raises(tunefork.RunFailedError, match=r"(?s)reward model cannot read.*resume"):
         tunefork.grpo(**judged)
     changed = AutoModelForSequenceClassification.from_pretrained(judged["reward"])
