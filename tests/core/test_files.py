@@ -1,3 +1,5 @@
+import errno
+import os
 from pathlib import Path
 
 import pytest
@@ -58,3 +60,48 @@ def test_only_the_named_files_leftovers_are_cleared(tmp_path):
         (tmp_path / name).mkdir()
     remove_partials(tmp_path, "model")
     assert contents(tmp_path) == [".merged.partial-1234abcd", "model"]
+
+
+@pytest.mark.parametrize(("renames", "left"), [(1, "a/old.txt"), (2, "a/new.txt")])
+def test_ctrl_c_just_after_either_rename_leaves_one_whole_folder(renames, left, tmp_path, monkeypatch):
+    write_folder(tmp_path / "a", "old")
+    rename, done = Path.rename, []
+
+    def interrupted_rename(path, target):
+        done.append(rename(path, target))
+        if len(done) == renames:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "rename", interrupted_rename)
+    with pytest.raises(KeyboardInterrupt), atomic_write(tmp_path / "a") as partial:
+        write_folder(partial, "new")
+    assert contents(tmp_path) == ["a", left]
+
+
+def test_the_old_folder_survives_a_disk_that_cannot_put_it_back(tmp_path, monkeypatch):
+    write_folder(tmp_path / "a", "old")
+    rename = Path.rename
+
+    def failing_rename(path, target):
+        if target.name == "a":
+            raise OSError(errno.EIO, "Input/output error")
+        rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", failing_rename)
+    with pytest.raises(OSError, match="Input/output"), atomic_write(tmp_path / "a") as partial:
+        write_folder(partial, "new")
+    assert [path.name for path in tmp_path.rglob("*.txt")] == ["old.txt"]
+
+
+def test_a_folder_that_cannot_be_flushed_can_still_be_written_to(tmp_path, monkeypatch):
+    open_path = os.open
+
+    def refusing_folders(path, *others):
+        if Path(path).is_dir():
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return open_path(path, *others)
+
+    monkeypatch.setattr(os, "open", refusing_folders)
+    with atomic_write(tmp_path / "a") as partial:
+        partial.write_text("new")
+    assert (tmp_path / "a").read_text() == "new"

@@ -10,6 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from uuid import uuid4
 
+# As on Windows, on some network file systems, and in a folder that may be written but not listed.
+_FOLDER_CANNOT_BE_FLUSHED = {errno.EACCES, errno.EPERM, errno.EINVAL, errno.ENOTSUP, errno.EBADF}
+
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
@@ -39,17 +42,22 @@ def publish(partial: Path, path: Path) -> None:
     for each in (*partial.rglob("*"), partial):
         flush_to_disk(each)
     if partial.is_dir() and path.is_dir():
-        # No rename replaces a folder that holds files.
-        with partial_beside(path) as old:
-            path.rename(old)
-            try:
-                partial.rename(path)
-            except BaseException:
-                old.rename(path)
-                raise
+        _replace_folder(partial, path)
     else:
         partial.replace(path)
     flush_to_disk(path.parent)
+
+
+def _replace_folder(new: Path, path: Path) -> None:
+    """No rename replaces a folder that holds files. The old one is removed only once `path` is whole again."""
+    old = path.with_name(f".{path.name}.replaced-{uuid4().hex[:8]}")
+    try:
+        path.rename(old)
+        new.rename(path)
+    finally:
+        if not path.exists():
+            old.rename(path)
+        shutil.rmtree(old, ignore_errors=True)
 
 
 def remove_partials(folder: Path, name: str = "") -> None:
@@ -68,17 +76,15 @@ def remove(path: Path) -> None:
 def flush_to_disk(path: Path) -> None:
     """So that a power cut cannot undo what a later rename vouches for."""
     is_folder = path.is_dir()
-    if is_folder and os.name == "nt":
-        return  # Windows cannot open a folder.
-    descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
     try:
-        os.fsync(descriptor)
+        descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
     except OSError as error:
-        # Some network file systems cannot flush a folder.
-        if not is_folder or error.errno != errno.EINVAL:
+        if not is_folder or error.errno not in _FOLDER_CANNOT_BE_FLUSHED:
             raise
-    finally:
-        os.close(descriptor)
 
 
 def file_digest(path: Path) -> str:

@@ -1,7 +1,7 @@
 """Every use of a private name of torch, transformers or peft, so that an upgrade breaks things in one place.
 
-`tests/core/test_private_api.py` tests each, and ruff refuses such a name anywhere else. The one exception is vendor
-code, and so is in `_devices/cpu.py`: oneDNN's linear operator.
+`tests/core/test_private_api.py` tests each, and ruff refuses a private attribute anywhere else. The one exception
+is vendor code, and so is in `_devices/cpu.py`: oneDNN's linear operator.
 """
 
 from collections.abc import Sequence

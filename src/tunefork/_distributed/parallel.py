@@ -55,7 +55,7 @@ class Ddp(Parallel):
 
     def __init__(self, policy: nn.Module, ranks: Ranks, reduce_dtype: torch.dtype) -> None:
         super().__init__(policy, ranks)
-        # Ranks make different numbers of micro-batches, so a forward pass must hold no collective of its own.
+        # Ranks run different numbers of micro-batches, so a forward pass must hold no collective of its own.
         is_renamed = "forward_sync_buffers" in signature(DistributedDataParallel).parameters
         no_buffer_sync: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
         self.forward = self._ddp = DistributedDataParallel(

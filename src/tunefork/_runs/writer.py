@@ -13,7 +13,18 @@ from tunefork._config import TrainSettings
 from tunefork._core.choices import Choice
 from tunefork._core.errors import RunFailedError, RunStoppedError, first_line
 from tunefork._core.files import atomic_write, remove, remove_partials
-from tunefork._runs.folder import BEGINNING, CONFIG, ENTRIES, FORMAT, METRICS, MODEL_FOLDER, RECORD, SAMPLES, Run
+from tunefork._runs.folder import (
+    BEGINNING,
+    CONFIG,
+    ENTRIES,
+    FORMAT,
+    METRICS,
+    MODEL_FOLDER,
+    RECORD,
+    REPORT,
+    SAMPLES,
+    Run,
+)
 
 
 class RunWriter:
@@ -68,7 +79,7 @@ class RunWriter:
         # run.json goes first and comes back last: no old checkpoint is ever found beside new settings.
         for entry in reversed(ENTRIES) if self._replaces else [MODEL_FOLDER]:
             remove(folder / entry)
-        for entry in ENTRIES:
+        for entry in set(ENTRIES) - {REPORT}:  # `tunefork report` takes no lock.
             remove_partials(folder, entry)
         for name, lines in kept.items():
             self._write(name, lines)

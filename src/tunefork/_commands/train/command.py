@@ -1,4 +1,4 @@
-"""From settings to ranks that train. What crosses to a rank is JSON, and torch loads only once the data is read."""
+"""From settings to ranks that train. torch loads only once the data is read."""
 
 from pathlib import Path
 from typing import Any

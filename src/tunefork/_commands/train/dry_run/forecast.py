@@ -143,7 +143,7 @@ class Forecaster:
     def _largest_micro_batch(
         self, policy: Policy, settings: TrainSettings, ranks: int, micro_tokens: int
     ) -> tuple[list[TokenSequence], bool]:
-        """The micro-batch with the most tokens, and whether any rank makes several micro-batches in a step."""
+        """The one with the most tokens, and whether any rank runs more than one in a step."""
         budget = TokenBudget(policy, Ranks(size=ranks), micro_tokens)
         shares = [share for step in self._cut_steps(settings) for share in budget.cut(step)]
         micro_batches = [sequences_of(items) for share in shares for items in share]
