@@ -139,7 +139,7 @@ def test_another_seed_fails(trained, shuffle):
 @pytest.mark.parametrize(("steps", "bias"), [(2, 0.99), (2, 1.01), (12, 1.01)])
 def test_a_loss_biased_by_a_hundredth_fails(trained, sft, monkeypatch, precision, steps, bias):
     sound = trained(steps=steps)
-    monkeypatch.setattr(Sft, "weights", {"nll": bias})
+    monkeypatch.setattr(Sft, "loss_weights", {"nll": bias})
     result = judged(sound, sft(steps=steps, precision=precision).path)
     assert result["first_departure"] == 1
     assert says(result, f"loss drifts {'above' if bias > 1 else 'below'}")
