@@ -5,7 +5,7 @@ TORCH_PIP_ARGS ?=
 WORKERS ?= --numprocesses 2 --dist loadfile --no-loadscope-reorder
 BIN := .venv/bin
 
-.PHONY: setup test test-quick lint docs demo
+.PHONY: setup test test-quick test-families lint docs demo
 
 setup: .venv/.installed
 
@@ -24,6 +24,10 @@ test: setup
 
 test-quick: setup
 	$(BIN)/python -m pytest $(WORKERS) -m "not slow"
+
+test-families: setup
+	OMP_NUM_THREADS=1 $(BIN)/python tests/list_families.py > docs/models.md.partial
+	mv docs/models.md.partial docs/models.md
 
 lint: setup
 	$(BIN)/ruff check .

@@ -34,8 +34,9 @@ def flat(tensors):
 
 
 def saved_weights(run):
-    (file,) = run.model_path.glob("*.safetensors")
-    return load_file(file)
+    weights = {name: each for file in run.model_path.glob("*.safetensors") for name, each in load_file(file).items()}
+    assert weights
+    return weights
 
 
 def column(run, key, split="train"):

@@ -14,8 +14,8 @@ from tunefork._devices import choose_device
 from tunefork._models import loading
 
 rank, device_type, jobs, report = int(os.environ["RANK"]), sys.argv[1], json.loads(sys.argv[2]), Path(sys.argv[3])
-from_pretrained, reads = loading.AutoModelForCausalLM.from_pretrained, []
-loading.AutoModelForCausalLM.from_pretrained = lambda *a, **k: (reads.append(name), from_pretrained(*a, **k))[1]
+read, reads = loading.ModelFiles._read, []
+loading.ModelFiles._read = lambda *a: (reads.append(name), read(*a))[1]
 
 device = choose_device(device_type, rank).value
 with device.in_use():
@@ -27,5 +27,5 @@ with device.in_use():
             else:
                 getattr(tunefork, job.pop("method", "sft"))(**job)
     table = train_table_of_losses() if device_type == "cpu" else None
-    (report / f"rank-{rank}.json").write_text(json.dumps({"read_weights": reads, "table": table}))
+    (report / f"rank-{rank}.json").write_text(json.dumps({"read_weights": list(dict.fromkeys(reads)), "table": table}))
     dist.destroy_process_group()

@@ -2,13 +2,15 @@
 
 from collections import Counter
 
-from tunefork._generation.sampling.decoders import FastDecoder
+from tunefork._generation.sampling.decoders import FastDecoder, PaddedDecoder
 from tunefork._kernels.attention import ForestAttention
 from tunefork._kernels.head import ChunkedHead
 from tunefork._models.fast import layers, patches
+from tunefork._models.fast.folding import Folding
 from tunefork._models.fast.projections import Projections
 
 FOREST, HEAD, DECODING, CHECKPOINTING = "prefix forest", "chunked head", "shared decoding", "gradient checkpointing"
+FOLDING, PADDED_DECODING = "folding", "padded decoding"
 # From the least that can be fused to the most.
 PROJECTION, MLP, LAYER = "fused projection", "fused MLP", "fused decoder layer"
 ALL_OF_A_FORWARD = frozenset({FOREST, HEAD, PROJECTION, MLP, LAYER})
@@ -17,27 +19,29 @@ _WATCHED = {
     FOREST: (ForestAttention, "__call__"),
     HEAD: (ChunkedHead, "__call__"),
     DECODING: (FastDecoder, "advance"),
+    FOLDING: (Folding, "fold"),
+    PADDED_DECODING: (PaddedDecoder, "start"),
     CHECKPOINTING: (patches, "checkpoint"),
     PROJECTION: (Projections, "__call__"),
-    MLP: (layers._Swiglu, "on_rows"),
+    MLP: (layers._GatedMlp, "on_rows"),
     LAYER: (layers._DecoderLayer, "_attend"),
 }
 # What each tiny model lacks of a forward's fast paths.
 _LACKS = {
     "qwen3_moe": {MLP},
-    "gemma3_text": {MLP, LAYER},
-    "gemma2": {FOREST, MLP, LAYER},
+    "gemma2": {FOREST, LAYER},
     "phi": {MLP, LAYER},
     "phi3": {MLP, LAYER},
-    "granite": {LAYER},
     "gpt2": {PROJECTION, MLP, LAYER},
-    "lfm2": {FOREST, MLP, LAYER},
+    "lfm2": {LAYER},
 }
+_FOLDED = {"gemma2", "lfm2"}
 
 
 def paths_of(family, has_lora=False):
     """LoRA's own matrices are linear layers, which GPT-2's are not."""
-    return ALL_OF_A_FORWARD - _LACKS.get(family, set()) | ({PROJECTION} if has_lora else set())
+    folding = {FOLDING} if family in _FOLDED else set()
+    return ALL_OF_A_FORWARD - _LACKS.get(family, set()) | folding | ({PROJECTION} if has_lora else set())
 
 
 def count_fast_paths(monkeypatch):

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
+from families import save_family
 from tiny import save_tiny_model, tiny_tokenizer, write_jsonl
-from transformers import LlamaConfig
+from transformers import AutoConfig, LlamaConfig
 
 import tunefork
 from tunefork._cli import main
@@ -149,6 +150,46 @@ def test_a_huge_model_is_planned_without_weights_and_nothing_is_written(
     assert "It does not fit" in shown
     assert "--precision bf16" in shown
     assert not list(tmp_path.iterdir())
+
+
+MOE_30B = {
+    **{"model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 48, "head_dim": 128},
+    **{"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+}
+HYBRID_27B = {
+    **{"vocab_size": 248320, "hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 64},
+    **{"num_attention_heads": 24, "linear_num_key_heads": 16, "linear_num_value_heads": 48},
+}
+
+
+@pytest.mark.parametrize(
+    ("config", "billions", "card"),
+    [(MOE_30B, 30.5, 24), ({"model_type": "qwen3_5", "text_config": HYBRID_27B}, 26.9, 80)],
+    ids=["30B mixture of experts", "27B hybrid"],
+)
+def test_a_full_size_config_is_planned_for_a_card_that_is_not_here(config, billions, card, records, tmp_path):
+    AutoConfig.for_model(**config).save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    plan = tunefork.sft(model=tmp_path, data=records, rank=1, dry_run=True, memory=f"{card}GB")
+    assert (plan["fits"], plan["precision"], plan["free_memory_bytes"]) == (card == 80, "bf16", (card - 1) * 10**9)
+    assert plan["memory_bytes"]["weights"] == pytest.approx(2e9 * billions, rel=0.01)
+    assert plan["memory_bytes"]["activations"] > 0
+    assert plan["fits"] or "nf4" in [option["settings"].get("quantize") for option in plan["advice"]]
+
+
+def test_the_budget_of_a_hybrid_counts_its_linear_attention(tmp_path):
+    """The mixer pads to chunks of 64 tokens, so a short trial would not see its cost grow."""
+    letters = np.random.default_rng(0).choice(list("abcdefgh "), (32, 128))
+    rows = [{"prompt": "".join(row[:8]), "completion": "".join(row[8:])} for row in letters]
+    model = save_family(tmp_path, "qwen3_5")
+    plan = tunefork.sft(model=model, data=rows, batch_size=32, dry_run=True, memory=10**9 + 2 * 10**7)
+    assert "fit in the free memory" in plan["micro_tokens"]["reason"]
+    assert plan["fits"]
+
+
+def test_memory_without_a_dry_run_is_refused(sft):
+    with pytest.raises(tunefork.RefusedError, match="needs --dry-run"):
+        sft(memory="24GB")
 
 
 def test_ranks_divide_the_state_as_their_parallelism_does(sft, monkeypatch):

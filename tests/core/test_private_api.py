@@ -4,7 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from tiny import tiny_model
-from transformers import AttentionInterface
+from transformers import AttentionInterface, initialization
 
 from tunefork._core import private_api
 from tunefork._devices.cpu import _onednn_linear
@@ -98,3 +98,21 @@ def test_a_merged_dora_layer_forgets_its_norms():
 def test_onednns_linear_is_a_linear_layer():
     x, weight, bias = torch.randn(3, 5), torch.randn(4, 5), torch.randn(4)
     torch.testing.assert_close(_onednn_linear(x, weight, bias), x @ weight.T + bias)
+
+
+def test_the_grouped_product_gives_each_run_of_rows_its_own_matrix():
+    rows, stack = torch.randn(5, 8), torch.randn(3, 8, 4)
+    found = private_api.grouped_mm(rows, stack, torch.tensor([2, 2, 5], dtype=torch.int32))
+    torch.testing.assert_close(found, torch.cat([rows[:2] @ stack[0], rows[2:] @ stack[2]]))
+
+
+def test_experts_gate_with_their_own_activation():
+    experts, both = tiny_model("qwen3_moe").model.layers[0].mlp.experts, torch.randn(3, 8)
+    expected = torch.nn.functional.silu(both[:, :4]) * both[:, 4:]
+    torch.testing.assert_close(private_api.apply_gate(experts, both), expected)
+
+
+def test_transformers_does_not_draw_a_weight_that_is_to_be_skipped():
+    weight = torch.nn.Parameter(torch.zeros(3))
+    private_api.skip_initialisation(weight)
+    assert not initialization.normal_(weight).any()

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from families import save_family
 from oracles import assert_same_training, column, flat, saved_weights, sequence, stopping_after
 from ranks import run_on_ranks
 from tiny import save_tiny_model, uneven_records, write_jsonl
@@ -63,6 +64,7 @@ def assert_like_one_process(sft):
 @pytest.mark.slow
 def test_two_ranks_equal_one_process(on_ranks, assert_like_one_process, sft, device, tmp_path):
     five, eight = (write_jsonl(tmp_path / f"{count}.jsonl", uneven_records(count)) for count in (5, 8))
+    hybrid = save_family(tmp_path / "hybrid", "qwen3_5_moe")
     jobs = {
         "ddp": {"eval_data": five},
         "ddp-full": {**FULL, "eval_data": eight},
@@ -74,7 +76,13 @@ def test_two_ranks_equal_one_process(on_ranks, assert_like_one_process, sft, dev
         "fsdp-fp16": {**FSDP, **FULL, "precision": "fp16"},
         "fsdp-bf16": {**FSDP, "precision": "bf16"},
         "fsdp-experts": {**FSDP, **FULL, "model": save_tiny_model(tmp_path / "experts", "qwen3_moe")},
-        "fsdp-falling-back": {**FSDP, "model": save_tiny_model(tmp_path / "capped", "gemma2")},
+        "fsdp-folded": {**FSDP, "model": save_tiny_model(tmp_path / "capped", "gemma2")},
+        "fsdp-multimodal": {**FSDP, "model": hybrid, "recompute": True},
+        "fsdp-multimodal-full": {**FSDP, **FULL, "model": hybrid},
+        "fsdp-qlora": {**FSDP, "model": hybrid, "quantize": "nf4"},
+        "fsdp-qlora-plain": {**FSDP, "model": hybrid, "quantize": "nf4", "plain": True},
+        "fsdp-qdora": {**FSDP, "adapter": "dora", "quantize": "nf4"},
+        "ddp-qlora": {"model": hybrid, "quantize": "nf4"},
         "fsdp-from-a-run": {**FSDP, "model": sft(rank=2)},
     }
     if device.type != "cpu":
@@ -82,7 +90,7 @@ def test_two_ranks_equal_one_process(on_ranks, assert_like_one_process, sft, dev
     runs, (first, second) = on_ranks(2, jobs)
     for name, run in runs.items():
         assert (run.info["device"]["type"], run.info["device"]["count"]) == (device.type, 2)
-        assert run.info["choices"]["prefix_forest"]["value"] == (name not in ("fsdp-plain", "fsdp-falling-back")), name
+        assert run.info["choices"]["prefix_forest"]["value"] == (not name.endswith("plain")), name
         assert_like_one_process(run, jobs[name])
 
     assert first["read_weights"] == list(jobs)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from spies import DECODING, FOREST, HEAD, LAYER, paths_of
+from spies import DECODING, FOLDING, HEAD, LAYER, PADDED_DECODING, paths_of
 from tiny import FAMILIES, VOCABULARY, WINDOW, tiny_model
 
 from tunefork import RefusedError, RunFailedError
@@ -20,7 +20,7 @@ from tunefork._generation.sampling.decoders import FastDecoder
 from tunefork._generation.sampling.gumbel import draw, seed_of
 from tunefork._generation.sampling.kv_cache import KvCache
 from tunefork._models.fast.patches import FastPath
-from tunefork._models.loading import move_to
+from tunefork._models.moving import move_to
 from tunefork._models.policy import Policy
 
 TEXT = np.random.RandomState(0).randint(3, VOCABULARY, 200).astype(np.int32)
@@ -53,8 +53,12 @@ def policy_of(model, device=None, precision="fp32"):
 def sampler_of(policy, plain=False, stops=STOPS, new=NEW, temperature=1.0):
     sampler = Sampler(policy, Parallel(policy, ALONE), stops, new, temperature)
     choice = sampler.choose_path(TEXT, plain)
-    assert choice.value == (not plain and FastPath.FOREST in policy.fast_paths), choice.reason
+    assert choice.value == (not plain), choice.reason
     return sampler
+
+
+def decoding_of(family):
+    return PADDED_DECODING if FOLDING in paths_of(family) else DECODING
 
 
 def ids_of(groups):
@@ -118,7 +122,7 @@ def test_greedy_equals_generate(family, adapt, device, ran):
         sampler = sampler_of(policy, plain, stops, temperature=0)
         ran.clear()
         assert ids_of(sampler(REQUESTS)) == expected
-        assert (DECODING in ran) == (not plain and FOREST in paths_of(family))
+        assert (decoding_of(family) in ran) == (not plain)
         if DECODING in ran:
             assert set(ran) == paths_of(family, adapt is with_lora) - {HEAD} | {DECODING}
         assert state() == before
@@ -131,7 +135,7 @@ def test_sampled_logprobs_are_the_models_own_on_both_decoders_and_any_device(fam
     sampler = sampler_of(policy, temperature=0.7)
     ran.clear()
     groups = sampler(REQUESTS)
-    assert (DECODING in ran) == (FOREST in paths_of(family))
+    assert decoding_of(family) in ran
     assert_own_logprobs(model, groups, 0.7)
     assert ids_of(groups) == ids_of(sampler_of(policy_of(model), plain=True, temperature=0.7)(REQUESTS))
     completions = [each for group in groups for each in group]

@@ -156,7 +156,7 @@ def test_the_manuals_table_is_what_is_refused_before_anything_is_read():
         sft, others, ddp, fsdp, nf4 = (cell == "yes" for cell in cells)
         for method, quantize, parallel in itertools.product(METHODS, ("none", "nf4"), ("ddp", "fsdp")):
             fits = (sft if method == "sft" else others) and (ddp if parallel == "ddp" else fsdp)
-            fits &= quantize == "none" or (nf4 and parallel == "ddp")
+            fits &= quantize == "none" or nf4
             assert (why_incompatible(method, adapter, quantize, parallel) is None) == fits
     with pytest.raises(tunefork.RefusedError, match="cannot train by dpo"):
         tunefork.dpo(model="no such model", data="no such file", adapter="cpt")
@@ -189,9 +189,3 @@ def test_a_run_with_new_tokens_is_evaluated_beside_its_base_and_needs_that_base_
     save_tiny_model(base, rms_norm_eps=0.1)
     with pytest.raises(tunefork.RefusedError, match="has changed since the run"):
         tunefork.export(run.path, out=tmp_path / "merged")
-
-
-@pytest.mark.slow
-def test_an_inherited_quantisation_is_refused_under_fsdp(sft):
-    with pytest.raises(tunefork.RefusedError, match="FSDP cannot shard"):
-        sft(model=sft(quantize="nf4", steps=1).path, parallel="fsdp")

@@ -21,7 +21,7 @@ from tunefork._models.adapters.building import load_frozen_model, policy_of
 from tunefork._models.adapters.cpt.adapter import RADIUS_SHARE
 from tunefork._models.adapters.cpt.context import choose_context
 from tunefork._models.fast.patches import FastPath
-from tunefork._models.loading import move_to
+from tunefork._models.moving import move_to
 from tunefork._models.source import open_model_source
 from tunefork._objectives.sft.settings import SftSettings
 
@@ -143,7 +143,7 @@ def test_a_loaded_adapter_reads_and_samples_after_its_context(llama, trained, de
     move_to(policy, device)
     policy.patches.use(list(FastPath) if fast else [])
     sampler = Sampler(policy, Parallel(policy, ALONE), [2], max_new_tokens=6, temperature=0)
-    assert sampler.choose_path(np.arange(3, 40)).value == fast
+    assert sampler.choose_path(np.arange(3, 40), plain_only=not fast).value == fast
     ran.clear()
     requests = [SamplingRequest(prompt["input_ids"][0].numpy().astype(np.int32), (0,), 1) for prompt in prompts]
     for prompt, request, (completion,) in zip(prompts, requests, sampler(requests), strict=True):

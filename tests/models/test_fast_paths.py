@@ -1,6 +1,7 @@
 """Every fast path against a plain eager transformers forward on each record alone."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,9 +20,9 @@ from tunefork._kernels.head import ChunkedHead
 from tunefork._models.fast import projections
 from tunefork._models.fast.attention import _HARMLESS_ARGUMENTS
 from tunefork._models.fast.check import choose_fast_paths
-from tunefork._models.fast.layers import fused_forwards
+from tunefork._models.fast.layers import _project
 from tunefork._models.fast.patches import FastPath
-from tunefork._models.loading import move_to
+from tunefork._models.moving import move_to
 from tunefork._models.policy import Policy
 
 EQUAL = 1e-5
@@ -88,8 +89,7 @@ def test_logprobs_and_gradients_equal_the_eager_forward(family, adapt, budget, d
     def prepare(policy):
         checked(policy)
         ran.clear()
-        falls_back = {FastPath.FOREST} if family in ("gemma2", "lfm2") else set()
-        assert policy.fast_paths == set(FastPath) - falls_back
+        assert policy.fast_paths == set(FastPath)
 
     assert max(gaps(adapt(tiny_model(family)), prepare, budget, choose_device(str(device)).value)) < EQUAL
     assert set(ran) == paths_of(family, adapt is with_lora)
@@ -219,7 +219,7 @@ def test_a_broken_fast_path_fails_the_comparison_and_the_startup_check_avoids_it
 
     def prepare(policy):
         choice = checked(policy)[broken_path]
-        assert not choice.value
+        assert policy.patches.folds if broken_path is FastPath.FOREST else not choice.value
         assert "differ from the plain forward" in choice.reason
 
     assert max(gaps(with_lora(tiny_model(family)), prepare)) < EQUAL
@@ -234,9 +234,10 @@ def test_a_broken_fast_path_fails_the_comparison_and_the_startup_check_avoids_it
         ("bloom", {}, "cannot be replaced"),
     ],
 )
-def test_what_a_short_check_could_miss_also_means_falling_back(family, changes, cause):
-    choice = checked(Policy(tiny_model(family, **changes), Cpu(), Precision("fp32")))[FastPath.FOREST]
-    assert not choice.value
+def test_what_a_short_check_could_miss_also_rules_out_the_flat_forest(family, changes, cause):
+    policy = Policy(tiny_model(family, **changes), Cpu(), Precision("fp32"))
+    choice = checked(policy)[FastPath.FOREST]
+    assert policy.patches.folds
     assert cause in choice.reason
 
 
@@ -258,7 +259,7 @@ def test_a_small_update_is_not_rounded_away_in_bf16():
     torch.manual_seed(0)
     model = get_peft_model(torch.nn.Sequential(torch.nn.Linear(64, 512, bias=False)), LoraConfig(target_modules=["0"]))
     layer, x = model.base_model.model[0], torch.randn(512, 64)
-    project = fused_forwards(model, Cpu(), torch.bfloat16)[layer]
+    project = partial(_project, projections.Projections([layer], Cpu(), torch.bfloat16))
     with torch.no_grad():
         before = project(x).float()
         torch.nn.init.normal_(layer.lora_B["default"].weight, std=1e-4)

@@ -19,12 +19,13 @@ from tunefork._commands.doctor.catalogue import run_probe
 from tunefork._config import ModelSettings
 from tunefork._devices import Capability, Cpu, Precision, base, choose_device
 from tunefork._devices.ascend import Ascend
+from tunefork._models.adapters.lora import keep_new_dora_neutral
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.flops import FlopCounter
-from tunefork._models.loading import move_to
 from tunefork._models.memory.live_bytes import LiveBytes
+from tunefork._models.moving import move_to
 from tunefork._models.policy import Policy
-from tunefork._models.quantization.linear import nf4_layers
+from tunefork._models.quantization.modules import nf4_weights
 from tunefork._models.quantization.quantize import quantise, quantised_layers
 from tunefork._models.source import mark_if_quantised, open_model_source
 
@@ -96,6 +97,7 @@ def test_loss_and_gradients_are_those_of_peft_on_rounded_weights(device, family,
     expected.sum().backward()
     model, chosen = adapted(tiny_model(family), **options), choose_device(device.type).value
     quantise(model, chosen)
+    keep_new_dora_neutral(model.modules())
     policy = Policy(awake(model), chosen, FP32)
     move_to(policy, chosen)
     for paths, recompute in (([], False), (list(FastPath), False), (list(FastPath), True)):
@@ -166,9 +168,29 @@ def test_quantised_weights_count_as_work():
     assert FlopCounter(Policy(model, Cpu(), FP32))([TEXT]) == expected
 
 
-def test_experts_stay_whole_and_the_user_is_told(capsys):
-    quantise(tiny_model("qwen3_moe"), Cpu())
-    assert f"{2 * 4 * 3 * 16 * 32:,} weights" in capsys.readouterr().err
+def test_experts_are_packed_too():
+    model = tiny_model("qwen3_moe")
+    quantise(model, Cpu())
+    assert [name for name, weight in model.model.layers.named_parameters() if weight.ndim == 3] == []
+
+
+def test_dora_on_layers_that_are_read_late_equals_dora_on_the_rounded_weights(sft, rounded_llama, device):
+    settings = {"adapter": "dora", "steps": 2, "lr": 1e-2}
+    found = sft(quantize="nf4", device=str(device), **settings)
+    assert column(found, "loss") == pytest.approx(column(sft(model=rounded_llama, **settings), "loss"), rel=1e-4)
+
+
+def test_an_adapter_that_takes_its_first_values_from_the_base_sees_that_base(sft, llama, records, tmp_path):
+    config = LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "up_proj"], init_lora_weights="pissa")
+    oracle = get_peft_model(AutoModelForCausalLM.from_pretrained(llama), config)
+    oracle.save_pretrained(tmp_path / "pissa")
+    for name, weight in oracle.named_parameters():
+        if "_proj" in name and "lora_" not in name:
+            weight.data = bitsandbytes_rounding(weight.data)
+    rows = tunefork.preview(model=llama, data=records)
+    expected = -torch.cat([eager_logprobs(oracle, row["ids"], row["trained"]) for row in rows]).mean().item()
+    run = sft(model=tmp_path / "pissa", steps=1, quantize="nf4", eval_data=records)
+    assert column(run, "loss", "eval")[0] == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -242,7 +264,7 @@ def after_preflight(plain=False):
     device, model = Cpu(), tiny_model()
     choice = preflight.run_preflight(device, FP32, plain, quantize="nf4")["bitsandbytes"]
     quantise(model, device)
-    assert {layer.by_bitsandbytes for layer in nf4_layers(model)} == {choice.value}
+    assert {layer.by_bitsandbytes for layer in nf4_weights(model)} == {choice.value}
     return choice
 
 
@@ -251,7 +273,7 @@ def test_bitsandbytes_is_used_where_its_probe_passes(probes_in_process):
     assert not after_preflight(plain=True).value
     model = tiny_model()
     quantise(model, Cpu())
-    assert not any(layer.by_bitsandbytes for layer in nf4_layers(model)), "no probe has run on this device"
+    assert not any(layer.by_bitsandbytes for layer in nf4_weights(model)), "no probe has run on this device"
 
 
 def test_wrong_values_lead_to_the_portable_path(probes_in_process, monkeypatch, capsys):

@@ -20,7 +20,7 @@ from tunefork._generation.sampling.batching import SampleGroup
 from tunefork._generation.sampling.decoders import FastDecoder
 from tunefork._kernels import head
 from tunefork._models.fast.patches import FastPath
-from tunefork._models.loading import move_to
+from tunefork._models.moving import move_to
 from tunefork._models.policy import Policy
 from tunefork._models.saving import save_model
 

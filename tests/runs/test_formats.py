@@ -69,12 +69,16 @@ def test_a_finished_run_exports_to_its_recorded_loss(finished, copy):
     assert held_out_loss(model) == pytest.approx(METRICS["sft"]["eval_loss"][-1], rel=1e-5)
 
 
-def test_a_stopped_run_resumes_to_the_unbroken_runs_metrics(copy):
+@pytest.mark.parametrize(
+    "ranks", [[], pytest.param(["--nproc=3", "--parallel=fsdp"], marks=pytest.mark.slow)], ids=["1 rank", "FSDP on 3"]
+)
+def test_a_stopped_run_resumes_to_the_unbroken_runs_metrics(copy, ranks):
     run = tunefork.Run(copy / "stopped-dpo")
     saved = load_file(run.path / "checkpoints" / "step-3" / "tensors-1.safetensors")
     assert any(name.startswith("objective.") for name in saved)
 
-    assert main(["resume", str(run.path), f"--model={copy / 'base'}", f"--data={copy / 'pairs.jsonl'}"]) == 0
+    moved = [f"--model={copy / 'base'}", f"--data={copy / 'pairs.jsonl'}"]
+    assert main(["resume", str(run.path), *moved, *ranks]) == 0
     assert run.info["status"] == "finished"
     # A run that set its checkpoint aside and began again would reach the same metrics.
     assert [stretch["until_step"] for stretch in run.info["earlier_stretches"]] == [3]

@@ -50,7 +50,7 @@ def assert_identical(run, other):
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"adapter": "none"}, {"precision": "fp16"}], ids=str)
 def test_stops_in_and_between_epochs_change_no_bit(sft, stopped, records, settings, monkeypatch):
-    monkeypatch.setattr("tunefork._training.checkpoints._BYTES_PER_FILE", 50_000)
+    monkeypatch.setattr("tunefork._distributed.parallel.Parallel.file_size", 50_000)
     settings = {**settings, "eval_data": records, "eval_every": 2}
     run = stopped(3, **settings)
     with stopping_after(8):

@@ -84,7 +84,7 @@ def test_every_family_trains_and_its_adapter_loads_with_peft_alone(sft, records,
     rows = tunefork.preview(model=model, data=records)
     assert after == pytest.approx(mean_loss(load(run), rows).item(), rel=1e-5)
     assert after < before
-    assert run.info["choices"]["prefix_forest"]["value"] == (family not in ("gemma2", "lfm2"))
+    assert run.info["choices"]["prefix_forest"]["value"]
 
 
 @pytest.mark.slow

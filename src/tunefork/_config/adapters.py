@@ -15,6 +15,8 @@ class AdapterKind:
 
     # Those of the adapters' own settings that it takes.
     options: tuple[str, ...]
+    # peft has only plain LoRA for experts.
+    adapts_experts: bool = False
     # In place of the method's default.
     lr: float | None = None
     why_only_sft: str | None = None
@@ -27,7 +29,7 @@ class AdapterKind:
 
 _LORA_OPTIONS = ("rslora", "targets", "train_tokens")
 ADAPTERS = {
-    "lora": AdapterKind(_LORA_OPTIONS),
+    "lora": AdapterKind(_LORA_OPTIONS, adapts_experts=True),
     "dora": AdapterKind(_LORA_OPTIONS),
     "eva": AdapterKind(
         (*_LORA_OPTIONS, "eva_batches"),
@@ -44,7 +46,7 @@ ADAPTERS = {
         # peft saves a context as the sum of a frozen weight and a trained one.
         saves_frozen_weights=True,
     ),
-    "none": AdapterKind(("train_tokens",), saves_frozen_weights=True),
+    "none": AdapterKind(("train_tokens",)),
 }
 
 
@@ -60,11 +62,11 @@ class AdapterSettings(Settings):
     rslora: bool = False
     """Scale by alpha over the square root of the rank, which suits high ranks."""
     targets: Annotated[list[str] | None, BeforeValidator(comma_separated)] = Field(None, min_length=1)
-    """Adapt only the linear layers with these parts in their names, as in q_proj,v_proj or mlp. Default: all."""
+    """Adapt only the layers with these parts in their names, as in q_proj,v_proj or experts. Default: all."""
     train_tokens: Annotated[list[str] | None, BeforeValidator(comma_separated)] = None
     """Tokens whose embeddings train beside the adapter, or none. Default: the markers that the model never learned."""
     quantize: Literal["none", "nf4"] = "none"
-    """Hold the frozen linear layers in 4 bits (QLoRA)."""
+    """Hold the frozen linear layers and experts in 4 bits (QLoRA)."""
     eva_batches: int = Field(16, ge=2)
     """With eva, the most batches to read while waiting for the layers to converge."""
     shots: int = Field(4, ge=1)
@@ -87,6 +89,4 @@ def why_incompatible(method: str, adapter: str, quantize: str, parallel: str) ->
         return f"--adapter {adapter} {kind.why_no_fsdp}"
     if quantize != "none" and adapter == "none":
         return f"--quantize {quantize} freezes the weights, so it needs an adapter. Leave out --adapter none."
-    if quantize != "none" and parallel == "fsdp":
-        return f"FSDP cannot shard the packed weights of --quantize {quantize}. Use --parallel ddp, or leave it out."
     return None

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, ByteSize, Field, model_validator
 
 from tunefork._config.adapters import AdapterSettings
 from tunefork._config.base import Settings
@@ -175,6 +175,8 @@ class KeepingSettings(Settings):
     """Also send the metrics to these trackers, as in wandb,tensorboard."""
     dry_run: bool = Field(False, exclude=True)
     """Show the steps, tokens and memory that the run would take, and train nothing."""
+    memory: Annotated[ByteSize, Field(ge=10**6)] | None = Field(None, exclude=True)
+    """With --dry-run, plan for an accelerator with this much memory, as in 24GB, in place of the device here."""
     profile: bool = False
     """Write a torch profiler trace of a few steps into the run's folder."""
     # Never written to config.yaml: repeating a run must not delete it.
@@ -201,6 +203,12 @@ class TrainSettings(
     def new_tokens(self) -> int:
         """The most that the method adds to a record."""
         return 0
+
+    @model_validator(mode="after")
+    def _memory_is_for_a_plan(self) -> Self:
+        if self.memory and not self.dry_run:
+            raise ValueError("--memory plans for a card that is not here, so it needs --dry-run")
+        return self
 
     @model_validator(mode="after")
     def _evaluation_has_data(self) -> Self:

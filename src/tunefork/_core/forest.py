@@ -64,19 +64,23 @@ def build_forest(sequences: Sequence[TokenSequence]) -> Forest:
 
 
 def cut_micro_batches(
-    items: Sequence[Sequence[TokenSequence]], budget: int, rope_regime: Callable[[int], Hashable]
+    items: Sequence[Sequence[TokenSequence]],
+    budget: int,
+    rope_regime: Callable[[int], Hashable],
+    size: Callable[[Sequence[TokenSequence]], int] | None = None,
 ) -> list[list[int]]:
     """Share out the items' indices so that each forest has at most `budget` nodes.
 
     An item is never split, so one that is over the budget goes alone. Items share a micro-batch only
-    where `rope_regime` gives the same value for their lengths.
+    where `rope_regime` gives the same value for their lengths. With `size`, that is what an item takes of the budget,
+    whatever it shares with others.
     """
     batches = []
     rope_regimes = [rope_regime(max(map(len, item))) for item in items]
     for kind in dict.fromkeys(rope_regimes):
         members = [index for index in in_forest_order(items) if rope_regimes[index] == kind]
         shared = np.array([0, *shared_lengths([items[index][0] for index in members])])
-        added = np.array([count_nodes(items[index]) for index in members]) - shared
+        added = np.array([(size or count_nodes)(items[index]) for index in members]) - (0 if size else shared)
         start = 0
         while start < len(members):
             stop = start + _groups_in_next_micro_batch(shared[start:], added[start:], budget)

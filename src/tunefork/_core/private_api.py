@@ -61,3 +61,20 @@ def find_file(name: str, filename: str) -> Path | None:
 def clear_merge_cache(layer: Any) -> None:
     """Drop the norms that a merged DoRA layer keeps for an unmerge."""
     layer._caches.clear()
+
+
+def grouped_mm(rows: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
+    """torch's grouped product, or transformers' loop on a device that lacks it."""
+    from transformers.integrations.moe import _grouped_mm
+
+    return _grouped_mm(rows, stack, ends)
+
+
+def apply_gate(experts: Any, gate_and_up: Tensor) -> Tensor:
+    """The gated activation of a family's experts, with its own layout and clamps."""
+    return experts._apply_gate(gate_and_up)
+
+
+def skip_initialisation(weight: Tensor) -> None:
+    """`from_pretrained` would draw values for a weight that it has not read, and fails on a packed one."""
+    weight._is_hf_initialized = True  # type: ignore[attr-defined]

@@ -4,7 +4,7 @@ from tunefork._devices.base import Device
 from tunefork._devices.capabilities import Capability
 from tunefork._devices.cpu import Cpu
 from tunefork._devices.detection import choose_device, find_accelerators
-from tunefork._devices.heap import return_freed_memory
+from tunefork._devices.heap import return_freed_memory, stop_keeping_large_blocks
 from tunefork._devices.precision import Precision, choose_peak_flops, choose_precision
 from tunefork._devices.unusable import unusable_accelerators
 from tunefork._devices.uploading import upload
@@ -19,6 +19,7 @@ __all__ = [
     "choose_precision",
     "find_accelerators",
     "return_freed_memory",
+    "stop_keeping_large_blocks",
     "unusable_accelerators",
     "upload",
 ]

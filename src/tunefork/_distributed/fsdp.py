@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from tunefork._core.errors import RunFailedError
-from tunefork._devices import Device
+from tunefork._devices import Device, stop_keeping_large_blocks
 from tunefork._distributed.parallel import Parallel, T
 from tunefork._distributed.ranks import Ranks
+
+_SMALLEST_FILE = 2**25
 
 
 class Fsdp(Parallel):
@@ -39,6 +41,7 @@ class Fsdp(Parallel):
         )
 
         super().__init__(policy, ranks)
+        stop_keeping_large_blocks()  # On a CPU, the gathered layers would add up to the whole model on every rank.
         self._device, self._shard_size = device, shard_size
         self.is_first_replica = ranks.rank < shard_size
         if shard_size == ranks.size:
@@ -59,6 +62,9 @@ class Fsdp(Parallel):
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
         self._root: Any = sharded
+        # A small part of a rank's own shards, so that saving does not set its peak.
+        trained_bytes = sum(4 * weight.numel() for weight in policy.parameters() if weight.requires_grad)
+        self.file_size = min(self.file_size, max(_SMALLEST_FILE, trained_bytes // shard_size // 4))
         register_fsdp_forward_method(policy, "run_as_root")
         # Ranks whose tokens reach different experts must still exchange the same gradients.
         if hasattr(self._root, "set_reduce_scatter_unused_params"):

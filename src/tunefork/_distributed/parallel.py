@@ -20,6 +20,8 @@ class Parallel:
 
     # Whether every rank must call the model's layers equally often.
     in_lockstep = False
+    # Rank 0 gathers and writes this many bytes of a checkpoint or a model at a time.
+    file_size = 2 * 10**9
 
     def __init__(self, policy: nn.Module, ranks: Ranks) -> None:
         self.ranks = ranks

@@ -36,7 +36,8 @@ class ChunkedHead:
     def of(cls, config: Any, device: Device, dtype: torch.dtype) -> "ChunkedHead":
         config = config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        return cls(device, dtype, scale, getattr(config, "final_logit_softcapping", None))
+        cap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
+        return cls(device, dtype, scale, cap)
 
     def __call__(self, layer: nn.Linear, hidden: Tensor, targets: Tensor) -> Tensor:
         """From `hidden` of (targets, hidden size) and the ids `targets`, their fp32 log-probabilities: (targets,)."""

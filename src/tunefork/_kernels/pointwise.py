@@ -1,5 +1,6 @@
-"""RMSNorm, the SwiGLU product and the rotary embedding (RoPE), each with its derivative."""
+"""RMSNorm, the gated activations and the rotary embedding (RoPE), each with its derivative."""
 
+from enum import StrEnum
 from typing import Any
 
 import torch
@@ -13,7 +14,10 @@ def inverse_rms(x: Tensor, epsilon: float) -> Tensor:
     return length.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
 
 
-def normalise(x: Tensor, inverse: Tensor, weight: Tensor) -> Tensor:
+def normalise(x: Tensor, inverse: Tensor, weight: Tensor, in_fp32: bool) -> Tensor:
+    """Llama rounds to the dtype of `x` before it multiplies by the weight. With `in_fp32`, that comes after."""
+    if in_fp32:
+        return (x * inverse).mul_(weight).to(x.dtype)
     unit = (x * inverse).to(x.dtype)
     return unit.mul_(weight) if unit.dtype == weight.dtype else unit * weight
 
@@ -29,18 +33,29 @@ def normalise_backward(grad: Tensor, x: Tensor, inverse: Tensor, weight: Tensor)
 
 class RmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float, in_fp32: bool) -> Tensor:
         inverse = inverse_rms(x, epsilon)
         ctx.save_for_backward(x, inverse, weight)
-        return normalise(x, inverse, weight)
+        return normalise(x, inverse, weight, in_fp32)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *normalise_backward(grad, *ctx.saved_tensors), None
+        return *normalise_backward(grad, *ctx.saved_tensors), None, None
 
 
-def swiglu(x: Tensor, gate: Tensor) -> Tensor:
-    return functional.silu(gate).mul_(x)
+class Activation(StrEnum):
+    """Of an MLP's gate: SwiGLU's, or GeGLU's."""
+
+    SILU = "silu"
+    GELU_TANH = "gelu_tanh"
+
+    def forward(self, gate: Tensor) -> Tensor:
+        return functional.silu(gate) if self is Activation.SILU else functional.gelu(gate, approximate="tanh")
+
+    def backward(self, grad: Tensor, gate: Tensor) -> Tensor:
+        if self is Activation.SILU:
+            return torch.ops.aten.silu_backward(grad, gate)
+        return torch.ops.aten.gelu_backward(grad, gate, approximate="tanh")
 
 
 class Rotary(torch.autograd.Function):

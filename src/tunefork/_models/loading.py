@@ -1,20 +1,33 @@
-"""Loading weights on the host, and moving them to a device."""
+"""Reading a model's weights onto the host, in the class that its maker published.
 
+transformers does the reading, since only it knows each family's names and each quantisation scheme. It is asked for
+only some weights at a time, so a text run never reads a vision tower, and a large model need never be whole.
+"""
+
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import cached_property
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
 from transformers.utils import logging
 
-from tunefork._core.errors import RefusedError, RunFailedError
+from tunefork._core.errors import RefusedError
+from tunefork._core.private_api import find_file, skip_initialisation
 from tunefork._core.terminal import stderr
-from tunefork._devices import Capability, Cpu, Device
-from tunefork._distributed.ranks import Ranks
-from tunefork._models.source import ModelSource, refusing_unreadable
+from tunefork._devices import Capability, Device, return_freed_memory
+from tunefork._models.moving import is_placeholder, replace_weights
+from tunefork._models.quantization.prequantized import keep_unpacked, refuse_packed_experts, unpack, unpacking_of
+from tunefork._models.source import ModelSource, published_auto_class, refusing_unreadable
+from tunefork._models.structure import decoder_layers, is_multimodal, tower_names
+
+# Deferred layers are read in about this many parts. Each costs a fixed time, so a small model takes fewer.
+_PARTS, _SMALLEST_PART = 24, 2**23
 
 
 @contextmanager
@@ -30,39 +43,159 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def load_base_model(
-    source: ModelSource, dtype: torch.dtype, device: Device, empty: bool = False, score_head: bool = False
-) -> Any:
-    """The model on the host, ready for `device`. An `empty` one is on the meta device, and no weights are read.
+class ModelFiles:
+    """With `score_head`, a `score` layer takes the place of the head. It is random unless the files hold it."""
 
-    With `score_head` it has a `score` layer in place of its head, which is random unless the files hold it.
-    """
-    if getattr(source.config, "quantization_config", None):
-        raise RefusedError(f"{source.base} holds quantised weights, which cannot be trained. Use the original model.")
-    kind: Any = AutoModelForSequenceClassification if score_head else AutoModelForCausalLM
-    config = deepcopy(source.config)
-    if score_head:
-        config.num_labels = 1
-    options = {
-        "dtype": dtype,
-        "attn_implementation": own_attention(config, device),
-        "trust_remote_code": source.trust_remote_code,
-    }
-    with refusing_unreadable(source.base), _without_load_report():
-        if empty:
-            with torch.device("meta"):
-                return kind.from_config(config, **options)
-        # Mismatched sizes are let through, so that they are reported below.
-        model, report = kind.from_pretrained(
-            source.base, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **options
-        )
-    is_new = {"score.weight", "score.bias"} if source.adapter or not source.is_reward_model else set()
-    if missing := sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])} - is_new):
-        raise RefusedError(
-            f"{source.base} lacks {len(missing)} of the weights that its config.json describes, such as {missing[0]}. "
-            "They would be random. Use a whole causal language model."
-        )
-    return model
+    def __init__(self, source: ModelSource, dtype: torch.dtype, device: Device, score_head: bool = False) -> None:
+        self._source, self._dtype = source, dtype
+        self._config = deepcopy(source.config)
+        if score_head:
+            if type(source.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not source.trust_remote_code:
+                raise RefusedError(
+                    f"{source.base} cannot be a reward model, since transformers has no sequence classifier for "
+                    f"{source.config.model_type}. Use a model of another family."
+                )
+            self._config.num_labels = 1
+            keep_unpacked(self._config, "score")
+        self._auto_class = AutoModelForSequenceClassification if score_head else published_auto_class(source.config)
+        self._options = {
+            "dtype": dtype,
+            "attn_implementation": own_attention(source.config, device),
+            "trust_remote_code": source.trust_remote_code,
+        }
+        # The weights of deferred layers that have no values yet, with their names, in the layers' order.
+        self._unread: list[dict[str, nn.Parameter]] = []
+
+    def load(self, empty: bool = False, defers_layers: bool = False) -> Any:
+        """The model without its towers. An `empty` one is on the meta device, and no weights are read.
+
+        With `defers_layers`, a decoder layer's weights have a shape and no memory until `read_layer`.
+        """
+        if not (empty or defers_layers or is_multimodal(self._config)):
+            return self._read(None)
+        model = self._outline()
+        towers = [name for name in tower_names(model) if not _is_adapted(self._source, name)]
+        if not empty:
+            deferred = _names_by_layer(model) if defers_layers else []
+            left_out = {name for names in deferred for name in names}
+            inside_towers = tuple(f"{name}." for name in towers)
+            model = self._read(lambda name: name not in left_out and not name.startswith(inside_towers))
+            self._unread = [{name: _give_placeholder(model, name) for name in names} for names in deferred]
+        for name in towers:
+            model.set_submodule(name, nn.Identity())
+        return model
+
+    def read_layer(self, layer: nn.Module) -> None:
+        """Give a deferred layer its values. A few of the following layers get theirs too."""
+        own = set(layer.parameters())
+        if not any(weight in own for unread in self._unread for weight in unread.values()):
+            if any(map(is_placeholder, own)):
+                raise RuntimeError("A weight was replaced before it was read, and would stay zero.")
+            return
+        part: dict[str, nn.Parameter] = {}
+        while self._unread and sum(map(Tensor.numel, part.values())) < self._part_size:
+            part |= self._unread.pop(0)
+        return_freed_memory()  # What the earlier parts have freed would add up to the whole model.
+        read = self._read(set(part).__contains__)  # Only the names: the class that it makes outlives this call.
+        for name, weight in part.items():
+            weight.data = read.get_parameter(name).data
+        # Its modules refer to each other, so it would hold these values until the next garbage collection.
+        replace_weights(read, lambda weight: torch.empty_like(weight, device="meta"))
+        self.read_layer(layer)
+
+    def read_towers(self, model: Any) -> dict[str, Tensor]:
+        """The weights that `load` left out of `model`."""
+        if not is_multimodal(self._config):
+            return {}
+        names = self._outline().state_dict().keys() - model.state_dict().keys()
+        return {name: each for name, each in self._read(names.__contains__).state_dict().items() if name in names}
+
+    @cached_property
+    def _part_size(self) -> int:
+        return max(_SMALLEST_PART, sum(weight.numel() for each in self._unread for weight in each.values()) // _PARTS)
+
+    def _outline(self) -> Any:
+        config = deepcopy(self._config)
+        for each in (config, config.get_text_config()):
+            vars(each).pop("quantization_config", None)
+        with refusing_unreadable(self._source.base), torch.device("meta"):
+            return self._auto_class.from_config(config, **self._options)
+
+    @cached_property
+    def _model_class(self) -> Any:
+        return type(self._outline())
+
+    def _read(self, is_wanted: Callable[[str], bool] | None) -> Any:
+        """The weights that are not wanted stay on the meta device."""
+        source = self._source
+        kind = self._auto_class if is_wanted is None else _reading_only(self._model_class, is_wanted)
+        with refusing_unreadable(source.base), _without_load_report():
+            # Mismatched sizes are let through, so that they are reported below.
+            model, report = kind.from_pretrained(
+                source.base,
+                config=self._config if is_wanted is None else self._outline_config(),
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                **self._options,
+                **unpacking_of(self._config, source.base),
+            )
+        if is_wanted is not None:
+            model.__class__ = self._model_class
+        unpack(model, self._dtype)
+        is_new = {"score.weight", "score.bias"} if source.adapter or not source.is_reward_model else set()
+        if missing := sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])} - is_new):
+            refuse_packed_experts(self._config, source.base, missing)
+            raise RefusedError(
+                f"{source.base} lacks {len(missing)} of the weights that its config.json describes, such as "
+                f"{missing[0]}. They would be random. Use a whole causal language model."
+            )
+        return model
+
+    def _outline_config(self) -> Any:
+        """An auto class may give a text-only class just the text part of the config."""
+        takes_all = isinstance(self._config, self._model_class.config_class)
+        return self._config if takes_all else self._config.get_text_config()
+
+
+def _reading_only(kind: Any, is_wanted: Callable[[str], bool]) -> Any:
+    """`from_pretrained` reads what `state_dict` lists. It finds a family's renamings by the class's name and module."""
+
+    def state_dict(model: nn.Module, *arguments: Any, **keywords: Any) -> dict[str, Tensor]:
+        for name, weight in model.named_parameters():
+            if not is_wanted(name):
+                skip_initialisation(weight)
+        whole = kind.state_dict(model, *arguments, **keywords)
+        return {name: tensor for name, tensor in whole.items() if is_wanted(name)}
+
+    own = {"state_dict": state_dict, "config_class": kind.config_class, "__module__": kind.__module__}
+    own["device"] = torch.device("cpu")  # Otherwise that of its first weight, which may be one that is not read.
+    return type(kind.__name__, (kind,), own)
+
+
+def _names_by_layer(model: Any) -> list[list[str]]:
+    """Of each decoder layer's weights. One with several names must be read with all of them, so it is left out."""
+    names: defaultdict[Tensor, list[str]] = defaultdict(list)
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        names[weight].append(name)
+    layers = decoder_layers(model)
+    return [[names[weight][0] for weight in layer.parameters() if len(names[weight]) == 1] for layer in layers]
+
+
+def _give_placeholder(model: Any, name: str) -> nn.Parameter:
+    """One zero, repeated. On the meta device, peft would put the adapter's weights there too."""
+    module, _, own_name = name.rpartition(".")
+    unread = model.get_parameter(name)
+    placeholder = nn.Parameter(torch.zeros((), dtype=unread.dtype).expand(unread.shape))
+    setattr(model.get_submodule(module), own_name, placeholder)
+    return placeholder
+
+
+def _is_adapted(source: ModelSource, tower: str) -> bool:
+    """Another tool's adapter may reach into a tower."""
+    if not source.adapter or not (path := find_file(source.adapter, "adapter_model.safetensors")):
+        return False
+    with refusing_unreadable(source.adapter), safe_open(path, "pt") as file:
+        return any(f".{tower}." in name for name in file.keys())  # noqa: SIM118 (it is no dict)
 
 
 def own_attention(config: Any, device: Device) -> str | None:
@@ -80,62 +213,3 @@ def _without_load_report() -> Iterator[None]:
         yield
     finally:
         logging.set_verbosity(before)
-
-
-def move_to(model: nn.Module, device: Device) -> None:
-    """Like `model.to`, which on a plug-in's device would untie the embedding from the head."""
-    replace_weights(model, lambda weight: weight.detach().to(device.torch))
-    replace_buffers(model, lambda buffer: buffer.to(device.torch))
-
-
-def receive_from_first_rank(module: nn.Module, device: Device, ranks: Ranks, arrived: set[nn.Module]) -> None:
-    """Put rank 0's weights and buffers on every rank's device, but for those of the modules that have `arrived`."""
-    new = [each for each in module.modules() if each not in arrived]
-    arrived.update(new)
-    # Buffers too: no state dict holds some of them, such as the rotary frequencies.
-    tensors = list(dict.fromkeys(tensor for each in new for tensor in (*each.parameters(False), *each.buffers(False))))
-    shapes = [tensor.shape for tensor in tensors]
-    first_shapes, dtypes = ranks.broadcast_object((shapes, [tensor.dtype for tensor in tensors]))
-    if shapes != first_shapes:
-        raise RunFailedError("The model's files hold other weights than its config describes. Use --parallel ddp.")
-    received = {
-        tensor: ranks.broadcast(
-            tensor.detach().to(device.torch).contiguous()
-            if ranks.is_first
-            else torch.empty(tensor.shape, dtype=dtype, device=device.torch)
-        )
-        for tensor, dtype in zip(tensors, dtypes, strict=True)
-    }
-    replace_weights(module, received.get)
-    replace_buffers(module, received.get)
-
-
-def replace_weights(model: nn.Module, replacement: Callable[[Tensor], Tensor | None]) -> None:
-    """Tied weights stay tied. A weight whose replacement is None stays as it is."""
-    replaced: dict[Tensor, Tensor] = {}
-    for module in model.modules():
-        for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            if weight not in replaced:
-                values = replacement(weight)
-                replaced[weight] = weight if values is None else nn.Parameter(values, weight.requires_grad)
-            setattr(module, name, replaced[weight])
-
-
-def replace_buffers(model: nn.Module, replacement: Callable[[Tensor], Tensor | None]) -> None:
-    for module in model.modules():
-        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-            if (values := replacement(buffer)) is not None:
-                setattr(module, name, values)
-
-
-@contextmanager
-def temporarily_on(device: Device, layer: nn.Module) -> Iterator[None]:
-    """The layer comes back with whatever it gained meanwhile. It must share no weight with another."""
-    if device.is_host or any(weight.is_meta for weight in layer.parameters()):
-        yield
-        return
-    try:
-        move_to(layer, device)
-        yield
-    finally:
-        move_to(layer, Cpu())

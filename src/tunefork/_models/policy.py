@@ -6,6 +6,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from enum import StrEnum
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from tunefork._kernels.attention import ForestAttention
 from tunefork._kernels.head import ChunkedHead
 from tunefork._models.adapters.token_rows import rows_of, without_rows
 from tunefork._models.fast.attention import UnsupportedAttentionError, has_window, rope_thresholds
+from tunefork._models.fast.folding import Folding, batches_of_like_length
 from tunefork._models.fast.patches import FastPath, Patches
 from tunefork._models.structure import decoder_layers, has_score_head, language_model_of
 
@@ -58,6 +60,10 @@ class Policy(nn.Module):
         return language_model_of(self.model)
 
     @property
+    def backbone(self) -> Any:
+        return self.patches.backbone
+
+    @property
     def is_reward_model(self) -> bool:
         return has_score_head(self.language_model)
 
@@ -92,19 +98,41 @@ class Policy(nn.Module):
         return tuple(length > threshold for threshold in self._rope_thresholds)
 
     def computed_tokens(self, sequences: Sequence[TokenSequence]) -> int:
-        return count_nodes(sequences) if FastPath.FOREST in self.fast_paths else sum(map(len, sequences))
+        return sum(count_nodes([sequences[index] for index in call]) for call in self._calls(sequences))
+
+    def held_tokens(self, sequences: Sequence[TokenSequence]) -> int:
+        """What counts against the token budget. Folded, the mixers keep activations for every copy of a node."""
+        return sum(map(len, sequences)) if self.patches.folds else count_nodes(sequences)
 
     def forward(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> Tensor:
         """One `OutputKind` for every target, sequence after sequence: (targets,), or (targets, 2) with values."""
-        is_forest = FastPath.FOREST in self.fast_paths
-        if is_forest and not self._rope_thresholds:
+        if FastPath.FOREST in self.fast_paths and not self.patches.folds and not self._rope_thresholds:
             return self._forward_once(sequences, temperature)
-        has_one_regime = len({self.rope_regime(len(each)) for each in sequences}) == 1
-        pieces = [sequences] if is_forest and has_one_regime else [[each] for each in sequences]
-        idle = self.max_calls_over_ranks(len(pieces)) - len(pieces)
-        outputs = [self._forward_once(piece, temperature) for piece in pieces + pieces[:1] * idle]
+        calls = self._calls(sequences)
+        idle = self.max_calls_over_ranks(len(calls)) - len(calls)
+        outputs = [
+            self._forward_once([sequences[index] for index in call], temperature) for call in calls + calls[:1] * idle
+        ]
+        by_sequence: dict[int, Tensor] = {}
+        for call, output in zip(calls, outputs, strict=False):
+            by_sequence.update(
+                zip(call, output.split(self._target_counts([sequences[index] for index in call])), strict=True)
+            )
         # An idle call must have a backward pass too, and so an empty place in the result.
-        return torch.cat([output if index < len(pieces) else output[:0] for index, output in enumerate(outputs)])
+        return torch.cat(
+            [by_sequence[index] for index in range(len(sequences))] + [each[:0] for each in outputs[len(calls) :]]
+        )
+
+    def _calls(self, sequences: Sequence[TokenSequence]) -> list[list[int]]:
+        """The indices of the sequences that go through the backbone together."""
+        if FastPath.FOREST not in self.fast_paths or len({self.rope_regime(len(each)) for each in sequences}) > 1:
+            return [[index] for index in range(len(sequences))]
+        if self.patches.folds:
+            return batches_of_like_length(sequences, self.attention_span // 2)
+        return [list(range(len(sequences)))]
+
+    def _target_counts(self, sequences: Sequence[TokenSequence]) -> list[int]:
+        return [sequence.target_count for sequence in sequences]
 
     def run_as_root(self, work: Callable[[], None]) -> None:
         """For the sampler. FSDP gathers the root's weights around this, as around `forward`."""
@@ -135,24 +163,33 @@ class Policy(nn.Module):
     def _hidden(self, sequences: Sequence[TokenSequence]) -> Tensor:
         """The last hidden states that the targets are read from: (targets, hidden size)."""
         if FastPath.FOREST not in self.fast_paths:
-            return self._backbone(sequences[0].ids).index_select(0, self._upload(self._output_positions(sequences[0])))
+            hidden = self._run_backbone(sequences[0].ids[None])[0]
+            return hidden.index_select(0, self._upload(self._output_positions(sequences[0])))
         forest = build_forest(sequences)
         attention = ForestAttention(forest, self.device, self.attention_span)
-        hidden = self._backbone(
-            forest.tokens, position_ids=self._upload(forest.positions)[None], forest_attention=attention
-        )
-        if has_window(self.language_model.config) and not attention.has_seen_window:
+        if self.patches.folds:
+            folding = Folding(forest, self.device.torch)
+            attend = (
+                {"forest_attention": partial(folding.attend, attention)} if self.patches.uses_forest_attention else {}
+            )
+            # A single path has nothing to fold.
+            with self.patches.folded_by(folding if len(folding.tokens) > 1 else None):
+                hidden = folding.fold(self._run_backbone(folding.tokens, **attend))
+        else:
+            positions = self._upload(forest.positions)[None]
+            hidden = self._run_backbone(forest.tokens[None], position_ids=positions, forest_attention=attention)
+        if self.patches.uses_forest_attention and has_window(self.backbone.config) and not attention.has_seen_window:
             raise UnsupportedAttentionError("it does not tell its attention of its sliding window")
         nodes = [path[self._output_positions(sequence)] for path, sequence in zip(forest.paths, sequences, strict=True)]
-        return hidden.index_select(0, self._upload(np.concatenate(nodes)))
+        return hidden[0].index_select(0, self._upload(np.concatenate(nodes)))
 
     def _output_positions(self, sequence: TokenSequence) -> np.ndarray:
         """A token is predicted at the position before it, and scored at its own."""
         return np.flatnonzero(sequence.trained) - (0 if self.is_reward_model else 1)
 
-    def _backbone(self, ids: np.ndarray, **arguments: Any) -> Tensor:
-        output = self.language_model.base_model(input_ids=self._upload(ids)[None], use_cache=False, **arguments)
-        return output.last_hidden_state[0]
+    def _run_backbone(self, ids: np.ndarray, **arguments: Any) -> Tensor:
+        """From (batch, tokens) to (batch, tokens, hidden size)."""
+        return self.backbone(input_ids=self._upload(ids), use_cache=False, **arguments).last_hidden_state
 
     def _upload(self, integers: np.ndarray) -> Tensor:
         return upload(integers, self.device.torch)

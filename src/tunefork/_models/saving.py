@@ -1,24 +1,42 @@
-"""Writing the trained model so that transformers and peft alone can load it."""
+"""Writing the trained model so that transformers and peft alone can load it, in the class that its maker published."""
 
 import json
+import re
 import shutil
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
+from peft import PeftModel
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
 
 from tunefork._core.errors import RunFailedError
 from tunefork._core.private_api import find_file
+from tunefork._devices import Cpu
 from tunefork._models.adapters.token_rows import rows_of
-from tunefork._models.source import ModelSource, mark_if_quantised
-from tunefork._models.structure import has_score_head
+from tunefork._models.loading import ModelFiles
+from tunefork._models.quantization.prequantized import scheme_of
+from tunefork._models.source import ModelSource, defining_files, mark_if_quantised
+from tunefork._models.structure import decoder_layers, has_score_head, layer_configs
 
 # What a multimodal checkpoint needs beside its tokenizer.
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+FILE_SIZE = 5 * 10**9
 
 
-def save_model(model: Any, source: ModelSource, stop_ids: Collection[int], folder: Path) -> None:
+def save_model(
+    model: Any,
+    source: ModelSource,
+    stop_ids: Collection[int],
+    folder: Path,
+    weights: Iterable[Mapping[str, Tensor]] = (),
+    file_size: int = FILE_SIZE,
+) -> None:
+    """An adapter's weights are on the host. A whole model's are too, unless `weights` gives them part by part."""
     is_reward_model = has_score_head(model)
     if is_reward_model:
         _pad_apart_from(stop_ids={*source.stop_ids, *stop_ids}, tokenizer=source.tokenizer, config=model.config)
@@ -27,7 +45,11 @@ def save_model(model: Any, source: ModelSource, stop_ids: Collection[int], folde
     # The adapter holds every added row, and peft would save the whole embedding and head as well.
     has_rows = rows_of(model.get_input_embeddings()) is not None
     try:
-        model.save_pretrained(folder, **({"save_embedding_layers": False} if has_rows else {}))
+        if isinstance(model, PeftModel):
+            model.save_pretrained(folder, **({"save_embedding_layers": False} if has_rows else {}))
+        else:
+            model.save_pretrained(folder, state_dict={})  # The config, and any remote code.
+            _write_weights(_as_published(model, source, weights or weights_by_layer(model)), folder, file_size)
         mark_if_quantised(model, folder)
         source.tokenizer.save_pretrained(folder)
         for name in _PROCESSOR_FILES:
@@ -38,6 +60,79 @@ def save_model(model: Any, source: ModelSource, stop_ids: Collection[int], folde
         (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
     except (OSError, SafetensorError) as error:
         raise RunFailedError(f"Cannot save the model in {folder.parent}: {error}") from None
+
+
+def weights_by_layer(model: Any) -> Iterator[dict[str, Tensor]]:
+    """The state dict: first what is outside the decoder layers, then each layer. A tied weight is in it once."""
+    layer_of = {tensor: layer for layer in decoder_layers(model) for tensor in (*layer.parameters(), *layer.buffers())}
+    tied = {
+        name
+        for name, other in model.all_tied_weights_keys.items()
+        if model.get_parameter_or_buffer(name) is model.get_parameter_or_buffer(other)
+    }
+    parts: defaultdict[nn.Module | None, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if name not in tied:
+            parts[layer_of.get(tensor)][name] = tensor
+    yield from parts.values()
+
+
+def _as_published(
+    model: Any, source: ModelSource, weights: Iterable[Mapping[str, Tensor]]
+) -> Iterator[tuple[str, Tensor]]:
+    """Under the names and in the shapes of the base's files, with what those hold beside the trained model."""
+    files = ModelFiles(source, model.dtype, Cpu(), has_score_head(model))
+    for part in weights:
+        yield from revert_weight_conversion(model, {name: each.detach() for name, each in part.items()}).items()
+    yield from revert_weight_conversion(model, files.read_towers(model)).items()
+    if not has_score_head(model) and not scheme_of(source.config):
+        yield from _draft_layers(source)
+
+
+def _draft_layers(source: ModelSource) -> Iterator[tuple[str, Tensor]]:
+    """Multi-token prediction layers, which transformers does not load and inference servers use."""
+    depth = len(layer_configs(source.config))
+    has_next = getattr(source.config.get_text_config(), "num_nextn_predict_layers", 0)
+    for path in defining_files(source):
+        if path.suffix == ".safetensors" and not path.name.startswith("adapter_"):
+            with safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118 (it is no dict)
+                    layer = re.match(r"model\.(?:language_model\.)?layers\.(\d+)\.", name)
+                    if re.search(r"(^|\.)mtp[._]", name) or (layer and has_next and int(layer[1]) >= depth):
+                        yield name, file.get_tensor(name)
+
+
+def _write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path, file_size: int) -> None:
+    """As `save_pretrained` lays them out, but with only one file's tensors in memory at a time."""
+    written: list[tuple[Path, list[str]]] = []
+    size = 0
+    for part in in_files(tensors, file_size):
+        written.append((folder / f"part-{len(written)}", list(part)))
+        save_file(part, written[-1][0], {"format": "pt"})
+        size += sum(tensor.nbytes for tensor in part.values())
+    if len(written) == 1:
+        written[0][0].replace(folder / "model.safetensors")
+        return
+    places: dict[str, str] = {}
+    for number, (path, names) in enumerate(written, 1):
+        path = path.replace(folder / f"model-{number:05}-of-{len(written):05}.safetensors")
+        places |= dict.fromkeys(names, path.name)
+    index = {"metadata": {"total_size": size}, "weight_map": places}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+
+
+def in_files(tensors: Iterable[tuple[str, Tensor]], file_size: int) -> Iterator[dict[str, Tensor]]:
+    """Each file's tensors. The caller is done with them once it asks for the next file's."""
+    part: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if part and size + tensor.nbytes > file_size:
+            yield part
+            part.clear()
+            size = 0
+        part[name] = tensor.contiguous()
+        size += tensor.nbytes
+    yield part
 
 
 def _end_with_reply_token(source: ModelSource, stop_ids: Collection[int]) -> None:

@@ -8,12 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 from tunefork._config import ModelSettings
 from tunefork._core.errors import RefusedError, first_line
 from tunefork._core.private_api import find_file
-from tunefork._models.quantization.linear import nf4_layers
+from tunefork._models.quantization.modules import nf4_weights
+from tunefork._models.quantization.prequantized import unpacking_of
+from tunefork._models.quantization.quantize import quantised_layers
+from tunefork._models.structure import expert_stacks, is_multimodal
 from tunefork._runs.folder import MODEL_FOLDER, holds_run
 
 # Beside an adapter that was trained on a quantised base. peft would warn of such a key in its own config.
@@ -40,6 +50,9 @@ class ModelSource:
     trust_remote_code: bool
     # How the base was held while the adapter trained: "none" or "nf4".
     quantize: str = "none"
+    # The adapter was trained on NF4 by the first release, which neither quantised nor adapted experts and the output
+    # layers of linear attention. What that release began goes on with its choice of layers.
+    is_legacy: bool = False
 
     @property
     def context_length(self) -> int | None:
@@ -67,15 +80,16 @@ def open_model_source(settings: ModelSettings) -> ModelSource:
         has_own_tokenizer = _read_json(name, "tokenizer_config.json")
         tokenizer = AutoTokenizer.from_pretrained(name if has_own_tokenizer else base, **trust)
         generation = _read_json(name, "generation_config.json") or _read_json(base, "generation_config.json")
-        quantize = _read_json(name, _QUANTISATION_FILE).get("quantize", "none") if adapter_config else "none"
+        quantisation = _read_json(name, _QUANTISATION_FILE) if adapter_config else {}
+    quantize = quantisation.get("quantize", "none")
     if quantize not in ("none", "nf4"):
         raise RefusedError(f"{_QUANTISATION_FILE} in {name} names {quantize!r}, and this tunefork knows only nf4.")
-    remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    if config.is_encoder_decoder or not (remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
+    if published_auto_class(config) is None:
         raise RefusedError(
-            f"{name} is a {config.model_type} model, which AutoModelForCausalLM cannot load as a decoder alone. "
-            "Use a causal language model, or a text-only copy of this one."
+            f"{name} is a {config.model_type} model, which transformers cannot load as a decoder alone. "
+            "Use a causal language model."
         )
+    unpacking_of(config, base)  # Refuses a scheme that cannot be unpacked, before the data is read.
     if not tokenizer.encode("a", add_special_tokens=False):
         raise RefusedError(f"{name} has no tokenizer files. Save the model's tokenizer into the same folder.")
     if settings.chat_template:
@@ -93,13 +107,28 @@ def open_model_source(settings: ModelSettings) -> ModelSource:
         stop_ids=frozenset([stop] if isinstance(stop, int) else stop or []),
         trust_remote_code=settings.trust_remote_code,
         quantize=quantize,
+        is_legacy=bool(quantisation) and "version" not in quantisation,
     )
 
 
+def published_auto_class(config: Any) -> Any:
+    """The one that gives the class which the model's maker published. None where that is no decoder."""
+    if config.is_encoder_decoder:
+        return None
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if is_multimodal(config) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        is_text_only = any(name.endswith("ForCausalLM") for name in config.architectures or [])
+        if not (is_causal and is_text_only):
+            return AutoModelForImageTextToText
+    return AutoModelForCausalLM if is_causal else None
+
+
 def mark_if_quantised(model: Any, folder: Path) -> None:
-    """Leave beside a saved adapter what `open_model_source` reads as `quantize`."""
-    if nf4_layers(model):
-        (folder / _QUANTISATION_FILE).write_text(json.dumps({"quantize": "nf4"}) + "\n")
+    """Leave beside a saved adapter what `open_model_source` reads as `quantize` and `is_legacy`."""
+    if nf4_weights(model):
+        has_whole_layers = expert_stacks(model) or quantised_layers(model)
+        version = {} if has_whole_layers else {"version": 2}
+        (folder / _QUANTISATION_FILE).write_text(json.dumps({"quantize": "nf4", **version}) + "\n")
 
 
 @contextmanager

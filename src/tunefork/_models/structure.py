@@ -3,7 +3,9 @@
 from typing import Any
 
 from peft import PeftModel
+from peft.tuners.lora import ParamWrapper
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
@@ -13,6 +15,35 @@ def language_model_of(model: Any) -> Any:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
+def backbone_of(model: Any) -> Any:
+    """The text decoder without its head: the innermost transformers model that holds the token embedding."""
+    embedding = model.get_input_embeddings()
+    return [each for each in model.modules() if isinstance(each, PreTrainedModel) and embedding in each.modules()][-1]
+
+
+def is_multimodal(config: Any) -> bool:
+    return config.get_text_config() is not config
+
+
+def tower_names(model: Any) -> list[str]:
+    """The vision and audio encoders of a multimodal model, which no text reaches."""
+    if not is_multimodal(model.config):
+        return []
+    backbone = backbone_of(model)
+    names: list[str] = []
+    inside = set(backbone.modules())
+    for name, module in model.named_modules():
+        is_apart = isinstance(module, PreTrainedModel) and module not in inside and backbone not in module.modules()
+        if is_apart and not name.startswith(tuple(f"{outer}." for outer in names)):
+            names.append(name)
+    return names
+
+
+def text_only_name(name: str) -> str:
+    """What a multimodal model's module or weight is called in the class that holds its text decoder alone."""
+    return name.replace("language_model.", "", 1)
+
+
 def has_score_head(model: Any) -> bool:
     """A reward model has a `score` layer in place of a language model's head."""
     return model.get_output_embeddings() is None
@@ -20,21 +51,72 @@ def has_score_head(model: Any) -> bool:
 
 def decoder_layers(model: Any) -> list[nn.Module]:
     """What gradient checkpointing recomputes and FSDP gathers, one at a time."""
-    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    return [module for module in backbone_of(model).modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
-def linear_layers(model: Any) -> list[str]:
-    """The names of the text decoder's linear layers.
-
-    peft's "all-linear" would add a vision tower that no text reaches, routers, and stacks of experts, of which it
-    keeps a merged copy for the backward pass.
-    """
+def linear_layers(model: Any, legacy: bool = False) -> list[str]:
+    """The names of the text decoder's linear layers. `ModelSource.is_legacy` explains `legacy`."""
     # A state-space mixer's kernels read its output weight directly, past any adapter.
-    unreachable = {getattr(module, "out_proj", None) for module in model.modules() if hasattr(module, "A_log")}
+    mixers = [module for module in model.modules() if hasattr(module, "A_log")]
+    unreachable = {
+        getattr(each, "out_proj", None) for each in mixers if legacy or "DeltaNet" not in type(each).__name__
+    }
     heads = {model.get_output_embeddings(), getattr(model, "score", None)}
-    wanted = set(model.get_decoder().modules()) - unreachable - heads
+    wanted = set(backbone_of(model).modules()) - unreachable - heads
     return [name for name, module in model.named_modules() if module in wanted and _is_linear(module)]
 
 
+def expert_stacks(model: Any) -> dict[str, tuple[nn.Module, str]]:
+    """By name, each weight that holds a matrix for every expert: its module, and its name there."""
+    return {
+        f"{name}.{own_name}": (module, own_name)
+        for name, module in model.named_modules()
+        if is_experts(module)
+        for own_name, weight in module.named_parameters(recurse=False)
+        if weight.ndim == 3
+    }
+
+
+def outermost_experts(model: nn.Module) -> list[tuple[nn.Module, Any]]:
+    """Each module of experts, after what the model calls: the outermost peft layer around it, or itself."""
+    outermost: dict[nn.Module, nn.Module] = {}
+    for module in model.modules():
+        inner = module.get_base_layer() if isinstance(module, ParamWrapper) else module
+        if is_experts(inner):
+            outermost.setdefault(inner, module)
+    return [(outer, experts) for experts, outer in outermost.items()]
+
+
+def mixer_chunk(model: nn.Module) -> int | None:
+    """The tokens that Mamba or linear attention takes at a time; None if the model has neither."""
+    return max((getattr(each, "chunk_size", 64) for each in model.modules() if hasattr(each, "A_log")), default=None)
+
+
+def is_experts(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Experts")
+
+
+def layer_configs(config: Any) -> list[Any]:
+    """The config of each decoder layer. In some models, such as Gemma 4, the head size differs between them."""
+    text = config.get_text_config()
+    return list(text.per_layer_config) if text.is_heterogeneous else [text] * getattr(text, "num_hidden_layers", 1)
+
+
+def attention_widths(layer_config: Any) -> tuple[int, int, int]:
+    """Query heads, key heads and the size of a head. A model without attention counts as one head."""
+    heads = getattr(layer_config, "num_attention_heads", None) or 1
+    head_size = getattr(layer_config, "head_dim", None) or layer_config.hidden_size // heads
+    return heads, getattr(layer_config, "num_key_value_heads", None) or heads, head_size
+
+
 def _is_linear(module: nn.Module) -> bool:
-    return type(module) in (nn.Linear, Conv1D)
+    """Falcon has a subclass. So do some routers, under another name."""
+    return isinstance(module, Conv1D) or (
+        isinstance(module, nn.Linear) and type(module).__name__ in ("Linear", "FalconLinear")
+    )
+
+
+def experts_per_token(config: Any) -> int:
+    text = config.get_text_config()
+    counts = (getattr(text, name, None) for name in ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"))
+    return next((count for count in counts if isinstance(count, int)), 1)

@@ -119,7 +119,7 @@ class CheckpointManager:
             budget = {"micro_tokens": self._budget.micro_tokens, "recompute": self._budget.recompute}
             state = {"optimizer": asdict(self._optimizer.counters), "best": self._best, "budget": budget}
             remembered = ((_OBJECTIVE + name, tensor) for name, tensor in self._objective.state().items())
-            self._store.save(step, chain(tensors, remembered), state)
+            self._store.save(step, chain(tensors, remembered), state, self._parallel.file_size)
             self._store.prune(self._settings.keep_last, self._best["step"] if self._best else None)
         else:
             deque(tensors, maxlen=0)  # Rank 0 needs this rank's shards.

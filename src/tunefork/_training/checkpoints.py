@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,11 @@ from torch import Tensor
 from tunefork._core.errors import RefusedError, RunFailedError, first_line
 from tunefork._core.files import atomic_write, file_digest, partial_beside, remove_partials
 from tunefork._core.terminal import warn
+from tunefork._models.saving import in_files
+from tunefork._models.structure import text_only_name
 from tunefork._runs.folder import FORMAT
 
 _STATE = "state.json"
-# Rank 0 holds one file's tensors at a time.
-_BYTES_PER_FILE = 2 * 10**9
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Checkpoint:
     state: dict[str, Any]
 
     def read(self, name: str) -> Tensor:
+        if name not in self.state["tensors"] and text_only_name(name) in self.state["tensors"]:
+            name = text_only_name(name)  # The first release trained some multimodal models in that class.
         if name not in self.state["tensors"]:
             raise RefusedError(f"{self.folder} has no {name}. Resume with the library versions that run.json names.")
         with safe_open(self.folder / self.state["tensors"][name], "pt") as file:
@@ -39,14 +41,15 @@ class CheckpointStore:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def save(self, step: int, tensors: Iterable[tuple[str, Tensor]], state: Mapping[str, Any]) -> None:
+    def save(self, step: int, tensors: Iterable[tuple[str, Tensor]], state: Mapping[str, Any], file_size: int) -> None:
+        """Rank 0 holds one file's tensors at a time."""
         try:
             remove_partials(self._folder)
             with atomic_write(self._folder / f"step-{step}") as partial:
                 partial.mkdir(parents=True)
                 places: dict[str, str] = {}
                 digests = {}
-                for number, batch in enumerate(_in_files(tensors), 1):
+                for number, batch in enumerate(in_files(tensors, file_size), 1):
                     path = partial / f"tensors-{number}.safetensors"
                     save_file(batch, path)
                     places |= dict.fromkeys(batch, path.name)
@@ -100,15 +103,3 @@ def verified(folder: Path) -> Checkpoint:
 
 def _checksum(state: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()
-
-
-def _in_files(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    batch: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in tensors:
-        if batch and size + tensor.nbytes > _BYTES_PER_FILE:
-            yield batch
-            batch, size = {}, 0
-        batch[name] = tensor.contiguous()
-        size += tensor.nbytes
-    yield batch

@@ -102,9 +102,10 @@ class TokenBudget:
         """Every rank's micro-batches. Each rank works out the same answer, so none needs to ask."""
         # Without the forest each sequence goes through the model alone, and holding several only costs memory.
         budget = self.micro_tokens if FastPath.FOREST in self.policy.fast_paths else 0
+        size = self.policy.held_tokens if budget and self.policy.patches.folds else None
 
         def micro_batches_of(share: list[Item]) -> list[list[Item]]:
-            cuts = cut_micro_batches([item.sequences for item in share], budget, self.policy.rope_regime)
+            cuts = cut_micro_batches([item.sequences for item in share], budget, self.policy.rope_regime, size)
             return [[share[index] for index in cut] for cut in cuts]
 
         return [micro_batches_of(share) for share in _balance(items, self.ranks.size)]
@@ -112,10 +113,14 @@ class TokenBudget:
     def shrink(self, failed: Sequence[BatchItem]) -> None:
         """After a micro-batch ran out of memory, make the next try need less, or end the job."""
         problem = f"{self.policy.device} ran out of memory"
-        if not (smaller := _half_of(failed)):
+        if not (smaller := self._half_of(failed)):
             raise RunFailedError(f"{problem} on a single record. Lower --max-length.")
         self.micro_tokens = smaller
         warn(f"{problem}. Trying again with --micro-tokens {smaller}.")
+
+    def _half_of(self, items: Sequence[BatchItem]) -> int | None:
+        """In tokens. None for a single item, which cannot be split."""
+        return self.policy.held_tokens(sequences_of(items)) // 2 if len(items) > 1 else None
 
 
 @dataclass
@@ -129,7 +134,7 @@ class TrainingTokenBudget(TokenBudget):
     record: Callable[[str, Choice[int]], None]
 
     def shrink(self, failed: Sequence[BatchItem]) -> None:
-        smaller = _half_of(failed)
+        smaller = self._half_of(failed)
         can_recompute = self.may_recompute and not self.recompute and bool(self.policy.layers)
         problem = f"{self.policy.device} ran out of memory"
         if not smaller and not can_recompute:
@@ -154,11 +159,6 @@ class TrainingTokenBudget(TokenBudget):
 
 def size_of(item: BatchItem) -> int:
     return count_nodes(item.sequences)
-
-
-def _half_of(items: Sequence[BatchItem]) -> int | None:
-    """In tokens. None for a single item, which cannot be split."""
-    return count_nodes(sequences_of(items)) // 2 if len(items) > 1 else None
 
 
 def _balance(items: Sequence[Item], ranks: int) -> list[list[Item]]:

@@ -1,18 +1,22 @@
 """The shape of a method's micro-batches, as far as it is known before the first step."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import median_low
 
 import numpy as np
 
 from tunefork._config import TrainSettings
-from tunefork._core.forest import count_nodes
+from tunefork._core.forest import count_nodes, shared_lengths
 from tunefork._core.sequences import Example, Takes, TokenSequence
 from tunefork._data import Dataset
 from tunefork._generation.settings import RolloutSettings
-from tunefork._objectives.base import BatchItem
+from tunefork._models.memory.plan import Demand
+from tunefork._models.policy import Policy
+from tunefork._objectives.base import BatchItem, sequences_of
 
 _SAMPLED_RECORDS, _LARGE_RECORDS = 8, 32
+# Of a node, in a folded micro-batch.
+_MOST_COPIES = 8
 
 
 @dataclass(frozen=True)
@@ -31,17 +35,17 @@ class Workload:
             return [BatchItem(example.sequences)]
         return [BatchItem([sequence]) for sequence in example.sequences]
 
-    @property
-    def largest_item(self) -> int:
-        """The tokens that one micro-batch must be able to take."""
+    def demand(self, policy: Policy) -> Demand:
         by_size = (np.argsort(self.data.column(name))[-_LARGE_RECORDS:] for name in ("tokens", "longest"))
         examples = [self.data[row] for row in np.union1d(*by_size).tolist()]
-        return max(count_nodes(item.sequences) for example in examples for item in self.items(example))
-
-    @property
-    def sample(self) -> Sequence[TokenSequence]:
-        """Some sequences, which show how long a prefix the items of a micro-batch share."""
-        return [item.sequences[0] for example in self._spread for item in self.items(example)]
+        longest = max(policy.held_tokens(item.sequences) for example in examples for item in self.items(example))
+        items = [item for example in self._spread for item in self.items(example)]
+        # A prefix that most records share must not use up the budget, or each of them would go alone.
+        busy = policy.device.saturating_tokens + median_low(
+            shared_lengths([item.sequences[0] for item in items]) or [0]
+        )
+        sample = sequences_of(items)
+        return Demand(longest, round(busy * min(_MOST_COPIES, policy.held_tokens(sample) / count_nodes(sample))))
 
     @property
     def text(self) -> np.ndarray:

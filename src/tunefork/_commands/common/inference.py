@@ -12,7 +12,8 @@ from tunefork._core.terminal import say
 from tunefork._devices import Device, Precision, choose_precision
 from tunefork._models.adapters.building import load_frozen_model, policy_of
 from tunefork._models.fast.check import choose_fast_paths, say_which_are_off
-from tunefork._models.loading import move_to, quiet_transformers
+from tunefork._models.loading import quiet_transformers
+from tunefork._models.moving import move_to
 from tunefork._models.policy import Policy
 from tunefork._models.source import ModelSource
 

@@ -47,6 +47,6 @@ def open_base(name: str, source: "ModelSource", training: Training | None) -> "M
     base = open_model_source(ModelSettings(model=name, trust_remote_code=source.trust_remote_code))
     if training and model_fingerprint(base) != training.model_fingerprint:
         warn(f"{name} has changed since the run began with it. The base's figures are those of what it holds now.")
-    base = replace(base, tokenizer=source.tokenizer, quantize=source.quantize)
+    base = replace(base, tokenizer=source.tokenizer, quantize=source.quantize, is_legacy=source.is_legacy)
     rows = max(source.vocabulary_size, max(rows_in_adapter(source), default=0) + 1)
     return WithNewTokens(**vars(base)) if rows > base.vocabulary_size else base

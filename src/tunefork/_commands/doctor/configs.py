@@ -10,6 +10,7 @@ from tunefork._commands.doctor.protocol import Subject, Widths
 from tunefork._core.errors import RefusedError
 from tunefork._core.private_api import find_file
 from tunefork._models.source import refusing_unreadable
+from tunefork._models.structure import layer_configs
 from tunefork._runs.folder import MODEL_FOLDER, holds_run
 
 # Every token goes to both of two experts. With a choice, rounding would flip some, and look like a fault.
@@ -44,7 +45,8 @@ def read_config(base: str, trust_remote_code: bool) -> Any:
 
 
 def widths_of(config: Any) -> Widths:
-    text = config.get_text_config()
+    # Where the layers differ, the one with the largest heads.
+    text = max(layer_configs(config), key=lambda layer: getattr(layer, "head_dim", None) or 0)
 
     def size(name: str, otherwise: int) -> int:
         given = getattr(text, name, None)

@@ -119,7 +119,7 @@ class _Evaluator:
             )
             generator.sampler.choose_path(workload.text, settings.plain)
         # Without gradients a micro-batch keeps little, so it begins at full size and shrinks if it must.
-        memory = choose_plan(settings, self._device, workload.largest_item, workload.sample, lambda _: sys.maxsize)
+        memory = choose_plan(settings, workload.demand(policy), lambda _: sys.maxsize)
         budget = TokenBudget(policy, ALONE, memory.micro_tokens.value)
         meter = ThroughputMeter(policy, ALONE, choose_peak_flops(self._device, self._precision).value)
         return PolicyStepContext(MicroBatchRunner(parallel, budget, meter), Reference([], on_host=False), generator)

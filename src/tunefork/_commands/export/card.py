@@ -9,6 +9,7 @@ import yaml
 from tunefork._commands.export.display import describe_gap
 from tunefork._commands.export.trained import Trained
 from tunefork._core.terminal import printable
+from tunefork._models.source import published_auto_class
 from tunefork._runs.folder import Run
 
 _COUNTS = ("rows", "kept", "cut", "dropped", "skipped", "held_out", "tokens", "trained_tokens")
@@ -28,13 +29,20 @@ def describe_model(trained: Trained, run: Run | None) -> dict[str, Any]:
             "DoRA" if config.use_dora else "EVA" if is_eva else "LoRA": True,
             f"rank {config.r}": True,
             f"alpha {config.lora_alpha:g}": True,
-            "ranks that differ by layer": config.rank_pattern,
+            "ranks that differ by layer": config.rank_pattern and not config.target_parameters,
+            "on the experts too": config.target_parameters,
             "rank-stabilised": config.use_rslora,
             "trained token rows": config.trainable_token_indices,
             "trained on and merged into NF4-rounded weights": trained.is_quantised,
         }
         adapter = ", ".join(trait for trait, holds in traits.items() if holds)
-    return {"base": base if is_on_hub else Path(base).name, "is_on_hub": is_on_hub, "adapter": adapter}
+    auto_class = published_auto_class(trained.source.config).__name__
+    return {
+        "auto_class": auto_class,
+        "base": base if is_on_hub else Path(base).name,
+        "is_on_hub": is_on_hub,
+        "adapter": adapter,
+    }
 
 
 def write_card(folder: Path, model: dict[str, Any], run: Run | None, result: dict[str, Any]) -> None:
@@ -46,7 +54,7 @@ def write_card(folder: Path, model: dict[str, Any], run: Run | None, result: dic
         "tags": ["tunefork"],
     }
     kind = "reward" if is_reward_model else "language"
-    loader = "AutoModelForSequenceClassification" if is_reward_model else "AutoModelForCausalLM"
+    loader = "AutoModelForSequenceClassification" if is_reward_model else model["auto_class"]
     facts = [f"Base model: {_code(model['base'])}", f"Adapter: {model['adapter']}", f"Weights: {result['dtype']}"]
     sections = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",

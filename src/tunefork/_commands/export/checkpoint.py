@@ -61,7 +61,7 @@ def load_checkpoint(run: Run, step: int, export: ExportSettings, device: Device)
     provenance.refuse_changed_inputs(info, provenance.describe_inputs(info["method"], settings, inputs), settings)
     source = inputs.source
     refuse_replacing_base(export, source)
-    stored = Precision("fp32") if settings.adapter == "none" else stored_precision(source)
+    stored = Precision("fp32") if settings.adapter == "none" else stored_precision(source, export)
     unquantised = settings.model_copy(update={"quantize": "none"})
     score_head = method.takes == "whole_pairs"
     spec = ModelSpec(
@@ -78,4 +78,6 @@ def load_checkpoint(run: Run, step: int, export: ExportSettings, device: Device)
     for name, weight in model.named_parameters():
         if weight.requires_grad:
             weight.data = checkpoint.read(f"weight.{name}").view(weight.shape)
-    return Trained(model, source, stored, inputs.dataset.stop_ids, settings.quantize == "nf4")
+    return Trained(
+        model, source, stored, inputs.dataset.stop_ids, settings.quantize == "nf4", spec.notes["legacy_layers"]
+    )

@@ -12,7 +12,14 @@ from tunefork._commands.common.provenance import has_other_base
 from tunefork._commands.export.card import describe_model, write_card
 from tunefork._commands.export.checkpoint import choose_step, load_checkpoint
 from tunefork._commands.export.folders import writing_export
-from tunefork._commands.export.measuring import Gap, fixed_tokens, outputs, outputs_if_rounded, outputs_without_adapter
+from tunefork._commands.export.measuring import (
+    Gap,
+    PinnedRouting,
+    fixed_tokens,
+    outputs,
+    outputs_if_rounded,
+    outputs_without_adapter,
+)
 from tunefork._commands.export.settings import ExportSettings
 from tunefork._commands.export.trained import Trained, load_finished
 from tunefork._commands.export.transformers_format import reload_model, size_of_weights, write_model
@@ -24,7 +31,7 @@ from tunefork._devices import Device, Precision, choose_device, return_freed_mem
 from tunefork._kernels.nf4 import rounded_as_nf4
 from tunefork._models.loading import quiet_transformers
 from tunefork._models.quantization.quantize import quantised_layers
-from tunefork._models.structure import has_score_head
+from tunefork._models.structure import expert_stacks, has_score_head
 from tunefork._runs.folder import Run, run_of_model
 
 _FP32 = Precision("fp32")
@@ -41,6 +48,7 @@ class _Expected:
 
     tokens: Tensor
     outputs: Tensor
+    routing: PinnedRouting
     # None without an adapter.
     effect: Gap | None
     precision: Choice[Precision]
@@ -73,7 +81,10 @@ def export(origin: Path, settings: ExportSettings) -> dict[str, Any]:
         gc.collect()
         return_freed_memory()
         say("Loading the export to check it.")
-        gap = Gap.between(outputs(reload_model(folder, source, is_reward_model), expected.tokens), expected.outputs)
+        exported = reload_model(folder, source, is_reward_model)
+        with expected.routing:
+            gap = Gap.between(outputs(exported, expected.tokens), expected.outputs)
+        del exported  # It maps the files, which are about to be renamed.
         result = {
             "out": str(settings.out),
             "step": step or (run.info["steps"] if run else None),
@@ -109,8 +120,10 @@ def _upcast_for(trained: Trained) -> Upcast:
     """A QLoRA adapter has learned to suit the rounded weights, so those are what it is merged into."""
     if not trained.is_quantised:
         return Tensor.float
-    layers = [trained.model.get_submodule(name) for name in quantised_layers(trained.model)]
+    layers = [trained.model.get_submodule(name) for name in quantised_layers(trained.model, trained.is_legacy)]
     is_transposed = {layer.weight: isinstance(layer, Conv1D) for layer in layers}
+    if not trained.is_legacy:
+        is_transposed |= {getattr(module, name): False for module, name in expert_stacks(trained.model).values()}
 
     def upcast(weight: Tensor) -> Tensor:
         fp32 = weight.float()
@@ -123,14 +136,17 @@ def _upcast_for(trained: Trained) -> Upcast:
 
 def _measure(trained: Trained, upcast: Upcast, settings: ExportSettings) -> _Expected:
     model, tokens = trained.model, fixed_tokens(trained.model, trained.source)
-    wanted = outputs(model, tokens, upcast)
+    routing = PinnedRouting()
+    with routing:
+        wanted = outputs(model, tokens, upcast)
     if not wanted.isfinite().all():
         raise RunFailedError("The trained model's outputs are not finite. Export an earlier --checkpoint.")
     has_adapter = hasattr(model, "peft_config")
     effect = Gap.between(outputs_without_adapter(model, tokens, upcast), wanted) if has_adapter else None
 
     def trial(precision: Precision) -> Gap:
-        return Gap.between(outputs_if_rounded(model, tokens, upcast, precision.dtype), wanted)
+        with routing:
+            return Gap.between(outputs_if_rounded(model, tokens, upcast, precision.dtype), wanted)
 
     if settings.dtype == "auto":
         precision = Choice(trained.stored, f"as the {'base' if has_adapter else 'trained'} model is stored")
@@ -141,7 +157,8 @@ def _measure(trained: Trained, upcast: Upcast, settings: ExportSettings) -> _Exp
     if may_upcast and effect and not rounding.rms <= _BLURRING_SHARE * effect.rms:
         reason = f"rounding to {precision.value} would cost over {_BLURRING_SHARE:.0%} of the adapter's effect"
         precision, rounding = Choice(_FP32, reason), trial(_FP32)
-    return _Expected(tokens, wanted, effect, precision, max(_ALWAYS_ROUNDING, _TIMES_THE_TRIAL * rounding.largest))
+    limit = max(_ALWAYS_ROUNDING, _TIMES_THE_TRIAL * rounding.largest)
+    return _Expected(tokens, wanted, routing, effect, precision, limit)
 
 
 def _judge(gap: Gap, expected: _Expected) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import torch
 from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from tunefork._commands.export.upcast import Upcast, computing_in_fp32
 from tunefork._models.source import ModelSource
@@ -31,6 +32,34 @@ class Gap:
     def between(cls, one: Tensor, other: Tensor) -> "Gap":
         difference = one - other
         return cls(float(difference.abs().max()), float(difference.square().mean().sqrt()))
+
+
+class PinnedRouting(TorchFunctionMode):
+    """Every forward pass inside it sends each token to the experts that the first pass chose.
+
+    Rounding can flip a router's near tie, and that moves the outputs far more than the rounding itself does.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._choices: list[Tensor] = []
+        self._calls = 0
+
+    def __enter__(self) -> Any:
+        self._calls = 0
+        return super().__enter__()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
+        if function not in (torch.topk, Tensor.topk):
+            return result
+        if self._calls == len(self._choices):
+            self._choices.append(result.indices)
+        chosen = self._choices[self._calls]
+        self._calls += 1
+        dimension = args[2] if len(args) > 2 else kwargs.get("dim", -1)
+        return type(result)((args[0].gather(dimension, chosen), chosen))
 
 
 def fixed_tokens(model: Any, source: ModelSource) -> Tensor:
@@ -71,6 +100,7 @@ def outputs_if_rounded(model: Any, tokens: Tensor, upcast: Upcast, dtype: torch.
     random by as much as rounding could move the sum. The other stored weights are simply rounded.
     """
     adapted = {layer.get_base_layer().weight: layer for layer in model.modules() if isinstance(layer, lora.Linear)}
+    adapted |= {layer.get_param(): layer for layer in model.modules() if isinstance(layer, lora.ParamWrapper)}
     factors = {weight for name, weight in model.named_parameters() if ".lora_A." in name or ".lora_B." in name}
     generator = torch.Generator().manual_seed(0)
     # In fp32 less than a whole step would mostly be rounded away.
@@ -89,6 +119,9 @@ def outputs_if_rounded(model: Any, tokens: Tensor, upcast: Upcast, dtype: torch.
 def _size_of_sum(weight: Tensor, layer: Any) -> Tensor:
     """The size of each merged entry, if the signs of its terms were random."""
     [name] = layer.active_adapters
+    if isinstance(layer, lora.ParamWrapper):
+        left, right, scale = layer.get_delta_factors(name)
+        return ((scale * left).square() @ right.square()).view_as(weight).addcmul_(weight, weight).sqrt_()
     squares = (layer.scaling[name] * layer.lora_B[name].weight).square() @ layer.lora_A[name].weight.square()
     return (squares.T if layer.fan_in_fan_out else squares).addcmul_(weight, weight).sqrt_()
 

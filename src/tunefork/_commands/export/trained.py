@@ -16,7 +16,8 @@ from tunefork._core.private_api import find_file
 from tunefork._devices import Cpu, Device, Precision
 from tunefork._models.adapters.saved import with_saved_adapter
 from tunefork._models.adapters.tokens import make_room_for_tokens
-from tunefork._models.loading import load_base_model
+from tunefork._models.loading import ModelFiles
+from tunefork._models.quantization.prequantized import scheme_of
 from tunefork._models.source import ModelSource, defining_files, open_model_source, refusing_unreadable
 
 _HALF = {"BF16": Precision("bf16"), "F16": Precision("fp16")}
@@ -31,6 +32,7 @@ class Trained:
     stop_ids: Collection[int]
     # The adapter was trained on weights that were rounded to NF4.
     is_quantised: bool
+    is_legacy: bool
 
 
 def load_finished(folder: Path, settings: ExportSettings, device: Device) -> Trained:
@@ -40,13 +42,13 @@ def load_finished(folder: Path, settings: ExportSettings, device: Device) -> Tra
     if source.adapter_config.get("alora_invocation_tokens"):
         raise unmergeable(folder, "activated LoRA")
     refuse_replacing_base(settings, source)
-    stored = stored_precision(source)
-    model = load_base_model(source, stored.dtype, Cpu(), score_head=source.is_reward_model)
+    stored = stored_precision(source, settings)
+    model = ModelFiles(source, stored.dtype, Cpu(), source.is_reward_model).load()
     upcast_all_but_matrices_in_blocks(model)
     make_room_for_tokens(model, source)
     if source.adapter:
         model = with_saved_adapter(model, source.adapter, device)
-    return Trained(model.eval(), source, stored, source.stop_ids, source.quantize == "nf4")
+    return Trained(model.eval(), source, stored, source.stop_ids, source.quantize == "nf4", source.is_legacy)
 
 
 def unmergeable(folder: Path, kind: object) -> RefusedError:
@@ -61,8 +63,10 @@ def refuse_replacing_base(settings: ExportSettings, source: ModelSource) -> None
         refuse_replacing(settings.out, config.parent, "the base model")
 
 
-def stored_precision(source: ModelSource) -> Precision:
+def stored_precision(source: ModelSource, settings: ExportSettings) -> Precision:
     """The narrowest that loses nothing. The files are asked, since a config's `dtype` is often wrong."""
+    if scheme_of(source.config):
+        return Precision("bf16" if settings.dtype == "auto" else settings.dtype)  # What it is unpacked to.
     kinds: set[str] = set()
     for path in defining_files(source):
         if path.suffix == ".safetensors" and not path.name.startswith("adapter_"):

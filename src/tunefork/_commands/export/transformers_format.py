@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification
 
 from tunefork._commands.export.trained import Trained
 from tunefork._devices import Cpu
 from tunefork._models.loading import own_attention
 from tunefork._models.saving import save_model
-from tunefork._models.source import ModelSource
+from tunefork._models.source import ModelSource, published_auto_class
 
 
 def write_model(model: Any, trained: Trained, folder: Path) -> None:
@@ -22,7 +22,7 @@ def write_model(model: Any, trained: Trained, folder: Path) -> None:
 
 def reload_model(folder: Path, source: ModelSource, is_reward_model: bool) -> Any:
     """With transformers alone, as a user would."""
-    kind: Any = AutoModelForSequenceClassification if is_reward_model else AutoModelForCausalLM
+    kind: Any = AutoModelForSequenceClassification if is_reward_model else published_auto_class(source.config)
     attention = own_attention(source.config, Cpu())
     return kind.from_pretrained(folder, attn_implementation=attention, trust_remote_code=source.trust_remote_code)
 

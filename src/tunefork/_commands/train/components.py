@@ -1,13 +1,16 @@
 """From settings to the policy, its parallelism, its reference and its sampler, on every rank."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
+
+from torch import nn
 
 from tunefork._commands.common.hardware import Choices, Hardware, is_sharded
 from tunefork._commands.common.inputs import Inputs
 from tunefork._commands.doctor.preflight import run_preflight
+from tunefork._config import ADAPTERS
 from tunefork._core.errors import RefusedError
+from tunefork._core.terminal import say
 from tunefork._devices import Precision, choose_peak_flops
 from tunefork._distributed.fsdp import Fsdp
 from tunefork._distributed.parallel import Ddp, Parallel
@@ -15,14 +18,16 @@ from tunefork._generation.rewards import RewardSet
 from tunefork._generation.rewards.models import load_reward_models
 from tunefork._generation.rollout_generator import RolloutGenerator
 from tunefork._generation.settings import RolloutSettings
-from tunefork._models.adapters.building import load_trainable_model, policy_of
+from tunefork._models.adapters.building import begin_trainable_model, load_trainable_model, policy_of
 from tunefork._models.adapters.scalar_heads import new_value_head
 from tunefork._models.adapters.spec import ModelSpec
-from tunefork._models.fast.check import choose_fast_paths, say_which_are_off
-from tunefork._models.loading import move_to, receive_from_first_rank
+from tunefork._models.fast.check import choose_fast_paths, count_fused_layers, say_which_are_off
 from tunefork._models.memory.plan import plan_memory
+from tunefork._models.moving import move_to, receive_from_first_rank
 from tunefork._models.policy import OutputKind, Policy
+from tunefork._models.quantization.modules import nf4_weights
 from tunefork._models.reference import Reference
+from tunefork._models.structure import is_experts
 from tunefork._objectives.base import Objective
 from tunefork._training.workload import Workload
 
@@ -61,6 +66,7 @@ def build_components(
         has_checkpoint=has_checkpoint,
     )
     policy, parallel = _place_policy(objective.output, spec)
+    say(_describe_training(policy, settings.adapter, notes["adapted_share"]))
     policy.patches.set_gradient_checkpointing(bool(settings.recompute))
     paths: Choices = {
         path.value: choice
@@ -75,8 +81,9 @@ def build_components(
         paths["shared_decoding"] = generator.sampler.choose_path(workload.text, settings.plain)
     if not settings.plain:
         say_which_are_off(paths.items())
+    choices["fused_layer_count"] = count_fused_layers(policy)
     # Planned now, after everything that stays in memory has been allocated.
-    choices |= paths | vars(plan_memory(policy, settings, workload.largest_item, workload.sample, ranks))
+    choices |= paths | vars(plan_memory(policy, settings, workload.demand(policy), ranks))
     choices["peak_flops"] = choose_peak_flops(device, precision)
     # Last, since DDP would take the checks' passes for training.
     if ranks.size > 1 and not is_sharded(settings, ranks.size):
@@ -86,7 +93,10 @@ def build_components(
 
 def _place_policy(output: OutputKind, spec: ModelSpec) -> tuple[Policy, Parallel]:
     settings, device, precision, ranks = spec.settings, spec.device, spec.precision, spec.ranks
-    model = load_trainable_model(spec)
+    if is_sharded(settings, ranks.size):
+        model, finish = begin_trainable_model(spec, defers_layers=True)
+    else:
+        model = load_trainable_model(spec)
     value_head = new_value_head(model, settings.seed) if output is OutputKind.TOKENS_AND_VALUES else None
     policy = policy_of(model, device, precision, value_head)
     if not is_sharded(settings, ranks.size):
@@ -95,7 +105,27 @@ def _place_policy(output: OutputKind, spec: ModelSpec) -> tuple[Policy, Parallel
     if not policy.layers:
         raise RefusedError("This model marks no layers for FSDP to gather one at a time. Use --parallel ddp.")
     policy.max_calls_over_ranks = lambda calls: ranks.all_reduce_max([calls])[0]
-    materialise = partial(receive_from_first_rank, device=device, ranks=ranks, arrived=set())
+    arrived: set[nn.Module] = set()
+
+    def materialise(module: nn.Module) -> None:
+        finish(module)
+        for packed in nf4_weights(module):
+            if packed not in arrived:
+                packed.make_shardable()
+        receive_from_first_rank(module, device, ranks, arrived)
+
     dtypes = precision.dtype, Precision(settings.reduce_precision).dtype
     shard_size = settings.shard_size or ranks.size
     return policy, Fsdp(policy, ranks, device, policy.layers, materialise, shard_size, settings.offload, *dtypes)
+
+
+def _describe_training(policy: Policy, adapter: str, share: float) -> str:
+    trained = f"{sum(weight.numel() for weight in policy.trainable().values()):,} weights train"
+    if not share or adapter == "none":
+        return f"adapter: {adapter}; {trained}"
+    left = (
+        ""
+        if ADAPTERS[adapter].adapts_experts or not any(map(is_experts, policy.modules()))
+        else f" ({adapter} leaves the experts frozen)"
+    )
+    return f"adapter: {adapter}; {trained}, and adapt {share:.1%} of the model's{left}"

@@ -1,10 +1,11 @@
 """A training run on one rank, from its settings to its finished folder."""
 
 import math
+from collections import deque
 from contextlib import ExitStack
 from functools import partial
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from tunefork._commands.common import provenance
 from tunefork._commands.common.hardware import Choices, take_hardware
@@ -16,9 +17,9 @@ from tunefork._config import ADAPTERS, TrainSettings
 from tunefork._distributed.parallel import Parallel
 from tunefork._distributed.ranks import Ranks, local_part
 from tunefork._generation.rewards import RewardSet
-from tunefork._models.loading import replace_weights
+from tunefork._models.moving import replace_weights
 from tunefork._models.policy import Policy
-from tunefork._models.saving import save_model
+from tunefork._models.saving import save_model, weights_by_layer
 from tunefork._objectives.methods import METHODS
 from tunefork._runs.folder import Run, resume_command
 from tunefork._runs.writer import RunWriter
@@ -108,8 +109,23 @@ def _finish(
     policy, parallel = components.policy, components.parallel
     moved = parallel.ranks.all_gather_object(optimizer.squared_update_norm() if parallel.is_first_replica else 0)
     writer.update(update_norm=math.sqrt(sum(moved)))
-    gather_to_cpu(policy, parallel, everything=ADAPTERS[settings.adapter].saves_frozen_weights)
-    writer.save_model(partial(save_model, policy.model, inputs.source, inputs.dataset.stop_ids))
+    policy.patches.use([])
+    save = partial(save_model, policy.model, inputs.source, inputs.dataset.stop_ids)
+    if settings.adapter != "none":
+        gather_to_cpu(policy, parallel, everything=ADAPTERS[settings.adapter].saves_frozen_weights)
+        writer.save_model(save)
+        return
+    # A whole model is gathered and written a layer at a time.
+    layers = (
+        {name: _full_tensor(parallel, each) for name, each in part.items()} for part in weights_by_layer(policy.model)
+    )
+    writer.save_model(partial(save, weights=layers, file_size=parallel.file_size))
+    deque(layers, maxlen=0)  # On the other ranks, whose shards rank 0 needs.
+
+
+def _full_tensor(parallel: Parallel, tensor: Tensor) -> Tensor:
+    """Buffers are not sharded."""
+    return parallel.full_tensor(tensor, local_part(tensor)) if isinstance(tensor, nn.Parameter) else tensor.cpu()
 
 
 def gather_to_cpu(policy: Policy, parallel: Parallel, everything: bool) -> None:
@@ -121,5 +137,4 @@ def gather_to_cpu(policy: Policy, parallel: Parallel, everything: bool) -> None:
         whole = parallel.full_tensor(weight, local_part(weight))
         return whole if parallel.ranks.is_first else None
 
-    policy.patches.use([])
     replace_weights(policy.model, gathered)

@@ -17,7 +17,7 @@ from tunefork._distributed.ranks import Ranks
 from tunefork._generation.rewards import RewardSet
 from tunefork._models.adapters.building import load_frozen_model, policy_of
 from tunefork._models.fast.check import choose_fast_paths
-from tunefork._models.loading import move_to
+from tunefork._models.moving import move_to
 from tunefork._models.source import ModelSource, UnreadableModelError, open_model_source
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from tunefork._core.errors import first_line
 from tunefork._distributed.parallel import Parallel
 from tunefork._generation.sampling.batching import SampleGroup
-from tunefork._generation.sampling.decoders import Decoder, FastDecoder, ReferenceDecoder
+from tunefork._generation.sampling.decoders import Decoder, ReferenceDecoder
 from tunefork._models.fast.attention import UnsupportedAttentionError
 from tunefork._models.fast.check import TOLERANCES, nonzero_lora_b
 from tunefork._models.policy import Policy
@@ -18,7 +18,7 @@ _ROWS_LEFT = ([0, 1, 2, 3], [1, 3])
 _Logprobs = dict[tuple[int, int], Tensor]
 
 
-def disagreement(policy: Policy, parallel: Parallel, text: np.ndarray) -> str | None:
+def disagreement(candidate: type[Decoder], policy: Policy, parallel: Parallel, text: np.ndarray) -> str | None:
     """All ranks call it. `text` is tokens of real data, from which the probe is made."""
     ids = np.resize(text, 20).astype(np.int32)
     batch = [SampleGroup(ids[:9], (), 0, range(3)), SampleGroup(np.concatenate([ids[:3], ids[9:12]]), (), 1, range(1))]
@@ -31,7 +31,7 @@ def disagreement(policy: Policy, parallel: Parallel, text: np.ndarray) -> str | 
 
     with nonzero_lora_b(policy):
         try:
-            fast = run(FastDecoder, batch, [0, 1, 2, 3])
+            fast = run(candidate, batch, [0, 1, 2, 3])
         except (UnsupportedAttentionError, RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
             if policy.device.is_out_of_memory(error):
                 raise

@@ -1,4 +1,4 @@
-"""Two ways to a decode batch's next logits: over the shared KV cache, and by the model's own forward and cache."""
+"""The ways to a decode batch's next logits: over the shared KV cache, or by the model's own forward and cache."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -102,7 +102,7 @@ class FastDecoder(Decoder):
 
     def _backbone(self, tokens: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> Tensor:
         self._before_forward()
-        output = self._policy.language_model.base_model(
+        output = self._policy.backbone(
             input_ids=tokens[None], position_ids=positions[None], use_cache=False, forest_attention=attend
         )
         return output.last_hidden_state[0]
@@ -143,14 +143,40 @@ class ReferenceDecoder(Decoder):
         for cache in self._past.values():
             cache.reorder_cache(rows)
 
-    def _forward(self, ids: Tensor) -> Tensor:
+    def _forward(self, ids: Tensor, **inputs: Tensor) -> Tensor:
         model = self._policy.language_model
         last_only = {"logits_to_keep": 1} if "logits_to_keep" in signature(model.forward).parameters else {}
         self._before_forward()
-        output = model(input_ids=ids, use_cache=True, **self._past, **last_only)
+        output = model(input_ids=ids, use_cache=True, **self._past, **last_only, **inputs)
         # Families and versions name the cache differently, but each takes it back by the name that it gave.
         self._past = {name: part for name, part in output.items() if isinstance(part, Cache)}
         return output.logits[:, -1].float()
+
+
+class PaddedDecoder(ReferenceDecoder):
+    """For a model that cannot take the flat forest. Prompts of any length share its own cache, padded on the left."""
+
+    def start(self) -> Tensor:
+        lengths = np.array([len(group.prompt) for group in self._batch])
+        padding = lengths.max() - lengths
+        prompts = [np.pad(group.prompt, (pad, 0), "edge") for group, pad in zip(self._batch, padding, strict=True)]
+        self._ids = self._upload(np.stack(prompts))
+        self._padding = self._upload(padding)[:, None]
+        self._past = {}
+        logits, of_row = self._forward(self._ids), self._upload(np.repeat(np.arange(len(lengths)), self._sizes))
+        self._select(of_row)
+        return logits.index_select(0, of_row)
+
+    def _select(self, rows: Tensor) -> None:
+        super()._select(rows)
+        self._padding = self._padding.index_select(0, rows)
+
+    def _forward(self, ids: Tensor, **inputs: Tensor) -> Tensor:
+        positions = torch.arange(self._ids.shape[1], device=ids.device) - self._padding  # (rows, tokens so far)
+        inputs["attention_mask"] = (positions >= 0).long()
+        if "position_ids" in signature(self._policy.language_model.forward).parameters:
+            inputs["position_ids"] = positions.clamp(min=0)[:, -ids.shape[1] :]
+        return super()._forward(ids, **inputs)
 
 
 @contextmanager

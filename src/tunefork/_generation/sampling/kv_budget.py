@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from tunefork._distributed.ranks import Ranks
 from tunefork._generation.sampling.batching import SampleGroup
 from tunefork._models.policy import Policy
+from tunefork._models.structure import attention_widths, layer_configs
 
 # The rest is left for the activations of the prompts' pass, and for what the estimate misses.
 _USABLE_SHARE = 0.6
@@ -25,10 +26,8 @@ class KvBudget:
         self._has_asked = self._has_run_out = False
 
         config = policy.language_model.config.get_text_config()
-        heads = getattr(config, "num_attention_heads", None) or 1
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        width = (getattr(config, "num_key_value_heads", None) or heads) * head_size
-        self._token_bytes = 2 * config.num_hidden_layers * width * policy.precision.dtype.itemsize
+        widths = (key_heads * size for _, key_heads, size in map(attention_widths, layer_configs(config)))
+        self._token_bytes = 2 * sum(widths) * policy.precision.dtype.itemsize
         self._row_bytes = max_new_tokens * self._token_bytes + _COPIES_OF_LOGITS * 4 * config.vocab_size
 
     @contextmanager

@@ -14,7 +14,7 @@ from tunefork._devices import upload
 from tunefork._distributed.parallel import Parallel
 from tunefork._generation.sampling.batching import SampleGroup, SamplingRequest, next_decode_batch, own_share
 from tunefork._generation.sampling.check import disagreement
-from tunefork._generation.sampling.decoders import Decoder, FastDecoder, ReferenceDecoder, without_forest
+from tunefork._generation.sampling.decoders import Decoder, FastDecoder, PaddedDecoder, ReferenceDecoder, without_forest
 from tunefork._generation.sampling.gumbel import draw, seed_of
 from tunefork._generation.sampling.kv_budget import KvBudget
 from tunefork._generation.sampling.kv_cache import MAX_GROUP_SLOTS
@@ -37,19 +37,20 @@ class Sampler:
         self._max_new_tokens = max_new_tokens
         self._temperature = temperature
         self._kv_budget = KvBudget(policy, parallel.ranks, max_new_tokens)
-        self._is_fast = False
+        self._decoder: type[Decoder] = ReferenceDecoder
 
     def choose_path(self, text_ids: np.ndarray, plain_only: bool = False) -> Choice[bool]:
         """All ranks call it, once the policy's own fast paths are chosen."""
-        reason: str | None
+        self._decoder = ReferenceDecoder
         if plain_only:
-            reason = "--plain was asked for"
-        elif FastPath.FOREST not in self._policy.fast_paths:
-            reason = "it needs the prefix forest"
-        else:
-            reason = self._parallel.ranks.any_reason(disagreement(self._policy, self._parallel, text_ids))
-        self._is_fast = not reason
-        return Choice(not reason, reason or "it agrees with the plain decoder")
+            return Choice(False, "--plain was asked for")
+        is_flat = FastPath.FOREST in self._policy.fast_paths and not self._policy.patches.folds
+        kind = FastDecoder if is_flat else PaddedDecoder
+        if reason := self._parallel.ranks.any_reason(disagreement(kind, self._policy, self._parallel, text_ids)):
+            return Choice(False, reason)
+        self._decoder = kind
+        how = "" if is_flat else ", with the prompts padded into one batch over the model's own cache"
+        return Choice(True, f"it agrees with the plain decoder{how}")
 
     def __call__(self, requests: Sequence[SamplingRequest]) -> list[list[Completion]]:
         """Every rank passes the same requests, and gets all the completions."""
@@ -79,7 +80,7 @@ class Sampler:
             return failure
 
         autocast = self._policy.precision.autocast(self._policy.device)
-        with self._kv_budget.made_for(groups, self._is_fast), torch.no_grad(), autocast:
+        with self._kv_budget.made_for(groups, self._decoder is FastDecoder), torch.no_grad(), autocast:
             failure = self._parallel.with_root_gathered(work)
         if failure := self._parallel.ranks.any_reason(failure):
             raise RunFailedError(failure)
@@ -91,7 +92,7 @@ class Sampler:
         waiting.sort(key=lambda group: len(group.prompt))
         drawn: _Drawn = {}
         while waiting:
-            fits = partial(self._kv_budget.fits, shares_prompts=self._goes_fast(waiting[0]))
+            fits = partial(self._kv_budget.fits, shares_prompts=self._decoder_for(waiting[0]) is FastDecoder)
             batch, rest = next_decode_batch(waiting, self._kind, fits)
             try:
                 drawn |= self._decode(batch, on_token)
@@ -110,17 +111,22 @@ class Sampler:
             self._kv_budget.halve(batch)
         return drawn
 
-    def _goes_fast(self, group: SampleGroup) -> bool:
+    def _decoder_for(self, group: SampleGroup) -> type[Decoder]:
         """Only the reference decoder can start again where a sequence crosses a long-RoPE threshold."""
         length, rope_regime = len(group.prompt), self._policy.rope_regime
-        return self._is_fast and rope_regime(length) == rope_regime(length + self._max_new_tokens - 1)
+        # Padding would also shift a sequence that is past a threshold.
+        first = 0 if self._decoder is PaddedDecoder else length
+        return (
+            self._decoder if rope_regime(first) == rope_regime(length + self._max_new_tokens - 1) else ReferenceDecoder
+        )
 
     def _kind(self, group: SampleGroup) -> Hashable:
         """Groups can share a decode batch where this is the same."""
-        return self._policy.rope_regime(len(group.prompt)) if self._goes_fast(group) else len(group.prompt)
+        length = len(group.prompt)
+        return length if self._decoder_for(group) is ReferenceDecoder else self._policy.rope_regime(length)
 
     def _decode(self, batch: list[SampleGroup], on_token: Callable[[int], None] | None) -> _Drawn:
-        kind = FastDecoder if self._goes_fast(batch[0]) else ReferenceDecoder
+        kind = self._decoder_for(batch[0])
         decoder = kind(self._policy, batch, self._max_new_tokens - 1, partial(self._any_rank_runs_forward, True))
         with decoder.in_use():
             return self._run_decoder(decoder, batch, on_token)
@@ -174,7 +180,7 @@ class Sampler:
     def _idle_forward(self) -> None:
         token = torch.zeros(1, 1, dtype=torch.int64, device=self._policy.device.torch)
         with without_forest(self._policy):
-            self._policy.language_model.base_model(input_ids=token, use_cache=False)
+            self._policy.backbone(input_ids=token, use_cache=False)
 
 
 def _refuse_empty(prompts: Sequence[NDArray[np.int32]]) -> None:

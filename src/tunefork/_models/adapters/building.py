@@ -1,5 +1,6 @@
 """From a model's files to the model that trains, or to the one that was trained."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,49 +13,77 @@ from tunefork._devices import Device, Precision
 from tunefork._models.adapters.cpt.adapter import refuse_unfit_context, with_cpt
 from tunefork._models.adapters.cpt.policy import CptPolicy
 from tunefork._models.adapters.eva import with_eva
-from tunefork._models.adapters.lora import lora_config, with_lora
+from tunefork._models.adapters.lora import adapted_share, keep_new_dora_neutral, lora_config, with_lora
 from tunefork._models.adapters.merging import merged
-from tunefork._models.adapters.saved import with_saved_adapter
+from tunefork._models.adapters.saved import changes_its_base, with_saved_adapter
 from tunefork._models.adapters.scalar_heads import prepare_score_layer
 from tunefork._models.adapters.spec import ModelSpec
 from tunefork._models.adapters.tokens import make_room_for_tokens, trainable_tokens
-from tunefork._models.loading import load_base_model
+from tunefork._models.loading import ModelFiles
 from tunefork._models.policy import Policy
 from tunefork._models.quantization.quantize import quantise
 from tunefork._models.source import ModelSource
+from tunefork._models.structure import backbone_of, decoder_layers
 
 
 def load_trainable_model(spec: ModelSpec) -> Any:
     """The model on the host. Weights that train are fp32, where small updates are not rounded away."""
+    model, finish = begin_trainable_model(spec, defers_layers=spec.settings.quantize == "nf4")
+    for module in (model,) if spec.empty else (*decoder_layers(model), model):
+        finish(module)
+    return model
+
+
+def begin_trainable_model(spec: ModelSpec, defers_layers: bool) -> tuple[Any, Callable[[nn.Module], None]]:
+    """The model with its adapter, and what must be called for each decoder layer in turn, and last for the root.
+
+    That reads the layer, if it was deferred, and quantises it. So the host never holds all layers at full size.
+    """
     source, settings, device = spec.source, spec.settings, spec.device
     is_full = settings.adapter == "none"
-    dtype = torch.float32 if is_full else spec.precision.dtype
-    model = load_base_model(source, dtype, device, spec.empty, spec.score_head)
+    # EVA runs the whole model, and an adapter is merged into all of it at once.
+    needs_all = (settings.adapter == "eva" and not spec.has_checkpoint) or (is_full and bool(source.adapter))
+    files = ModelFiles(source, torch.float32 if is_full else spec.precision.dtype, device, spec.score_head)
+    model = files.load(spec.empty, defers_layers and not needs_all and not changes_its_base(source))
     make_room_for_tokens(model, source)
     if spec.score_head:
         prepare_score_layer(model, source, settings.seed)
+    # A checkpoint without this note is the first release's.
+    legacy = spec.notes.setdefault("legacy_layers", spec.has_checkpoint or source.is_legacy)
     if is_full:
         if source.adapter and not spec.empty:
             model = merged(with_saved_adapter(model, source.adapter, device), device)
-        # No text reaches the rest, such as a vision tower.
+        # No text reaches the rest, such as a vision projector.
         model.requires_grad_(False)
-        model.get_decoder().requires_grad_()
+        backbone_of(model).requires_grad_()
         (model.score if spec.score_head else model.get_output_embeddings()).requires_grad_()
     elif source.adapter:
         model = with_saved_adapter(model, source.adapter, device, spec.empty)
     else:
         model = _with_new_adapter(model, spec)
-    if settings.quantize == "nf4":
-        quantise(model, device)
+    spec.notes["adapted_share"] = 1.0 if is_full else adapted_share(model)
+    finished: set[nn.Module] = set()
+
+    def finish(module: nn.Module) -> None:
+        files.read_layer(module)
+        if settings.quantize == "nf4":
+            quantise(model, device, legacy, inside=module)
+        if defers_layers:
+            # By the root's turn, FSDP has sharded the layers.
+            keep_new_dora_neutral(set(module.modules()) - finished)
+        finished.update(module.modules())
+
     # Evaluation mode is what turns dropout off; gradients flow all the same.
-    return model.eval()
+    return model.eval(), finish
 
 
 def _with_new_adapter(model: Any, spec: ModelSpec) -> Any:
     settings = spec.settings
     if settings.adapter == "cpt":
         return with_cpt(model, spec)
-    config = lora_config(model, settings, trainable_token_indices=trainable_tokens(model, spec))
+    config = lora_config(
+        model, settings, spec.notes["legacy_layers"], trainable_token_indices=trainable_tokens(model, spec)
+    )
     if settings.adapter == "eva":
         return with_eva(model, config, spec)
     return with_lora(model, config, spec.device, settings.seed)
@@ -62,14 +91,17 @@ def _with_new_adapter(model: Any, spec: ModelSpec) -> Any:
 
 def load_frozen_model(source: ModelSource, device: Device, precision: Precision) -> Any:
     """A language model or a reward model on the host, as it was trained."""
-    model = load_base_model(source, precision.dtype, device, score_head=source.is_reward_model)
+    files = ModelFiles(source, precision.dtype, device, source.is_reward_model)
+    model = files.load(defers_layers=source.quantize == "nf4" and not changes_its_base(source))
     make_room_for_tokens(model, source)
     if source.adapter:
         if source.is_reward_model:
             model.score.float()
         model = with_saved_adapter(model, source.adapter, device)
     if source.quantize == "nf4":
-        quantise(model, device)
+        for module in (*decoder_layers(model), model):
+            files.read_layer(module)
+            quantise(model, device, source.is_legacy, inside=module)
     return model.requires_grad_(False).eval()
 
 

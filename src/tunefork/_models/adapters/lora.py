@@ -1,5 +1,7 @@
-"""LoRA, its rank-stabilised form, and DoRA."""
+"""LoRA, its rank-stabilised form, and DoRA, on linear layers and on experts."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -10,29 +12,68 @@ from peft.tuners.lora.variants import DoraLinearVariant
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from tunefork._config import AdapterSettings
+from tunefork._config import ADAPTERS, AdapterSettings
 from tunefork._core.errors import RefusedError, did_you_mean
 from tunefork._devices import Device
-from tunefork._models.loading import temporarily_on
-from tunefork._models.structure import has_score_head, linear_layers
+from tunefork._models.moving import temporarily_on
+from tunefork._models.structure import (
+    expert_stacks,
+    experts_per_token,
+    has_score_head,
+    is_multimodal,
+    language_model_of,
+    linear_layers,
+)
 
 
-def lora_config(model: Any, settings: AdapterSettings, **others: Any) -> LoraConfig:
+def lora_config(model: Any, settings: AdapterSettings, legacy: bool = False, **others: Any) -> LoraConfig:
+    """Routers stay frozen. With `legacy`, the targets are the first release's."""
+    layers = [name for name in linear_layers(model, legacy) if legacy or not _is_router(model, name)]
+    stacks = list(expert_stacks(model)) if not legacy and ADAPTERS[settings.adapter].adapts_experts else []
+    targets = _chosen(layers + stacks, settings.targets)
     return LoraConfig(
         task_type=task_of(model),
-        target_modules=target_names(model, settings.targets),
+        target_modules=[name for name in layers if name in targets],
         r=settings.rank,
-        lora_alpha=int(settings.alpha) if settings.alpha == int(settings.alpha) else settings.alpha,
+        lora_alpha=_plain_number(settings.alpha),
         use_rslora=settings.rslora,
         use_dora=settings.adapter == "dora",
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        **_for_experts(model, [name for name in stacks if name in targets], settings),
         **others,
     )
 
 
+def _for_experts(model: Any, stacks: list[str], settings: AdapterSettings) -> dict[str, Any]:
+    """The experts that a token meets have `--rank` between them, and the scale of the other layers."""
+    if not stacks:
+        return {}
+    rank = max(1, settings.rank // experts_per_token(model.config))
+    alpha = settings.alpha * (rank / settings.rank) ** (0.5 if settings.rslora else 1)
+    ends = sorted({".".join(name.split(".")[-2:]) for name in stacks})
+    return {
+        "target_parameters": stacks,
+        "rank_pattern": dict.fromkeys(ends, rank),
+        "alpha_pattern": dict.fromkeys(ends, _plain_number(alpha)),
+    }
+
+
+def _is_router(model: Any, name: str) -> bool:
+    """A shared expert's `gate_proj` is none."""
+    block, is_gate, _ = f"{name}.".partition(".gate.")
+    return "router" in name.split(".") or (bool(is_gate) and hasattr(model.get_submodule(block), "experts"))
+
+
+def _plain_number(number: float) -> Any:
+    return int(number) if number == int(number) else number
+
+
 def with_lora(model: Any, config: LoraConfig, device: Device, seed: int) -> Any:
+    needs_exact_targets = is_multimodal(model.config) or bool(expert_stacks(model))
     # peft would work out DoRA's magnitudes on the host, or on one of the few devices that it knows.
     model = get_peft_model(model, replace(config, use_dora=False))
+    if needs_exact_targets:
+        model.active_peft_config.target_modules = _exact_targets(model)
     # peft's own draw is rounded to the frozen weights' dtype, which would make it depend on the precision.
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
@@ -42,6 +83,19 @@ def with_lora(model: Any, config: LoraConfig, device: Device, seed: int) -> Any:
     if config.use_dora:
         _add_magnitudes(model, device)
     return model
+
+
+def _exact_targets(model: Any) -> str | list[str]:
+    """peft shortens targets to endings such as `up_proj`, which on loading would also take in towers and experts."""
+    names = [
+        name
+        for name, module in language_model_of(model).named_modules()
+        if isinstance(module, lora.LoraLayer) and not isinstance(module, lora.ParamWrapper)
+    ]
+    if not names or not is_multimodal(model.config):
+        return names
+    # A pattern, which peft does not shorten. On the text-only class it then fails, and does not leave weights unread.
+    return "|".join(map(re.escape, names))
 
 
 def _add_magnitudes(model: Any, device: Device) -> None:
@@ -59,13 +113,39 @@ def task_of(model: Any) -> str:
     return "SEQ_CLS" if has_score_head(model) else "CAUSAL_LM"
 
 
-def target_names(model: Any, wanted: list[str] | None) -> list[str]:
-    """Those of the `linear_layers` that have one of the `wanted` among the parts of their name; by default all."""
-    names = linear_layers(model)
+def _chosen(names: list[str], wanted: list[str] | None) -> set[str]:
+    """The names that have one of the `wanted` among their parts; by default all."""
+
+    def has(name: str, word: str) -> bool:
+        # Experts hold these two projections as one weight.
+        spellings = [name.replace("experts.gate_up_proj", f"experts.{half}") for half in ("gate_proj", "up_proj")]
+        return any(f".{word}." in f".{each}." for each in (name, *spellings))
+
     for word in wanted or []:
-        if not any(f".{word}." in f".{name}." for name in names):
+        if not any(has(name, word) for name in names):
             known = sorted({part for name in names for part in name.split(".")[-2:] if not part.isdigit()})
             raise RefusedError(
                 f"--targets {word} names no linear layer. This model has {', '.join(known)}.{did_you_mean(word, known)}"
             )
-    return [name for name in names if not wanted or any(f".{word}." in f".{name}." for word in wanted)]
+    return {name for name in names if not wanted or any(has(name, word) for word in wanted)}
+
+
+def adapted_share(model: Any) -> float:
+    """Of the weights that text reaches, embeddings included, the share that a LoRA adds to."""
+    adapted = sum(
+        (layer.get_param() if isinstance(layer, lora.ParamWrapper) else layer.get_base_layer().weight).numel()
+        for layer in model.modules()
+        if isinstance(layer, lora.LoraLayer)
+    )
+    return adapted / sum(weight.numel() for weight in model.parameters() if not weight.requires_grad)
+
+
+@torch.no_grad()
+def keep_new_dora_neutral(modules: Iterable[Any]) -> None:
+    """Until it trains, B is zero and each magnitude is the length of its row. Call this when those rows change."""
+    for layer in modules:
+        for name, magnitudes in layer.lora_magnitude_vector.items() if isinstance(layer, lora.Linear) else ():
+            lora_b = layer.lora_B[name].weight
+            if not lora_b.is_meta and not lora_b.any():
+                rows = layer.base_layer.weight.T if layer.fan_in_fan_out else layer.base_layer.weight
+                magnitudes.weight.copy_(rows.float().norm(dim=1))

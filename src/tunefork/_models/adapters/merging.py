@@ -9,7 +9,7 @@ from torch import nn
 
 from tunefork._core.private_api import clear_merge_cache
 from tunefork._devices import Cpu, Device
-from tunefork._models.loading import temporarily_on
+from tunefork._models.moving import temporarily_on
 
 
 def merged(model: Any, device: Device) -> Any:

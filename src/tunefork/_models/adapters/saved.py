@@ -11,12 +11,17 @@ from peft import (
     load_peft_weights,
     set_peft_model_state_dict,
 )
+from torch import Tensor
 
 from tunefork._config import TrainSettings, flag
 from tunefork._core.errors import RefusedError
 from tunefork._devices import Device
 from tunefork._models.adapters.lora import task_of, with_lora
 from tunefork._models.source import ModelSource, refusing_unreadable
+from tunefork._models.structure import expert_stacks, is_experts, is_multimodal, text_only_name
+
+# Of the names in an adapter's file.
+_PREFIX = "base_model.model."
 
 
 def inherited_settings(source: ModelSource, settings: TrainSettings) -> dict[str, Any]:
@@ -51,14 +56,22 @@ def inherited_settings(source: ModelSource, settings: TrainSettings) -> dict[str
     return inherited
 
 
+def changes_its_base(source: ModelSource) -> bool:
+    """PiSSA, OLoRA and their like take their first values out of the base's weights, again at each loading."""
+    begun_by = source.adapter_config.get("init_lora_weights") if source.adapter else None
+    return isinstance(begun_by, str) and begun_by not in ("gaussian", "eva")
+
+
 def with_saved_adapter(model: Any, folder: str, device: Device, empty: bool = False) -> Any:
     """A language model's adapter also fits the reward model that is made from it."""
     with refusing_unreadable(folder):
         config = PeftConfig.from_pretrained(folder)
         config.inference_mode, config.task_type = False, task_of(model)
-        is_lora = isinstance(config, LoraConfig)
-        if is_lora and config.init_lora_weights == "eva":
-            config.init_lora_weights, config.eva_config = True, None
+        saved = load_peft_weights(folder, device="cpu")
+        if is_lora := isinstance(config, LoraConfig):
+            saved = _for_published_class(model, config, saved)
+            if config.init_lora_weights == "eva":
+                config.init_lora_weights, config.eva_config = True, None
         rows = getattr(config, "trainable_token_indices", None)
         absent = _absent_layers(model, rows) if isinstance(rows, dict) else []
         if absent:
@@ -67,13 +80,37 @@ def with_saved_adapter(model: Any, folder: str, device: Device, empty: bool = Fa
         if empty:
             return model
         own = get_peft_model_state_dict(model, save_embedding_layers=False if rows else "auto")
-        saved = load_peft_weights(folder, device="cpu")
     saved = {name: weight for name, weight in saved.items() if not any(f".{key}." in name for key in absent)}
     strangers = [name for name in saved if name not in own or own[name].shape != saved[name].shape]
     if unfit := strangers or [name for name in own if name not in saved and ".score." not in name]:
         raise RefusedError(f"The adapter in {folder} does not fit its base model at {unfit[0]}.")
     set_peft_model_state_dict(model, own | saved)
     return model
+
+
+def _for_published_class(model: Any, config: LoraConfig, saved: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Makes the config target just the layers that the weights are for, and gives the weights under their names.
+
+    An adapter may have been made on a multimodal model's text-only class, as the first release made them. And its
+    targets may be endings that would now also take in towers or experts.
+    """
+    if not is_multimodal(model.config) and not expert_stacks(model):
+        return saved
+    modules = dict(model.named_modules())
+    published = {text_only_name(name): name for name in modules} | {name: name for name in modules}
+
+    def renamed(name: str) -> str:
+        parts = name.split(".")
+        ends = (end for end in range(len(parts), 0, -1) if ".".join(parts[:end]) in published)
+        return name if (end := next(ends, None)) is None else ".".join([published[".".join(parts[:end])], *parts[end:]])
+
+    weights = {renamed(name.removeprefix(_PREFIX)): weight for name, weight in saved.items()}
+    adapted = {name.partition(".lora_")[0].removesuffix(".base_layer") for name in weights if ".lora_" in name}
+    config.target_modules = {name for name in adapted if name in modules and not is_experts(modules[name])}
+    for option in ("rank_pattern", "alpha_pattern", "trainable_token_indices"):
+        if isinstance(by_name := getattr(config, option), dict):
+            setattr(config, option, {published.get(name, name): value for name, value in by_name.items()})
+    return {_PREFIX + name: weight for name, weight in weights.items()}
 
 
 def _absent_layers(model: Any, keys: Iterable[str]) -> list[str]:

@@ -1,16 +1,29 @@
-"""Plugging the forest's attention into transformers, so that no model is rewritten, and which models can take it."""
+"""Plugging the forest's attention into transformers, so that no model is rewritten, and the layouts that it has."""
 
 from collections.abc import Mapping
+from enum import Enum, auto
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from tunefork._core.private_api import has_pluggable_attention
+from tunefork._devices import Capability, Device
 from tunefork._kernels.attention import ForestAttention
 
 FOREST_ATTENTION = "tunefork_forest"
 _HARMLESS_ARGUMENTS = {"position_ids", "cache_position", "use_cache", "output_router_logits", "return_dict"}
+_PLAIN_ATTENTION = {"full_attention", "sliding_attention", "attention"}
+_WITHOUT_ATTENTION = {"linear_attention", "conv", "mamba", "hybrid", "mlp", "moe"}
+
+
+class ForestLayout(Enum):
+    """How a forest goes through a model, the fastest first."""
+
+    FLAT = auto()
+    # As `folding.py` describes, with the forest's attention in the layers that have plain attention.
+    FOLDED = auto()
+    FOLDED_OWN_ATTENTION = auto()
 
 
 class UnsupportedAttentionError(Exception):
@@ -47,14 +60,20 @@ def _is_set(argument: Any) -> bool:
 AttentionInterface.register(FOREST_ATTENTION, _forest_attention)
 
 
-def why_no_forest(model: Any) -> str | None:
+def why_not_layout(backbone: Any, layout: ForestLayout, device: Device) -> str | None:
     """What the model's class and config tell before anything is run."""
-    if not has_pluggable_attention(model):
+    if layout is ForestLayout.FOLDED_OWN_ATTENTION:
+        return None
+    if reason := device.lacks(Capability.SDPA):
+        return f"the forest's attention needs SDPA: {reason}"
+    if not has_pluggable_attention(backbone):
         return "its attention cannot be replaced"
-    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or [])
-    if others := kinds - {"full_attention", "sliding_attention"}:
-        return f"it has {' and '.join(sorted(others))} layers"
-    return None
+    others = set(getattr(backbone.config.get_text_config(), "layer_types", None) or []) - _PLAIN_ATTENTION
+    if layout is ForestLayout.FOLDED:
+        others -= _WITHOUT_ATTENTION
+    elif any(isinstance(module, nn.Conv1d) for module in backbone.modules()):
+        others = others or {"convolution"}
+    return f"it has {' and '.join(sorted(others))} layers" if others else None
 
 
 def has_window(config: Any) -> bool:
@@ -66,6 +85,11 @@ def has_window(config: Any) -> bool:
 
 def rope_thresholds(config: Any) -> list[int]:
     """The lengths past which long RoPE switches its frequencies, for every position of a forward pass."""
-    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
     by_layer_type = [part for part in (rope, *rope.values()) if isinstance(part, dict)]
-    return [part["original_max_position_embeddings"] for part in by_layer_type if part.get("rope_type") == "longrope"]
+    thresholds = [
+        part["original_max_position_embeddings"] for part in by_layer_type if part.get("rope_type") == "longrope"
+    ]
+    # Past this length Llama 4 scales its queries by their index in the batch, which left padding would shift.
+    return thresholds + ([text.floor_scale - 1] if getattr(text, "attn_temperature_tuning", False) else [])

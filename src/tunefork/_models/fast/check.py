@@ -12,9 +12,8 @@ from tunefork._core.choices import Choice
 from tunefork._core.errors import RefusedError, first_line
 from tunefork._core.sequences import TokenSequence
 from tunefork._core.terminal import say
-from tunefork._devices import Capability
 from tunefork._distributed.ranks import ALONE, Ranks, local_part, strided_sample
-from tunefork._models.fast.attention import UnsupportedAttentionError, why_no_forest
+from tunefork._models.fast.attention import ForestLayout, UnsupportedAttentionError, why_not_layout
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.policy import Policy
 
@@ -43,24 +42,62 @@ def choose_fast_paths(
     """
     probe = _make_probe(text)
     with nonzero_lora_b(policy):
-        plain = _run(policy, [], probe)
+        policy.patches.use([])
+        plain = _run(policy, probe)
         _refuse_if_unsound(policy, plain, probe)
         reasons = {
             path: "--plain was asked for" if plain_only else ranks.any_reason(ruled_out(policy, path))
             for path in FastPath
         }
-        hopeful = [path for path in FastPath if not reasons[path]]
-        if hopeful and ranks.any_reason(_disagreement(policy, hopeful, probe, plain, recover)):
+        why_not = {
+            layout: ranks.any_reason(why_not_layout(policy.backbone, layout, policy.device)) for layout in ForestLayout
+        }
+        layouts = [layout for layout in ForestLayout if not why_not[layout]]
+
+        def disagreement(paths: Collection[FastPath], layout: ForestLayout) -> str | None:
+            policy.patches.use(paths, layout)
+            return ranks.any_reason(_disagreement(policy, probe, plain, recover))
+
+        hopeful, layout = [path for path in FastPath if not reasons[path]], layouts[0]
+        if hopeful and disagreement(hopeful, layout):
             passed: list[FastPath] = []
             for path in hopeful:
-                if path is FastPath.FOREST and FastPath.HEAD not in passed:
+                if path is not FastPath.FOREST:
+                    reasons[path] = disagreement([*passed, path], layout)
+                elif FastPath.HEAD not in passed:
                     reasons[path] = "it needs the chunked head"
                 else:
-                    reasons[path] = ranks.any_reason(_disagreement(policy, [*passed, path], probe, plain, recover))
+                    for layout in layouts:
+                        reasons[path] = why_not[layout] = disagreement([*passed, path], layout)
+                        if not reasons[path]:
+                            break
                 if not reasons[path]:
                     passed.append(path)
-    policy.patches.use([path for path in FastPath if not reasons[path]])
-    return {path: Choice(not reason, reason or "it agrees with the plain forward") for path, reason in reasons.items()}
+    policy.patches.use([path for path in FastPath if not reasons[path]], layout)
+    agrees = dict.fromkeys(FastPath, "it agrees with the plain forward")
+    if policy.patches.folds:
+        agrees[FastPath.FOREST] += f", folded. It cannot be flat: {why_not[ForestLayout.FLAT]}"
+    if FastPath.LAYERS in policy.fast_paths:
+        agrees[FastPath.LAYERS] += f". {_describe_fusion(policy)}"
+    return {path: Choice(not reason, reason or agrees[path]) for path, reason in reasons.items()}
+
+
+def count_fused_layers(policy: Policy) -> Choice[int]:
+    """The decoder layers that are fused whole, for run.json."""
+    if FastPath.LAYERS not in policy.fast_paths:
+        return Choice(0, "fused layers are off")
+    return Choice(_whole_layers(policy), _describe_fusion(policy))
+
+
+def _whole_layers(policy: Policy) -> int:
+    is_flat = FastPath.FOREST in policy.fast_paths and not policy.patches.folds
+    return len(policy.patches.fused.layers) if is_flat else 0
+
+
+def _describe_fusion(policy: Policy) -> str:
+    whole, total = _whole_layers(policy), len(policy.layers)
+    others = "" if whole == total else f"; in the others, {policy.patches.fused.parts_in_words}"
+    return f"{whole} of {total} layers are fused whole{others}"
 
 
 def say_which_are_off(paths: Iterable[tuple[str, Choice[bool]]]) -> None:
@@ -71,13 +108,8 @@ def say_which_are_off(paths: Iterable[tuple[str, Choice[bool]]]) -> None:
 
 def ruled_out(policy: Policy, path: FastPath) -> str | None:
     """Why the path is not worth trying, as far as that is known without a pass."""
-    model = policy.language_model
     if path is not FastPath.LAYERS and not policy.is_reward_model and type(policy.output_layer) is not nn.Linear:
         return "the model's head is not a plain linear layer"
-    if path is FastPath.FOREST and (reason := policy.device.lacks(Capability.SDPA)):
-        return f"it needs SDPA: {reason}"
-    if path is FastPath.FOREST and (reason := why_no_forest(model)):
-        return f"the model cannot take it: {reason}"
     return None
 
 
@@ -103,12 +135,11 @@ def nonzero_lora_b(policy: Policy) -> Iterator[None]:
             part.zero_()
 
 
-def _run(policy: Policy, paths: Collection[FastPath], probe: list[TokenSequence]) -> _Outcome:
-    policy.patches.use(paths)
+def _run(policy: Policy, probe: list[TokenSequence]) -> _Outcome:
     try:
         # As in training: under FSDP, several passes in one graph would keep every layer's whole gradient alive.
         logprobs = []
-        for together in [probe] if FastPath.FOREST in paths else [[sequence] for sequence in probe]:
+        for together in [probe] if FastPath.FOREST in policy.fast_paths else [[sequence] for sequence in probe]:
             logprobs.append(policy(together))
             if logprobs[-1].requires_grad:
                 (logprobs[-1].sum() / sum(sequence.target_count for sequence in probe)).backward()
@@ -125,20 +156,19 @@ def _sample_of_gradient(weight: Tensor) -> Tensor:
 
 def _disagreement(
     policy: Policy,
-    paths: Collection[FastPath],
     probe: list[TokenSequence],
     plain: _Outcome,
     recover: Callable[[], None],
 ) -> str | None:
     try:
-        outcomes = [_run(policy, paths, probe)]
-        if FastPath.FOREST in paths:
+        outcomes = [_run(policy, probe)]
+        if FastPath.FOREST in policy.fast_paths:
             # Long records each get an attention call of their own, through other kernels than short ones.
             policy.attention_span = 0
-            outcomes.append(_run(policy, paths, probe))
+            outcomes.append(_run(policy, probe))
     except UnsupportedAttentionError as error:
         recover()
-        return f"the model cannot take it: {error}"
+        return str(error)
     except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
         if policy.device.is_out_of_memory(error):
             raise

@@ -1,34 +1,65 @@
-"""The model families whose layers are fused: which modules compute exactly what a fused one does.
+"""The model families whose layers are fused. To add one, read its layers and give it a row in `FAMILIES`.
 
-Families copy Llama's layers under their own names. A look-alike might clamp, which a short check can miss, so a module
-counts only if its `forward` has the very bytecode of a known one. Any other model runs on its own layers.
+A short check cannot show that a look-alike layer never clamps, so only what is listed is fused. In any other model,
+only the linear layers with their LoRA are.
 """
 
-import sys
 from collections.abc import Callable
-from functools import cache
-from inspect import unwrap
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from peft.tuners import lora
 from torch import nn
-from transformers.activations import SiLUActivation
-from transformers.models.llama import modeling_llama as llama
-from transformers.models.mistral.modeling_mistral import MistralAttention
-from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
-from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
-from tunefork._models.quantization.linear import Nf4Linear
+from tunefork._kernels.pointwise import Activation
+from tunefork._models.fast.projections import Norm, NormKind
+from tunefork._models.quantization.modules import Nf4Linear
 
 _LINEAR = (nn.Linear, Nf4Linear)
-# Each kind of attention, and where it finds its sliding window.
-_WINDOWS: dict[type, Callable[[Any], int | None]] = {
-    llama.LlamaAttention: lambda _: None,
-    MistralAttention: lambda attention: getattr(attention.config, "sliding_window", None),
-    Qwen2Attention: lambda attention: attention.sliding_window,
-    Qwen3Attention: lambda attention: attention.sliding_window,
+_LLAMA_MLP = "gate_proj", "up_proj", "down_proj"
+_ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh"}
+
+
+@dataclass(frozen=True)
+class Family:
+    # Of the modules whose class name ends in RMSNorm. None leaves them alone.
+    norm: NormKind | None = NormKind.LLAMA
+    # The names of a gated MLP's gate, up and down layers. None leaves it alone.
+    mlp: tuple[str, str, str] | None = _LLAMA_MLP
+    # Whether the whole layer is Llama's, but for what `layers.py` reads off it: norms of the query and key heads, norms
+    # after the attention and the MLP, a factor on the residual, no RoPE in some layers, and an MLP of any kind.
+    is_whole: bool = False
+    # The attention's window, where that is not its own `sliding_window`.
+    window: Callable[[Any], int | None] = lambda attention: getattr(attention, "sliding_window", None)
+
+
+def _window_in_config(attention: Any) -> int | None:
+    return getattr(attention.config, "sliding_window", None)
+
+
+# By the `model_type` of the text config.
+FAMILIES = {
+    **dict.fromkeys(
+        ("llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_vl_text", "granite", "smollm3"), Family(is_whole=True)
+    ),
+    **dict.fromkeys(("mistral", "mixtral"), Family(is_whole=True, window=_window_in_config)),
+    **dict.fromkeys(("gemma", "gemma3_text"), Family(NormKind.GEMMA, is_whole=True)),
+    **dict.fromkeys(("gemma2", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), Family(NormKind.GEMMA)),
+    **dict.fromkeys(("gemma4_text", "olmo3"), Family(NormKind.FP32)),
+    **dict.fromkeys(("qwen2_moe", "olmoe", "deepseek_v3", "glm4_moe"), Family()),
+    **dict.fromkeys(("lfm2", "lfm2_moe"), Family(mlp=("w1", "w3", "w2"))),
+    **dict.fromkeys(("phi3", "glm4", "granitemoe", "granitemoehybrid", "falcon_h1", "mamba2"), Family(mlp=None)),
+    "gpt_oss": Family(NormKind.FP32, mlp=None),
+    "cohere2": Family(norm=None),
+    "llama4_text": Family(norm=None),
 }
+_UNKNOWN = Family(norm=None, mlp=None)
+
+
+def family_of(backbone: Any) -> Family:
+    # Remote code may call itself by a known name.
+    is_known = type(backbone).__module__.startswith("transformers.models.")
+    return FAMILIES.get(backbone.config.get_text_config().model_type, _UNKNOWN) if is_known else _UNKNOWN
 
 
 def is_projection(module: Any) -> bool:
@@ -38,48 +69,17 @@ def is_projection(module: Any) -> bool:
     return type(module) in _LINEAR
 
 
-def is_rms_norm(module: nn.Module) -> bool:
-    return _is_like(llama.LlamaRMSNorm, module)
+def norm_of(family: Family, module: Any) -> Norm | None:
+    if family.norm and type(module).__name__.endswith("RMSNorm") and getattr(module, "weight", None) is not None:
+        return Norm(module, family.norm, getattr(module, "variance_epsilon", None) or module.eps)
+    return None
 
 
-def is_swiglu(module: Any) -> bool:
-    return (
-        _is_like(llama.LlamaMLP, module)
-        and isinstance(module.act_fn, nn.SiLU | SiLUActivation)
-        and all(map(is_projection, (module.gate_proj, module.up_proj, module.down_proj)))
-    )
-
-
-def is_decoder_layer(layer: Any) -> bool:
-    """Its MLP may be of any kind."""
-    if not _is_like(llama.LlamaDecoderLayer, layer):
-        return False
-    attention = layer.self_attn
-    family = sys.modules[type(attention).__module__]
-    return (
-        any(_is_like(known, attention) for known in _WINDOWS)
-        and _has_llama_rope(family.apply_rotary_pos_emb)
-        and all(is_projection(getattr(attention, f"{name}_proj")) for name in "qkvo")
-        and all(map(is_rms_norm, (layer.input_layernorm, layer.post_attention_layernorm)))
-    )
-
-
-def window_of(attention: nn.Module) -> int | None:
-    return next(window(attention) for known, window in _WINDOWS.items() if _is_like(known, attention))
-
-
-def normalises_heads(attention: nn.Module) -> bool:
-    return _is_like(Qwen3Attention, attention)
-
-
-@cache
-def _has_llama_rope(apply_rope: Callable[..., Any]) -> bool:
-    """Some families pair neighbours, not halves. A decorator hides this function's code, so it is tried."""
-    x = torch.arange(8.0).view(1, 1, 1, 8)
-    arguments = x, x, x[0].cos(), x[0].sin()
-    return all(map(torch.equal, apply_rope(*arguments), llama.apply_rotary_pos_emb(*arguments)))
-
-
-def _is_like(known: Any, module: nn.Module) -> bool:
-    ours, theirs = (getattr(unwrap(kind.forward), "__code__", None) for kind in (known, type(module)))
-    return all(getattr(ours, part) == getattr(theirs, part, None) for part in ("co_code", "co_names", "co_consts"))
+def gated_mlp_of(family: Family, module: Any) -> tuple[list[nn.Module], Activation] | None:
+    """Its gate, up and down layers, and its activation."""
+    if not family.mlp or not type(module).__name__.endswith("MLP"):
+        return None
+    layers = [getattr(module, name) for name in family.mlp]
+    own = getattr(module, "act_fn", None) or getattr(module, "activation_fn", None) or nn.SiLU()
+    activation = _ACTIVATIONS.get(type(own).__name__)
+    return (layers, Activation(activation)) if activation and all(map(is_projection, layers)) else None

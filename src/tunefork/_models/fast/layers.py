@@ -3,7 +3,7 @@
 They make fewer passes over memory, and keep less of it. `families.py` says which modules qualify.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,43 +11,62 @@ import torch
 from torch import Tensor, nn
 
 from tunefork._devices import Device
-from tunefork._kernels.pointwise import RmsNorm, Rotary, apply_rope, inverse_rms, normalise
+from tunefork._kernels.pointwise import Activation, Rotary, apply_rope
 from tunefork._models.fast import families
 from tunefork._models.fast.attention import refuse_unknown_arguments
-from tunefork._models.fast.projections import Projections
+from tunefork._models.fast.delta_net import delta_net, is_fusable_delta_net
+from tunefork._models.fast.experts import grouped_experts
+from tunefork._models.fast.families import Family
+from tunefork._models.fast.projections import Norm, Projections
+from tunefork._models.structure import backbone_of, decoder_layers
 
 _Project = Callable[..., Projections]
 
 
-def fused_forwards(model: nn.Module, device: Device, dtype: torch.dtype) -> dict[nn.Module, Callable[..., Tensor]]:
-    project = partial(Projections, device=device, dtype=dtype)
-    forwards: dict[nn.Module, Callable[..., Tensor]] = {}
-    for module in model.modules():
-        if families.is_projection(module):
-            forwards[module] = partial(_project, project([module]))
-        elif families.is_rms_norm(module):
-            forwards[module] = partial(_normalise, module)
-        elif families.is_swiglu(module):
-            forwards[module] = _Swiglu(module, project)
-        elif families.is_decoder_layer(module):
-            forwards[module] = _DecoderLayer(module, project)
-    return forwards
+class FusedModel:
+    def __init__(self, model: Any, device: Device, dtype: torch.dtype) -> None:
+        backbone = backbone_of(model)
+        family, project = families.family_of(backbone), partial(Projections, device=device, dtype=dtype)
+        # The linear layers with their LoRA, the norms, the MLPs and the experts.
+        self.parts: dict[nn.Module, Callable[..., Tensor]] = grouped_experts(backbone, dtype)
+        self._kinds = ["experts"] if self.parts else []
+        for module in model.modules():
+            if families.is_projection(module):
+                self._add("linear layers", module, partial(_project, project([module])))
+        for module in backbone.modules():
+            if norm := families.norm_of(family, module):
+                self._add("norms", module, norm)
+            elif mlp := families.gated_mlp_of(family, module):
+                self._add("MLPs", module, _GatedMlp(*mlp, project))
+            elif is_fusable_delta_net(module, device):
+                self._add("linear attention", module, partial(delta_net, module))
+        self.layers: dict[nn.Module, Callable[..., Tensor]] = {
+            layer: _DecoderLayer(layer, family, project)
+            for layer in decoder_layers(model)
+            if family.is_whole and all(families.is_projection(getattr(layer.self_attn, f"{x}_proj")) for x in "qkvo")
+        }
+
+    @property
+    def parts_in_words(self) -> str:
+        kinds = sorted(set(self._kinds), key=str.lower)
+        return f"these are fused: {', '.join(kinds)}" if kinds else "nothing is fused"
+
+    def _add(self, kind: str, module: nn.Module, forward: Callable[..., Tensor]) -> None:
+        self.parts[module] = forward
+        self._kinds.append(kind)
 
 
 def _project(projection: Projections, x: Tensor) -> Tensor:
     return projection(x.reshape(-1, x.shape[-1]))[0].contiguous().unflatten(0, x.shape[:-1])
 
 
-def _normalise(norm: Any, x: Tensor) -> Tensor:
-    if not torch.is_grad_enabled():
-        return normalise(x, inverse_rms(x, norm.variance_epsilon), norm.weight)
-    return RmsNorm.apply(x, norm.weight, norm.variance_epsilon)
-
-
-class _Swiglu:
-    def __init__(self, mlp: Any, project: _Project, norm: Any = None) -> None:
-        self._up_and_gate = project([mlp.up_proj, mlp.gate_proj], norm=norm)
-        self._down = project([mlp.down_proj])
+class _GatedMlp:
+    def __init__(
+        self, layers: Sequence[nn.Module], activation: Activation, project: _Project, norm: Norm | None = None
+    ) -> None:
+        gate, up, down = layers
+        self._up_and_gate = project([up, gate], norm=norm)
+        self._down = project([down], activation=activation)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.on_rows(x.reshape(-1, x.shape[-1])).contiguous().unflatten(0, x.shape[:-1])
@@ -59,15 +78,19 @@ class _Swiglu:
 class _DecoderLayer:
     """For one flat row of tokens that brings its own attention, as a forest and the sampler do."""
 
-    def __init__(self, layer: Any, project: _Project) -> None:
+    def __init__(self, layer: Any, family: Family, project: _Project) -> None:
         self._layer = layer
         self._attention = attention = layer.self_attn
-        self._window = families.window_of(attention)
-        self._normalises_heads = families.normalises_heads(attention)
-        self._qkv = project([attention.q_proj, attention.k_proj, attention.v_proj], norm=layer.input_layernorm)
+        self._window = family.window(attention)
+        # Gemma has a norm on each side of the attention and of the MLP.
+        self._has_post_norms = hasattr(layer, "post_feedforward_layernorm")
+        self._before_mlp = layer.pre_feedforward_layernorm if self._has_post_norms else layer.post_attention_layernorm
+        self._residual_factor = getattr(layer, "residual_multiplier", 1)
+        before_attention = families.norm_of(family, layer.input_layernorm)
+        self._qkv = project([attention.q_proj, attention.k_proj, attention.v_proj], norm=before_attention)
         self._out = project([attention.o_proj])
-        is_swiglu = families.is_swiglu(layer.mlp)
-        self._swiglu = _Swiglu(layer.mlp, project, layer.post_attention_layernorm) if is_swiglu else None
+        mlp = families.gated_mlp_of(family, layer.mlp)
+        self._mlp = _GatedMlp(*mlp, project, families.norm_of(family, self._before_mlp)) if mlp else None
 
     def __call__(self, hidden_states: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
         if arguments or "forest_attention" not in keywords:
@@ -75,19 +98,25 @@ class _DecoderLayer:
         attend, angles = keywords.pop("forest_attention"), keywords.pop("position_embeddings")
         refuse_unknown_arguments(keywords)
         rows = hidden_states.squeeze(0)  # (tokens, hidden size)
-        rows = rows + self._attend(rows, attend, *angles)
-        if self._swiglu:
-            return rows[None] + self._swiglu.on_rows(rows)
-        return rows + self._layer.mlp(self._layer.post_attention_layernorm(rows[None]))
+        update = self._attend(rows, attend, *angles)
+        if self._has_post_norms:
+            update = self._layer.post_attention_layernorm(update)
+        rows = rows.add(update, alpha=self._residual_factor)
+        update = self._mlp.on_rows(rows) if self._mlp else self._layer.mlp(self._before_mlp(rows[None]))
+        if self._has_post_norms:
+            update = self._layer.post_feedforward_layernorm(update)
+        return rows[None].add(update, alpha=self._residual_factor)
 
     def _attend(self, rows: Tensor, attend: Callable[..., Tensor], cos: Tensor, sin: Tensor) -> Tensor:
         attention, size = self._attention, self._attention.head_dim
         # Each is (tokens, its heads, size).
         query, key, value = (each.unflatten(1, (-1, size)) for each in self._qkv(rows))
-        if self._normalises_heads:
+        if hasattr(attention, "q_norm"):
             query, key = attention.q_norm(query), attention.k_norm(key)
-        rope = Rotary.apply if torch.is_grad_enabled() else apply_rope
-        cos, sin = cos.transpose(0, 1), sin.transpose(0, 1)[..., : size // 2]
+        if getattr(attention, "use_rope", True):
+            rope = Rotary.apply if torch.is_grad_enabled() else apply_rope
+            cos, sin = cos.transpose(0, 1), sin.transpose(0, 1)[..., : size // 2]
+            query, key = rope(query, cos, sin), rope(key, cos, sin)
         # Attention takes (1, heads, tokens, size), as in transformers.
-        heads = (each.transpose(0, 1)[None] for each in (rope(query, cos, sin), rope(key, cos, sin), value))
+        heads = (each.transpose(0, 1)[None] for each in (query, key, value))
         return self._out(attend(*heads, attention.scaling, self._window).reshape(len(rows), -1))[0]

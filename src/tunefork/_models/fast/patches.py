@@ -1,8 +1,9 @@
 """Switching a model's fast paths and gradient checkpointing on and off, by replacing its modules' `forward`."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from enum import StrEnum
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ from tunefork._core.errors import RefusedError
 from tunefork._core.private_api import attention_implementation, set_attention_implementation
 from tunefork._devices import Device
 from tunefork._models.adapters.token_rows import lean_lookups
-from tunefork._models.fast.attention import FOREST_ATTENTION
-from tunefork._models.fast.layers import fused_forwards
-from tunefork._models.structure import decoder_layers, language_model_of
+from tunefork._models.fast.attention import FOREST_ATTENTION, ForestLayout
+from tunefork._models.fast.folding import Folding, tokenwise_blocks
+from tunefork._models.fast.layers import FusedModel
+from tunefork._models.structure import backbone_of, decoder_layers, language_model_of
 
 
 class FastPath(StrEnum):
@@ -32,16 +34,32 @@ class Patches:
 
     def __init__(self, model: Any, device: Device, dtype: torch.dtype) -> None:
         self.fast_paths: frozenset[FastPath] = frozenset()
-        self._model = model
-        self._own_attention = attention_implementation(model)
-        self._lookups = lean_lookups(language_model_of(model))
-        self._fused = fused_forwards(model, device, dtype)
+        self.layout = ForestLayout.FLAT
+        self.backbone = backbone_of(model)
+        self._model, self._device, self._dtype = model, device, dtype
+        self._own_attention = attention_implementation(self.backbone)
         self._checkpoints_layers = False
+        self._folding: Folding | None = None
+        # What each replaced `forward` was: None for its class's own, or a kernel that transformers put in.
+        self._replaced: dict[nn.Module, Any] = {}
 
-    def use(self, fast_paths: Collection[FastPath]) -> None:
-        self.fast_paths = frozenset(fast_paths)
-        attention = FOREST_ATTENTION if FastPath.FOREST in fast_paths else self._own_attention
-        set_attention_implementation(language_model_of(self._model), attention)
+    @property
+    def folds(self) -> bool:
+        return FastPath.FOREST in self.fast_paths and self.layout is not ForestLayout.FLAT
+
+    @property
+    def uses_forest_attention(self) -> bool:
+        return FastPath.FOREST in self.fast_paths and self.layout is not ForestLayout.FOLDED_OWN_ATTENTION
+
+    @cached_property
+    def fused(self) -> FusedModel:
+        """Made when first used, by which time the layers have been read and quantised."""
+        return FusedModel(self._model, self._device, self._dtype)
+
+    def use(self, fast_paths: Collection[FastPath], layout: ForestLayout | None = None) -> None:
+        self.fast_paths, self.layout = frozenset(fast_paths), layout or self.layout
+        attention = FOREST_ATTENTION if self.uses_forest_attention else self._own_attention
+        set_attention_implementation(self.backbone, attention)
         self._install_forwards()
 
     def set_gradient_checkpointing(self, enabled: bool) -> None:
@@ -53,20 +71,47 @@ class Patches:
         self._checkpoints_layers = enabled
         self._install_forwards()
 
+    @contextmanager
+    def folded_by(self, folding: Folding | None) -> Iterator[None]:
+        before, self._folding = self._folding, folding
+        try:
+            yield
+        finally:
+            self._folding = before
+
     def _install_forwards(self) -> None:
+        for module, forward in self._replaced.items():
+            del module.forward
+            if forward:
+                module.forward = forward
         layers = decoder_layers(self._model)
-        forwards = dict(self._fused) if FastPath.LAYERS in self.fast_paths else {}
-        for layer in layers if self._checkpoints_layers else []:
-            inner = forwards.get(layer) or partial(type(layer).forward, layer)
-            forwards[layer] = partial(checkpoint, inner, use_reentrant=False, preserve_rng_state=False)
+        forwards: dict[nn.Module, Callable[..., Any]] = {}
+        if FastPath.LAYERS in self.fast_paths:
+            # A layer that is fused whole takes one flat row.
+            forwards |= self.fused.parts | ({} if self.folds else self.fused.layers)
+        for block, takes_rows in tokenwise_blocks(layers).items() if self.folds else ():
+            forwards[block] = partial(self._fold_around, forwards.get(block, block.forward), takes_rows)
+        for layer in layers if self._checkpoints_layers else ():
+            forwards[layer] = partial(self._checkpointed, forwards.get(layer, layer.forward))
         if FastPath.HEAD in self.fast_paths:
-            forwards |= self._lookups
-        for module in (*self._fused, *self._lookups, *layers):
-            _replace_forward(module, forwards.get(module))
+            forwards |= lean_lookups(language_model_of(self._model))
+        self._replaced = {module: vars(module).get("forward") for module in forwards}
+        for module, forward in forwards.items():
+            module.forward = forward
 
+    def _fold_around(self, forward: Callable[..., Any], takes_rows: bool, *arguments: Any, **keywords: Any) -> Any:
+        folding, first = self._folding, next(iter((*arguments, *keywords.values())))
+        if folding is None or not folding.is_batch(first, takes_rows):
+            return forward(*arguments, **keywords)
+        with self.folded_by(None):  # The blocks inside this one are given nodes already.
+            return folding.around(forward, takes_rows, *arguments, **keywords)
 
-def _replace_forward(module: nn.Module, forward: Any) -> None:
-    """With None, the class's own `forward` shows again."""
-    vars(module).pop("forward", None)
-    if forward is not None:
-        module.forward = forward
+    def _checkpointed(self, forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        folding = self._folding
+
+        def recomputable(*inputs: Any) -> Any:
+            # By the backward pass, other batches have been through the model.
+            with self.folded_by(folding):
+                return forward(*inputs, **keywords)
+
+        return checkpoint(recomputable, *arguments, use_reentrant=False, preserve_rng_state=False)

@@ -7,6 +7,7 @@ Each layer gives `inputs @ W.T + scale * (inputs @ A.T) @ B.T`, where `inputs` i
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -15,13 +16,43 @@ from torch import Tensor
 from torch.nn import functional
 
 from tunefork._devices import Device
-from tunefork._kernels.pointwise import inverse_rms, normalise, normalise_backward, swiglu
-from tunefork._models.quantization.linear import Nf4Linear
+from tunefork._kernels.pointwise import Activation, RmsNorm, inverse_rms, normalise, normalise_backward
+from tunefork._models.quantization.modules import Nf4Linear
 
 # Autograd takes a flat list, so `parts` has these four tensors for each layer in turn. A quantised weight is None
 # there, so that nothing keeps it.
 _WEIGHT, _BIAS, _LORA_A, _LORA_B = range(4)
 _PARTS = 4
+
+
+class NormKind(Enum):
+    LLAMA = auto()
+    # It multiplies by its weight in fp32, and rounds afterwards.
+    FP32 = auto()
+    # The same, with one plus its weight.
+    GEMMA = auto()
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMSNorm module."""
+
+    module: Any
+    kind: NormKind
+    epsilon: float
+
+    @property
+    def weight(self) -> Tensor:
+        return 1 + self.module.weight.float() if self.kind is NormKind.GEMMA else self.module.weight
+
+    @property
+    def in_fp32(self) -> bool:
+        return self.kind is not NormKind.LLAMA
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return normalise(x, inverse_rms(x, self.epsilon), self.weight, self.in_fp32)
+        return RmsNorm.apply(x, self.weight, self.epsilon, self.in_fp32)
 
 
 @dataclass(frozen=True)
@@ -32,10 +63,11 @@ class Projections:
     device: Device
     dtype: torch.dtype
     # An RMSNorm that the input goes through first.
-    norm: Any = None
+    norm: Norm | None = None
+    activation: Activation = Activation.SILU
 
     def __call__(self, x: Tensor, gate: Tensor | None = None) -> Sequence[Tensor]:
-        """From (tokens, in), each layer's (tokens, out). With a `gate`, the input is `silu(gate) * x`."""
+        """From (tokens, in), each layer's (tokens, out). With a `gate`, the input is `activation(gate) * x`."""
         parts: list[Tensor | None] = []
         scales = []
         for layer in self.layers:
@@ -45,13 +77,13 @@ class Projections:
         norm_weight = None if self.norm is None else self.norm.weight
         if torch.is_grad_enabled():
             return _Projections.apply(self, scales, x, gate, norm_weight, *parts)
-        inverse = None if self.norm is None else inverse_rms(x, self.norm.variance_epsilon)
+        inverse = None if self.norm is None else inverse_rms(x, self.norm.epsilon)
         return self.outputs(self.inputs(x, gate, inverse, norm_weight), scales, parts)[0]
 
     def inputs(self, x: Tensor, gate: Tensor | None, inverse: Tensor | None, norm_weight: Tensor | None) -> Tensor:
-        if inverse is not None and norm_weight is not None:
-            x = normalise(x, inverse, norm_weight)
-        return (x if gate is None else swiglu(x, gate)).to(self.dtype)
+        if self.norm and inverse is not None and norm_weight is not None:
+            x = normalise(x, inverse, norm_weight, self.norm.in_fp32)
+        return (x if gate is None else self.activation.forward(gate).mul_(x)).to(self.dtype)
 
     def weight(self, index: int, parts: Sequence[Any]) -> Tensor:
         weight = parts[index * _PARTS + _WEIGHT]
@@ -86,7 +118,7 @@ class _Projections(torch.autograd.Function):
     def forward(
         ctx: Any, group: Projections, scales: list[float], x: Tensor, gate: Tensor | None, norm_weight: Any, *parts: Any
     ) -> tuple[Tensor, ...]:
-        inverse = None if group.norm is None else inverse_rms(x, group.norm.variance_epsilon)
+        inverse = None if group.norm is None else inverse_rms(x, group.norm.epsilon)
         outputs, low_rank = group.outputs(group.inputs(x, gate, inverse, norm_weight), scales, parts)
         ctx.group, ctx.scales = group, scales
         is_needed = gate is not None or inverse is not None or any(ctx.needs_input_grad[5:])
@@ -99,7 +131,7 @@ class _Projections(torch.autograd.Function):
         group: Projections = ctx.group
         device, wanted = group.device, ctx.needs_input_grad[5:]
         if gate is not None:
-            activated = functional.silu(gate)
+            activated = group.activation.forward(gate)
             inputs = activated * x
         elif any(wanted):
             inputs = group.inputs(x, None, inverse, norm_weight)
@@ -135,7 +167,7 @@ class _Projections(torch.autograd.Function):
                 weight = group.weight(index, parts)
                 x_grad = device.linear(grad, weight.T) if x_grad is None else device.add_linear(x_grad, grad, weight.T)
         if x_grad is not None and gate is not None:
-            gate_grad = torch.ops.aten.silu_backward(torch.mul(x_grad, x, out=inputs), gate)
+            gate_grad = group.activation.backward(torch.mul(x_grad, x, out=inputs), gate)
             x_grad *= activated
         elif x_grad is not None and inverse is not None:
             x_grad, norm_grad = normalise_backward(x_grad, x, inverse, norm_weight)

@@ -13,16 +13,17 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tunefork._core.errors import first_line
-from tunefork._core.private_api import FakeTensorMode, attention_implementation, set_attention_implementation
+from tunefork._core.private_api import FakeTensorMode
 from tunefork._core.sequences import TokenSequence
 from tunefork._devices import Capability, Device, Precision
-from tunefork._models.fast.attention import UnsupportedAttentionError
+from tunefork._models.fast.attention import ForestLayout, UnsupportedAttentionError, why_not_layout
 from tunefork._models.fast.check import ruled_out
 from tunefork._models.fast.patches import FastPath
-from tunefork._models.loading import replace_buffers, replace_weights
 from tunefork._models.memory.footprint import MicroBatchBytes, ModelSize
 from tunefork._models.memory.live_bytes import LiveBytes
+from tunefork._models.moving import replace_buffers, replace_weights
 from tunefork._models.policy import Policy
+from tunefork._models.structure import backbone_of
 
 
 class UntraceableError(Exception):
@@ -35,24 +36,27 @@ class FakeModel:
     def __init__(self, model: Any, device: Device, plain: bool, policy_of: Callable[..., Policy] = Policy) -> None:
         self._policy_of = policy_of
         self._model = model
-        self._own_attention = attention_implementation(model)
         self._device = _on_host(device)
         self._mode = FakeTensorMode(allow_non_fake_inputs=True)
-        policy = policy_of(model, self._device, Precision("fp32"))
+        self._latest = policy = policy_of(model, self._device, Precision("fp32"))
         self.size = ModelSize.of(policy)
         self._stack = _decoder_stack(policy.language_model)
         self._left_out = _shorten(self._stack)
         self.fast_paths = set() if plain else _likely_fast_paths(policy)
-        if FastPath.FOREST in self.fast_paths and not self._takes_forest():
-            self.fast_paths.remove(FastPath.FOREST)
+        for layout in ForestLayout:
+            self._layout = layout
+            if not why_not_layout(policy.backbone, layout, self._device) and self._takes_layout():
+                break
 
     def policy(self, precision: Precision, casts_all: bool = False) -> Policy:
         """With `casts_all`, weights that train are in the precision's dtype too, as FSDP hands them to a layer."""
         with self._mode:
             _make_fake(self._model, precision.dtype, precision.dtype if casts_all else torch.float32)
-        set_attention_implementation(self._model, self._own_attention)  # The last policy has replaced it.
-        policy = self._policy_of(self._model, self._device, precision)
-        policy.patches.use(self.fast_paths)
+        # One model serves every policy.
+        self._latest.patches.set_gradient_checkpointing(False)
+        self._latest.patches.use([])
+        self._latest = policy = self._policy_of(self._model, self._device, precision)
+        policy.patches.use(self.fast_paths, self._layout)
         return policy
 
     def trace_memory(self, policy: Policy, sequences: Sequence[TokenSequence], recompute: bool) -> MicroBatchBytes:
@@ -83,7 +87,7 @@ class FakeModel:
         others = sum(count * growth[kind] for kind, count in self._left_out.items())
         return MicroBatchBytes(kept + others, peaks[0] + others, max(peaks[1:-1] or peaks[-1:]) + others, peaks[-1])
 
-    def _takes_forest(self) -> bool:
+    def _takes_layout(self) -> bool:
         """Only a micro-batch shows which arguments the model gives its attention."""
         policy = self.policy(Precision("bf16"))
         try:
@@ -92,7 +96,7 @@ class FakeModel:
         except UnsupportedAttentionError:
             return False
         except UntraceableError:
-            pass  # That says nothing against the forest, and a trace reports it.
+            pass  # That says nothing against the layout, and a trace reports it.
         return True
 
 
@@ -124,7 +128,7 @@ def _likely_fast_paths(policy: Policy) -> set[FastPath]:
 
 
 def _decoder_stack(model: Any) -> nn.ModuleList:
-    lists = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
+    lists = [module for module in backbone_of(model).modules() if isinstance(module, nn.ModuleList)]
     stacks = [each for each in lists if all(isinstance(layer, GradientCheckpointingLayer) for layer in each)]
     return max(stacks, key=len, default=nn.ModuleList())
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from tunefork._config import TrainSettings
 from tunefork._devices import Capability, Device, Precision
 from tunefork._models.policy import Policy
-from tunefork._models.quantization.linear import nf4_layers
+from tunefork._models.quantization.modules import nf4_weights
 
 _FP32 = 4
 
@@ -22,6 +22,7 @@ class Weights:
 
     @classmethod
     def of(cls, weights: Sequence[Tensor]) -> "Weights":
+        weights = [weight for weight in weights if weight.is_floating_point()]  # FSDP holds NF4 codes as weights.
         trainable = sum(weight.numel() for weight in weights if weight.requires_grad)
         return cls(sum(weight.numel() for weight in weights) - trainable, trainable)
 
@@ -39,6 +40,7 @@ class ModelSize:
     largest_layer: Weights
     # Of the quantised weights, which are in none of the counts above.
     packed_bytes: int = 0
+    packed_layer_bytes: int = 0
 
     @classmethod
     def of(cls, policy: Policy) -> "ModelSize":
@@ -49,7 +51,10 @@ class ModelSize:
             root=Weights.of([weight for weight in policy.parameters() if id(weight) not in in_layers]),
             embedding=Weights.of(list(policy.language_model.get_input_embeddings().parameters())),
             largest_layer=max(layers, key=lambda layer: layer.count, default=Weights(0, 0)),
-            packed_bytes=sum(layer.packed_bytes for layer in nf4_layers(policy)),
+            packed_bytes=sum(layer.packed_bytes for layer in nf4_weights(policy)),
+            packed_layer_bytes=max(
+                (sum(each.packed_bytes for each in nf4_weights(layer)) for layer in policy.layers), default=0
+            ),
         )
 
 
@@ -100,7 +105,7 @@ class FootprintEstimator:
         trainable = _FP32 * weights.trainable // shards
         # The reference of a whole model is on the host.
         copies = 2 if self.has_reference and (self.device.is_host or self.settings.adapter != "none") else 1
-        frozen = weights.frozen * self.precision.dtype.itemsize // shards + self.model.packed_bytes
+        frozen = (weights.frozen * self.precision.dtype.itemsize + self.model.packed_bytes) // shards
         return Footprint(frozen + copies * trainable, trainable, 2 * trainable)
 
     def reserved(self) -> int:
@@ -160,7 +165,8 @@ class FootprintEstimator:
     @property
     def _gathered_bytes(self) -> int:
         """The root, the layer that runs, and the next one, which is gathered meanwhile."""
-        return self.precision.dtype.itemsize * (self.model.root.count + 2 * self.model.largest_layer.count)
+        count = self.model.root.count + 2 * self.model.largest_layer.count
+        return self.precision.dtype.itemsize * count + 2 * self.model.packed_layer_bytes
 
     @property
     def _reduced_size(self) -> int:

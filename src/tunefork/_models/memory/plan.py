@@ -3,10 +3,10 @@
 A run and a dry run follow the same rule. The run measures a short micro-batch, and the dry run traces it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from statistics import median_low
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from tunefork._config import HardwareSettings, TrainSettings
 from tunefork._core.choices import ASKED_FOR, Choice
-from tunefork._core.forest import shared_lengths
 from tunefork._core.private_api import base_of_view
 from tunefork._core.sequences import TokenSequence
 from tunefork._devices import Device
@@ -22,11 +21,21 @@ from tunefork._distributed.ranks import Ranks
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.memory.footprint import FootprintEstimator, ModelSize
 from tunefork._models.policy import Policy
+from tunefork._models.structure import mixer_chunk
 
 # The rest is for the allocator's waste and for what lives only inside one operator.
 USABLE_SHARE = 0.75
 # The logits, their softmax and its gradient.
 _LOGIT_BYTES = 12
+
+
+class Demand(NamedTuple):
+    """What the data asks of the token budget."""
+
+    # The tokens of the largest item, which cannot be split.
+    longest: int
+    # Those that keep the device busy.
+    saturating: int
 
 
 @dataclass(frozen=True)
@@ -35,10 +44,8 @@ class MemoryPlan:
     recompute: Choice[bool]
 
 
-def plan_memory(
-    policy: Policy, settings: TrainSettings, longest: int, sample: Sequence[TokenSequence], ranks: Ranks
-) -> MemoryPlan:
-    """Leaves the policy recomputing or not, as planned. `sample` is some of the data's sequences."""
+def plan_memory(policy: Policy, settings: TrainSettings, demand: Demand, ranks: Ranks) -> MemoryPlan:
+    """Leaves the policy recomputing or not, as planned."""
     frees = ranks.all_gather_object(free_for_each_rank(policy.device, ranks.local_size))
     reserved = FootprintEstimator(
         ModelSize.of(policy), settings, policy.device, policy.precision, ranks.size
@@ -51,7 +58,7 @@ def plan_memory(
         room = min(free or 0 for free in frees) - reserved
         return ranks.broadcast_object(fitting_tokens(policy, room, partial(_kept_bytes, policy)))
 
-    return choose_plan(settings, policy.device, longest, sample, fitting)
+    return choose_plan(settings, demand, fitting)
 
 
 def free_for_each_rank(device: Device, ranks_on_host: int) -> int | None:
@@ -61,17 +68,14 @@ def free_for_each_rank(device: Device, ranks_on_host: int) -> int | None:
 
 def choose_plan(
     settings: HardwareSettings,
-    device: Device,
-    longest: int,
-    sample: Sequence[TokenSequence],
+    demand: Demand,
     fitting_with: Callable[[bool], int | None],
 ) -> MemoryPlan:
     """`fitting_with` gives the tokens that fit, with recomputation or without. It is called last with the choice."""
-    # A prefix that most records share must not use up the budget, or each of them would go alone.
-    wanted = max(longest, device.saturating_tokens + median_low(shared_lengths(sample) or [0]))
+    wanted = max(demand)
     fitting = fitting_with(bool(settings.recompute))
 
-    needed = max(longest, settings.micro_tokens or 0)
+    needed = max(demand.longest, settings.micro_tokens or 0)
     if settings.recompute is not None:
         recompute = Choice(settings.recompute, ASKED_FOR)
     elif fitting is None:
@@ -95,12 +99,14 @@ def choose_plan(
 def fitting_tokens(policy: Policy, room: int, kept_by: Callable[[TokenSequence], int]) -> int:
     """The longest micro-batch that `room` bytes hold. `kept_by` gives the activations that a forward pass saves."""
     # Two lengths tell the cost of a token from that of the weights' half-precision copies.
-    short, long = (kept_by(TokenSequence(np.arange(n, dtype=np.int32), np.arange(n) > 0)) for n in (8, 24))
-    per_token = (long - short) / 16
+    # A mixer pads to whole chunks, so lengths inside one chunk would hide its cost.
+    few, more = (chunk, 2 * chunk) if (chunk := mixer_chunk(policy.backbone)) else (8, 24)
+    short, long = (kept_by(TokenSequence(np.arange(n, dtype=np.int32) % 24, np.arange(n) > 0)) for n in (few, more))
+    per_token = (long - short) / (more - few)
     head_weight = policy.output_layer.weight
     # A head that trains sums its gradient over the chunks in a tensor of its own.
     usable = (
-        room * USABLE_SHARE - (short - 8 * per_token) - (8 * head_weight.numel() if head_weight.requires_grad else 0)
+        room * USABLE_SHARE - (short - few * per_token) - (8 * head_weight.numel() if head_weight.requires_grad else 0)
     )
     # One layer's gradients, and with recomputation its activations, exist beside all that is kept.
     per_token += 64 * policy.language_model.config.get_text_config().hidden_size * policy.precision.dtype.itemsize

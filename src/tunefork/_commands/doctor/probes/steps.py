@@ -21,9 +21,11 @@ from tunefork._core.private_api import set_attention_implementation
 from tunefork._core.sequences import TokenSequence
 from tunefork._devices import Capability, Cpu, Device, Precision
 from tunefork._models.adapters.lora import lora_config, with_lora
+from tunefork._models.fast.attention import ForestLayout
 from tunefork._models.fast.check import choose_fast_paths
 from tunefork._models.fast.patches import FastPath
-from tunefork._models.loading import move_to, own_attention
+from tunefork._models.loading import own_attention
+from tunefork._models.moving import move_to
 from tunefork._models.policy import Policy
 from tunefork._training.optimizer import Optimizer
 
@@ -49,6 +51,7 @@ class _Reference:
     sequences: list[TokenSequence]
     # Those that the architecture can take.
     fast_paths: list[FastPath]
+    layout: ForestLayout
     logprobs: Tensor
     gradients: dict[str, Tensor]
 
@@ -60,7 +63,7 @@ def check_step(trial: Trial, lora: bool, fast: bool) -> None:
     paths = reference.fast_paths if fast else []
     if trial.device.lacks(Capability.SDPA):
         paths = [path for path in paths if path is not FastPath.FOREST]
-    policy = _policy(reference.model, trial.device, trial.precision, paths)
+    policy = _policy(reference.model, trial.device, trial.precision, paths, reference.layout)
     optimizer = Optimizer(policy.trainable(), _settings(plain=not fast), trial.device, trial.precision)
     for scale in optimizer.loss_scales():
         logprobs = _backpropagate(policy, reference.sequences, scale)
@@ -109,7 +112,10 @@ def _update(optimizer: Optimizer, norm: float, scale: float) -> None:
 def _locate(error: DisagreementError, reference: _Reference, policy: Policy, scale: float) -> DisagreementError:
     """Run the pass again, here and on the CPU by the same paths, and watch every module."""
     found, expected = Recording(), Recording()
-    for recording, each in ((found, policy), (expected, _policy(reference.model, Cpu(), _FP32, policy.fast_paths))):
+    for recording, each in (
+        (found, policy),
+        (expected, _policy(reference.model, Cpu(), _FP32, policy.fast_paths, reference.layout)),
+    ):
         with recording.of(each.language_model):
             _backpropagate(each, reference.sequences, scale)
     point = found.first_departure(expected, *_LIMITS[policy.precision.name])
@@ -119,7 +125,9 @@ def _locate(error: DisagreementError, reference: _Reference, policy: Policy, sca
     return DisagreementError(f"the {direction} pass departs in {point.maker}, at {point.what}; {error}", point.maker)
 
 
-def _policy(model: Any, device: Device, precision: Precision, paths: Any) -> Policy:
+def _policy(
+    model: Any, device: Device, precision: Precision, paths: Any, layout: ForestLayout = ForestLayout.FLAT
+) -> Policy:
     """A copy of the host's model, made ready as a run would."""
     model = deepcopy(model)
     for weight in model.parameters():
@@ -129,7 +137,7 @@ def _policy(model: Any, device: Device, precision: Precision, paths: Any) -> Pol
         set_attention_implementation(model, attention)
     move_to(model, device)
     policy = Policy(model, device, precision)
-    policy.patches.use(paths)
+    policy.patches.use(paths, layout)
     # Each run of the forest gets an attention call of its own, so that both the flag and a mask are used.
     policy.attention_span = 0
     return policy
@@ -164,7 +172,7 @@ def _reference(subject: Subject, lora: bool) -> _Reference:
             raise
         raise SkipError(f"cut down, this model does not run even on the CPU: {first_line(error)}") from None
     gradients = {name: weight.grad for name, weight in policy.trainable().items() if weight.grad is not None}
-    return _Reference(model, sequences, paths, logprobs, gradients)
+    return _Reference(model, sequences, paths, policy.patches.layout, logprobs, gradients)
 
 
 def _random_model(subject: Subject, lora: bool) -> Any:

@@ -30,14 +30,14 @@ class Adviser:
         if lean and (found := self._first_to_fit([*({name: value} for name, value in lean.items()), lean])):
             return found
         cheaper = self._cheaper()
-        singles = [[{name: value}] for name, value in cheaper.items()]
-        if found := self._best_of_each(lean, [*self._spreads(), *singles, self._shorter()]):
+        singles = [[{name: value}, {name: value, "recompute": True}] for name, value in cheaper.items()]
+        found = self._best_of_each(lean, [*self._spreads(), *singles, self._shorter()])
+        # Not everyone has more devices, so the search goes on until one device will do.
+        if not cheaper or any("nproc" not in option["settings"] for option in found):
             return found
-        if not cheaper:
-            return []
-        return self._first_to_fit([lean | cheaper]) or self._best_of_each(
-            lean | cheaper, [*self._spreads(), self._shorter()]
-        )
+        cheapest = [lean | cheaper, *([lean | cheaper | {"quantize": "nf4"}] if "adapter" in cheaper else [])]
+        ladders = [self._shorter()] if found else [*self._spreads(), self._shorter()]
+        return found + (self._first_to_fit(cheapest) or self._best_of_each(cheapest[-1], ladders))
 
     def _lean(self) -> Changes:
         """What the run would do by itself, had the settings left it free to, or the budget not been too bold."""
@@ -55,6 +55,8 @@ class Adviser:
             changes["precision"] = "bf16"
         if self.settings.adapter == "none":
             changes["adapter"] = "lora"
+        elif self.settings.quantize == "none":
+            changes["quantize"] = "nf4"
         return changes
 
     def _spreads(self) -> list[list[Changes]]:

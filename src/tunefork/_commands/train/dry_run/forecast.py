@@ -10,7 +10,6 @@ import torch
 
 from tunefork._commands.common.inputs import Inputs
 from tunefork._config import TrainSettings
-from tunefork._core.forest import count_nodes
 from tunefork._core.sequences import TokenSequence
 from tunefork._data.templates.encoding import cut
 from tunefork._devices import Device, Precision
@@ -18,14 +17,14 @@ from tunefork._distributed.ranks import Ranks
 from tunefork._generation.settings import RolloutSettings
 from tunefork._models.adapters.building import load_trainable_model, policy_of
 from tunefork._models.adapters.spec import ModelSpec
-from tunefork._models.loading import load_base_model
+from tunefork._models.loading import ModelFiles
 from tunefork._models.memory.fake_model import FakeModel, UntraceableError
 from tunefork._models.memory.footprint import Footprint, FootprintEstimator, MicroBatchBytes
 from tunefork._models.memory.plan import USABLE_SHARE, MemoryPlan, choose_plan, fitting_tokens, free_for_each_rank
 from tunefork._models.policy import OutputKind, Policy
 from tunefork._objectives.base import BatchItem, sequences_of
 from tunefork._objectives.methods import Method
-from tunefork._training.micro_batching import TokenBudget, size_of
+from tunefork._training.micro_batching import TokenBudget
 from tunefork._training.schedule import Schedule
 from tunefork._training.workload import Workload
 
@@ -70,9 +69,9 @@ class Forecaster:
         self._inputs = inputs
         self._device = device
         sources = inputs.reward_models.values()
-        models = (load_base_model(each, torch.float32, device, empty=True, score_head=True) for each in sources)
+        models = (ModelFiles(each, torch.float32, device, score_head=True).load(empty=True) for each in sources)
         self._reward_weights = sum(weight.numel() for model in models for weight in model.parameters())
-        self._fake_models: dict[str, FakeModel] = {}
+        self._fake_models: dict[tuple[str, str], FakeModel] = {}
         self._traced: dict[Hashable, MicroBatchBytes] = {}
         data = inputs.dataset
         schedule = Schedule(settings, len(data))
@@ -109,11 +108,12 @@ class Forecaster:
             room = free - (0 if settings.offload else state.weights) - estimator.reserved() - reward_bytes
             return fitting_tokens(policy, room, lambda sequence: trace_memory([sequence], recompute).kept)
 
-        longest = self._workload.largest_item
+        demand = self._workload.demand(policy)
         if settings.max_length != self._workload.settings.max_length:  # The advice tries shorter ones.
-            longest = max(size_of(item) for step in self._cut_steps(settings) for item in step)
+            sizes = (policy.held_tokens(item.sequences) for step in self._cut_steps(settings) for item in step)
+            demand = demand._replace(longest=max(sizes))
         try:
-            plan = choose_plan(settings, self._device, longest, self._workload.sample, fitting)
+            plan = choose_plan(settings, demand, fitting)
             worst, accumulates = self._largest_micro_batch(policy, settings, ranks, plan.micro_tokens.value)
             memory = peak(trace_memory(worst, plan.recompute.value), accumulates)
         except UntraceableError as error:
@@ -122,20 +122,27 @@ class Forecaster:
         return Forecast(ranks, plan, policy.computed_tokens(worst), memory, offloaded, free)
 
     def _fake_model(self, settings: TrainSettings) -> FakeModel:
-        if settings.adapter not in self._fake_models:
+        if (kind := (settings.adapter, settings.quantize)) not in self._fake_models:
             score_head = self._objective.output is OutputKind.SCORE
             source, data, fp32 = self._inputs.source, self._inputs.dataset, Precision("fp32")
             model = load_trainable_model(
                 ModelSpec(source, settings, data, self._device, fp32, empty=True, score_head=score_head)
             )
-            self._fake_models[settings.adapter] = FakeModel(model, self._device, settings.plain, policy_of)
-        return self._fake_models[settings.adapter]
+            self._fake_models[kind] = FakeModel(model, self._device, settings.plain, policy_of)
+        return self._fake_models[kind]
 
     def _trace_memory(
         self, estimator: FootprintEstimator, policy: Policy, sequences: Sequence[TokenSequence], recompute: bool
     ) -> MicroBatchBytes:
         tokens = tuple((each.ids.tobytes(), each.trained.tobytes()) for each in sequences)
-        key = estimator.settings.adapter, estimator.precision, estimator.is_sharded, recompute, tokens
+        key = (
+            estimator.settings.adapter,
+            estimator.settings.quantize,
+            estimator.precision,
+            estimator.is_sharded,
+            recompute,
+            tokens,
+        )
         if key not in self._traced:
             self._traced[key] = self._fake_model(estimator.settings).trace_memory(policy, sequences, recompute)
         return self._traced[key]
@@ -147,7 +154,7 @@ class Forecaster:
         budget = TokenBudget(policy, Ranks(size=ranks), micro_tokens)
         shares = [share for step in self._cut_steps(settings) for share in budget.cut(step)]
         micro_batches = [sequences_of(items) for share in shares for items in share]
-        worst = max(micro_batches, key=lambda sequences: (count_nodes(sequences), _counts(sequences)))
+        worst = max(micro_batches, key=lambda sequences: (policy.held_tokens(sequences), _counts(sequences)))
         return worst, any(len(share) > 1 for share in shares)
 
     def _cut_steps(self, settings: TrainSettings) -> Iterator[list[BatchItem]]:

@@ -10,7 +10,8 @@ from tunefork._commands.train.dry_run.advice import Adviser
 from tunefork._commands.train.dry_run.forecast import Forecaster, ranks_on_host
 from tunefork._config import TrainSettings
 from tunefork._core.terminal import printable, stdout
-from tunefork._devices import choose_device, choose_precision
+from tunefork._devices import Device, choose_device, choose_precision
+from tunefork._devices.planned import PlannedCard
 from tunefork._objectives.methods import METHODS
 
 _VERDICTS = {True: "It fits.", False: "It does not fit.", None: "Whether it fits is not known."}
@@ -18,8 +19,11 @@ _VERDICTS = {True: "It fits.", False: "It does not fit.", None: "Whether it fits
 
 def plan_run(method: str, settings: TrainSettings) -> dict[str, Any]:
     inputs, _ = read_inputs_and_rewards(settings, METHODS[method].takes)
-    # The first of --devices stands for all of them.
-    device = choose_device(settings.device, settings.devices[0] if settings.devices else None).value
+    device: Device
+    if settings.memory:
+        device = PlannedCard(settings.memory)
+    else:  # The first of --devices stands for all of them.
+        device = choose_device(settings.device, settings.devices[0] if settings.devices else None).value
     refuse_impossible_sharding(settings, device, ranks_on_host(settings) * settings.nodes)
     settings, _ = fill_in_defaults(method, settings, inputs)
     with device.in_use():
@@ -30,7 +34,11 @@ def plan_run(method: str, settings: TrainSettings) -> dict[str, Any]:
         advice = adviser.options() if forecast.fits is False else []
     choices = asdict(forecast.plan) if forecast.plan else {"micro_tokens": None, "recompute": None}
     return {
-        "device": {"type": device.type, "vendor": device.vendor, "name": device.name},
+        "device": {
+            "type": "accelerator" if settings.memory else device.type,
+            "vendor": device.vendor,
+            "name": device.name,
+        },
         "precision": precision.name,
         "ranks": forecast.ranks,
         "parallel": settings.parallel if forecast.ranks > 1 or settings.offload else None,

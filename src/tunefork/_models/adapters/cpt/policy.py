@@ -15,7 +15,6 @@ from torch import Tensor
 from tunefork._core.errors import RefusedError
 from tunefork._core.sequences import TokenSequence
 from tunefork._devices import Device, Precision
-from tunefork._models.fast.patches import FastPath
 from tunefork._models.policy import Policy
 
 # The types of the first example's tokens. Each further example adds `LABEL` to them, and 0 is for the rest.
@@ -50,8 +49,7 @@ class CptPolicy(Policy):
         return super().rope_regime(len(self.context_ids) + length)
 
     def computed_tokens(self, sequences: Sequence[TokenSequence]) -> int:
-        contexts = 1 if FastPath.FOREST in self.fast_paths else len(sequences)
-        return contexts * len(self.context_ids) + super().computed_tokens(sequences)
+        return len(self._calls(sequences)) * len(self.context_ids) + super().computed_tokens(sequences)
 
     def with_soft_prompt(self, ids: NDArray[np.int32]) -> NDArray[np.int32]:
         limit = getattr(self.language_model.config.get_text_config(), "max_position_embeddings", None)
@@ -66,6 +64,9 @@ class CptPolicy(Policy):
         """CPT's loss, as peft has it: each record's targets and, once for each record, the labels in the context."""
         count = sum(each.target_count + self.labelled_context.target_count for each in sequences)
         return [_WithContextLabels(each.ids, each.trained) for each in sequences], count
+
+    def _target_counts(self, sequences: Sequence[TokenSequence]) -> list[int]:
+        return [self._joined(each).target_count for each in sequences]
 
     def _forward_once(self, sequences: Sequence[TokenSequence], temperature: float) -> Tensor:
         return super()._forward_once([self._joined(each) for each in sequences], temperature)

@@ -14,8 +14,9 @@ from torch.nn.utils.rnn import pad_sequence
 from tunefork._core.errors import RefusedError
 from tunefork._data import Dataset
 from tunefork._models.adapters.spec import ModelSpec
-from tunefork._models.loading import move_to
+from tunefork._models.moving import move_to
 from tunefork._models.quantization.quantize import quantise
+from tunefork._models.structure import backbone_of
 
 # Takes a layer's name and its inputs.
 Listener = Callable[[str, Tensor], None]
@@ -94,4 +95,4 @@ class Reader:
             for name in names:
                 hooks.enter_context(self._on_device.get_submodule(name).register_forward_pre_hook(partial(hook, name)))
             device = self._device.torch
-            self._on_device.base_model(input_ids=ids.to(device), attention_mask=mask.to(device), use_cache=False)
+            backbone_of(self._on_device)(input_ids=ids.to(device), attention_mask=mask.to(device), use_cache=False)

@@ -9,6 +9,7 @@ from peft import LoraConfig
 from tunefork._models.adapters.eva.search import find_components
 from tunefork._models.adapters.lora import with_lora
 from tunefork._models.adapters.spec import ModelSpec
+from tunefork._models.structure import text_only_name
 
 
 def with_eva(model: Any, config: LoraConfig, spec: ModelSpec) -> Any:
@@ -17,7 +18,12 @@ def with_eva(model: Any, config: LoraConfig, spec: ModelSpec) -> Any:
         return with_lora(model, config, device, seed)
     if spec.has_checkpoint:
         # The checkpoint brings A. A reference needs none of the first A, since its B is zero.
-        return with_lora(model, _with_ranks(config, notes["ranks"]), device, seed)
+        # The first release noted a multimodal model's layers by their text-only names.
+        noted = {text_only_name(name): rank for name, rank in notes["ranks"].items()}
+        ranks = {
+            name: noted[text_only_name(name)] for name, _ in model.named_modules() if text_only_name(name) in noted
+        }
+        return with_lora(model, _with_ranks(config, ranks), device, seed)
     targets = set(config.target_modules or ())
     found = find_components(model, [name for name, _ in model.named_modules() if name in targets], spec)
     ranks = {name: len(rows) for name, rows in found.components.items()}

@@ -1,0 +1,64 @@
+"""The products of a mixture of experts, over rows that are sorted by their expert."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tunefork._core.private_api import grouped_mm
+
+# The grouped product wants each matrix's rows to begin at a multiple of 16 bytes.
+_ALIGNMENT = 8
+
+# From rows of (rows, in) and a stack of (experts, in, out), each row times its own expert's matrix.
+Product = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Each token makes one row for each expert that it meets."""
+
+    # For each row, its token and its expert.
+    tokens: Tensor
+    experts: Tensor
+    # For each expert, the index past its last row.
+    ends: Tensor
+    # (tokens, experts for each token): where their rows are.
+    rows: Tensor
+
+    @classmethod
+    def of(cls, chosen: Tensor, expert_count: int) -> "Routing":
+        """`chosen` is (tokens, experts for each token)."""
+        experts, order = chosen.flatten().sort(stable=True)
+        ends = (experts <= torch.arange(expert_count, device=chosen.device)[:, None]).sum(1, dtype=torch.int32)
+        return cls(order // chosen.shape[1], experts, ends, order.argsort().view_as(chosen))
+
+    def product(self, rows: Tensor, stack: Tensor) -> Tensor:
+        return grouped_mm(rows.contiguous(), stack, self.ends)
+
+    def combine(self, outputs: Tensor, weights: Tensor) -> Tensor:
+        """From (rows, size) to (tokens, size), by the router's `weights`."""
+        return (outputs.index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape) * weights[..., None]).sum(1)
+
+
+def low_rank_product(product: Product, rows: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """LoRA's part, from stacks of (experts, in, rank) and (experts, rank, out). No expert's full update is formed."""
+    spare = -first.shape[2] % _ALIGNMENT
+    first, second = functional.pad(first, (0, spare)), functional.pad(second, (0, 0, 0, spare))
+    return product(product(rows, first.contiguous()), second.contiguous())
+
+
+class FrozenProduct(torch.autograd.Function):
+    """Asks for the stack again on the way back, so that a quantised one is not kept at its full size."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, product: Product, stack: Callable[[], Tensor]) -> Tensor:
+        ctx.product, ctx.stack = product, stack
+        return product(rows, stack())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.product(grad, ctx.stack().mT), None, None
