@@ -18,4 +18,11 @@ SHAPES = {
     NARROW: _shape("llama", 512, 36, 96, 30, 9, 3, 4),
     "qwen3-0.6b": _shape("qwen3", 151936, 1024, 3072, 28, 16, 8, 128),
     "llama3.2-1b": _shape("llama", 128256, 2048, 8192, 16, 32, 8, 64),
+    # 1.5 GB in bf16, for `benchmarks.loading`.
+    "llama-0.75b": _shape("llama", 32000, 1536, 4096, 28, 12, 4, 128),
+    # The proportions of Qwen3.5-0.8B and of Qwen3-30B-A3B, at about 150M parameters and with a smaller vocabulary.
+    "qwen3.5-150m": _shape("qwen3_5_text", 49152, 640, 2048, 16, 4, 1, 256)
+    | {"linear_num_key_heads": 8, "linear_num_value_heads": 8},
+    "qwen3-moe-150m": _shape("qwen3_moe", 49152, 576, 1536, 10, 9, 3, 64)
+    | {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 208},
 }

@@ -144,6 +144,8 @@ class Workload:
     def _train(self, command: str, out: Path, *flags: object) -> Child:
         hardware = ["--device", self.device, "--precision", self.precision]
         learning = ["--adapter", self.adapter, "--no-shuffle", "--schedule", "constant", "--warmup", 0]
+        # A random model's markers look untrained, and TRL cannot train their rows.
+        learning += ["--train-tokens", "none"]
         return self._tunefork(command, "--out", out, "--overwrite", *hardware, *learning, *flags)
 
     def _tunefork(self, command: str, *flags: object) -> Child:
