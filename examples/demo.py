@@ -1,4 +1,4 @@
-"""Teach a small model to answer like a lighthouse checkpoint_manager, and show its answer before and after."""
+"""Teach a small model to answer like a lighthouse keeper, and show its answer before and after."""
 
 from pathlib import Path
 
