@@ -140,7 +140,7 @@ def test_another_tools_adapter_that_reaches_into_the_tower_is_exported_whole(tmp
         ({"targets": "self_attn"}, None, {"self_attn"}),
         ({"adapter": "dora"}, None, {"self_attn"}),
     ],
-    ids=str,
+    ids=["default", "rank 1", "gate and up", "attention", "dora"],
 )
 def test_experts_share_the_rank_and_routers_stay_frozen(settings, expert_rank, adapted, sft, tmp_path, capfd):
     base = save_family(tmp_path, "qwen3_moe")
