@@ -82,6 +82,10 @@ def pytest_collection_finish():
     gc.freeze()  # Now with what the test modules have imported.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton's bindings report all their objects as leaks.
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache_and_locks(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

@@ -7,6 +7,7 @@ import jinja2
 from warm import WithWarmPython
 
 from tunefork._commands.doctor import supervisor
+from tunefork._devices import Cpu
 
 
 def take_shortcuts():
@@ -14,5 +15,7 @@ def take_shortcuts():
     # peft compiles the template of its model card for every adapter that it saves.
     new = jinja2.Template.__new__
     jinja2.Template.__new__ = staticmethod(lru_cache(new))
+    rate = lru_cache(Cpu().measured_flops)
+    Cpu.measured_flops = lambda _, dtype: rate(dtype)
     # What is imported by now stays, and walking through it makes a full collection take most of a second.
     gc.freeze()

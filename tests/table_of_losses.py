@@ -24,6 +24,7 @@ class TableOfLosses(torch.nn.Module):
 
     fast_paths = frozenset()
     device = Cpu()
+    patches = MagicMock()
     training_targets = Policy.training_targets
 
     def __init__(self):

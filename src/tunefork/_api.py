@@ -124,7 +124,9 @@ def doctor(*, config: ConfigFile = None, **settings: Any) -> dict[str, Any]:
     from tunefork._commands.doctor.command import launch_collectives, run_doctor
 
     collectives = partial(launch_collectives, parsed) if parsed.nproc or parsed.devices or parsed.nodes > 1 else None
-    return run_doctor(parsed.device, parsed.model, parsed.trust_remote_code, parsed.time_limit, collectives)
+    return run_doctor(
+        parsed.device, parsed.model, parsed.trust_remote_code, parsed.time_limit, collectives, parsed.compile
+    )
 
 
 def compare(a: FilePath, b: FilePath, *, report: FilePath | None = None) -> dict[str, Any]:

@@ -218,7 +218,7 @@ def test_prompts_read_in_several_micro_batches_give_the_same_completions(monkeyp
     monkeypatch.setattr(Cpu, "saturating_tokens", 8)
     forwards = tokens_in_forwards(policy)
     assert ids_of(sampler(REQUESTS)) == expected
-    assert forwards[:3] == [7, 6, 13]
+    assert forwards[:3] == [13, 6, 7]
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 16])

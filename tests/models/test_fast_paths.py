@@ -14,9 +14,11 @@ from tiny import FAMILIES, VOCABULARY, WINDOW, tiny_model
 from tunefork import RefusedError
 from tunefork._core.forest import cut_micro_batches
 from tunefork._devices import Cpu, Precision, choose_device
-from tunefork._kernels import attention, head
-from tunefork._kernels.attention import ForestAttention
+from tunefork._kernels import head
+from tunefork._kernels.attention import sdpa
+from tunefork._kernels.attention.sdpa import SdpaAttention
 from tunefork._kernels.head import ChunkedHead
+from tunefork._kernels.softmax import Scaling
 from tunefork._models.fast import projections
 from tunefork._models.fast.attention import _HARMLESS_ARGUMENTS
 from tunefork._models.fast.check import choose_fast_paths
@@ -108,7 +110,7 @@ def test_logprobs_and_gradients_equal_the_eager_forward(family, adapt, budget, d
     ids="+".join,
 )
 def test_a_devices_traits_change_nothing(family, traits, monkeypatch, ran):
-    monkeypatch.setattr(attention, "_LONGEST_MASKED_BLOCK", 11)
+    monkeypatch.setattr(sdpa, "_LONGEST_MASKED_BLOCK", 11)
     monkeypatch.setattr(head, "_FEWEST_ROWS", 1)
     device = type("Other", (Cpu,), traits)()
     for model in (tiny_model(family), with_lora(tiny_model(family))):
@@ -165,19 +167,19 @@ def test_packed_records_do_not_see_each_other(own_attention, ran):
 
 
 def without_the_mask(monkeypatch):
-    monkeypatch.setattr(ForestAttention, "_mask", lambda _, asking, keys, *__: torch.tensor(keys <= asking[:, None]))
+    monkeypatch.setattr(SdpaAttention, "_mask", lambda _, asking, keys, *__: torch.tensor(keys <= asking[:, None]))
 
 
 def with_a_leaking_causal_flag(monkeypatch):
     attend = torch.nn.functional.scaled_dot_product_attention
     leaking = lambda *tensors, is_causal, **options: attend(*tensors, **options)  # noqa: E731
-    monkeypatch.setattr(attention.functional, "scaled_dot_product_attention", leaking)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", leaking)
     monkeypatch.setattr(Cpu, "attention_span", 50)
 
 
 def without_the_window(monkeypatch):
-    lay_out = ForestAttention._lay_out
-    monkeypatch.setattr(ForestAttention, "_lay_out", lambda self, _, dtype: lay_out(self, None, dtype))
+    lay_out = SdpaAttention._lay_out
+    monkeypatch.setattr(SdpaAttention, "_lay_out", lambda self, _, dtype: lay_out(self, None, dtype))
 
 
 def without_the_attention_cap(monkeypatch):
@@ -185,7 +187,7 @@ def without_the_attention_cap(monkeypatch):
 
 
 def without_the_logit_cap(monkeypatch):
-    monkeypatch.setattr(ChunkedHead, "of", lambda _, device, dtype: ChunkedHead(device, dtype, 1.0, None))
+    monkeypatch.setattr(ChunkedHead, "of", lambda _, device, dtype: ChunkedHead(device, dtype, Scaling()))
 
 
 def with_a_wrong_adapter_gradient(monkeypatch):

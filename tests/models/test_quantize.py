@@ -107,8 +107,8 @@ def test_loss_and_gradients_are_those_of_peft_on_rounded_weights(device, family,
         ran.clear()
         found = policy([TEXT])
         found.sum().backward()
-        # DoRA is not fused, nor is a block that holds it. A quantised Conv1D is a linear layer.
-        fused = {FOREST, HEAD, PROJECTION} if family == "gpt2" or "use_dora" in options else ALL_OF_A_FORWARD
+        # A quantised Conv1D is a linear layer.
+        fused = {FOREST, HEAD, PROJECTION} if family == "gpt2" else ALL_OF_A_FORWARD
         assert set(ran) - {CHECKPOINTING} == (fused if paths else set())
         assert (CHECKPOINTING in ran) == recompute
         assert relative_gap(found.cpu(), expected) < 1e-5
@@ -147,7 +147,7 @@ def test_the_backward_pass_keeps_no_whole_weight(paths, use_dora, ran):
         ran.clear()
         with LiveBytes() as live:
             loss = policy([TEXT]).sum()
-        assert (PROJECTION in ran, LAYER in ran) == (bool(paths), bool(paths) and not use_dora)
+        assert (PROJECTION in ran) == (LAYER in ran) == bool(paths)
         assert loss.requires_grad
         kept.append(live.now)
     assert 0 < kept[1] <= kept[0]

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, ByteSize, Field, model_validator
 
 from tunefork._config.adapters import AdapterSettings
 from tunefork._config.base import Settings
+from tunefork._config.kernels import Kernels
 from tunefork._config.types import (
     AbsolutePath,
     Columns,
@@ -154,6 +155,8 @@ class HardwareSettings(Settings):
     """Tokens in one micro-batch; changes speed and memory only. Default: from the device and its free memory."""
     recompute: bool | None = None
     """Gradient checkpointing: recompute activations in the backward pass. Default: only when memory is short."""
+    kernels: Kernels = "auto"
+    """auto takes the fastest if the run repays timing them. Or fastest, reference, or pins like attention=tiles."""
     plain: bool = False
     """Use the reference implementations: no packing, fused layers or chunked head."""
 

@@ -41,6 +41,16 @@ class Forest:
     def ancestors(self, node: int) -> Indices:
         return np.flatnonzero(self.end[:node] > node)
 
+    def padded_to(self, size: int) -> "Forest":
+        """With one more run, which no path reaches. It repeats the first node, so its values are as tame as those."""
+        if not (spare := size - len(self)):
+            return self
+        tokens, positions, end = (
+            np.pad(each, (0, spare), constant_values=value)
+            for each, value in ((self.tokens, self.tokens[0]), (self.positions, 0), (self.end, size))
+        )
+        return Forest(tokens, positions, end, [*self.runs, (len(self), size)], self.paths)
+
 
 def build_forest(sequences: Sequence[TokenSequence]) -> Forest:
     # In sorted order a sequence shares most with the one before it, and new nodes come out depth-first.

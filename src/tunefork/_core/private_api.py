@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
-__all__ = ["FakeTensorMode", "TorchDispatchMode", "tree_leaves"]
+__all__ = ["FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map"]
 
 # The operators behind `Tensor.item`, and behind the products of a mixture of experts.
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
@@ -78,3 +78,43 @@ def apply_gate(experts: Any, gate_and_up: Tensor) -> Tensor:
 def skip_initialisation(weight: Tensor) -> None:
     """`from_pretrained` would draw values for a weight that it has not read, and fails on a packed one."""
     weight._is_hf_initialized = True  # type: ignore[attr-defined]
+
+
+def softmax_backward(grad: Tensor, probabilities: Tensor) -> Tensor:
+    """Over the last dimension, in one pass."""
+    return torch._softmax_backward_data(grad, probabilities, -1, probabilities.dtype)
+
+
+def mark_rows_dynamic(tensor: Tensor) -> None:
+    """So that `torch.compile` builds one kernel for any number of rows, with the other sizes fixed."""
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+def fused_adamw(state: Sequence[list[Tensor]], update: int, grad_factor: float, **options: Any) -> None:
+    """One kernel for the weights, gradients and two moments in `state`. Updates count from 1.
+
+    The public function would first add 1 to a counter for each weight, and scaling the gradients would take a pass.
+    """
+    count, divisor = (torch.full((), float(each), device=state[0][0].device) for each in (update, 1 / grad_factor))
+    counts, grad_scale = [count] * len(state[0]), None if grad_factor == 1 else divisor
+    torch._fused_adamw_(*state, [], counts, grad_scale=grad_scale, **options)  # type: ignore[call-overload]
+
+
+def reset_fsdp(root: Any) -> None:
+    """Forget a pass that an error cut short. The device must be idle. torch has this as a method from 2.13 on."""
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
+        return
+    own = root._get_fsdp_state()
+    idle, shared, collectives = type(own._training_state).IDLE, own._state_ctx, own._comm_ctx
+    shared.iter_forward_root, shared.post_backward_final_callback_queued = None, False
+    collectives.all_gather_state = collectives.reduce_scatter_state = None
+    getattr(collectives, "reduce_scatter_states", []).clear()
+    collectives.post_forward_order = []
+    for state in shared.all_states:
+        state._training_state = idle
+        state._modules_to_run_forward.clear()
+        for group in filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]):
+            group._training_state, group._partial_reduce_output = idle, None
+            group.finalize_backward()
+            group._to_sharded()

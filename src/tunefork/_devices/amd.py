@@ -4,13 +4,12 @@ from typing import ClassVar
 
 import torch
 
-from tunefork._devices.base import Device
+from tunefork._devices.cuda import Cuda
 from tunefork._devices.host import kernel_module_version
 
 
-class Amd(Device):
+class Amd(Cuda):
     vendor = "AMD"
-    has_bitsandbytes_kernels = True
     # An MI250X card is two devices.
     published_tflops: ClassVar = {
         "MI250X": 191.5, "MI300A": 980.6, "MI300X": 1307, "MI325X": 1307, "MI350X": 2300, "MI355X": 2500,
@@ -19,9 +18,6 @@ class Amd(Device):
     @property
     def driver(self) -> str:
         return f"ROCm {torch.version.hip}, {kernel_module_version('amdgpu')}"
-
-    def why_no_fused_adamw(self) -> None:
-        return None
 
     def why_no_native_bf16(self) -> str | None:
         # torch's own query says yes on every card, so only a measurement tells.

@@ -12,6 +12,7 @@ class Apple(Device):
     has_bitsandbytes_kernels = True
     # The GPU shares the host's memory, and is small beside a data-centre card.
     saturating_tokens = 2048
+    typical_flops = 3e12
     head_chunk_elements = 2**25
     _highest_reading = 0
 
@@ -31,6 +32,9 @@ class Apple(Device):
 
     def why_no_causal_flag(self) -> str:
         return "in half precision, Metal's has let tokens see up to three later ones"
+
+    def why_no_compiler(self) -> None:
+        return None
 
     def why_no_event_timing(self) -> str:
         return "reading a Metal event's time can hang"

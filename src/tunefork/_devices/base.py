@@ -15,6 +15,13 @@ from torch.nn import functional
 from tunefork._core.errors import first_line
 from tunefork._devices.capabilities import Capability
 
+_OUT_OF_MEMORY = (
+    *("out of memory", "can't allocate memory", "not enough memory"),
+    "PT_DEVMEM Allocation failed",  # Gaudi
+    "Invalid buffer size",  # Metal, for one tensor that is too large
+    *("UR_RESULT_ERROR_OUT_OF_RESOURCES", "UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY"),  # Intel
+)
+
 
 class Device:
     """One device. A vendor's subclass holds only what differs.
@@ -30,8 +37,17 @@ class Device:
     saturating_tokens: ClassVar[int] = 8192
     # Short sequences share one masked attention call up to this many tokens: a launch costs more than masked work.
     attention_span: ClassVar[int] = 1024
+    # What such a device sustains in training, to within a few times. It only tells a long run from a short one.
+    typical_flops: ClassVar[float] = 3e13
     # The most logits that exist at once.
     head_chunk_elements: ClassVar[int] = 2**27
+    # A pass's rows are rounded up to this many sizes between one power of two and the next. Libraries plan, tune or
+    # compile for each shape that they meet, and keep the result.
+    row_sizes: ClassVar[int] = 32
+    # Tokens that are decoded between two looks for a stop token, each of which waits for the device.
+    tokens_between_waits: ClassVar[int] = 8
+    # Whether `torch.compile` builds its kernels with Triton.
+    runs_triton: ClassVar[bool] = False
     needs_boolean_mask: ClassVar[bool] = False
     # Elsewhere, fewer key heads than query heads can send SDPA to its quadratic-memory kernel.
     attends_with_grouped_keys: ClassVar[bool] = False
@@ -46,6 +62,10 @@ class Device:
         self._lacking: dict[Capability, str | None] = {}
         # What is used only once a probe has shown it to be right.
         self.proven: set[Capability] = set()
+        # By operator, the kernel that was chosen in place of the reference.
+        self.kernels: dict[str, str] = {}
+        # The run's, once that is known.
+        self.attention_dtype = torch.float32
 
     def __str__(self) -> str:
         return f"{self.torch} ({self.name})"
@@ -73,8 +93,8 @@ class Device:
             self._lacking[capability] = getattr(self, f"why_no_{capability}")()
         return self._lacking[capability]
 
-    def withdraw(self, capability: Capability, reason: str) -> None:
-        """Stop offering what a probe has shown to be wrong."""
+    def withdraw(self, capability: Capability, reason: str | None) -> None:
+        """Stop offering what a probe has shown to be wrong. With no reason, take a probe's word that it is there."""
         self._lacking[capability] = reason
 
     @contextmanager
@@ -98,6 +118,22 @@ class Device:
     def add_linear(self, total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         """`total + x @ weight.T`, rounded once. All three are matrices, and it may write into `total`."""
         return total.addmm_(x, weight.T)
+
+    def prepared_for_few_rows(self, weight: Tensor) -> Tensor:
+        """A weight as `linear` reads it fastest when decoding. Nothing else may be done with the result."""
+        return weight
+
+    def rounded_rows(self, rows: int) -> int:
+        unit = max(1, 2 ** (rows.bit_length() - 1) // self.row_sizes)
+        return -(-rows // unit) * unit
+
+    def capture(self, step: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
+        """Runs `step` once. Gives its result, and a function that repeats its kernels on the same memory."""
+        raise NotImplementedError(self.lacks(Capability.GRAPHS))
+
+    def sdpa(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+        """Scaled dot-product attention, for shapes that change from call to call."""
+        return functional.scaled_dot_product_attention(query, key, value, mask, **options)
 
     def why_no_bf16(self) -> str | None:
         return self._why_no_autocast(torch.bfloat16)
@@ -130,6 +166,38 @@ class Device:
 
     def why_no_causal_flag(self) -> str | None:
         return None
+
+    def why_no_fused_attention(self) -> str | None:
+        """Measured, since the kernel that SDPA takes depends on the card, the build and the mask."""
+        heads, tokens, largest = 2, 256, 0
+
+        def note(tensor: Tensor) -> Tensor:
+            nonlocal largest
+            largest = max(largest, tensor.untyped_storage().nbytes() // tensor.element_size())
+            return tensor
+
+        states = torch.zeros(1, heads, tokens, 64, dtype=self.attention_dtype, device=self.torch, requires_grad=True)
+        mask = states.new_ones(1, 1, tokens, tokens, dtype=torch.bool if self.needs_boolean_mask else None)
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            self.sdpa(states, states, states, mask)
+        return "its SDPA keeps every score, which is quadratic in the length" if largest >= heads * tokens**2 else None
+
+    def why_no_compiler(self) -> str | None:
+        return self.why_no_triton()
+
+    def why_no_triton(self) -> str | None:
+        if not self.runs_triton:
+            return "no kernel compiler is known for this kind of device"
+        return None if find_spec("triton") else "Triton is not installed"
+
+    def why_no_varlen(self) -> str | None:
+        return "torch has no variable-length attention for this kind of device"
+
+    def why_no_flex_attention(self) -> str | None:
+        return self.why_no_triton()
+
+    def why_no_graphs(self) -> str | None:
+        return "graphs are not captured on this kind of device"
 
     def why_no_fused_adamw(self) -> str | None:
         return "it is not known to be sound on this kind of device"
@@ -169,7 +237,7 @@ class Device:
             square = torch.randn(size, size, generator=torch.Generator()).to(self.torch, dtype)
             seconds = min(self._time_product(square) for _ in range(3))
             best = max(best, 2 * size**3 / seconds)
-            if seconds > 1e-3:
+            if seconds > 1e-2:
                 break
         return best
 
@@ -198,10 +266,9 @@ class Device:
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         """Some backends raise a plain RuntimeError, so the message counts as well as the type."""
-        phrases = ("out of memory", "can't allocate memory", "not enough memory", "PT_DEVMEM Allocation failed")
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
             return True
-        return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+        return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in _OUT_OF_MEMORY)
 
     def _time_product(self, square: Tensor) -> float:
         self.synchronize()
@@ -228,6 +295,6 @@ class Device:
         for query in queries:
             try:
                 return query()
-            except (AttributeError, RuntimeError):
+            except (AttributeError, RuntimeError, ValueError):
                 continue
         return None

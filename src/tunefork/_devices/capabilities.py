@@ -16,6 +16,15 @@ class Capability(StrEnum):
     SDPA = "sdpa"
     # SDPA's `is_causal`. Without it, the forest uses masks and the plain forward eager attention.
     CAUSAL_FLAG = "causal_flag"
+    # An SDPA that keeps no scores for the backward pass. Without it, the forest's attention goes by tiles.
+    FUSED_ATTENTION = "fused_attention"
+    # What the candidates in `_kernels/candidates.py` need.
+    COMPILER = "compiler"
+    TRITON = "triton"
+    VARLEN = "varlen"
+    FLEX_ATTENTION = "flex_attention"
+    # Capturing a decoding step's kernels once, and replaying them.
+    GRAPHS = "graphs"
     FUSED_ADAMW = "fused_adamw"
     # Its NF4 kernels. Without them, `--quantize nf4` uses torch's own operators.
     BITSANDBYTES = "bitsandbytes"

@@ -1,6 +1,8 @@
 """The host's processor, which `torch.accelerator` does not cover."""
 
+import os
 import platform
+import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,6 +20,8 @@ from tunefork._devices.heap import keep_freed_memory
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 # A product repacks its second operand. With this few rows, as in decoding, that should not be the weight.
 _FEW_ROWS = range(4, 65)
+# oneDNN keeps a plan for each shape in two caches, which it sizes at its first product. By default they reach 2 GB.
+CACHE_LIMITS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
 
 
 class Cpu(Device):
@@ -26,8 +30,12 @@ class Cpu(Device):
     is_host = True
     saturating_tokens = 640
     attention_span = 128
+    typical_flops = 2e11
     head_chunk_elements = 2**24
     attends_with_grouped_keys = True
+    # Every added row costs its full time here, and `in_use` bounds what oneDNN keeps.
+    row_sizes = 128
+    tokens_between_waits = 1
 
     def __init__(self) -> None:
         super().__init__("cpu")
@@ -43,6 +51,8 @@ class Cpu(Device):
     @contextmanager
     def in_use(self) -> Iterator[None]:
         keep_freed_memory()
+        for name, value in CACHE_LIMITS.items():
+            os.environ.setdefault(name, value)
         yield
 
     def synchronize(self) -> None:
@@ -58,6 +68,8 @@ class Cpu(Device):
         return "AMD" in self.name and self._has_onednn
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if weight.is_mkldnn:
+            return _onednn_linear(x, weight, bias)
         if x.dtype != torch.float32 or not x.numel():
             return super().linear(x, weight, bias)
         if self._has_onednn and x.ndim == 2 and len(x) in _FEW_ROWS and bias is None and weight.is_contiguous():
@@ -69,6 +81,14 @@ class Cpu(Device):
         if self._prefers_onednn and x.dtype == torch.float32:
             return total.add_(self.linear(x, weight))
         return super().add_linear(total, x, weight)
+
+    def prepared_for_few_rows(self, weight: Tensor) -> Tensor:
+        is_native = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and not self.why_no_native_bf16())
+        return torch.ops.mkldnn._reorder_linear_weight(weight) if self._has_onednn and is_native else weight  # noqa: SLF001
+
+    def why_no_compiler(self) -> str | None:
+        compiler = os.environ.get("CXX") or {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
+        return None if shutil.which(compiler) else f"there is no C++ compiler named {compiler}"
 
     def why_no_native_bf16(self) -> str | None:
         if any(self._features.get(feature) for feature in ("amx_bf16", "avx512_bf16", "bf16")):

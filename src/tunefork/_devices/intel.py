@@ -8,6 +8,7 @@ from tunefork._devices.base import Device
 class Intel(Device):
     vendor = "Intel"
     has_bitsandbytes_kernels = True
+    runs_triton = True
 
     def why_no_float64(self) -> str | None:
         return None if torch.xpu.get_device_properties(self.torch.index).has_fp64 else "this GPU has no float64 units"

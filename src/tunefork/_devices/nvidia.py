@@ -4,13 +4,12 @@ from typing import ClassVar
 
 import torch
 
-from tunefork._devices.base import Device
+from tunefork._devices.cuda import Cuda
 from tunefork._devices.host import kernel_module_version
 
 
-class Nvidia(Device):
+class Nvidia(Cuda):
     vendor = "NVIDIA"
-    has_bitsandbytes_kernels = True
     published_tflops: ClassVar = {
         "A30": 165, "A40": 149.7, "A100": 312, "A800": 312, "RTX A6000": 154.85,
         "L4": 121, "L20": 119.5, "L40": 181, "L40S": 362,
@@ -28,6 +27,3 @@ class Nvidia(Device):
         if torch.cuda.is_bf16_supported(including_emulation=False):
             return None
         return "bf16 is emulated below compute capability 8"
-
-    def why_no_fused_adamw(self) -> None:
-        return None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tunefork._core.errors import RunFailedError
+from tunefork._core.private_api import reset_fsdp
 from tunefork._devices import Device, stop_keeping_large_blocks
 from tunefork._distributed.parallel import Parallel, T
 from tunefork._distributed.ranks import Ranks
@@ -80,11 +80,8 @@ class Fsdp(Parallel):
         return results[0]
 
     def recover(self) -> None:
-        if not hasattr(self._root, "reset_iter_state"):
-            raise RunFailedError(
-                "A pass failed, and FSDP in this torch cannot go on after that. Upgrade to torch 2.13."
-            )
-        self._root.reset_iter_state()
+        self._device.synchronize()
+        reset_fsdp(self._root)
         for module in self._root.modules():
             if hasattr(module, "unshard"):
                 # The gathered weights have gradients of their own, which the next pass would add to.

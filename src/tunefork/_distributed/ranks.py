@@ -96,6 +96,11 @@ def local_rank() -> int | None:
     return int(os.environ.get("LOCAL_RANK", 0)) if world_size() > 1 else None
 
 
+def _store_for_one() -> Any:
+    # Windows has no `HashStore`.
+    return dist.HashStore() if hasattr(dist, "HashStore") else dist.TCPStore("127.0.0.1", 0, 1, True, use_libuv=False)
+
+
 @contextmanager
 def join_ranks(device: Device, even_alone: bool = False) -> Iterator[Ranks]:
     """Meet the ranks that torchrun's variables describe. `even_alone` makes a process group of one, as FSDP needs."""
@@ -107,7 +112,7 @@ def join_ranks(device: Device, even_alone: bool = False) -> Iterator[Ranks]:
         raise RefusedError(f"{device} cannot train on several ranks: {reason}. Use one process.")
     is_ours = not dist.is_initialized()
     if is_ours:
-        alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if size == 1 else {}
+        alone: dict[str, Any] = {"store": _store_for_one(), "rank": 0, "world_size": 1} if size == 1 else {}
         dist.init_process_group(device.collective_backend, **alone)
     hosts = dist.new_group(backend="gloo", timeout=_PATIENCE)
     yield Ranks(dist.get_rank(), size, int(os.environ.get("LOCAL_WORLD_SIZE", size)), hosts)

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from tunefork._core.private_api import grouped_mm
+from tunefork._devices import Device
 
 # The grouped product wants each matrix's rows to begin at a multiple of 16 bytes.
 _ALIGNMENT = 8
@@ -36,12 +39,26 @@ class Routing:
         ends = (experts <= torch.arange(expert_count, device=chosen.device)[:, None]).sum(1, dtype=torch.int32)
         return cls(order // chosen.shape[1], experts, ends, order.argsort().view_as(chosen))
 
-    def product(self, rows: Tensor, stack: Tensor) -> Tensor:
-        return grouped_mm(rows.contiguous(), stack, self.ends)
+    @cached_property
+    def counts(self) -> list[int]:
+        """Each expert's rows. It waits for the device."""
+        return np.diff(self.ends.tolist(), prepend=0).tolist()
 
     def combine(self, outputs: Tensor, weights: Tensor) -> Tensor:
         """From (rows, size) to (tokens, size), by the router's `weights`."""
         return (outputs.index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape) * weights[..., None]).sum(1)
+
+
+def grouped_product(routing: Routing, device: Device, rows: Tensor, stack: Tensor) -> Tensor:
+    return grouped_mm(rows.contiguous(), stack, routing.ends)
+
+
+def product_by_expert(routing: Routing, device: Device, rows: Tensor, stack: Tensor) -> Tensor:
+    """For a device whose own product is faster than what the grouped one falls back on."""
+    if torch.is_grad_enabled():  # The adapter's narrow products, which autograd must follow.
+        return grouped_product(routing, device, rows, stack)
+    pairs = zip(rows.split(routing.counts), stack, strict=True)
+    return torch.cat([device.linear(own, matrix.T) for own, matrix in pairs if len(own)])
 
 
 def low_rank_product(product: Product, rows: Tensor, first: Tensor, second: Tensor) -> Tensor:

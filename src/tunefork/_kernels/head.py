@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from tunefork._devices import Device
+from tunefork._kernels.candidates import Operator, kernel
+from tunefork._kernels.softmax import Scaling
 
 # Each chunk reads the whole head, so with fewer rows the product waits for memory.
 _FEWEST_ROWS = 128
@@ -25,10 +27,7 @@ class TokenRows(NamedTuple):
 class ChunkedHead:
     device: Device
     dtype: torch.dtype
-    # Some families scale their logits after the head, and some then squash them into (-cap, cap).
-    scale: float
-    cap: float | None
-    temperature: float = 1.0
+    scaling: Scaling
     # They take the place of a few rows of a frozen head.
     token_rows: TokenRows | None = None
 
@@ -37,7 +36,10 @@ class ChunkedHead:
         config = config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         cap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
-        return cls(device, dtype, scale, cap)
+        return cls(device, dtype, Scaling(scale, cap))
+
+    def at_temperature(self, temperature: float) -> "ChunkedHead":
+        return replace(self, scaling=self.scaling._replace(temperature=temperature))
 
     def __call__(self, layer: nn.Linear, hidden: Tensor, targets: Tensor) -> Tensor:
         """From `hidden` of (targets, hidden size) and the ids `targets`, their fp32 log-probabilities: (targets,)."""
@@ -59,22 +61,13 @@ class ChunkedHead:
         return (slice(start, start + rows) for start in range(0, len(hidden), rows))
 
     def logprobs(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
-        return self.logits(hidden, weight, bias).log_softmax(dim=1).gather(1, targets[:, None])[:, 0]
+        return kernel(Operator.HEAD, self.device).forward(self._raw(hidden, weight, bias), targets, self.scaling)
 
     def logprobs_and_logit_grad(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, factors: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """A chunk's log-probabilities, (rows,), and their derivative by the head's raw output, (rows, vocabulary).
-
-        That is `softmax - one_hot(target)`, still to be multiplied by `logit_grad_factor`.
-        """
-        logits = self.logits(hidden, weight, bias)
-        every = logits.log_softmax(dim=1)
-        logprobs = every.gather(1, targets[:, None])
-        logit_grad = every.exp_().scatter_(1, targets[:, None], logprobs.expm1())
-        if self.cap:
-            logit_grad *= 1 - logits.mul_(self.temperature / self.cap).square_()
-        return logprobs[:, 0], logit_grad
+        raw = self._raw(hidden, weight, bias)
+        return kernel(Operator.HEAD, self.device).backward(raw, targets, self.scaling, factors)
 
     def back_to_hidden(self, logit_grad: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         """`logit_grad` times the head, (rows, hidden size), and its `token_rows` columns, which are zeroed in it."""
@@ -86,22 +79,17 @@ class ChunkedHead:
             self.dtype
         ), columns
 
-    @property
-    def logit_grad_factor(self) -> float:
-        return -self.scale / self.temperature
-
     def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """(rows, vocabulary) in fp32, from `weight` of (vocabulary, hidden size)."""
-        logits = self.device.linear(hidden, weight, bias).float()
+        return self.scaling.logits(self._raw(hidden, weight, bias))
+
+    def _raw(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        raw = self.device.linear(hidden, weight, bias)
         if self.token_rows:
             ids, values = self.token_rows
             own_bias = None if bias is None else bias.index_select(0, ids)
-            logits.index_copy_(1, ids, nn.functional.linear(hidden, values.to(self.dtype), own_bias).float())
-        if self.scale != 1:
-            logits *= self.scale
-        if self.cap:
-            logits.div_(self.cap).tanh_().mul_(self.cap)
-        return logits if self.temperature == 1 else logits.div_(self.temperature)
+            raw.index_copy_(1, ids, nn.functional.linear(hidden, values.to(self.dtype), own_bias))
+        return raw
 
 
 class _FrozenHead(torch.autograd.Function):
@@ -121,10 +109,10 @@ class _FrozenHead(torch.autograd.Function):
         hidden_grads, columns = torch.empty_like(hidden), []
         for rows in head.chunks(hidden, weight):
             logprobs[rows], logit_grad = head.logprobs_and_logit_grad(hidden[rows], weight, bias, targets[rows])
-            hidden_grads[rows], own_columns = head.back_to_hidden(logit_grad.to(head.dtype), weight)
+            hidden_grads[rows], own_columns = head.back_to_hidden(logit_grad, weight)
             columns.append(own_columns)
         ctx.save_for_backward(hidden_grads, *([torch.cat(columns), hidden] if ctx.needs_input_grad[3] else []))
-        ctx.factor = head.logit_grad_factor
+        ctx.factor = head.scaling.grad_factor
         return logprobs
 
     @staticmethod
@@ -164,13 +152,13 @@ class _RecomputedHead(torch.autograd.Function):
         bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         columns = []
         for rows in head.chunks(hidden, weight):
-            _, logit_grad = head.logprobs_and_logit_grad(hidden[rows], weight, bias, targets[rows])
-            rounded = logit_grad.mul_(grad[rows, None] * head.logit_grad_factor).to(head.dtype)
-            hidden_grad[rows], own_columns = head.back_to_hidden(rounded, weight)
+            factors = grad[rows, None] * head.scaling.grad_factor
+            _, logit_grad = head.logprobs_and_logit_grad(hidden[rows], weight, bias, targets[rows], factors)
+            if bias_grad is not None:
+                bias_grad += logit_grad.sum(0, dtype=torch.float32)
+            hidden_grad[rows], own_columns = head.back_to_hidden(logit_grad, weight)
             columns.append(own_columns)
             if weight_grad is not None:
-                weight_grad += head.device.linear(rounded.T, hidden[rows].T)
-            if bias_grad is not None:
-                bias_grad += logit_grad.sum(0)
+                weight_grad += head.device.linear(logit_grad.T, hidden[rows].T)
         row_grad = torch.cat(columns).float().T @ hidden.float() if ctx.needs_input_grad[3] else None
         return hidden_grad, weight_grad, bias_grad, row_grad, None, None

@@ -14,13 +14,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from tunefork._core.forest import build_forest, count_nodes
+from tunefork._core.forest import Forest, build_forest, count_nodes
 from tunefork._core.sequences import TokenSequence
 from tunefork._devices import Device, Precision, upload
 from tunefork._kernels.attention import ForestAttention
+from tunefork._kernels.candidates import Operator, kernel
 from tunefork._kernels.head import ChunkedHead
 from tunefork._models.adapters.token_rows import rows_of, without_rows
-from tunefork._models.fast.attention import UnsupportedAttentionError, has_window, rope_thresholds
+from tunefork._models.fast.attention import WANTED_NODES, UnsupportedAttentionError, has_window, rope_thresholds
 from tunefork._models.fast.folding import Folding, batches_of_like_length
 from tunefork._models.fast.patches import FastPath, Patches
 from tunefork._models.structure import decoder_layers, has_score_head, language_model_of
@@ -106,7 +107,7 @@ class Policy(nn.Module):
 
     def forward(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> Tensor:
         """One `OutputKind` for every target, sequence after sequence: (targets,), or (targets, 2) with values."""
-        if FastPath.FOREST in self.fast_paths and not self.patches.folds and not self._rope_thresholds:
+        if self.patches.is_flat and not self._rope_thresholds:
             return self._forward_once(sequences, temperature)
         calls = self._calls(sequences)
         idle = self.max_calls_over_ranks(len(calls)) - len(calls)
@@ -146,7 +147,7 @@ class Policy(nn.Module):
                 return _scalars(self.output_layer, self._hidden(sequences))
             if FastPath.HEAD in self.fast_paths:
                 hidden = self._hidden(sequences)
-                logprobs = replace(self.chunked_head, temperature=temperature)(self.output_layer, hidden, targets)
+                logprobs = self.chunked_head.at_temperature(temperature)(self.output_layer, hidden, targets)
             else:
                 logprobs, hidden = self._own_forward(sequences[0], targets, temperature)
         return logprobs if self.value_head is None else torch.stack([logprobs, _scalars(self.value_head, hidden)], 1)
@@ -166,22 +167,34 @@ class Policy(nn.Module):
             hidden = self._run_backbone(sequences[0].ids[None])[0]
             return hidden.index_select(0, self._upload(self._output_positions(sequences[0])))
         forest = build_forest(sequences)
-        attention = ForestAttention(forest, self.device, self.attention_span)
+        nodes = [path[self._output_positions(sequence)] for path, sequence in zip(forest.paths, sequences, strict=True)]
         if self.patches.folds:
-            folding = Folding(forest, self.device.torch)
+            attention, folding = self.attention_over(forest), Folding(forest, self.device.torch)
             attend = (
                 {"forest_attention": partial(folding.attend, attention)} if self.patches.uses_forest_attention else {}
             )
             # A single path has nothing to fold.
             with self.patches.folded_by(folding if len(folding.tokens) > 1 else None):
-                hidden = folding.fold(self._run_backbone(folding.tokens, **attend))
+                hidden = folding.fold(self._run_backbone(folding.tokens, **attend))[0]
+            hidden = hidden.index_select(0, self._upload(np.concatenate(nodes)))
         else:
-            positions = self._upload(forest.positions)[None]
-            hidden = self._run_backbone(forest.tokens[None], position_ids=positions, forest_attention=attention)
+            forest = forest.padded_to(self.device.rounded_rows(len(forest)))
+            attention = self.attention_over(forest)
+            hidden = self.hidden_at(np.concatenate(nodes), forest, attention)
         if self.patches.uses_forest_attention and has_window(self.backbone.config) and not attention.has_seen_window:
             raise UnsupportedAttentionError("it does not tell its attention of its sliding window")
-        nodes = [path[self._output_positions(sequence)] for path, sequence in zip(forest.paths, sequences, strict=True)]
-        return hidden[0].index_select(0, self._upload(np.concatenate(nodes)))
+        return hidden
+
+    def attention_over(self, forest: Forest) -> ForestAttention:
+        return kernel(Operator.ATTENTION, self.device)(forest, self.device, self.attention_span)
+
+    def hidden_at(self, nodes: np.ndarray, forest: Forest, attend: Callable[..., Tensor]) -> Tensor:
+        """The flat forest through the backbone. Gives the last hidden states of `nodes`: (nodes, hidden size)."""
+        arguments = {"position_ids": self._upload(forest.positions)[None], "forest_attention": attend}
+        if self.patches.narrows_last_layer:
+            wanted, nodes = np.unique(nodes, return_inverse=True)
+            arguments[WANTED_NODES] = self._upload(wanted)
+        return self._run_backbone(forest.tokens[None], **arguments)[0].index_select(0, self._upload(nodes))
 
     def _output_positions(self, sequence: TokenSequence) -> np.ndarray:
         """A token is predicted at the position before it, and scored at its own."""

@@ -9,7 +9,7 @@ from tunefork._distributed.ranks import local_part
 
 
 class Reference:
-    """Keeps this rank's part of the first values: of an adapter little, and of a whole model a copy on the host."""
+    """Keeps this rank's part of the first values: of an adapter little, and of a whole model a whole copy."""
 
     def __init__(self, weights: Iterable[Tensor], on_host: bool) -> None:
         self._weights = list(weights)

@@ -65,6 +65,10 @@ class Rollout:
             for completion in completions
         ]
 
+    def sampled_logprobs(self) -> list[Tensor]:
+        """For each of `items`, what the sampler gave its tokens."""
+        return [torch.from_numpy(each.logprobs) for completions in self.completions for each in completions]
+
     def rewards(self) -> Tensor:
         """A row for each prompt, with NaN where no reward had an opinion."""
         rows = [[torch.nan if each.reward is None else each.reward for each in row] for row in self.scores]

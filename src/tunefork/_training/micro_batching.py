@@ -57,7 +57,8 @@ class MicroBatchRunner:
             attempt = Attempt(
                 [MicroBatch(*each, is_last=n == len(planned)) for n, each in enumerate(planned, 1)], self.device
             )
-            yield attempt
+            with self.policy.patches.weights_standing_still():
+                yield attempt
             if not attempt.ran_out_of_memory:
                 break
             self.budget.shrink(attempt.latest)

@@ -2,19 +2,21 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from tunefork._config import TrainSettings
-from tunefork._core.private_api import scale_in_place
+from tunefork._core.private_api import fused_adamw, scale_in_place
 from tunefork._devices import Capability, Device, Precision
 from tunefork._distributed.ranks import local_part, strided_sample
 
 _FIRST_LOSS_SCALE, _HIGHEST_LOSS_SCALE = 2.0**16, 2.0**24
 _UPDATES_BEFORE_DOUBLING = 500
 _SAMPLE_SIZE = 2**14
+ADAMW_OPTIONS = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
 
 
 @dataclass
@@ -37,6 +39,7 @@ class Optimizer:
         self._settings = settings
         self._scales_loss = precision.needs_loss_scaling
         self._is_fused = not settings.plain and not device.lacks(Capability.FUSED_ADAMW)
+        self._grad_factor = 1.0
         # Made now, so that memory runs out in a micro-batch, which can be done again, and not in an update.
         self._exp_avg = {name: torch.zeros_like(local_part(weight)) for name, weight in weights.items()}
         self._exp_avg_sq = {name: torch.zeros_like(mean) for name, mean in self._exp_avg.items()}
@@ -69,7 +72,9 @@ class Optimizer:
         """The gradients are `loss_scale` times too large, and their true norm is `norm`."""
         limit = self._settings.max_grad_norm
         factor = (min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / loss_scale
-        if factor != 1 and (gradients := self._gradients()):
+        if self._is_fused:
+            self._grad_factor = factor  # The kernel applies it.
+        elif factor != 1 and (gradients := self._gradients()):
             scale_in_place(gradients, factor)
 
     def step(self, lr: float, loss_scale: float) -> None:
@@ -77,6 +82,7 @@ class Optimizer:
         held = {name: weight for name, weight in self._weights.items() if self._exp_avg[name].numel()}
         self._adamw([name for name in held if held[name].ndim > 1], lr, self._settings.weight_decay)
         self._adamw([name for name in held if held[name].ndim <= 1], lr, 0.0)
+        self._grad_factor = 1.0
         self.counters.updates += 1
         self.counters.skips_in_a_row = 0
         if self._scales_loss:
@@ -104,25 +110,12 @@ class Optimizer:
         parts = [local_part(weight) for weight in weights]
         # A weight that this batch did not reach has a zero gradient, as it would have under DDP.
         gradients = [local_part(torch.zeros_like(each) if each.grad is None else each.grad) for each in weights]
-        counts = torch.full(
-            (len(names),), float(self.counters.updates), device=parts[0].device if self._is_fused else "cpu"
-        )
-        adamw(
-            parts,
-            gradients,
-            [self._exp_avg[name] for name in names],
-            [self._exp_avg_sq[name] for name in names],
-            [],
-            list(counts.unbind()),
-            fused=self._is_fused or None,
-            amsgrad=False,
-            beta1=0.9,
-            beta2=0.999,
-            lr=lr,
-            weight_decay=weight_decay,
-            eps=1e-8,
-            maximize=False,
-        )
+        state = parts, gradients, [self._exp_avg[name] for name in names], [self._exp_avg_sq[name] for name in names]
+        options: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay, **ADAMW_OPTIONS}
+        if self._is_fused:
+            fused_adamw(state, self.counters.updates + 1, self._grad_factor, **options)
+        else:
+            adamw(*state, [], list(torch.full((len(names),), float(self.counters.updates)).unbind()), **options)
 
     def _keep_scale(self, scale: float) -> None:
         counters = self.counters

@@ -10,9 +10,11 @@ from tunefork._core.forest import count_nodes, shared_lengths
 from tunefork._core.sequences import Example, Takes, TokenSequence
 from tunefork._data import Dataset
 from tunefork._generation.settings import RolloutSettings
+from tunefork._models.flops import FlopCounter
 from tunefork._models.memory.plan import Demand
 from tunefork._models.policy import Policy
 from tunefork._objectives.base import BatchItem, sequences_of
+from tunefork._training.schedule import Schedule
 
 _SAMPLED_RECORDS, _LARGE_RECORDS = 8, 32
 # Of a node, in a folded micro-batch.
@@ -46,6 +48,13 @@ class Workload:
         )
         sample = sequences_of(items)
         return Demand(longest, round(busy * min(_MOST_COPIES, policy.held_tokens(sample) / count_nodes(sample))))
+
+    def rough_seconds(self, policy: Policy) -> float:
+        """How long one device would take for the whole run. It reads no clock, so that it is the same each time."""
+        steps, sample = Schedule(self.settings, len(self.data)).steps, self._spread
+        count_flops = FlopCounter(policy)
+        flops = sum(count_flops(sequences_of(self.items(example))) for example in sample) / len(sample)
+        return steps * flops * min(self.settings.batch_size, len(self.data)) / policy.device.typical_flops
 
     @property
     def text(self) -> np.ndarray:

@@ -26,6 +26,7 @@ _LIBRARIES = ("tunefork", "torch", "transformers", "peft", "tokenizers")
 _THE_SAME_ON_ALL_RANKS = (
     *LearningSettings.model_fields,
     *AdapterSettings.model_fields,
+    "kernels",
     *("micro_tokens", "recompute", "plain", "parallel", "shard_size", "reduce_precision", "eval_every", "save_every"),
 )
 _COARSEST_LAST = ("fp32", "fp16", "bf16")
@@ -80,13 +81,25 @@ def refuse_changed_reward_models(earlier: Info, now: Info) -> None:
 
 def recorded_budget(earlier: Info, now: Info, checkpoint: Checkpoint | None, settings: TrainSettings) -> Choices:
     """Free memory varies, and another cut of the steps would round differently from the unbroken run."""
-    before = earlier["device"], earlier["layout"], earlier["choices"]["precision"]["value"]
-    if before != (now["device"], now["layout"], now["precision"]):
+    if not _is_same_hardware(earlier, now):
         return {}
     at_start = {name: earlier["choices"][name]["value"] for name in ("micro_tokens", "recompute")}
     budget = checkpoint.state["budget"] if checkpoint else at_start
     unset = [name for name in budget if getattr(settings, name) is None]
     return {name: Choice(budget[name], "as before the run was resumed") for name in unset}
+
+
+def recorded_kernels(earlier: Info, now: Info) -> dict[str, str] | None:
+    """By operator, the kernel that the run has used; None on other hardware, where they are chosen anew."""
+    if not _is_same_hardware(earlier, now):
+        return None
+    choices = earlier["choices"].items()
+    return {name.removesuffix("_kernel"): choice["value"] for name, choice in choices if name.endswith("_kernel")}
+
+
+def _is_same_hardware(earlier: Info, now: Info) -> bool:
+    before = earlier["device"], earlier["layout"], earlier["choices"]["precision"]["value"]
+    return before == (now["device"], now["layout"], now["precision"])
 
 
 def refuse_unlike_ranks(settings: TrainSettings, inputs: Inputs, ranks: Ranks) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any, get_args
 
-from tunefork._commands.doctor.probes import attention, dequantising, operators, runtime, updates
+from tunefork._commands.doctor.probes import attention, dequantising, kernels, operators, runtime, updates
 from tunefork._commands.doctor.probes.trial import DisagreementError, MissingCapabilityError, SkipError, Trial
 from tunefork._commands.doctor.protocol import FOUNDATION, Result, Status, Subject, Task
 from tunefork._commands.doctor.tf32 import blame_tf32
@@ -92,7 +92,8 @@ def all_tasks() -> list[Task]:
 
 def run_probe(task: Task, device: Device, subject: Subject) -> Result:
     """Run one probe in this process, which a faulty device can hang or end."""
-    probe, trial = PROBES[task.name], Trial(device, Precision(task.precision), subject)
+    probe = PROBES.get(task.name) or Probe(lambda trial: kernels.check_and_time(trial, *subject.kernels[task.name]))
+    trial = Trial(device, Precision(task.precision), subject)
     began = perf_counter()
 
     def result(status: Status, detail: str = "", **more: Any) -> Result:
@@ -116,4 +117,4 @@ def run_probe(task: Task, device: Device, subject: Subject) -> Result:
         if device.is_out_of_memory(error):
             return result("skipped", "there is too little memory for it", repeatable=False)
         return result("failed", f"it raised {type(error).__name__}: {first_line(error)}", repeatable=False)
-    return result("passed")
+    return result("passed", kernel_seconds=trial.kernel_seconds)

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from tunefork._commands.doctor.catalogue import STEP_PROBES, run_probe
-from tunefork._commands.doctor.protocol import MARK, Subject, Task, Widths
+from tunefork._commands.doctor.protocol import MARK, Subject, Task
 from tunefork._devices import Device, choose_device
+from tunefork._kernels.widths import Widths
 
 
 def main() -> None:

@@ -9,12 +9,13 @@ from typing import Any
 
 from tunefork._commands.doctor.catalogue import QUERIES, STEP_PROBES, all_tasks
 from tunefork._commands.doctor.display import print_report
+from tunefork._commands.doctor.kernel_timing import fastest, operators_of, split_candidates, try_kernels
 from tunefork._commands.doctor.protocol import SECONDS_FOR_A_PROBE, Result, Subject, Task
 from tunefork._commands.doctor.settings import DoctorSettings
 from tunefork._commands.doctor.supervisor import NoStartError, run_probes
 from tunefork._core.errors import RefusedError, RunFailedError
 from tunefork._core.terminal import say
-from tunefork._devices import Device, choose_device, unusable_accelerators
+from tunefork._devices import Capability, Device, choose_device, choose_precision, unusable_accelerators
 from tunefork._distributed.launch import launch
 
 __all__ = ["launch_collectives", "missing_capabilities", "print_report", "run_doctor"]
@@ -30,11 +31,13 @@ def run_doctor(
     trust_remote_code: bool = False,
     time_limit: float | None = None,
     collectives: Callable[[], list[dict[str, Any]]] | None = None,
+    compiles: bool = False,
 ) -> dict[str, Any]:
     """The report, ready for JSON. `time_limit` is in seconds for each probe: by default 60, or 600 with a model.
 
     `collectives` gives the results of the probes between ranks, as `launch_collectives` does.
     """
+    given_limit = time_limit
     if time_limit is None:
         time_limit = SECONDS_FOR_A_PROBE if model is None else 600
     if not 0 < time_limit <= 86_400:
@@ -52,10 +55,17 @@ def run_doctor(
         verdict = "failed"
     else:
         verdict = "inconclusive" if any(_leaves_doubt(result, subject) for result in results) else "passed"
+    kernels = _try_kernels(chosen, subject, results, compiles, given_limit) if verdict == "passed" else None
     return {
         "ok": verdict == "passed",
         "verdict": verdict,
-        "device": {"type": chosen.type, "index": chosen.torch.index, "vendor": chosen.vendor, "name": chosen.name},
+        "device": {
+            "type": chosen.type,
+            "index": chosen.torch.index,
+            "vendor": chosen.vendor,
+            "name": chosen.name,
+            "memory_bytes": chosen.total_memory(),
+        },
         "driver": chosen.driver,
         "unusable": unusable_accelerators(),
         "platform": platform.platform(),
@@ -64,6 +74,7 @@ def run_doctor(
         "widths": asdict(subject.widths),
         "capabilities": {name: {"available": not reason, "reason": reason} for name, reason in _answers(results)},
         "probes": probes,
+        "kernels": kernels,
         "seconds": perf_counter() - began,
     }
 
@@ -80,6 +91,26 @@ def missing_capabilities(device: Device) -> dict[str, str]:
     tasks = [task for task in all_tasks() if task.name in QUERIES]
     results = _results(Subject(str(device.torch)), tasks, SECONDS_FOR_A_PROBE)
     return {name: reason for name, reason in _answers(results) if reason}
+
+
+def _try_kernels(
+    device: Device, subject: Subject, results: list[Result], compiles: bool, time_limit: float | None
+) -> dict[str, Any]:
+    """In the precision that a run would take. A kernel that fails only loses, so none of this changes the verdict."""
+    for name, reason in _answers(results):
+        device.withdraw(Capability(name), reason)  # So that this process runs no kernel to find out.
+    precision = choose_precision("auto", device).value
+    why_not_compile = None if compiles else "only --compile tries it"
+    split = {each: split_candidates(each, device, precision, why_not_compile) for each in operators_of(subject.widths)}
+    possible = {operator: candidates for operator, (candidates, _) in split.items()}
+    tried = try_kernels(device, precision, subject.widths, possible, afresh=True, time_limit=time_limit)
+    return {
+        "precision": precision.name,
+        "operators": {
+            operator.value: {"fastest": fastest(own), "candidates": [*map(asdict, own + split[operator][1])]}
+            for operator, own in tried.items()
+        },
+    }
 
 
 def _probe_collectives(collectives: Callable[[], list[dict[str, Any]]]) -> list[dict[str, Any]]:

@@ -6,11 +6,12 @@ from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
-from tunefork._commands.doctor.protocol import Subject, Widths
+from tunefork._commands.doctor.protocol import Subject
 from tunefork._core.errors import RefusedError
 from tunefork._core.private_api import find_file
+from tunefork._kernels.widths import Widths
 from tunefork._models.source import refusing_unreadable
-from tunefork._models.structure import layer_configs
+from tunefork._models.structure import experts_per_token, layer_configs
 from tunefork._runs.folder import MODEL_FOLDER, holds_run
 
 # Every token goes to both of two experts. With a choice, rounding would flip some, and look like a fault.
@@ -56,14 +57,19 @@ def widths_of(config: Any) -> Widths:
     heads = size("num_attention_heads", max(1, hidden // Widths.head_size))
     head_size = size("head_dim", hidden // heads)
     key_size = size("qk_nope_head_dim", 0) + size("qk_rope_head_dim", 0) or head_size
+    intermediate = size("intermediate_size", 4 * hidden)
+    experts = size("num_experts", size("num_local_experts", size("n_routed_experts", 0)))
     return Widths(
         hidden=hidden,
-        intermediate=size("intermediate_size", 4 * hidden),
+        intermediate=intermediate,
         heads=heads,
         key_heads=size("num_key_value_heads", heads),
         head_size=head_size,
         vocabulary=size("vocab_size", Widths.vocabulary),
         has_narrow_values=size("v_head_dim", key_size) != key_size,
+        experts=experts,
+        experts_per_token=experts_per_token(config) if experts else 0,
+        expert_intermediate=size("moe_intermediate_size", intermediate) if experts else 0,
     )
 
 

@@ -24,6 +24,8 @@ def print_report(report: dict[str, Any]) -> None:
             _print(f"no {name}: {capability['reason']}")
     stdout.print("", _table(probes), "", sep="\n")
 
+    if report["kernels"]:
+        stdout.print(_kernel_table(report["kernels"]), "", sep="\n")
     skips = Counter(probe["detail"] for probe in probes if probe["status"] == "skipped")
     for reason, count in skips.items():
         _print(f"{count} skipped: {reason}")
@@ -52,6 +54,19 @@ def _table(probes: list[dict[str, Any]]) -> Table:
     table = Table("probe", *PRECISIONS, box=None, pad_edge=False)
     for name, cells in rows.items():
         table.add_row(name, *(cells.get(precision, "") for precision in PRECISIONS))
+    return table
+
+
+def _kernel_table(kernels: dict[str, Any]) -> Table:
+    table = Table("operator", "kernel", f"in {kernels['precision']}", box=None, pad_edge=False)
+    for operator, own in kernels["operators"].items():
+        for each in own["candidates"]:
+            outcome = Text(printable(f"out: {each['reason']}"), "dim")
+            if each["seconds"]:
+                is_fastest = each["name"] == own["fastest"]
+                words = f"{each['seconds'] * 1e3:.3g} ms, gap {each['gap']:.0e}{', chosen' * is_fastest}"
+                outcome = Text(words, "green" if is_fastest else "")
+            table.add_row(operator, each["name"], outcome)
     return table
 
 

@@ -5,12 +5,13 @@ from typing import Any
 
 from tunefork._commands.doctor.configs import widths_of
 from tunefork._commands.doctor.probe_cache import ProbeCache
-from tunefork._commands.doctor.protocol import FOUNDATION, SECONDS_FOR_A_PROBE, Result, Subject, Task, Widths
+from tunefork._commands.doctor.protocol import FOUNDATION, SECONDS_FOR_A_PROBE, Result, Subject, Task
 from tunefork._commands.doctor.supervisor import NoStartError, run_probes
 from tunefork._core.choices import Choice
 from tunefork._core.errors import RunFailedError
 from tunefork._core.terminal import say, warn
 from tunefork._devices import Capability, Cpu, Device, Precision
+from tunefork._kernels.widths import Widths
 
 # The probes behind each capability that has a fallback.
 _BEHIND = {
@@ -45,6 +46,7 @@ def run_preflight(
 
     `config` is the model's, from transformers. Without it the probes take a small Llama's shapes.
     """
+    device.attention_dtype = precision.dtype
     is_cpu, is_quantised = isinstance(device, Cpu), quantize == "nf4"
     if is_cpu and not is_quantised:
         return {}

@@ -10,11 +10,12 @@ from pathlib import Path
 
 import torch
 
-from tunefork._commands.doctor.protocol import Result, Task, Widths
+from tunefork._commands.doctor.protocol import Result, Task
 from tunefork._commands.doctor.tf32 import matmul_settings
 from tunefork._core.files import atomic_write, cache_folder
 from tunefork._core.terminal import warn
 from tunefork._devices import Device, Precision
+from tunefork._kernels.widths import Widths
 
 # Not a skip: a busy device can seem to lack a capability.
 _VERDICTS = ("passed", "failed")
@@ -31,7 +32,7 @@ class ProbeCache:
             "name": device.name,
             "driver": device.driver,
             "torch": str(torch.__version__),
-            "bitsandbytes": [each.version for each in distributions(name="bitsandbytes")],
+            "libraries": [each.version for name in ("bitsandbytes", "triton") for each in distributions(name=name)],
             "precision": precision.name,
             "fp32 products": matmul_settings(),
             "widths": asdict(widths),
@@ -58,9 +59,9 @@ class ProbeCache:
 
 
 def _digest_of_probes() -> str:
-    """Their source, with that of the device methods and the NF4 code which they call."""
+    """Their source, with that of the device methods and the kernels which they call."""
     doctor, package = Path(__file__).parent, Path(__file__).parents[2]
-    files = sorted([*doctor.rglob("*.py"), *package.glob("_devices/*.py"), package / "_kernels/nf4.py"])
+    files = sorted([*doctor.rglob("*.py"), *package.glob("_devices/*.py"), *package.glob("_kernels/**/*.py")])
     return _digest(b"".join(file.read_bytes() for file in files))
 
 

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from tunefork._config.settings import PrecisionName
+from tunefork._kernels.widths import Widths
 
 # Drivers write to the same stream, so the child's own lines begin with this.
 MARK = "tunefork-probe: "
@@ -22,20 +23,6 @@ class Task(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Widths:
-    """The sizes on which a kernel's choice, and so its faults, can depend."""
-
-    hidden: int = 64
-    intermediate: int = 176
-    heads: int = 4
-    key_heads: int = 2
-    head_size: int = 64
-    vocabulary: int = 384
-    # Value heads of another size than the keys', as in latent attention.
-    has_narrow_values: bool = False
-
-
-@dataclass(frozen=True)
 class Subject:
     """What is tested."""
 
@@ -46,6 +33,8 @@ class Subject:
     trust_remote_code: bool = False
     # Before a run: whatever the widths, the host holds and computes little.
     quick: bool = False
+    # By a task's name, the operator and the kernel, as "module:name", that it is to check and time.
+    kernels: dict[str, tuple[str, str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -66,10 +55,13 @@ class Result:
     advice: str | None = None
     # Of a probe that was skipped for want of a capability: why the device lacks it.
     why_missing: str | None = None
+    # Of a kernel that passed: one forward and backward call.
+    kernel_seconds: float | None = None
 
     @property
     def task(self) -> Task:
         return Task(self.name, self.precision)
 
     def for_report(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name not in ("repeatable", "why_missing")}
+        unreported = "repeatable", "why_missing", "kernel_seconds"
+        return {name: value for name, value in asdict(self).items() if name not in unreported}

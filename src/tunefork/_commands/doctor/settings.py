@@ -17,3 +17,5 @@ class DoctorSettings(LaunchSettings):
     """Let the model's repository run its own Python code."""
     time_limit: float | None = Field(None, gt=0)
     """Seconds after which a probe counts as hung."""
+    compile: bool = False
+    """Also try the kernels that must be compiled, which takes minutes."""

@@ -38,6 +38,8 @@ _FP32 = Precision("fp32")
 _ALWAYS_ROUNDING = 1e-4
 # The trial of rounding is one draw, and the export is another.
 _TIMES_THE_TRIAL = 4
+# In fp32 the arithmetic rounds as much as the weights do, and a merged model does other arithmetic.
+_TIMES_THE_TRIAL_IN_FP32 = 32
 # A gap of more than this share of the adapter's effect blurs the update.
 _BLURRING_SHARE = 0.1
 
@@ -157,7 +159,8 @@ def _measure(trained: Trained, upcast: Upcast, settings: ExportSettings) -> _Exp
     if may_upcast and effect and not rounding.rms <= _BLURRING_SHARE * effect.rms:
         reason = f"rounding to {precision.value} would cost over {_BLURRING_SHARE:.0%} of the adapter's effect"
         precision, rounding = Choice(_FP32, reason), trial(_FP32)
-    limit = max(_ALWAYS_ROUNDING, _TIMES_THE_TRIAL * rounding.largest)
+    times = _TIMES_THE_TRIAL_IN_FP32 if precision.value == _FP32 else _TIMES_THE_TRIAL
+    limit = max(_ALWAYS_ROUNDING, times * rounding.largest)
     return _Expected(tokens, wanted, routing, effect, precision, limit)
 
 

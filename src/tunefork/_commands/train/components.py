@@ -8,6 +8,8 @@ from torch import nn
 from tunefork._commands.common.hardware import Choices, Hardware, is_sharded
 from tunefork._commands.common.inputs import Inputs
 from tunefork._commands.doctor.preflight import run_preflight
+from tunefork._commands.train.kernels import choose_kernels, refuse_absent_kernels
+from tunefork._commands.train.start import Start
 from tunefork._config import ADAPTERS
 from tunefork._core.errors import RefusedError
 from tunefork._core.terminal import say
@@ -22,7 +24,7 @@ from tunefork._models.adapters.building import begin_trainable_model, load_train
 from tunefork._models.adapters.scalar_heads import new_value_head
 from tunefork._models.adapters.spec import ModelSpec
 from tunefork._models.fast.check import choose_fast_paths, count_fused_layers, say_which_are_off
-from tunefork._models.memory.plan import plan_memory
+from tunefork._models.memory.plan import place_reference, plan_memory
 from tunefork._models.moving import move_to, receive_from_first_rank
 from tunefork._models.policy import OutputKind, Policy
 from tunefork._models.quantization.modules import nf4_weights
@@ -47,12 +49,12 @@ def build_components(
     inputs: Inputs,
     rewards: RewardSet | None,
     hardware: Hardware,
-    notes: dict[str, Any],
-    has_checkpoint: bool,
+    start: Start,
 ) -> TrainingComponents:
-    """The adapter reads and writes its `notes`, which run.json keeps."""
+    notes = start.info.setdefault("adapter", {})  # The adapter reads and writes them, and run.json keeps them.
     settings, device, precision, ranks = workload.settings, hardware.device, hardware.precision, hardware.ranks
     choices = run_preflight(device, precision, settings.plain, config=inputs.source.config, quantize=settings.quantize)
+    refuse_absent_kernels(settings, device, precision)
     spec = ModelSpec(
         inputs.source,
         settings,
@@ -63,7 +65,7 @@ def build_components(
         empty=is_sharded(settings, ranks.size) and not ranks.is_first,
         score_head=objective.output is OutputKind.SCORE,
         notes=notes,
-        has_checkpoint=has_checkpoint,
+        has_checkpoint=bool(start.checkpoint),
     )
     policy, parallel = _place_policy(objective.output, spec)
     say(_describe_training(policy, settings.adapter, notes["adapted_share"]))
@@ -72,9 +74,11 @@ def build_components(
         path.value: choice
         for path, choice in choose_fast_paths(policy, workload.text, settings.plain, ranks, parallel.recover).items()
     }
+    choices |= choose_kernels(policy, parallel, workload, start.kernels)
     reference = generator = None
     if objective.needs_reference:
-        reference = Reference(policy.trainable().values(), on_host=settings.adapter == "none")
+        choices["reference_on_host"] = on_host = place_reference(policy, settings, ranks)
+        reference = Reference(policy.trainable().values(), on_host.value)
     if rewards and isinstance(settings, RolloutSettings):
         load_reward_models(rewards, inputs.reward_models, device, precision, ranks, settings.plain)
         generator = RolloutGenerator(policy, parallel, rewards, settings, inputs.source, inputs.dataset.stop_ids)

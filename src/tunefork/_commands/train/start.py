@@ -21,6 +21,8 @@ class Start:
     checkpoint: Checkpoint | None = None
     # The `micro_tokens` and `recompute` that a resumed run keeps.
     budget: Choices = field(default_factory=dict)
+    # The kernels that it keeps, by operator.
+    kernels: dict[str, str] | None = None
 
     @property
     def steps_done(self) -> int:
@@ -47,6 +49,7 @@ def resumed_start(new: Start, settings: TrainSettings, new_reward: bool, stack: 
         provenance.describe_resumed(earlier, info, step) | {name: earlier[name] for name in ("id", "adapter")},
         checkpoint,
         provenance.recorded_budget(earlier, info, checkpoint, settings),
+        provenance.recorded_kernels(earlier, info),
     )
 
 

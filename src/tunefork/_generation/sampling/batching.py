@@ -1,5 +1,6 @@
 """Cutting requests into groups, which share a prompt, and groups into decode batches."""
 
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
@@ -24,7 +25,7 @@ class SampleGroup:
     prompt: NDArray[np.int32]
     key: tuple[int, ...]
     request: int
-    samples: range
+    samples: Sequence[int]
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -45,17 +46,17 @@ def own_share(requests: Sequence[SamplingRequest], ranks: Ranks) -> list[SampleG
     return groups
 
 
-def next_decode_batch(
-    waiting: Sequence[SampleGroup],
+def take_decode_batch(
+    waiting: deque[SampleGroup],
     kind: Callable[[SampleGroup], Hashable],
     fits: Callable[[Sequence[SampleGroup]], bool],
-) -> tuple[list[SampleGroup], list[SampleGroup]]:
-    """The leading groups that are of one kind and fit together, and the rest. It takes one sample at least."""
-    first, *rest = waiting
+) -> list[SampleGroup]:
+    """Removes the leading groups that are of one kind and fit together. It takes one sample at least."""
+    first = waiting.popleft()
     while len(first) > 1 and not fits([first]):
         first, second = first.cut((len(first) + 1) // 2)
-        rest.insert(0, second)
+        waiting.appendleft(second)
     batch = [first]
-    while rest and kind(rest[0]) == kind(first) and fits([*batch, rest[0]]):
-        batch.append(rest.pop(0))
-    return batch, rest
+    while waiting and kind(waiting[0]) == kind(first) and fits([*batch, waiting[0]]):
+        batch.append(waiting.popleft())
+    return batch

@@ -12,28 +12,31 @@ from tunefork._models.fast.attention import UnsupportedAttentionError
 from tunefork._models.fast.check import TOLERANCES, nonzero_lora_b
 from tunefork._models.policy import Policy
 
-# The rows left at each step: first with empty slots, then few enough that the cache is packed.
-_ROWS_LEFT = ([0, 1, 2, 3], [1, 3])
+# The rows left at each step: with empty slots, with more of them, so that a graph is replayed, and packed.
+_ROWS_LEFT = ([0, 1, 2, 3], [0, 1, 3], [1, 3])
 # Log-probabilities of the whole vocabulary, by step and row.
 _Logprobs = dict[tuple[int, int], Tensor]
 
 
-def disagreement(candidate: type[Decoder], policy: Policy, parallel: Parallel, text: np.ndarray) -> str | None:
+def disagreement(
+    candidate: type[Decoder], policy: Policy, parallel: Parallel, text: np.ndarray, joins: bool
+) -> str | None:
     """All ranks call it. `text` is tokens of real data, from which the probe is made."""
-    ids = np.resize(text, 20).astype(np.int32)
+    ids = np.resize(text, 24).astype(np.int32)
     batch = [SampleGroup(ids[:9], (), 0, range(3)), SampleGroup(np.concatenate([ids[:3], ids[9:12]]), (), 1, range(1))]
     tokens = ids[12:].reshape(len(_ROWS_LEFT), -1)
 
     def run(kind: type[Decoder], groups: list[SampleGroup], rows: list[int]) -> _Logprobs:
         decoder = kind(policy, groups, len(_ROWS_LEFT), lambda: None)
-        with torch.no_grad(), policy.precision.autocast(policy.device), decoder.in_use():
+        standing_still = policy.patches.weights_standing_still(joins and kind is candidate)
+        with torch.no_grad(), policy.precision.autocast(policy.device), standing_still, decoder.in_use():
             return parallel.with_root_gathered(lambda: _run_decoder(decoder, rows, tokens))
 
     with nonzero_lora_b(policy):
         try:
             fast = run(candidate, batch, [0, 1, 2, 3])
         except (UnsupportedAttentionError, RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
-            if policy.device.is_out_of_memory(error):
+            if policy.device.is_out_of_memory(error) and not joins:
                 raise
             parallel.recover()
             return f"it fails on this model and device: {first_line(error)}"

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from inspect import signature
 from itertools import count
 from typing import Any
@@ -17,9 +18,11 @@ from tunefork._core.sequences import TokenSequence
 from tunefork._devices import upload
 from tunefork._generation.sampling.batching import SampleGroup
 from tunefork._generation.sampling.kv_cache import KvCache
-from tunefork._kernels.attention import ForestAttention
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.policy import Policy
+
+# A prefill holds up the rows that are decoding, so it waits until this share of the groups has finished.
+_SHARE_TO_REFILL = 1 / 8
 
 
 class Decoder:
@@ -29,7 +32,7 @@ class Decoder:
         self, policy: Policy, batch: Sequence[SampleGroup], most_steps: int, before_forward: Callable[[], Any]
     ) -> None:
         self._policy = policy
-        self._batch = [replace(group, prompt=policy.with_soft_prompt(group.prompt)) for group in batch]
+        self._batch = self._with_soft_prompts(batch)
         self._soft_prompt_length = len(self._batch[0].prompt) - len(batch[0].prompt)
         self._most_steps = most_steps
         self._before_forward = before_forward
@@ -43,13 +46,28 @@ class Decoder:
         """Prefill: the logits after the prompts."""
         raise NotImplementedError
 
-    def keep(self, rows: Indices) -> None:
+    def keep(self, rows: Indices, expects_more: bool = False) -> None:
         """Go on with these rows only, which are in ascending order."""
         raise NotImplementedError
 
     def advance(self, tokens: Tensor) -> Tensor:
         """Decode: the logits after `tokens`, which is (rows,)."""
         raise NotImplementedError
+
+    def takes_later(self, group: SampleGroup) -> bool:
+        """Whether this group could follow one that has finished."""
+        return False
+
+    def room(self) -> int:
+        """The groups that `refill` should now be given."""
+        return 0
+
+    def refill(self, groups: Sequence[SampleGroup]) -> Tensor:
+        """Their rows come after the others. Gives the logits after their prompts."""
+        raise NotImplementedError
+
+    def _with_soft_prompts(self, groups: Sequence[SampleGroup]) -> list[SampleGroup]:
+        return [replace(group, prompt=self._policy.with_soft_prompt(group.prompt)) for group in groups]
 
     def _upload(self, integers: np.ndarray) -> Tensor:
         return upload(integers, self._policy.device.torch)
@@ -58,23 +76,40 @@ class Decoder:
 class FastDecoder(Decoder):
     """Every forward pass is one flat row, as in training, and its attention enters where the forest's does."""
 
-    def start(self) -> Tensor:
-        lengths, sizes = [len(group.prompt) for group in self._batch], self._sizes
-        self._cache = KvCache(lengths, sizes, self._most_steps, self._policy.device)
-        self._positions = self._upload(np.repeat(lengths, sizes))
-        prompts = [TokenSequence(group.prompt, np.zeros(len(group.prompt), dtype=bool)) for group in self._batch]
-        hidden = torch.cat([self._prefill(prompts[groups], groups) for groups in self._prefill_batches(prompts)])
-        return self._logits(hidden).index_select(0, self._upload(np.repeat(np.arange(len(sizes)), sizes)))
+    _is_static = False
 
-    def keep(self, rows: Indices) -> None:
-        self._cache.keep(rows)
-        self._positions = self._positions.index_select(0, self._upload(rows))
+    def start(self) -> Tensor:
+        sizes = len(self._batch), max(self._sizes), max(len(group.prompt) for group in self._batch)
+        self._cache = KvCache(*sizes, self._most_steps, self._policy.device, self._is_static)
+        return self._begin(self._batch)
+
+    def keep(self, rows: Indices, expects_more: bool = False) -> None:
+        self._cache.keep(rows, may_pack=not expects_more)
 
     def advance(self, tokens: Tensor) -> Tensor:
-        self._cache.begin_step()
-        hidden = self._backbone(tokens, self._positions, self._cache.attend)
-        self._positions = self._positions + 1
-        return self._logits(hidden)
+        logits = self._step(tokens)
+        self._cache.end_step()
+        return logits
+
+    def takes_later(self, group: SampleGroup) -> bool:
+        length, width = len(group.prompt) + self._soft_prompt_length, self._cache.prompt_width
+        # A much shorter one would attend mostly to padding.
+        is_like = length <= width and 2 * (length + self._most_steps) >= width + self._most_steps
+        return is_like and len(group) <= self._cache.shape[1]
+
+    def room(self) -> int:
+        free = len(self._cache.free_groups)
+        return free if free >= _SHARE_TO_REFILL * self._cache.shape[0] else 0
+
+    def refill(self, groups: Sequence[SampleGroup]) -> Tensor:
+        return self._begin(self._with_soft_prompts(groups))
+
+    def _begin(self, groups: Sequence[SampleGroup]) -> Tensor:
+        sizes = [len(group) for group in groups]
+        places = self._cache.add([len(group.prompt) for group in groups], sizes)
+        prompts = [TokenSequence(group.prompt, np.zeros(len(group.prompt), dtype=bool)) for group in groups]
+        hidden = torch.cat([self._prefill(prompts[run], places[run]) for run in self._prefill_batches(prompts)])
+        return self._logits(hidden).index_select(0, self._upload(np.repeat(np.arange(len(sizes)), sizes)))
 
     def _prefill_batches(self, prompts: Sequence[TokenSequence]) -> Iterator[slice]:
         """Runs of groups whose prompts fill a forward pass. Groups with the same prompt stay together."""
@@ -86,10 +121,11 @@ class FastDecoder(Decoder):
                 start = index
         yield slice(start, len(prompts))
 
-    def _prefill(self, prompts: Sequence[TokenSequence], groups: slice) -> Tensor:
+    def _prefill(self, prompts: Sequence[TokenSequence], places: Indices) -> Tensor:
         """Stores the prompts in the KV cache, and gives the last hidden state of each: (groups, hidden size)."""
         forest = build_forest(prompts)
-        attention = ForestAttention(forest, self._policy.device, self._policy.attention_span)
+        forest = forest.padded_to(self._policy.device.rounded_rows(len(forest)))
+        attention, groups = self._policy.attention_over(forest), self._upload(places)
         width, layers = self._cache.prompt_width, count()
         nodes = self._upload(np.concatenate([np.pad(path, (width - len(path), 0)) for path in forest.paths]))
 
@@ -97,20 +133,44 @@ class FastDecoder(Decoder):
             self._cache.store_prompts(next(layers), groups, nodes, key, value)
             return attention(query, key, value, scale, window)
 
-        hidden = self._backbone(self._upload(forest.tokens), self._upload(forest.positions), attend)
-        return hidden.index_select(0, self._upload(np.array([path[-1] for path in forest.paths])))
-
-    def _backbone(self, tokens: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> Tensor:
         self._before_forward()
-        output = self._policy.backbone(
-            input_ids=tokens[None], position_ids=positions[None], use_cache=False, forest_attention=attend
-        )
-        return output.last_hidden_state[0]
+        return self._policy.hidden_at(np.array([path[-1] for path in forest.paths]), forest, attend)
+
+    def _step(self, tokens: Tensor) -> Tensor:
+        self._before_forward()
+        inputs = {"input_ids": tokens[None], "position_ids": self._cache.begin_step()[None]}
+        output = self._policy.backbone(**inputs, use_cache=False, forest_attention=self._cache.attend)
+        return self._logits(output.last_hidden_state[0])
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        layer, dtype = self._policy.output_layer, self._policy.precision.dtype
-        bias = None if layer.bias is None else layer.bias.to(dtype)
-        return self._policy.chunked_head.logits(hidden.to(dtype), layer.weight.to(dtype), bias)
+        return self._policy.chunked_head.logits(hidden.to(self._policy.precision.dtype), *self._head)
+
+    @cached_property
+    def _head(self) -> tuple[Tensor, Tensor | None]:
+        policy, layer = self._policy, self._policy.output_layer
+        weight, dtype = layer.weight.to(policy.precision.dtype), policy.precision.dtype
+        weight = policy.device.prepared_for_few_rows(weight) if policy.patches.joins_weights else weight
+        return weight, None if layer.bias is None else layer.bias.to(dtype)
+
+
+class GraphDecoder(FastDecoder):
+    """A step's kernels are captured once and replayed, which spares the host some thousand launches a token."""
+
+    _is_static = True
+    _captured_shape: tuple[int, int, int] | None = None
+
+    def advance(self, tokens: Tensor) -> Tensor:
+        cache = self._cache
+        if self._captured_shape == cache.shape:
+            self._tokens.index_copy_(0, cache.slots_of_rows, tokens)
+            logits = self._replay()
+        else:
+            self._captured_shape = groups, slots, _ = cache.shape
+            self._tokens: Tensor = tokens[:1].repeat(groups * slots).index_copy_(0, cache.slots_of_rows, tokens)
+            logits, replay = self._policy.device.capture(lambda: self._step(self._tokens))
+            self._replay: Callable[[], Tensor] = replay
+        cache.end_step()
+        return logits.index_select(0, cache.slots_of_rows)
 
 
 class ReferenceDecoder(Decoder):
@@ -127,7 +187,7 @@ class ReferenceDecoder(Decoder):
         self._select(of_row)
         return logits.index_select(0, of_row)
 
-    def keep(self, rows: Indices) -> None:
+    def keep(self, rows: Indices, expects_more: bool = False) -> None:
         self._select(self._upload(rows))
 
     def advance(self, tokens: Tensor) -> Tensor:

@@ -17,10 +17,10 @@ def seed_of(key: Sequence[int], sample: int) -> tuple[int, int]:
     return divmod(int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), "big"), 2**32)
 
 
-def draw(logits: Tensor, temperature: float, seeds: Tensor, position: int) -> tuple[Tensor, Tensor]:
+def draw(logits: Tensor, temperature: float, seeds: Tensor, positions: Tensor | int) -> tuple[Tensor, Tensor]:
     """From fp32 logits of (rows, vocabulary) and seeds of (rows, 2), a token and its log-probability for each row.
 
-    Greedy tokens are scored at temperature 1.
+    `positions` is (rows, 1), or one for all. Greedy tokens are scored at temperature 1.
 
     A block of the vocabulary is drawn by its total probability, then a token within it. That is exact, and takes
     about twice the square root of the noise that a single draw would.
@@ -38,15 +38,15 @@ def draw(logits: Tensor, temperature: float, seeds: Tensor, position: int) -> tu
     blocks = logits.reshape(rows, -1, width)  # (rows, blocks, width)
     # With the rows last, this is as fast for logits that lie in memory token by token as row by row.
     totals = blocks.permute(1, 2, 0).logsumexp(dim=1).T  # (rows, blocks)
-    noise = _gumbel_noise(seeds, position, width + totals.shape[1])
+    noise = _gumbel_noise(seeds, positions, width + totals.shape[1])
     block = (totals + noise[:, width:]).argmax(dim=1, keepdim=True)
     candidates = blocks.gather(1, block[:, :, None].expand(rows, 1, width))[:, 0]  # (rows, width)
     place = (candidates + noise[:, :width]).argmax(dim=1, keepdim=True)
     return (block * width + place)[:, 0], candidates.gather(1, place)[:, 0] - totals.logsumexp(dim=1)
 
 
-def _gumbel_noise(seeds: Tensor, position: int, count: int) -> Tensor:
-    counters = torch.arange(position * count, (position + 1) * count, device=seeds.device) & _LOW_32
+def _gumbel_noise(seeds: Tensor, positions: Tensor | int, count: int) -> Tensor:
+    counters = (torch.arange(count, device=seeds.device) + positions * count) & _LOW_32
     bits = _scramble(_scramble(counters ^ seeds[:, :1]) ^ seeds[:, 1:])
     # With 23 bits the midpoints are exact in fp32, so none is 0 or 1.
     uniform = (bits >> 9).float().add_(0.5).mul_(2**-23)

@@ -2,10 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
+
+from torch import nn
 
 from tunefork._distributed.ranks import Ranks
 from tunefork._generation.sampling.batching import SampleGroup
+from tunefork._models.fast.patches import FastPath
 from tunefork._models.policy import Policy
+from tunefork._models.quantization.modules import nf4_weights
 from tunefork._models.structure import attention_widths, layer_configs
 
 # The rest is left for the activations of the prompts' pass, and for what the estimate misses.
@@ -13,16 +18,19 @@ _USABLE_SHARE = 0.6
 # Work that needs less than this share of the free memory is not worth emptying the allocator's cache for.
 _TIGHT_SHARE = 0.25
 _COPIES_OF_LOGITS = 4
+# Of all the memory, and of what is free.
+_LARGEST_COPY = 0.25, 0.5
 
 
 class KvBudget:
     def __init__(self, policy: Policy, ranks: Ranks, max_new_tokens: int) -> None:
-        self._device = policy.device
+        self._policy, self._device = policy, policy.device
         self._max_new_tokens = max_new_tokens
         self._sharers = ranks.local_size if self._device.is_host else 1
         # A row keeps a whole completion's keys and values, so fewer are taken than a training pass takes tokens.
         self._most_rows = self._device.saturating_tokens // 10
         self._free: int | None = None
+        self._taken = 0
         self._has_asked = self._has_run_out = False
 
         config = policy.language_model.config.get_text_config()
@@ -30,9 +38,25 @@ class KvBudget:
         self._token_bytes = 2 * sum(widths) * policy.precision.dtype.itemsize
         self._row_bytes = max_new_tokens * self._token_bytes + _COPIES_OF_LOGITS * 4 * config.vocab_size
 
+    def why_no_copy(self) -> str | None:
+        """Why decoding should not read a joined copy of the weights."""
+        if FastPath.LAYERS not in self._policy.fast_paths:
+            return "fused layers are off"
+        if any(True for _ in nf4_weights(self._policy)):
+            return "they are quantised"
+        memory = self._device.total_memory(), self._device.free_memory()
+        limits = (share * size / self._sharers for share, size in zip(_LARGEST_COPY, memory, strict=True) if size)
+        return "a copy would take too much memory" if self._copy_bytes > min(limits, default=0) else None
+
+    @cached_property
+    def _copy_bytes(self) -> int:
+        layers = (each for each in self._policy.modules() if isinstance(each, nn.Linear))
+        return sum(layer.weight.numel() for layer in layers) * self._policy.precision.dtype.itemsize
+
     @contextmanager
-    def made_for(self, groups: Sequence[SampleGroup], shares_prompts: bool) -> Iterator[None]:
+    def made_for(self, groups: Sequence[SampleGroup], shares_prompts: bool, copies_weights: bool) -> Iterator[None]:
         """Surrounds one call's sampling. Asking for the free memory empties the cache, so it is done sparingly."""
+        self._taken = self._copy_bytes if copies_weights else 0
         if not self._has_asked or self._is_tight(groups, shares_prompts):
             self._free, self._has_asked = self._device.free_memory(), True
         try:
@@ -58,4 +82,5 @@ class KvBudget:
             return False
         rows = len(groups) * max(map(len, groups))
         prompt_tokens = (len(groups) if shares_prompts else rows) * max(len(group.prompt) for group in groups)
-        return prompt_tokens * self._token_bytes + rows * self._row_bytes > share * self._free / self._sharers
+        room = self._free / self._sharers - self._taken
+        return prompt_tokens * self._token_bytes + rows * self._row_bytes > share * room

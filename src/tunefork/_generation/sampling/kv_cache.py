@@ -7,6 +7,8 @@ on the left, and then one entry for each slot at each step:
 
 A sample keeps its slot. All of a group's queries meet its keys in one SDPA call, in which a mask hides the other
 slots. That computes pairs in vain, but reads each entry once, and reading is what decoding waits for.
+
+Each group counts its own steps, so a new one can take the place of one that has finished.
 """
 
 from collections.abc import Sequence
@@ -15,146 +17,186 @@ from itertools import count
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from tunefork._core.forest import Indices
 from tunefork._devices import Device, upload
+from tunefork._kernels.attention.base import additive_mask
 
 # The pairs computed in vain grow with the slots, so a larger group is cut into several.
 MAX_GROUP_SLOTS = 16
+# Attention's length grows by this many steps at a time. A graph must be captured anew for each length.
+_STEPS_AT_A_TIME, _STATIC_STEPS_AT_A_TIME = 8, 64
 
 
 class KvCache:
-    def __init__(self, prompt_lengths: Sequence[int], sizes: Sequence[int], most_steps: int, device: Device) -> None:
-        self._device = device
-        self._most_steps = most_steps
-        self._steps = 0
-        self.prompt_width = max(prompt_lengths)
-        self._padding = self.prompt_width - np.array(prompt_lengths)
+    """Its rows are the unfinished samples. If it `is_static`, every slot goes through the model, empty or not, and a
+    step's kernels read the same memory for as long as `shape` stays the same.
+    """
+
+    def __init__(
+        self, groups: int, slots: int, prompt_width: int, most_steps: int, device: Device, is_static: bool
+    ) -> None:
+        self.prompt_width = prompt_width
+        self._most_steps, self._device, self._is_static = most_steps, device, is_static
         # For each layer: keys and values, each (groups, heads, entries, size).
         self._layers: list[list[Tensor]] = []
         # Each row's group, and its slot in that group.
-        self._groups: Indices = np.repeat(np.arange(len(sizes)), sizes)
-        self._slots: Indices = np.concatenate([np.arange(size) for size in sizes])
-        self._arrange(max(sizes))
-        self._assign_slots()
+        self._groups, self._slots = np.zeros((2, 0), dtype=np.int64)
+        self._arrange(np.zeros((3, groups), dtype=np.int64), slots)
 
-    def store_prompts(self, layer: int, groups: slice, nodes: Tensor, key: Tensor, value: Tensor) -> None:
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The groups, the slots of each, and the entries that the next step attends to."""
+        unit = _STATIC_STEPS_AT_A_TIME if self._is_static else _STEPS_AT_A_TIME
+        steps = min(self._most_steps, (int(self._steps.max()) // unit + 1) * unit)
+        return len(self._steps), self._slots_per_group, self._entries(steps)
+
+    @property
+    def free_groups(self) -> Indices:
+        return np.flatnonzero(self._is_live == 0)
+
+    def add(self, prompt_lengths: Sequence[int], sizes: Sequence[int]) -> Indices:
+        """Gives new groups a free place each, and returns those. Their rows come after the others."""
+        groups = self.free_groups[: len(sizes)]
+        self._padding[groups] = self.prompt_width - np.array(prompt_lengths)
+        self._groups = np.concatenate([self._groups, np.repeat(groups, sizes)])
+        self._slots = np.concatenate([self._slots, *map(np.arange, sizes)])
+        self._assign_slots()
+        return groups
+
+    def store_prompts(self, layer: int, groups: Tensor, nodes: Tensor, key: Tensor, value: Tensor) -> None:
         """`nodes` says, group after group, where in the flat `key` and `value` each entry of the prompt part is."""
         if layer == len(self._layers):
-            entries = self._entries(self._most_steps)
-            shapes = [(len(self._padding), part.shape[1], entries, part.shape[3]) for part in (key, value)]
-            self._layers.append([value.new_empty(shape) for shape in shapes])
+            self._layers.append([self._allocate(part, value.dtype) for part in (key, value)])
         for held, part in zip(self._layers[layer], (key, value), strict=True):
-            by_group = part[0].index_select(1, nodes).unflatten(1, (-1, self.prompt_width))
-            held[groups, :, : self.prompt_width] = by_group.transpose(0, 1)
+            by_group = part[0].index_select(1, nodes).unflatten(1, (-1, self.prompt_width)).transpose(0, 1)
+            held[:, :, : self.prompt_width].index_copy_(0, groups, by_group.to(held.dtype))
 
-    def keep(self, rows: Indices) -> None:
+    def keep(self, rows: Indices, may_pack: bool) -> None:
         """The other rows' slots stay empty, until half of all are and the cache is worth packing."""
         self._groups, self._slots = self._groups[rows], self._slots[rows]
-        sizes = np.bincount(self._groups)
-        if 2 * np.count_nonzero(sizes) * sizes.max() <= len(self._padding) * self._slots_per_group:
+        sizes = np.bincount(self._groups, minlength=1)
+        if may_pack and 0 < 2 * np.count_nonzero(sizes) * sizes.max() <= len(self._steps) * self._slots_per_group:
             self._pack()
         self._assign_slots()
 
-    def begin_step(self) -> None:
-        self._steps += 1
-        self._next_layer = count()
+    def begin_step(self) -> Tensor:
+        """Gives the position of each row that goes through the model. It may be called again for the same step."""
+        self._next_layer, self._stop = count(), self.shape[2]
         self._masks: dict[tuple[int | None, int], Tensor] = {}
+        self._writes: dict[int, Tensor] = {}
+        padding, steps, _ = self._counts_on_device
+        return (steps - padding).add_(self.prompt_width).index_select(0, self._running[0])
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         """One layer's part of a step. Takes (1, heads, rows, size) and gives (1, rows, heads, size)."""
         keys, values = self._layers[next(self._next_layer)]
-        start, stop = self._entries(self._steps - 1), self._entries(self._steps)
-        keys[:, :, start:stop] = self._by_slot(key)
-        values[:, :, start:stop] = self._by_slot(value)
-        # Query heads that share a key head become further queries of that head.
         heads, key_heads = query.shape[1], key.shape[1]
+        if key_heads not in self._writes:
+            self._writes[key_heads] = self._entries_to_write(key_heads)
+        for held, part in ((keys, key), (values, value)):
+            held.flatten(0, 2).index_copy_(0, self._writes[key_heads], _vectors(part).to(held.dtype))
+        # Query heads that share a key head become further queries of that head.
         sharing = heads // key_heads
         if (heads, key_heads) not in self._orders:
             self._orders[heads, key_heads] = self._order(heads, key_heads)
         there, back = self._orders[heads, key_heads]
         # (groups, key heads, slots * sharing, size)
-        queries = _gathered(query.to(value.dtype), there).view(len(keys), -1, key_heads, query.shape[3]).transpose(1, 2)
+        queries = _vectors(query.to(value.dtype)).index_select(0, there)
+        queries = queries.view(len(keys), -1, key_heads, query.shape[3]).transpose(1, 2)
         if (window, sharing) not in self._masks:
             self._masks[window, sharing] = self._mask(window, sharing, value.dtype)
-        output = functional.scaled_dot_product_attention(
-            queries, keys[:, :, :stop], values[:, :, :stop], self._masks[window, sharing], scale=scale
-        )
-        return _gathered(output, back).view(1, -1, heads, value.shape[3])
+        seen = keys[:, :, : self._stop], values[:, :, : self._stop]
+        output = self._device.sdpa(queries, *seen, self._masks[window, sharing], scale=scale)
+        return _vectors(output).index_select(0, back).view(1, -1, heads, value.shape[3])
 
-    @property
-    def _is_full(self) -> bool:
-        return len(self._groups) == len(self._padding) * self._slots_per_group
+    def end_step(self) -> None:
+        self._steps += self._is_live
+        self._counts_on_device[1].add_(self._counts_on_device[2])
 
     def _entries(self, steps: int) -> int:
         return self.prompt_width + steps * self._slots_per_group
 
-    def _arrange(self, width: int) -> None:
-        """Work out what each slot sees, with this many slots in a group."""
-        self._slots_per_group = width
+    def _allocate(self, like: Tensor, dtype: torch.dtype) -> Tensor:
+        # A mask does not hide a NaN, so what is not yet written must be zeros.
+        shape = len(self._steps), like.shape[1], self._entries(self._most_steps), like.shape[3]
+        return like.new_zeros(shape, dtype=dtype)
+
+    def _arrange(self, counts: Indices, width: int) -> None:
+        """`counts` has, for each group, its padding, its steps and whether it has rows. A group has `width` slots."""
+        self._counts, self._slots_per_group = counts, width
+        self._padding, self._steps, self._is_live = counts
+        self._counts_on_device = self._upload(counts)
         steps, owners = np.divmod(np.arange(self._most_steps * width), width)
         self._times = self._upload(np.concatenate([np.arange(self.prompt_width), self.prompt_width + steps]))
         owner = self._upload(np.concatenate([np.full(self.prompt_width, -1), owners]))
-        is_own = (owner < 0) | (owner == self._upload(np.arange(width))[:, None])
-        # (groups, slots, entries)
-        self._visible = is_own & (self._times >= self._upload(self._padding)[:, None, None])
+        self._is_own = (owner < 0) | (owner == self._upload(np.arange(width))[:, None])  # (slots, entries)
+        if self._is_static:
+            self._run_slots(np.arange(counts.shape[1] * width))
 
     def _pack(self) -> None:
         """Copy the cache into a smaller one, without the finished groups and with no more slots than are needed."""
+        # A group's rows lie side by side.
         old_groups, firsts, groups = np.unique(self._groups, return_index=True, return_inverse=True)
         slots = np.arange(len(groups)) - firsts[groups]
         old_slots = np.zeros((len(old_groups), slots.max() + 1), dtype=np.int64)
         old_slots[groups, slots] = self._slots
-        written = self._entries(0) + np.arange(self._steps)[:, None] * self._slots_per_group + old_slots[:, None]
+        steps = np.arange(self._steps[old_groups].max())
+        written = self.prompt_width + steps[:, None] * self._slots_per_group + old_slots[:, None]
         prompts = np.tile(np.arange(self.prompt_width), (len(old_groups), 1))
         entries = self._upload(np.concatenate([prompts, written.reshape(len(old_groups), -1)], axis=1))
         kept_groups = self._upload(old_groups)[:, None]
-        self._padding = self._padding[old_groups]
         self._groups, self._slots = groups, slots
-        self._arrange(old_slots.shape[1])
+        self._arrange(self._counts[:, old_groups].copy(), old_slots.shape[1])
         for layer in self._layers:
             for part, held in enumerate(layer):
-                packed = held.new_empty(len(old_groups), held.shape[1], self._entries(self._most_steps), held.shape[3])
-                packed[:, :, : entries.shape[1]] = held[kept_groups, :, entries].transpose(1, 2)
-                layer[part] = packed
+                layer[part] = self._allocate(held, held.dtype)
+                layer[part][:, :, : entries.shape[1]] = held[kept_groups, :, entries].transpose(1, 2)
 
     def _assign_slots(self) -> None:
-        """An empty slot repeats the first row, so one gather fills all slots. No other slot sees what it writes."""
-        self._places = self._groups * self._slots_per_group + self._slots
-        self._row_of_slot = np.zeros(len(self._padding) * self._slots_per_group, dtype=np.int64)
-        self._row_of_slot[self._places] = np.arange(len(self._places))
-        self._row_of_slot_on_device = None if self._is_full else self._upload(self._row_of_slot)
+        self._is_live[:] = np.isin(np.arange(len(self._steps)), self._groups)
+        self._steps *= self._is_live
+        self._counts_on_device.copy_(self._upload(self._counts))
+        places = self._groups * self._slots_per_group + self._slots
+        if self._is_static:
+            self.slots_of_rows = self._upload(places)
+        else:
+            self._run_slots(places)
+
+    def _run_slots(self, places: Indices) -> None:
+        """These slots go through the model. Any other repeats the first one's queries, and its results are dropped."""
+        self._places = places
+        self._running = self._upload(np.stack(np.divmod(places, self._slots_per_group)))
         self._orders: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
 
     def _order(self, heads: int, key_heads: int) -> tuple[Tensor, Tensor]:
         """Gathers from (rows, key heads, sharing) to (groups and slots, sharing, key heads), and back."""
+        row_of_slot = np.zeros(len(self._steps) * self._slots_per_group, dtype=np.int64)
+        row_of_slot[self._places] = np.arange(len(self._places))
         by_row, by_slot = (np.arange(heads).reshape(shape).T.ravel() for shape in [(key_heads, -1), (-1, key_heads)])
-        there, back = self._row_of_slot[:, None] * heads + by_row, self._places[:, None] * heads + by_slot
+        there, back = row_of_slot[:, None] * heads + by_row, self._places[:, None] * heads + by_slot
         return self._upload(there.ravel()), self._upload(back.ravel())
 
-    def _by_slot(self, states: Tensor) -> Tensor:
-        """From (1, heads, rows, size) to (groups, heads, slots, size)."""
-        rows = states[0].transpose(0, 1)
-        if self._row_of_slot_on_device is not None:
-            rows = rows.contiguous().index_select(0, self._row_of_slot_on_device)
-        return rows.unflatten(0, (-1, self._slots_per_group)).transpose(1, 2)
+    def _entries_to_write(self, heads: int) -> Tensor:
+        """For each row and head, which of a layer's (groups * heads * entries) vectors this step fills."""
+        groups, slots = self._running
+        entry = self._counts_on_device[1].index_select(0, groups) * self._slots_per_group + slots + self.prompt_width
+        head = groups[:, None] * heads + torch.arange(heads, device=groups.device)
+        return (head * self._entries(self._most_steps) + entry[:, None]).flatten()
 
     def _mask(self, window: int | None, sharing: int, dtype: torch.dtype) -> Tensor:
-        stop = self._entries(self._steps)
-        visible = self._visible[:, :, :stop]
-        if window:
-            visible = visible & (self._times[:stop] >= self.prompt_width + self._steps - window)
+        padding, steps, _ = self._counts_on_device[:, :, None]
+        times, now = self._times[: self._stop], steps + self.prompt_width
+        oldest = torch.maximum(padding, now - (window - 1)) if window else padding
+        visible = ((times >= oldest) & (times <= now))[:, None] & self._is_own[:, : self._stop]
         # (groups, 1, slots * sharing, entries), to match the queries.
         visible = visible[:, None, :, None].expand(-1, -1, -1, sharing, -1).flatten(2, 3).contiguous()
-        if self._device.needs_boolean_mask:
-            return visible
-        return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+        return visible if self._device.needs_boolean_mask else additive_mask(visible, dtype)
 
     def _upload(self, indices: Indices) -> Tensor:
         return upload(indices, self._device.torch)
 
 
-def _gathered(states: Tensor, order: Tensor) -> Tensor:
-    """Vectors of (batch, heads, tokens, size), numbered token by token, which is how they usually lie in memory."""
-    return states.transpose(1, 2).reshape(-1, states.shape[3]).index_select(0, order)
+def _vectors(states: Tensor) -> Tensor:
+    """Those of (batch, heads, tokens, size), numbered token by token, which is how they usually lie in memory."""
+    return states.transpose(1, 2).reshape(-1, states.shape[3])

@@ -1,28 +1,39 @@
 """Sharing requests out among the ranks, and decoding each rank's share one decode batch at a time."""
 
+from collections import deque
 from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from tunefork._core.choices import Choice
 from tunefork._core.errors import RefusedError, RunFailedError
 from tunefork._core.sequences import Completion
-from tunefork._devices import upload
+from tunefork._devices import Capability, upload
 from tunefork._distributed.parallel import Parallel
-from tunefork._generation.sampling.batching import SampleGroup, SamplingRequest, next_decode_batch, own_share
+from tunefork._generation.sampling.batching import SampleGroup, SamplingRequest, own_share, take_decode_batch
 from tunefork._generation.sampling.check import disagreement
-from tunefork._generation.sampling.decoders import Decoder, FastDecoder, PaddedDecoder, ReferenceDecoder, without_forest
-from tunefork._generation.sampling.gumbel import draw, seed_of
+from tunefork._generation.sampling.decoders import (
+    Decoder,
+    FastDecoder,
+    GraphDecoder,
+    PaddedDecoder,
+    ReferenceDecoder,
+    without_forest,
+)
+from tunefork._generation.sampling.gumbel import draw
 from tunefork._generation.sampling.kv_budget import KvBudget
 from tunefork._generation.sampling.kv_cache import MAX_GROUP_SLOTS
-from tunefork._models.fast.patches import FastPath
+from tunefork._generation.sampling.rows import Drawn, NotFiniteError, Rows
 from tunefork._models.policy import Policy
 
-# Completions by the request's index and the sample's number.
-_Drawn = dict[tuple[int, int], Completion]
+# With fewer, copying the weights takes longer than it saves.
+_FEWEST_TOKENS_TO_JOIN = 8
+_OnToken = Callable[[int], None] | None
 
 
 class Sampler:
@@ -38,19 +49,35 @@ class Sampler:
         self._temperature = temperature
         self._kv_budget = KvBudget(policy, parallel.ranks, max_new_tokens)
         self._decoder: type[Decoder] = ReferenceDecoder
+        # Whether decoding reads a copy of the weights with the adapter joined to it.
+        self._joins = False
 
     def choose_path(self, text_ids: np.ndarray, plain_only: bool = False) -> Choice[bool]:
         """All ranks call it, once the policy's own fast paths are chosen."""
-        self._decoder = ReferenceDecoder
+        policy, parallel = self._policy, self._parallel
+        self._decoder, self._joins = ReferenceDecoder, False
         if plain_only:
             return Choice(False, "--plain was asked for")
-        is_flat = FastPath.FOREST in self._policy.fast_paths and not self._policy.patches.folds
-        kind = FastDecoder if is_flat else PaddedDecoder
-        if reason := self._parallel.ranks.any_reason(disagreement(kind, self._policy, self._parallel, text_ids)):
+
+        def why_not(kind: type[Decoder], joins: bool) -> str | None:
+            return parallel.ranks.any_reason(disagreement(kind, policy, parallel, text_ids, joins))
+
+        kind = FastDecoder if policy.patches.is_flat else PaddedDecoder
+        if reason := why_not(kind, joins=False):
             return Choice(False, reason)
-        self._decoder = kind
-        how = "" if is_flat else ", with the prompts padded into one batch over the model's own cache"
-        return Choice(True, f"it agrees with the plain decoder{how}")
+        self._decoder, notes = kind, ["it agrees with the plain decoder"]
+        if kind is PaddedDecoder:
+            notes[0] += ", with the prompts padded into one batch over the model's own cache"
+        sharded = "FSDP gathers each layer as it runs" if parallel.in_lockstep else None
+        short = "the completions are short" if self._max_new_tokens < _FEWEST_TOKENS_TO_JOIN else None
+        reason = parallel.ranks.any_reason(sharded or short or self._kv_budget.why_no_copy()) or why_not(kind, True)
+        self._joins = not reason
+        notes.append(f"It reads the weights in place: {reason}" if reason else "It reads a joined copy of the weights")
+        if kind is FastDecoder and not parallel.ranks.any_reason(policy.device.lacks(Capability.GRAPHS)):
+            reason = sharded or why_not(GraphDecoder, self._joins)
+            self._decoder = kind if reason else GraphDecoder
+            notes.append(f"It replays no graph: {reason}" if reason else "It replays a graph for each token")
+        return Choice(True, ". ".join(notes))
 
     def __call__(self, requests: Sequence[SamplingRequest]) -> list[list[Completion]]:
         """Every rank passes the same requests, and gets all the completions."""
@@ -65,51 +92,58 @@ class Sampler:
         _refuse_empty([prompt])
         return self._sample([SampleGroup(prompt, key, 0, range(1))], on_token)[0, 0]
 
-    def _sample(self, groups: list[SampleGroup], on_token: Callable[[int], None] | None = None) -> _Drawn:
-        drawn: _Drawn = {}
+    @property
+    def _shares_prompts(self) -> bool:
+        return issubclass(self._decoder, FastDecoder)
+
+    def _sample(self, groups: list[SampleGroup], on_token: _OnToken = None) -> Drawn:
+        drawn: Drawn = {}
 
         def work() -> str | None:
             failure = None
             try:
-                drawn.update(self._decode_in_batches(groups, on_token))
+                self._decode_within_memory(groups, drawn, on_token)
             except RunFailedError as error:
                 # The others would wait for this rank, so all fail together.
                 failure = str(error)
+            except NotFiniteError:
+                failure = self._explain_not_finite()
             while self._any_rank_runs_forward(False):
                 self._idle_forward()
             return failure
 
         autocast = self._policy.precision.autocast(self._policy.device)
-        with self._kv_budget.made_for(groups, self._decoder is FastDecoder), torch.no_grad(), autocast:
+        with self._kv_budget.made_for(groups, self._shares_prompts, self._joins), torch.no_grad(), autocast:
             failure = self._parallel.with_root_gathered(work)
         if failure := self._parallel.ranks.any_reason(failure):
             raise RunFailedError(failure)
         return drawn
 
-    def _decode_in_batches(self, groups: list[SampleGroup], on_token: Callable[[int], None] | None) -> _Drawn:
-        waiting = [part for group in groups for part in group.cut(MAX_GROUP_SLOTS)]
-        # Prompts of like length waste the least padding.
-        waiting.sort(key=lambda group: len(group.prompt))
-        drawn: _Drawn = {}
-        while waiting:
-            fits = partial(self._kv_budget.fits, shares_prompts=self._decoder_for(waiting[0]) is FastDecoder)
-            batch, rest = next_decode_batch(waiting, self._kind, fits)
+    def _decode_within_memory(self, groups: list[SampleGroup], drawn: Drawn, on_token: _OnToken) -> None:
+        while waiting := _still_waiting(groups, drawn):
+            joins = self._joins and not on_token  # A reader would wait for the copy.
             try:
-                drawn |= self._decode(batch, on_token)
-                waiting = rest
-                continue
+                with self._policy.patches.weights_standing_still(joins):
+                    while waiting:
+                        shares_prompts = issubclass(self._decoder_for(waiting[0]), FastDecoder)
+                        fits = partial(self._kv_budget.fits, shares_prompts=shares_prompts)
+                        batch = take_decode_batch(waiting, self._kind, fits)
+                        self._decode(batch, waiting, drawn, on_token)
+                return
             except (RuntimeError, MemoryError) as error:
                 # Under FSDP the others are already gathering the layers that this pass never reached.
                 if not self._policy.device.is_out_of_memory(error) or self._parallel.in_lockstep:
                     raise
             # Out here, the traceback no longer holds the decode batch's tensors.
-            if sum(map(len, batch)) == 1:
+            if joins:
+                self._joins = False
+            elif sum(map(len, batch)) > 1:
+                self._kv_budget.halve(batch)
+            else:
                 raise RunFailedError(
                     f"{self._policy.device} has too little memory to sample {self._max_new_tokens} tokens after a "
                     f"prompt of {len(batch[0].prompt)}. Lower --max-new-tokens or --max-length."
                 )
-            self._kv_budget.halve(batch)
-        return drawn
 
     def _decoder_for(self, group: SampleGroup) -> type[Decoder]:
         """Only the reference decoder can start again where a sequence crosses a long-RoPE threshold."""
@@ -125,53 +159,54 @@ class Sampler:
         length = len(group.prompt)
         return length if self._decoder_for(group) is ReferenceDecoder else self._policy.rope_regime(length)
 
-    def _decode(self, batch: list[SampleGroup], on_token: Callable[[int], None] | None) -> _Drawn:
+    def _decode(self, batch: list[SampleGroup], waiting: deque[SampleGroup], drawn: Drawn, on_token: _OnToken) -> None:
+        """Finishes the batch, and those of the `waiting` groups that can take a finished one's place."""
         kind = self._decoder_for(batch[0])
         decoder = kind(self._policy, batch, self._max_new_tokens - 1, partial(self._any_rank_runs_forward, True))
+
+        def has_follower() -> bool:
+            return bool(waiting) and self._kind(waiting[0]) == self._kind(batch[0]) and decoder.takes_later(waiting[0])
+
+        rows = Rows(drawn, self._stop_ids, self._max_new_tokens)
+        rows.add(batch)
         with decoder.in_use():
-            return self._run_decoder(decoder, batch, on_token)
+            logits = [decoder.start()]
+            while rows:
+                before = len(rows)
+                tokens, going = self._draw_until_wait(decoder, rows, _joined(logits), on_token)
+                if len(going) < before and (rows or has_follower()):
+                    decoder.keep(going, has_follower())
+                    tokens = tokens.index_select(0, upload(going, tokens.device))
+                logits = [decoder.advance(tokens)] if rows else []
+                if followers := [waiting.popleft() for _ in range(decoder.room()) if has_follower()]:
+                    rows.add(followers)
+                    logits.append(decoder.refill(followers))
 
-    def _run_decoder(
-        self, decoder: Decoder, batch: list[SampleGroup], on_token: Callable[[int], None] | None
-    ) -> _Drawn:
-        samples = [(group, sample) for group in batch for sample in group.samples]
-        seeds = torch.tensor([seed_of(group.key, sample) for group, sample in samples]).to(self._policy.device.torch)
-        ids = np.zeros((len(samples), self._max_new_tokens), dtype=np.int32)
-        logprobs = np.zeros_like(ids, dtype=np.float32)
-        lengths = np.zeros(len(samples), dtype=np.int64)
-        rows = np.arange(len(samples))  # The samples that have not stopped, which are the rows of `logits`.
-        logits = decoder.start()
-        for position in range(self._max_new_tokens):
-            tokens, token_logprobs = draw(logits, self._temperature, seeds, position)
-            # The one wait for the device. fp32 holds every token id exactly.
-            ids[rows, position], logprobs[rows, position] = torch.stack([tokens.float(), token_logprobs]).cpu().numpy()
-            self._fail_unless_finite(logprobs[rows, position])
-            lengths[rows] += 1
-            if on_token:
-                on_token(int(ids[0, position]))
-            going = np.flatnonzero(~np.isin(ids[rows, position], self._stop_ids))
-            if not len(going) or position + 1 == self._max_new_tokens:
-                break
-            if len(going) < len(rows):
-                decoder.keep(going)
-                kept = upload(going, tokens.device)
-                rows, tokens, seeds = rows[going], tokens.index_select(0, kept), seeds.index_select(0, kept)
-            logits = decoder.advance(tokens)
-        return {
-            (group.request, sample): Completion(
-                ids[row, :end], logprobs[row, :end], ids[row, end - 1] in self._stop_ids
-            )
-            for row, ((group, sample), end) in enumerate(zip(samples, lengths, strict=True))
-        }
+    def _draw_until_wait(
+        self, decoder: Decoder, rows: Rows, logits: Tensor, on_token: _OnToken
+    ) -> tuple[Tensor, np.ndarray]:
+        """A few tokens for each row, in one read from the device. Gives the last of them, and the rows that go on."""
+        steps = min(rows.tokens_left, 1 if on_token else self._policy.device.tokens_between_waits)
+        seeds, lengths = rows.seeds_and_lengths(logits.device)
+        found = []
+        for step in range(steps):
+            tokens, logprobs = draw(logits, self._temperature, seeds, lengths + step)
+            found += [tokens.float(), logprobs]
+            if step + 1 < steps:
+                logits = decoder.advance(tokens)
+        values = torch.stack(found).cpu().numpy().reshape(steps, 2, -1).T
+        going = rows.extend(values)
+        if on_token:
+            on_token(int(values[0, 0, 0]))
+        return tokens, going
 
-    def _fail_unless_finite(self, logprobs: NDArray[np.float32]) -> None:
-        if not np.isfinite(logprobs).all():
-            precision = self._policy.precision
-            way_out = "Lower --lr" + ("." if precision.name == "fp32" else ", or pass --precision fp32.")
-            raise RunFailedError(
-                f"The model's logits are not finite in {precision}, so nothing can be sampled. "
-                f"Training may have diverged. {way_out}"
-            )
+    def _explain_not_finite(self) -> str:
+        precision = self._policy.precision
+        way_out = "Lower --lr" + ("." if precision.name == "fp32" else ", or pass --precision fp32.")
+        return (
+            f"The model's logits are not finite in {precision}, so nothing can be sampled. "
+            f"Training may have diverged. {way_out}"
+        )
 
     def _any_rank_runs_forward(self, does_this_one: bool) -> bool:
         """Under FSDP a pass gathers each layer from all ranks, so each is announced, and idle ranks join in."""
@@ -181,6 +216,17 @@ class Sampler:
         token = torch.zeros(1, 1, dtype=torch.int64, device=self._policy.device.torch)
         with without_forest(self._policy):
             self._policy.backbone(input_ids=token, use_cache=False)
+
+
+def _still_waiting(groups: Sequence[SampleGroup], drawn: Drawn) -> deque[SampleGroup]:
+    """The longest prompts first: those of like length waste the least padding, and a later one fits in their place."""
+    left = (replace(group, samples=[n for n in group.samples if (group.request, n) not in drawn]) for group in groups)
+    parts = [part for group in left for part in group.cut(MAX_GROUP_SLOTS)]
+    return deque(sorted(parts, key=lambda group: -len(group.prompt)))
+
+
+def _joined(logits: list[Tensor]) -> Tensor:
+    return logits[0] if len(logits) == 1 else torch.cat(logits)
 
 
 def _refuse_empty(prompts: Sequence[NDArray[np.int32]]) -> None:

@@ -12,7 +12,16 @@ from tunefork._devices import Capability, Device
 from tunefork._kernels.attention import ForestAttention
 
 FOREST_ATTENTION = "tunefork_forest"
-_HARMLESS_ARGUMENTS = {"position_ids", "cache_position", "use_cache", "output_router_logits", "return_dict"}
+# The keyword that tells a fused last layer to give only these nodes' hidden states.
+WANTED_NODES = "wanted_nodes"
+_HARMLESS_ARGUMENTS = {
+    "position_ids",
+    "cache_position",
+    "use_cache",
+    "output_router_logits",
+    "return_dict",
+    WANTED_NODES,
+}
 _PLAIN_ATTENTION = {"full_attention", "sliding_attention", "attention"}
 _WITHOUT_ATTENTION = {"linear_attention", "conv", "mamba", "hybrid", "mlp", "moe"}
 

@@ -1,6 +1,6 @@
 """Choosing fast paths: each is used only where it agrees with the plain forward on this device and model."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -13,7 +13,10 @@ from tunefork._core.errors import RefusedError, first_line
 from tunefork._core.sequences import TokenSequence
 from tunefork._core.terminal import say
 from tunefork._distributed.ranks import ALONE, Ranks, local_part, strided_sample
+from tunefork._kernels.candidates import Operator
+from tunefork._kernels.trials import relative_gap
 from tunefork._models.fast.attention import ForestLayout, UnsupportedAttentionError, why_not_layout
+from tunefork._models.fast.exact_check import exact_disagreement
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.policy import Policy
 
@@ -82,20 +85,39 @@ def choose_fast_paths(
     return {path: Choice(not reason, reason or agrees[path]) for path, reason in reasons.items()}
 
 
+def take_kernels(
+    policy: Policy, targets: Mapping[Operator, str], text: np.ndarray, ranks: Ranks, recover: Callable[[], None]
+) -> dict[Operator, str]:
+    """Leaves on the device those of the kernels with which the model still passes. Gives why each other does not."""
+    if not targets:
+        return {}
+    probe, paths, device = _make_probe(text), policy.fast_paths, policy.device
+    reasons: dict[Operator, str] = {}
+    with nonzero_lora_b(policy):
+        policy.patches.use([])
+        plain = _run(policy, probe)
+        policy.patches.use(paths)
+
+        def disagreement(operators: Collection[Operator]) -> str | None:
+            device.kernels = {operator: targets[operator] for operator in operators}
+            return ranks.any_reason(_disagreement(policy, probe, plain, recover))
+
+        for operator in targets if disagreement(targets) else ():
+            if reason := disagreement([operator]):
+                reasons[operator] = reason
+    device.kernels = {operator: target for operator, target in targets.items() if operator not in reasons}
+    return reasons
+
+
 def count_fused_layers(policy: Policy) -> Choice[int]:
     """The decoder layers that are fused whole, for run.json."""
     if FastPath.LAYERS not in policy.fast_paths:
         return Choice(0, "fused layers are off")
-    return Choice(_whole_layers(policy), _describe_fusion(policy))
-
-
-def _whole_layers(policy: Policy) -> int:
-    is_flat = FastPath.FOREST in policy.fast_paths and not policy.patches.folds
-    return len(policy.patches.fused.layers) if is_flat else 0
+    return Choice(len(policy.patches.whole_layers), _describe_fusion(policy))
 
 
 def _describe_fusion(policy: Policy) -> str:
-    whole, total = _whole_layers(policy), len(policy.layers)
+    whole, total = len(policy.patches.whole_layers), len(policy.layers)
     others = "" if whole == total else f"; in the others, {policy.patches.fused.parts_in_words}"
     return f"{whole} of {total} layers are fused whole{others}"
 
@@ -166,6 +188,11 @@ def _disagreement(
             # Long records each get an attention call of their own, through other kernels than short ones.
             policy.attention_span = 0
             outcomes.append(_run(policy, probe))
+        reasons = [_excess(policy, fast, plain) for fast in outcomes]
+        # A kernel that takes a reference's place has had such a check of its own.
+        if policy.precision.name != "fp32" and not policy.device.kernels:
+            reasons.append(exact_disagreement(policy, probe))
+        return next(filter(None, reasons), None)
     except UnsupportedAttentionError as error:
         recover()
         return str(error)
@@ -176,13 +203,12 @@ def _disagreement(
         return f"it fails on this model and device: {first_line(error)}"
     finally:
         policy.attention_span = policy.device.attention_span
-    return next(filter(None, (_excess(policy, fast, plain) for fast in outcomes)), None)
 
 
 def _excess(policy: Policy, fast: _Outcome, plain: _Outcome) -> str | None:
     gaps = {
-        "log-probabilities": _gap(fast.logprobs, plain.logprobs),
-        "gradients": _gap(fast.gradients, plain.gradients),
+        "log-probabilities": relative_gap(fast.logprobs, plain.logprobs),
+        "gradients": relative_gap(fast.gradients, plain.gradients),
     }
     for (what, gap), tolerance in zip(gaps.items(), TOLERANCES[policy.precision.name], strict=True):
         if not gap <= tolerance:
@@ -197,12 +223,8 @@ def _refuse_if_unsound(policy: Policy, plain: _Outcome, probe: list[TokenSequenc
             f"This model's own forward is not finite in {policy.precision} on {policy.device}. {way_out}"
         )
     first, second, _ = plain.logprobs.split([sequence.target_count for sequence in probe])
-    if _gap(first[: _SHARED_PREFIX - 1], second[: _SHARED_PREFIX - 1]) > TOLERANCES[policy.precision.name][0]:
+    if relative_gap(first[: _SHARED_PREFIX - 1], second[: _SHARED_PREFIX - 1]) > TOLERANCES[policy.precision.name][0]:
         raise RefusedError(
             "This model's predictions change with later tokens, so it would learn to copy its targets. "
             "Use a causal language model."
         )
-
-
-def _gap(found: Tensor, expected: Tensor) -> float:
-    return float((found - expected).norm() / expected.norm().clamp(min=1e-20))

@@ -1,6 +1,7 @@
 """Frozen experts with their LoRA. On every call peft would form `W + BA` for all of them, and keep that."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,34 +9,37 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from tunefork._core.private_api import apply_gate
+from tunefork._devices import Device
+from tunefork._kernels.candidates import Operator, kernel
 from tunefork._kernels.experts import FrozenProduct, Product, Routing, low_rank_product
 from tunefork._models.structure import outermost_experts
 
 
-def grouped_experts(backbone: Any, dtype: torch.dtype) -> dict[nn.Module, Callable[..., Tensor]]:
+def grouped_experts(backbone: Any, device: Device, dtype: torch.dtype) -> dict[nn.Module, Callable[..., Tensor]]:
     """A `forward` for each stack of frozen experts, or for the outermost of the peft layers around it."""
     forwards: dict[nn.Module, Callable[..., Tensor]] = {}
     for outer, experts in outermost_experts(backbone):
         if any(weight.requires_grad for weight in experts.parameters()):
             continue
         if type(experts).__name__.endswith("Llama4TextExperts"):
-            forwards[outer] = _Experts(outer, experts, dtype).for_every_token
+            forwards[outer] = _Experts(outer, experts, device, dtype).for_every_token
         elif hasattr(experts, "has_gate") and not getattr(experts, "has_post_expert_norm", False):
-            forwards[outer] = _Experts(outer, experts, dtype).for_routed_tokens
+            forwards[outer] = _Experts(outer, experts, device, dtype).for_routed_tokens
     return forwards
 
 
 class _Experts:
-    def __init__(self, outer: nn.Module, experts: Any, dtype: torch.dtype) -> None:
-        self._experts, self._dtype = experts, dtype
+    def __init__(self, outer: nn.Module, experts: Any, device: Device, dtype: torch.dtype) -> None:
+        self._experts, self._device, self._dtype = experts, device, dtype
         self._adapters = {each.parameter_name: each for each in outer.modules() if isinstance(each, lora.ParamWrapper)}
 
     def for_routed_tokens(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """What transformers' experts share. `hidden` is (tokens, size), and the others (tokens, experts for each)."""
         experts, routing = self._experts, Routing.of(chosen, self._experts.num_experts)
+        product = partial(kernel(Operator.EXPERTS, self._device), routing, self._device)
 
         def project(name: str, rows: Tensor) -> Tensor:
-            output = self._project(name, rows, routing.product, is_in_first=experts.is_transposed)
+            output = self._project(name, rows, product, is_in_first=experts.is_transposed)
             return (
                 output + getattr(experts, f"{name}_bias").index_select(0, routing.experts)
                 if experts.has_bias

@@ -1,7 +1,7 @@
 """The model families whose layers are fused. To add one, read its layers and give it a row in `FAMILIES`.
 
 A short check cannot show that a look-alike layer never clamps, so only what is listed is fused. In any other model,
-only the linear layers with their LoRA are.
+only the linear layers and the experts are, with their LoRA.
 """
 
 from collections.abc import Callable
@@ -64,8 +64,8 @@ def family_of(backbone: Any) -> Family:
 
 def is_projection(module: Any) -> bool:
     if type(module) is lora.Linear:
-        is_plain_lora = len(module.lora_A) == 1 and not module.lora_variant and not any(module.lora_bias.values())
-        return is_plain_lora and type(module.base_layer) in _LINEAR
+        is_lora_or_dora = all(module.use_dora[name] for name in module.lora_variant) and len(module.lora_A) == 1
+        return is_lora_or_dora and not any(module.lora_bias.values()) and type(module.base_layer) in _LINEAR
     return type(module) in _LINEAR
 
 

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from tunefork._devices import Device
-from tunefork._kernels.pointwise import Activation, Rotary, apply_rope
+from tunefork._kernels.candidates import Operator, kernel
+from tunefork._kernels.pointwise import Activation, Angles, Rotary
 from tunefork._models.fast import families
-from tunefork._models.fast.attention import refuse_unknown_arguments
+from tunefork._models.fast.attention import WANTED_NODES, refuse_unknown_arguments
 from tunefork._models.fast.delta_net import delta_net, is_fusable_delta_net
 from tunefork._models.fast.experts import grouped_experts
 from tunefork._models.fast.families import Family
+from tunefork._models.fast.operands import OperandCache
 from tunefork._models.fast.projections import Norm, Projections
 from tunefork._models.structure import backbone_of, decoder_layers
 
@@ -24,25 +26,26 @@ _Project = Callable[..., Projections]
 
 
 class FusedModel:
-    def __init__(self, model: Any, device: Device, dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, device: Device, dtype: torch.dtype, cache: OperandCache) -> None:
         backbone = backbone_of(model)
-        family, project = families.family_of(backbone), partial(Projections, device=device, dtype=dtype)
+        family, project = families.family_of(backbone), partial(Projections, device=device, dtype=dtype, cache=cache)
         # The linear layers with their LoRA, the norms, the MLPs and the experts.
-        self.parts: dict[nn.Module, Callable[..., Tensor]] = grouped_experts(backbone, dtype)
+        self.parts: dict[nn.Module, Callable[..., Tensor]] = grouped_experts(backbone, device, dtype)
         self._kinds = ["experts"] if self.parts else []
         for module in model.modules():
             if families.is_projection(module):
                 self._add("linear layers", module, partial(_project, project([module])))
         for module in backbone.modules():
             if norm := families.norm_of(family, module):
-                self._add("norms", module, norm)
+                self._add("norms", module, partial(norm, device))
             elif mlp := families.gated_mlp_of(family, module):
                 self._add("MLPs", module, _GatedMlp(*mlp, project))
             elif is_fusable_delta_net(module, device):
                 self._add("linear attention", module, partial(delta_net, module))
+        layers, rope = decoder_layers(model), _Rope(device)
         self.layers: dict[nn.Module, Callable[..., Tensor]] = {
-            layer: _DecoderLayer(layer, family, project)
-            for layer in decoder_layers(model)
+            layer: _DecoderLayer(layer, family, project, rope, is_last=layer is layers[-1])
+            for layer in layers
             if family.is_whole and all(families.is_projection(getattr(layer.self_attn, f"{x}_proj")) for x in "qkvo")
         }
 
@@ -75,11 +78,27 @@ class _GatedMlp:
         return self._down(*self._up_and_gate(rows))[0]
 
 
+class _Rope:
+    """The layers of a pass are given the same angles, so they are laid out for the kernel once."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._latest: tuple[Tensor, Angles] | None = None
+
+    def __call__(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        if self._latest is None or self._latest[0] is not sin:
+            self._latest = sin, Angles.of(cos, sin)
+        rotate, angles = kernel(Operator.ROTARY, self._device), self._latest[1]
+        if torch.is_grad_enabled():
+            return Rotary.apply(rotate, angles, query, key)
+        return rotate(query, key, angles.cos, angles.sin)
+
+
 class _DecoderLayer:
     """For one flat row of tokens that brings its own attention, as a forest and the sampler do."""
 
-    def __init__(self, layer: Any, family: Family, project: _Project) -> None:
-        self._layer = layer
+    def __init__(self, layer: Any, family: Family, project: _Project, rope: _Rope, is_last: bool) -> None:
+        self._layer, self._rope, self._is_last = layer, rope, is_last
         self._attention = attention = layer.self_attn
         self._window = family.window(attention)
         # Gemma has a norm on each side of the attention and of the MLP.
@@ -96,9 +115,14 @@ class _DecoderLayer:
         if arguments or "forest_attention" not in keywords:
             return type(self._layer).forward(self._layer, hidden_states, *arguments, **keywords)
         attend, angles = keywords.pop("forest_attention"), keywords.pop("position_embeddings")
+        wanted = keywords.pop(WANTED_NODES, None)
         refuse_unknown_arguments(keywords)
         rows = hidden_states.squeeze(0)  # (tokens, hidden size)
-        update = self._attend(rows, attend, *angles)
+        attended = self._attend(rows, attend, *angles)
+        if self._is_last and wanted is not None:
+            # No later layer attends to the other nodes.
+            rows, attended = rows.index_select(0, wanted), attended.index_select(0, wanted)
+        update = self._out(attended)[0]
         if self._has_post_norms:
             update = self._layer.post_attention_layernorm(update)
         rows = rows.add(update, alpha=self._residual_factor)
@@ -114,9 +138,7 @@ class _DecoderLayer:
         if hasattr(attention, "q_norm"):
             query, key = attention.q_norm(query), attention.k_norm(key)
         if getattr(attention, "use_rope", True):
-            rope = Rotary.apply if torch.is_grad_enabled() else apply_rope
-            cos, sin = cos.transpose(0, 1), sin.transpose(0, 1)[..., : size // 2]
-            query, key = rope(query, cos, sin), rope(key, cos, sin)
+            query, key = self._rope(query, key, cos, sin)
         # Attention takes (1, heads, tokens, size), as in transformers.
         heads = (each.transpose(0, 1)[None] for each in (query, key, value))
-        return self._out(attend(*heads, attention.scaling, self._window).reshape(len(rows), -1))[0]
+        return attend(*heads, attention.scaling, self._window).reshape(len(rows), -1)

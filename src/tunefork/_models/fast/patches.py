@@ -1,7 +1,7 @@
 """Switching a model's fast paths and gradient checkpointing on and off, by replacing its modules' `forward`."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from enum import StrEnum
 from functools import cached_property, partial
 from typing import Any
@@ -17,6 +17,7 @@ from tunefork._models.adapters.token_rows import lean_lookups
 from tunefork._models.fast.attention import FOREST_ATTENTION, ForestLayout
 from tunefork._models.fast.folding import Folding, tokenwise_blocks
 from tunefork._models.fast.layers import FusedModel
+from tunefork._models.fast.operands import OperandCache
 from tunefork._models.structure import backbone_of, decoder_layers, language_model_of
 
 
@@ -40,6 +41,7 @@ class Patches:
         self._own_attention = attention_implementation(self.backbone)
         self._checkpoints_layers = False
         self._folding: Folding | None = None
+        self._cache = OperandCache()
         # What each replaced `forward` was: None for its class's own, or a kernel that transformers put in.
         self._replaced: dict[nn.Module, Any] = {}
 
@@ -51,16 +53,54 @@ class Patches:
     def uses_forest_attention(self) -> bool:
         return FastPath.FOREST in self.fast_paths and self.layout is not ForestLayout.FOLDED_OWN_ATTENTION
 
+    @property
+    def is_flat(self) -> bool:
+        return FastPath.FOREST in self.fast_paths and self.layout is ForestLayout.FLAT
+
+    @property
+    def whole_layers(self) -> Collection[nn.Module]:
+        """The decoder layers that now run fused whole. They take one flat row."""
+        return self.fused.layers.keys() if self.is_flat and FastPath.LAYERS in self.fast_paths else ()
+
+    @property
+    def narrows_last_layer(self) -> bool:
+        return bool(self.whole_layers) and self._last_layer in self.whole_layers
+
+    @cached_property
+    def _last_layer(self) -> nn.Module:
+        return decoder_layers(self._model)[-1]
+
+    def weights_standing_still(self, joins: bool = False) -> AbstractContextManager[None]:
+        """Inside this, what is made from the weights is made once: casts, DoRA's norms and, with `joins`, copies."""
+        # A pass keeps the bases' casts anyway, unless it recomputes.
+        return self._cache.in_use(holds_bases=not self._checkpoints_layers, joins=joins)
+
+    @property
+    def joins_weights(self) -> bool:
+        return self._cache.joins
+
     @cached_property
     def fused(self) -> FusedModel:
         """Made when first used, by which time the layers have been read and quantised."""
-        return FusedModel(self._model, self._device, self._dtype)
+        return FusedModel(self._model, self._device, self._dtype, self._cache)
 
     def use(self, fast_paths: Collection[FastPath], layout: ForestLayout | None = None) -> None:
         self.fast_paths, self.layout = frozenset(fast_paths), layout or self.layout
         attention = FOREST_ATTENTION if self.uses_forest_attention else self._own_attention
         set_attention_implementation(self.backbone, attention)
         self._install_forwards()
+
+    @contextmanager
+    def in_fp32(self, fuses_layers: bool) -> Iterator[None]:
+        """For checking a layer whose weights have been upcast."""
+        paths, fused = self.fast_paths, self.fused
+        self.fused = FusedModel(self._model, self._device, torch.float32, OperandCache()) if fuses_layers else fused
+        self.use(paths if fuses_layers else paths - {FastPath.LAYERS})
+        try:
+            yield
+        finally:
+            self.fused = fused
+            self.use(paths)
 
     def set_gradient_checkpointing(self, enabled: bool) -> None:
         """transformers' own switch works only in training mode, which would turn dropout on."""

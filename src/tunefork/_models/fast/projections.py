@@ -6,21 +6,21 @@ Each layer gives `inputs @ W.T + scale * (inputs @ A.T) @ B.T`, where `inputs` i
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import torch
-from peft.tuners import lora
 from torch import Tensor
 from torch.nn import functional
 
 from tunefork._devices import Device
-from tunefork._kernels.pointwise import Activation, RmsNorm, inverse_rms, normalise, normalise_backward
-from tunefork._models.quantization.modules import Nf4Linear
+from tunefork._kernels.candidates import Operator, kernel
+from tunefork._kernels.pointwise import Activation, RmsNorm
+from tunefork._models.fast.operands import JoinedWeights, OperandCache, Weights, base_of
 
-# Autograd takes a flat list, so `parts` has these four tensors for each layer in turn. A quantised weight is None
-# there, so that nothing keeps it.
+# Autograd takes a flat list, so `parts` has these four tensors for each layer in turn.
 _WEIGHT, _BIAS, _LORA_A, _LORA_B = range(4)
 _PARTS = 4
 
@@ -49,66 +49,100 @@ class Norm:
     def in_fp32(self) -> bool:
         return self.kind is not NormKind.LLAMA
 
-    def __call__(self, x: Tensor) -> Tensor:
-        if not torch.is_grad_enabled():
-            return normalise(x, inverse_rms(x, self.epsilon), self.weight, self.in_fp32)
-        return RmsNorm.apply(x, self.weight, self.epsilon, self.in_fp32)
+    def __call__(self, device: Device, x: Tensor) -> Tensor:
+        norm, weight = kernel(Operator.NORM, device), self.weight
+        dtype = x.dtype if self.in_fp32 else torch.promote_types(x.dtype, weight.dtype)
+        run = partial(RmsNorm.apply, norm) if torch.is_grad_enabled() else norm.forward
+        return run(x.reshape(-1, x.shape[-1]), weight, self.epsilon, self.in_fp32, dtype).view(x.shape)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Projections:
     """Holds modules and not weights, which FSDP replaces as it gathers them."""
 
     layers: Sequence[Any]
     device: Device
     dtype: torch.dtype
+    cache: OperandCache = field(default_factory=OperandCache)
     # An RMSNorm that the input goes through first.
     norm: Norm | None = None
     activation: Activation = Activation.SILU
 
     def __call__(self, x: Tensor, gate: Tensor | None = None) -> Sequence[Tensor]:
         """From (tokens, in), each layer's (tokens, out). With a `gate`, the input is `activation(gate) * x`."""
-        parts: list[Tensor | None] = []
-        scales = []
-        for layer in self.layers:
-            *tensors, scale = _parts_of(layer)
-            parts += [part if part is None or part.dtype == self.dtype else part.to(self.dtype) for part in tensors]
-            scales.append(scale)
         norm_weight = None if self.norm is None else self.norm.weight
         if torch.is_grad_enabled():
-            return _Projections.apply(self, scales, x, gate, norm_weight, *parts)
-        inverse = None if self.norm is None else inverse_rms(x, self.norm.epsilon)
-        return self.outputs(self.inputs(x, gate, inverse, norm_weight), scales, parts)[0]
+            weights = self._weights()
+            parts = (part for each in weights for part in (each.weight, each.product_bias, each.lora_a, each.lora_b))
+            outputs = _Projections.apply(self, weights, x, gate, norm_weight, *parts)
+        elif self.cache.joins:
+            weights = self.cache.get((self, "weights"), self._weights)
+            joined = self.cache.get((self, "joined"), lambda: JoinedWeights(weights, self.device, self.dtype))
+            outputs = joined(self.inputs(x, gate, norm_weight))
+        else:
+            weights = self._weights()
+            outputs = self.outputs(self.inputs(x, gate, norm_weight), weights, *self.operands(weights))[0]
+        return [
+            output if each.magnitude is None else self._with_magnitude(index, each, output)
+            for index, (each, output) in enumerate(zip(weights, outputs, strict=True))
+        ]
 
-    def inputs(self, x: Tensor, gate: Tensor | None, inverse: Tensor | None, norm_weight: Tensor | None) -> Tensor:
-        if self.norm and inverse is not None and norm_weight is not None:
-            x = normalise(x, inverse, norm_weight, self.norm.in_fp32)
-        return (x if gate is None else self.activation.forward(gate).mul_(x)).to(self.dtype)
+    def inputs(self, x: Tensor, gate: Tensor | None, norm_weight: Tensor | None) -> Tensor:
+        if self.norm:
+            norm = kernel(Operator.NORM, self.device)
+            return norm.forward(x, norm_weight, self.norm.epsilon, self.norm.in_fp32, self.dtype)
+        if gate is not None:
+            return kernel(Operator.GATE, self.device).forward(x, gate, self.activation)
+        return x.to(self.dtype)
 
-    def weight(self, index: int, parts: Sequence[Any]) -> Tensor:
-        weight = parts[index * _PARTS + _WEIGHT]
-        return _base_of(self.layers[index]).dequantised(self.dtype) if weight is None else weight
+    def operands(self, weights: Sequence[Weights]) -> tuple[Any, list[Any], list[Any]]:
+        """In the products' dtype: all the A matrices stacked, each layer's B, and each layer's weight."""
 
-    def outputs(self, inputs: Tensor, scales: Sequence[float], parts: Sequence[Any]) -> tuple[list[Tensor], Any]:
+        def adapter() -> tuple[Any, list[Any]]:
+            lora_as = [each.lora_a for each in weights if each.lora_a is not None]
+            return self._cast(_stacked(lora_as) if lora_as else None), [self._cast(each.lora_b) for each in weights]
+
+        def bases() -> list[Any]:
+            return [self._cast(each.weight) for each in weights]
+
+        lora_a, lora_bs = self.cache.get((self, "adapter"), adapter)
+        return lora_a, lora_bs, self.cache.get((self, "bases"), bases) if self.cache.holds_bases else bases()
+
+    def base_weight(self, index: int, cast: Tensor | None) -> Tensor:
+        return base_of(self.layers[index]).dequantised(self.dtype) if cast is None else cast
+
+    def outputs(
+        self, inputs: Tensor, weights: Sequence[Weights], lora_a: Any, lora_bs: Sequence[Any], bases: Sequence[Any]
+    ) -> tuple[list[Tensor], Any]:
         """Also gives `low_rank`, which the backward pass needs."""
-        lora_as = [lora_a for lora_a in parts[_LORA_A::_PARTS] if lora_a is not None]
-        low_rank = functional.linear(inputs, _stacked(lora_as)) if lora_as else None
-        low_ranks = iter(_columns_of(low_rank, lora_as))
+        low_rank = None if lora_a is None else functional.linear(inputs, lora_a)
+        low_ranks = iter(_columns_of(low_rank, lora_bs))
         outputs = []
-        for index, scale in enumerate(scales):
-            _, bias, _, lora_b = parts[index * _PARTS : (index + 1) * _PARTS]
-            weight = self.weight(index, parts)
+        for index, (each, lora_b) in enumerate(zip(weights, lora_bs, strict=True)):
+            weight, bias = self.base_weight(index, bases[index]), self._cast(each.product_bias)
             if lora_b is None:
                 output = self.device.linear(inputs, weight, bias)
             elif self.dtype == torch.float32:
-                output = self.device.linear(inputs, weight, bias).addmm_(next(low_ranks), lora_b.T, alpha=scale)
+                output = self.device.linear(inputs, weight, bias).addmm_(next(low_ranks), lora_b.T, alpha=each.scale)
             else:
                 # In this order the sum is rounded once. Added to a half-precision product that is already rounded,
                 # a young adapter's small update would be lost.
-                output = functional.linear(next(low_ranks), lora_b).addmm_(inputs, weight.T, beta=scale)
+                output = functional.linear(next(low_ranks), lora_b).addmm_(inputs, weight.T, beta=each.scale)
                 output = output if bias is None else output.add_(bias)
             outputs.append(output)
         return outputs, low_rank
+
+    def _weights(self) -> list[Weights]:
+        return [Weights.of(layer) for layer in self.layers]
+
+    def _cast(self, weight: Tensor | None) -> Tensor | None:
+        return weight if weight is None or weight.dtype == self.dtype else weight.to(self.dtype)
+
+    def _with_magnitude(self, index: int, weights: Weights, output: Tensor) -> Tensor:
+        """DoRA gives each row of the adapted weight a length of its own."""
+        norms = self.cache.get((self, index), lambda: weights.row_norms(self.base_weight(index, weights.weight)))
+        scaled = output * (weights.magnitude / norms)
+        return (scaled if weights.bias is None else scaled + weights.bias).to(self.dtype)
 
 
 class _Projections(torch.autograd.Function):
@@ -116,85 +150,72 @@ class _Projections(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, group: Projections, scales: list[float], x: Tensor, gate: Tensor | None, norm_weight: Any, *parts: Any
+        ctx: Any, group: Projections, weights: list[Weights], x: Tensor, gate: Any, norm_weight: Any, *parts: Any
     ) -> tuple[Tensor, ...]:
-        inverse = None if group.norm is None else inverse_rms(x, group.norm.epsilon)
-        outputs, low_rank = group.outputs(group.inputs(x, gate, inverse, norm_weight), scales, parts)
-        ctx.group, ctx.scales = group, scales
-        is_needed = gate is not None or inverse is not None or any(ctx.needs_input_grad[5:])
-        ctx.save_for_backward(x if is_needed else None, gate, norm_weight, inverse, low_rank, *parts)
+        lora_a, lora_bs, bases = group.operands(weights)
+        outputs, low_rank = group.outputs(group.inputs(x, gate, norm_weight), weights, lora_a, lora_bs, bases)
+        ctx.group, ctx.scales = group, [each.scale for each in weights]
+        is_needed = gate is not None or group.norm or any(ctx.needs_input_grad[5:])
+        ctx.save_for_backward(x if is_needed else None, gate, norm_weight, low_rank, lora_a, *lora_bs, *bases)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        x, gate, norm_weight, inverse, low_rank, *parts = ctx.saved_tensors
+        x, gate, norm_weight, low_rank, lora_a, *others = ctx.saved_tensors
+        lora_bs, bases = others[: len(grads)], others[len(grads) :]
         group: Projections = ctx.group
         device, wanted = group.device, ctx.needs_input_grad[5:]
-        if gate is not None:
-            activated = group.activation.forward(gate)
-            inputs = activated * x
-        elif any(wanted):
-            inputs = group.inputs(x, None, inverse, norm_weight)
 
-        # The weights' gradients, in the order of `parts`: B's first, since A's needs `low_rank_grad`.
-        part_grads: list[Tensor | None] = [None] * len(parts)
-        adapted = [index for index in range(len(grads)) if parts[index * _PARTS + _LORA_A] is not None]
-        lora_as = [parts[index * _PARTS + _LORA_A] for index in adapted]
+        part_grads: list[Tensor | None] = [None] * len(wanted)
+        adapted = [index for index, lora_b in enumerate(lora_bs) if lora_b is not None]
         low_rank_grads = []
-        for index, own_low_rank in zip(adapted, _columns_of(low_rank, lora_as), strict=True):
-            grad, lora_b, scale = grads[index], parts[index * _PARTS + _LORA_B], ctx.scales[index]
-            low_rank_grads.append(_product(grad, lora_b, scale))
-            part_grads[index * _PARTS + _LORA_B] = (
-                _product(grad.T, own_low_rank, scale) if wanted[index * _PARTS + _LORA_B] else None
-            )
+        for index, own_low_rank in zip(adapted, _columns_of(low_rank, lora_bs), strict=True):
+            low_rank_grads.append(_product(grads[index], lora_bs[index], ctx.scales[index]))
+            if wanted[index * _PARTS + _LORA_B]:
+                part_grads[index * _PARTS + _LORA_B] = _product(grads[index].T, own_low_rank, ctx.scales[index])
         low_rank_grad = _stacked(low_rank_grads, dim=1) if adapted else None
-        if low_rank_grad is not None and any(wanted[_LORA_A::_PARTS]):
-            for index, lora_a_grad in zip(
-                adapted, (low_rank_grad.T @ inputs).split(list(map(len, lora_as))), strict=True
-            ):
-                part_grads[index * _PARTS + _LORA_A] = lora_a_grad
-        for index, grad in enumerate(grads):
-            if wanted[index * _PARTS + _WEIGHT]:
-                part_grads[index * _PARTS + _WEIGHT] = device.linear(grad.T, inputs.T)
-            if wanted[index * _PARTS + _BIAS]:
-                part_grads[index * _PARTS + _BIAS] = grad.sum(0)
 
         # The gradient of `inputs`, (tokens, in), and from it those of what came before: the gate or the norm.
-        x_grad = gate_grad = norm_grad = None
+        inputs = x_grad = gate_grad = norm_grad = None
         if any(ctx.needs_input_grad[2:5]):
-            x_grad = None if low_rank_grad is None else low_rank_grad @ _stacked(lora_as)
+            x_grad = None if low_rank_grad is None else low_rank_grad @ lora_a
             for index, grad in enumerate(grads):
-                weight = group.weight(index, parts)
+                weight = group.base_weight(index, bases[index])
                 x_grad = device.linear(grad, weight.T) if x_grad is None else device.add_linear(x_grad, grad, weight.T)
-        if x_grad is not None and gate is not None:
-            gate_grad = group.activation.backward(torch.mul(x_grad, x, out=inputs), gate)
-            x_grad *= activated
-        elif x_grad is not None and inverse is not None:
-            x_grad, norm_grad = normalise_backward(x_grad, x, inverse, norm_weight)
+            if gate is not None:
+                x_grad, gate_grad, inputs = kernel(Operator.GATE, device).backward(x_grad, x, gate, group.activation)
+            elif group.norm:
+                x_grad, norm_grad = kernel(Operator.NORM, device).backward(
+                    x_grad, x, norm_weight, group.norm.epsilon, ctx.needs_input_grad[4]
+                )
+
+        # The gradients of the weights that read `inputs`.
+        if any(wanted):
+            inputs = group.inputs(x, gate, norm_weight) if inputs is None else inputs
+            if low_rank_grad is not None and any(wanted[_LORA_A::_PARTS]):
+                stacked = (low_rank_grad.T @ inputs).float()
+                for index, own in zip(adapted, stacked.split(_ranks_of(lora_bs)), strict=True):
+                    part_grads[index * _PARTS + _LORA_A] = own
+            for index, grad in enumerate(grads):
+                if wanted[index * _PARTS + _WEIGHT]:
+                    part_grads[index * _PARTS + _WEIGHT] = device.linear(grad.T, inputs.T)
+                if wanted[index * _PARTS + _BIAS]:
+                    part_grads[index * _PARTS + _BIAS] = grad.sum(0)
         return None, None, x_grad, gate_grad, norm_grad, *part_grads
-
-
-def _base_of(layer: Any) -> Any:
-    return layer.base_layer if isinstance(layer, lora.Linear) else layer
-
-
-def _parts_of(layer: Any) -> tuple[Any, Any, Any, Any, float]:
-    base = _base_of(layer)
-    weight = None if isinstance(base, Nf4Linear) else base.weight
-    if base is layer or layer.disable_adapters or layer.merged:
-        return weight, base.bias, None, None, 0.0
-    ((name, lora_a),) = layer.lora_A.items()
-    return weight, base.bias, lora_a.weight, layer.lora_B[name].weight, layer.scaling[name]
 
 
 def _stacked(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim)
 
 
-def _columns_of(low_rank: Tensor | None, lora_as: Sequence[Tensor]) -> Sequence[Tensor]:
+def _ranks_of(lora_bs: Sequence[Tensor | None]) -> list[int]:
+    return [lora_b.shape[1] for lora_b in lora_bs if lora_b is not None]
+
+
+def _columns_of(low_rank: Tensor | None, lora_bs: Sequence[Tensor | None]) -> Sequence[Tensor]:
     if low_rank is None:
         return []
-    return [low_rank] if len(lora_as) == 1 else low_rank.split([len(lora_a) for lora_a in lora_as], dim=1)
+    return [low_rank] if len(lora_bs) == 1 else low_rank.split(_ranks_of(lora_bs), dim=1)
 
 
 def _product(left: Tensor, right: Tensor, scale: float) -> Tensor:

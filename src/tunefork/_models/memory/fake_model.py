@@ -115,7 +115,7 @@ def _without_values() -> Iterator[None]:
 
 def _on_host(device: Device) -> Device:
     """The device's habits, with the CPU's operators: `meta` has neither autocast nor fused attention."""
-    for capability in (Capability.SDPA, Capability.CAUSAL_FLAG):
+    for capability in (Capability.SDPA, Capability.CAUSAL_FLAG, Capability.FUSED_ATTENTION):
         device.lacks(capability)  # The answer is remembered, so the copy gives the real device's.
     stand_in = copy.copy(device)
     stand_in.type, stand_in.torch = "cpu", torch.device("cpu")

@@ -92,7 +92,8 @@ class FootprintEstimator:
     device: Device
     precision: Precision
     ranks: int
-    has_reference: bool = False
+    # On the device.
+    holds_reference: bool = False
 
     @property
     def is_sharded(self) -> bool:
@@ -103,10 +104,16 @@ class FootprintEstimator:
         weights = self.model.weights
         shards = (self.settings.shard_size or self.ranks) if self.is_sharded else 1
         trainable = _FP32 * weights.trainable // shards
-        # The reference of a whole model is on the host.
-        copies = 2 if self.has_reference and (self.device.is_host or self.settings.adapter != "none") else 1
+        copies = 2 if self.holds_reference else 1
         frozen = (weights.frozen * self.precision.dtype.itemsize + self.model.packed_bytes) // shards
         return Footprint(frozen + copies * trainable, trainable, 2 * trainable)
+
+    def keeps_reference(self, free: int | None) -> bool:
+        """Whether the reference stays on the device, where `free` bytes are left beside the loaded weights."""
+        if self.device.is_host or self.settings.adapter != "none":
+            return True
+        copy = self.state().gradients
+        return not self.settings.offload and free is not None and 2 * copy <= free - self.reserved()
 
     def reserved(self) -> int:
         """What training needs on the device beside the loaded weights, however short the micro-batch."""

@@ -61,6 +61,13 @@ def plan_memory(policy: Policy, settings: TrainSettings, demand: Demand, ranks: 
     return choose_plan(settings, demand, fitting)
 
 
+def place_reference(policy: Policy, settings: TrainSettings, ranks: Ranks) -> Choice[bool]:
+    """Whether the first values of the weights that train wait on the host."""
+    estimator = FootprintEstimator(ModelSize.of(policy), settings, policy.device, policy.precision, ranks.size)
+    on_host = not estimator.keeps_reference(policy.device.free_memory())
+    return Choice(on_host, "it would take the micro-batches' room" if on_host else "it fits beside the model")
+
+
 def free_for_each_rank(device: Device, ranks_on_host: int) -> int | None:
     free = device.free_memory()
     return free // ranks_on_host if free is not None and device.is_host else free

@@ -1,5 +1,7 @@
 """Frozen weights that are held in NF4: a linear layer, and a stack of experts."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -85,3 +87,15 @@ class _Product(torch.autograd.Function):
 
 def nf4_weights(model: nn.Module) -> list[Nf4Weight]:
     return [module for module in model.modules() if isinstance(module, Nf4Weight)]
+
+
+@contextmanager
+def dequantising_to_fp32(model: nn.Module) -> Iterator[None]:
+    dtypes = {weight: weight.dtype for weight in nf4_weights(model)}
+    for weight in dtypes:
+        weight.dtype = torch.float32
+    try:
+        yield
+    finally:
+        for weight, dtype in dtypes.items():
+            weight.dtype = dtype

@@ -37,8 +37,10 @@ class Grpo(RolloutObjective[GrpoSettings]):
 
         # Without a KL term, an advantage of 0 adds nothing to any sum. A step still needs one micro-batch.
         kept = [number for number, advantage in enumerate(advantages) if advantage or self.needs_reference] or [0]
-        items = [items[number] for number in kept]
+        items, sampled = [items[number] for number in kept], rollout.sampled_logprobs()
+        counts["sampler_gap"] = sum(all_lengths[number] for number in kept)
         per_token = {
+            "sampled_logprobs": [sampled[number] for number in kept],
             "advantage": [torch.full([all_lengths[number]], advantages[number]) for number in kept],
             "length": [torch.full([all_lengths[number]], float(all_lengths[number])) for number in kept],
         }
@@ -56,14 +58,16 @@ class Grpo(RolloutObjective[GrpoSettings]):
         # Every tensor is (completion tokens,): flat, with no padding.
         logprobs = forward(sequences_of(items), settings.temperature)
         per_token = per_token_on(logprobs.device, items)
-        token_log_ratios = log_ratios = logprobs - per_token.get("old_logprobs", logprobs.detach())
+        old_logprobs = per_token.get("old_logprobs", logprobs.detach())
+        token_log_ratios = log_ratios = logprobs - old_logprobs
         if settings.ratio == "sequence":
             lengths = [sequence.target_count for sequence in sequences_of(items)]
             log_ratios = torch.cat([own.mean().expand_as(own) for own in log_ratios.split(lengths)])
         losses, is_clipped = clipped_surrogate(
             log_ratios, per_token["advantage"], settings.clip, settings.clip_high or settings.clip
         )
-        sums = {"clipped": is_clipped.sum(dtype=torch.float32)}
+        gaps = (old_logprobs - per_token["sampled_logprobs"]).abs()
+        sums = {"clipped": is_clipped.sum(dtype=torch.float32), "sampler_gap": gaps.sum()}
         if self.needs_reference:
             divergences = kl_estimate(logprobs, per_token["ref_logprobs"], token_log_ratios)
             losses = losses + settings.beta * divergences

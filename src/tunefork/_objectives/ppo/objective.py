@@ -44,7 +44,8 @@ class Ppo(RolloutObjective[PpoSettings]):
         readings = context.forward_no_grad(items, settings.temperature)
         logprobs, values = [each[:, 0] for each in readings], [each[:, 1] for each in readings]
         rewards = [torch.zeros(len(each)) for each in readings]
-        known = {}
+        sampled = rollout.sampled_logprobs()
+        known = {"sampler_gap": float((torch.cat(logprobs) - torch.cat([sampled[each] for each in kept])).abs().sum())}
         if self.needs_reference:
             references = context.reference_forward(items, settings.temperature)
             divergences = [own - reference[:, 0] for own, reference in zip(logprobs, references, strict=True)]

@@ -120,7 +120,7 @@ def _sdpa(
         mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill_(~mask, -torch.inf)
     if key.shape[1] != query.shape[1] and not trial.device.attends_with_grouped_keys:
         key, value = _for_each_head(key, query), _for_each_head(value, query)
-    return functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=key.shape[1] != query.shape[1])
+    return trial.device.sdpa(query, key, value, mask, enable_gqa=key.shape[1] != query.shape[1])
 
 
 def _formula(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:

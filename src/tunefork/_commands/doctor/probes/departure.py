@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from tunefork._commands.doctor.probes.trial import on_host, relative_gap
+from tunefork._commands.doctor.probes.trial import on_host
+from tunefork._kernels.trials import relative_gap
 
 _OUTSIDE = "the head and the loss"
 

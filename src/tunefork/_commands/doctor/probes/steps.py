@@ -13,13 +13,14 @@ from transformers import AutoModelForCausalLM
 
 from tunefork._commands.doctor.configs import step_config
 from tunefork._commands.doctor.probes.departure import Recording
-from tunefork._commands.doctor.probes.trial import DisagreementError, SkipError, Trial, on_host, relative_gap
+from tunefork._commands.doctor.probes.trial import DisagreementError, SkipError, Trial, on_host
 from tunefork._commands.doctor.protocol import Subject
 from tunefork._config import TrainSettings
 from tunefork._core.errors import RefusedError, first_line
 from tunefork._core.private_api import set_attention_implementation
 from tunefork._core.sequences import TokenSequence
 from tunefork._devices import Capability, Cpu, Device, Precision
+from tunefork._kernels.trials import relative_gap
 from tunefork._models.adapters.lora import lora_config, with_lora
 from tunefork._models.fast.attention import ForestLayout
 from tunefork._models.fast.check import choose_fast_paths

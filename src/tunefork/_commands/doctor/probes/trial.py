@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tunefork._commands.doctor.protocol import Subject
 from tunefork._devices import Capability, Device, Precision
+from tunefork._kernels.trials import relative_gap
 
 # Several times what rounding gives in one operation and its gradient, whatever the order of summation.
 OPERATION_LIMITS = {"fp32": 1e-4, "fp16": 5e-3, "bf16": 3e-2}
@@ -44,6 +45,7 @@ class Trial:
         self.generator = torch.Generator().manual_seed(0)
         self.gap: float | None = None
         self.limit: float | None = None
+        self.kernel_seconds: float | None = None
 
     def random(self, *shape: int) -> Tensor:
         """In fp32 on the host, and already rounded, so that both sides start from the same numbers."""
@@ -96,7 +98,3 @@ class Trial:
 
 def on_host(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().float()
-
-
-def relative_gap(found: Tensor, expected: Tensor, least_norm: float = 1e-20) -> float:
-    return float((found - expected).norm() / expected.norm().clamp(min=least_norm))

@@ -1,12 +1,16 @@
 """Probes of AdamW and of gradient clipping."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from tunefork._commands.doctor.probes.trial import Trial, on_host
+from tunefork._core.private_api import fused_adamw as fused_adamw_kernel
 from tunefork._core.private_api import scale_in_place
 from tunefork._devices import Capability
+from tunefork._training.optimizer import ADAMW_OPTIONS
 
 _STEPS = 3
 
@@ -45,10 +49,12 @@ def _check_adamw(trial: Trial, fused: bool) -> None:
 def _descend(weight: Tensor, gradients: list[Tensor], fused: bool) -> Tensor:
     # The functional form picks the same kernels as the class, which would first spend seconds importing the compiler.
     mean, square = torch.zeros_like(weight), torch.zeros_like(weight)
-    step = torch.zeros((), device=weight.device if fused else "cpu")
-    for gradient in gradients:
-        adamw(
-            [weight], [gradient], [mean], [square], [], [step], fused=fused or None,
-            amsgrad=False, beta1=0.9, beta2=0.999, lr=0.1, weight_decay=0.1, eps=1e-8, maximize=False,
-        )  # fmt: skip
+    step = torch.zeros(())
+    options: dict[str, Any] = {"lr": 0.1, "weight_decay": 0.1, **ADAMW_OPTIONS}
+    for update, gradient in enumerate(gradients, 1):
+        # Another factor each time, since Adam would cancel a constant one.
+        if fused:
+            fused_adamw_kernel(([weight], [gradient], [mean], [square]), update, 1 / update, **options)
+        else:
+            adamw([weight], [gradient / update], [mean], [square], [], [step], **options)
     return weight

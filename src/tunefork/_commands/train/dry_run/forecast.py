@@ -88,12 +88,12 @@ class Forecaster:
 
     def __call__(self, settings: TrainSettings, precision: Precision) -> Forecast:
         fake_model, ranks = self._fake_model(settings), ranks_on_host(settings) * settings.nodes
-        estimator = FootprintEstimator(
-            fake_model.size, settings, self._device, precision, ranks, self._objective.needs_reference
-        )
+        estimator = FootprintEstimator(fake_model.size, settings, self._device, precision, ranks)
+        free = free_for_each_rank(self._device, ranks_on_host(settings))
+        if self._objective.needs_reference and estimator.keeps_reference(free and free - estimator.state().weights):
+            estimator = replace(estimator, holds_reference=True)
         state = estimator.state()
         offloaded = state.total if settings.offload else 0
-        free = free_for_each_rank(self._device, ranks_on_host(settings))
         policy = fake_model.policy(precision, casts_all=estimator.is_sharded)
         trace_memory = partial(self._trace_memory, estimator, policy)
         reward_bytes = self._reward_weights * precision.dtype.itemsize

@@ -1,0 +1,235 @@
+"""Checking the kernel that a device uses for an operator against the operator's formula in fp32, and timing it.
+
+Each case runs the kernel as a training step does, forward and backward.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from time import perf_counter
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tunefork._core.forest import Forest, build_forest
+from tunefork._core.sequences import TokenSequence
+from tunefork._devices import Device, Precision, upload
+from tunefork._kernels.candidates import Operator, kernel
+from tunefork._kernels.experts import FrozenProduct, Routing
+from tunefork._kernels.head import ChunkedHead
+from tunefork._kernels.pointwise import Activation, Angles, Kernel, RmsNorm, Rotary
+from tunefork._kernels.softmax import Scaling
+from tunefork._kernels.widths import Widths
+
+# The relative gap, in any one result or gradient, that rounding explains in one operator.
+LIMITS = {"fp32": 1e-4, "fp16": 3e-3, "bf16": 2e-2}
+# Enough for several tiles of any kernel, and a multiple of none.
+CHECKED_ROWS = 300
+_MOST_EXPERTS_CHECKED = 8
+_FEWEST_TIMINGS, _SECONDS_OF_TIMING = 5, 0.3
+
+
+@dataclass(frozen=True)
+class _Case:
+    name: str
+    # Of the inputs, which all get a gradient.
+    shapes: Sequence[tuple[int, ...]]
+    # On the device, in the run's dtype; and on the host, in fp32. Each gives a tensor or several.
+    run: Callable[..., Any]
+    formula: Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class KernelTrial:
+    operator: Operator
+    device: Device
+    precision: Precision
+    widths: Widths
+
+    def gaps(self, rows: int = CHECKED_ROWS) -> Iterator[tuple[str, float]]:
+        """Each result and gradient in words, with its relative gap from the formula's."""
+        small = replace(self, widths=replace(self.widths, experts=min(self.widths.experts, _MOST_EXPERTS_CHECKED)))
+        for case in _CASES[self.operator](small, rows):
+            inputs = [self.random(*shape, seed=seed).requires_grad_() for seed, shape in enumerate(case.shapes, 2)]
+            found = self._forward_backward(case.run, [self.place(each.detach()) for each in inputs])
+            outputs = _several(case.formula(*inputs))
+            grads = torch.autograd.grad(outputs, inputs, [self.random(*each.shape, seed=1) for each in outputs])
+            names = ["the result"] * len(outputs) + [f"the gradient of input {n + 1}" for n in range(len(inputs))]
+            for name, ours, exact in zip(names, found, [*outputs, *grads], strict=True):
+                yield f"{name} of {case.name}", relative_gap(ours.detach().cpu(), exact.detach())
+
+    def seconds(self) -> float:
+        """The least that the first case takes, with as many rows as keep the device busy."""
+        case = next(_CASES[self.operator](self, self.device.saturating_tokens))
+        inputs = [self._made_on_device(shape) for shape in case.shapes]
+        grads = [self._made_on_device(each.shape, each.dtype) for each in self._forward(case.run, inputs)]
+        times: list[float] = []
+        while len(times) < _FEWEST_TIMINGS or sum(times[1:]) < _SECONDS_OF_TIMING:
+            self.device.synchronize()
+            began = perf_counter()
+            torch.autograd.grad(self._forward(case.run, inputs), inputs, grads)
+            self.device.synchronize()
+            times.append(perf_counter() - began)
+        return min(times)
+
+    @property
+    def kernel(self) -> Any:
+        return kernel(self.operator, self.device)
+
+    def random(self, *shape: int, seed: int = 0) -> Tensor:
+        """In fp32 on the host, already rounded, and the same whenever it is asked for."""
+        generator = torch.Generator().manual_seed(hash((seed, *shape)) % 2**32)
+        return torch.randn(shape, generator=generator).to(self.precision.dtype).float()
+
+    def place(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.precision.dtype).to(self.device.torch)
+
+    def _made_on_device(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+        """A few random rows again and again, since the host would take seconds to draw them all."""
+        rows = self.place(self.random(min(shape[0], 16), *shape[1:])).to(dtype)
+        return rows.index_select(0, upload(np.arange(shape[0]) % len(rows), rows.device))
+
+    def _forward(self, run: Callable[..., Any], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        with torch.enable_grad(), self.precision.autocast(self.device):
+            return _several(run(*(each.requires_grad_() for each in inputs)))
+
+    def _forward_backward(self, run: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:
+        outputs = self._forward(run, inputs)
+        grads = [self.place(self.random(*each.shape, seed=1)).to(each.dtype) for each in outputs]
+        return [*outputs, *torch.autograd.grad(outputs, inputs, grads)]
+
+
+def relative_gap(found: Tensor, expected: Tensor, least_norm: float = 1e-20) -> float:
+    return float((found - expected).norm() / expected.norm().clamp(min=least_norm))
+
+
+def _several(result: Any) -> Sequence[Tensor]:
+    return [result] if isinstance(result, Tensor) else result
+
+
+def _attention(trial: KernelTrial, rows: int) -> Iterator[_Case]:
+    widths, forest = trial.widths, _mixed_forest(rows)
+    attention = trial.kernel(forest, trial.device, trial.device.attention_span)
+    value_size = widths.head_size // 2 if widths.has_narrow_values else widths.head_size
+    shapes = [(widths.heads, widths.head_size), (widths.key_heads, widths.head_size), (widths.key_heads, value_size)]
+    scale = 1.25 * widths.head_size**-0.5
+
+    def run(window: int | None, *states: Tensor) -> Tensor:
+        return attention(*(each.transpose(0, 1)[None] for each in states), scale, window).squeeze(0)
+
+    def formula(window: int | None, query: Tensor, *others: Tensor) -> Tensor:
+        key, value = (each.repeat_interleave(widths.heads // widths.key_heads, 1) for each in others)
+        asking, seen = np.ogrid[:rows, :rows]
+        is_near = forest.positions[asking] - forest.positions[seen] < (window or rows)
+        visible = torch.from_numpy((seen <= asking) & (asking < forest.end[seen]) & is_near)
+        scores = torch.einsum("qhd,khd->hqk", query, key) * scale
+        return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(2), value)
+
+    for name, window in (("attention", None), ("attention in a window", rows // 8)):
+        yield _Case(name, [(rows, *each) for each in shapes], partial(run, window), partial(formula, window))
+
+
+def _mixed_forest(nodes: int) -> Forest:
+    """Trees of a prompt with a long reply and two short ones, none of more than 1,024 nodes."""
+    sequences = []
+    for tree in np.array_split(np.arange(nodes, dtype=np.int32), nodes // 1024 + 2):
+        prompt, *replies = np.split(tree, [len(tree) * share // 16 for share in (3, 13, 15)])
+        sequences += [np.concatenate([prompt, reply]) for reply in replies]
+    return build_forest([TokenSequence(ids, np.zeros(len(ids), dtype=bool)) for ids in sequences])
+
+
+def _norm(trial: KernelTrial, rows: int) -> Iterator[_Case]:
+    size, epsilon = trial.widths.hidden, 1e-2
+    frozen = trial.random(size)
+    placed = trial.place(frozen)
+
+    def run(x: Tensor, weight: Tensor = placed) -> Tensor:
+        return RmsNorm.apply(trial.kernel, x, weight, epsilon, False, x.dtype)
+
+    def formula(x: Tensor, weight: Tensor = frozen) -> Tensor:
+        return x / (x.square().mean(1, keepdim=True) + epsilon).sqrt() * weight
+
+    yield _Case("the norm", [(rows, size)], run, formula)
+    yield _Case("a norm that trains", [(rows, size), (size,)], run, formula)
+
+
+def _rotary(trial: KernelTrial, rows: int) -> Iterator[_Case]:
+    widths = trial.widths
+    turns = trial.random(1, rows, widths.head_size // 2).repeat(1, 1, 2)
+    angles = Angles.of(trial.place(turns.cos()), trial.place(turns.sin()))
+
+    def formula(*states: Tensor) -> list[Tensor]:
+        turned = (torch.cat([-each.chunk(2, 2)[1], each.chunk(2, 2)[0]], dim=2) for each in states)
+        own = turns[0, :, None]
+        return [each * own.cos() + other * own.sin() for each, other in zip(states, turned, strict=True)]
+
+    shapes = [(rows, heads, turns.shape[2]) for heads in (widths.heads, widths.key_heads)]
+    yield _Case("the rotation", shapes, partial(Rotary.apply, trial.kernel, angles), formula)
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gating: Kernel, up: Tensor, gate: Tensor) -> Tensor:
+        ctx.gating = gating
+        ctx.save_for_backward(up, gate)
+        return gating.forward(up, gate, Activation.SILU)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.gating.backward(grad.clone(), *ctx.saved_tensors, Activation.SILU)[:2]
+
+
+def _gate(trial: KernelTrial, rows: int) -> Iterator[_Case]:
+    shapes = [(rows, trial.widths.intermediate)] * 2
+    yield _Case("the gate", shapes, partial(_Gate.apply, trial.kernel), lambda up, gate: up * functional.silu(gate))
+
+
+def _head(trial: KernelTrial, rows: int) -> Iterator[_Case]:
+    """The hidden size is small, since the candidates differ only in the softmax."""
+    vocabulary, size = trial.widths.vocabulary, 16
+    head = ChunkedHead(trial.device, trial.precision.dtype, Scaling())
+    rows = min(rows, head.rows_at_once(vocabulary))
+    frozen, targets = trial.random(vocabulary, size), torch.arange(rows) * 7919 % vocabulary
+    placed, targets_placed = trial.place(frozen), targets.to(trial.device.torch)
+
+    def run(hidden: Tensor, weight: Tensor = placed) -> Tensor:
+        layer: Any = SimpleNamespace(weight=weight, bias=None, parameters=lambda: [weight])
+        return head(layer, hidden / 4, targets_placed)
+
+    def formula(hidden: Tensor, weight: Tensor = frozen) -> Tensor:
+        return -functional.cross_entropy(hidden / 4 @ weight.T, targets, reduction="none")
+
+    yield _Case("the head", [(rows, size)], run, formula)
+    yield _Case("a head that trains", [(rows, size), (vocabulary, size)], run, formula)
+
+
+def _experts(trial: KernelTrial, rows: int) -> Iterator[_Case]:
+    widths = trial.widths
+    scores = trial.random(rows, widths.experts)
+    chosen = scores.argsort(dim=1, stable=True)[:, : widths.experts_per_token]
+    routing = Routing.of(chosen.to(trial.device.torch), widths.experts)
+    few = trial.random(min(widths.experts, _MOST_EXPERTS_CHECKED), widths.expert_intermediate, widths.hidden)
+    stack = trial.place(few).repeat(-(-widths.experts // len(few)), 1, 1)[: widths.experts].mT
+
+    def run(states: Tensor) -> Tensor:
+        return FrozenProduct.apply(states, partial(trial.kernel, routing, trial.device), lambda: stack)
+
+    def formula(states: Tensor) -> Tensor:
+        parts = states.split(chosen.flatten().bincount(minlength=len(few)).tolist())
+        return torch.cat([own @ matrix.T for own, matrix in zip(parts, few, strict=True)])
+
+    yield _Case("the experts' product", [(chosen.numel(), widths.hidden)], run, formula)
+
+
+_CASES = {
+    Operator.ATTENTION: _attention,
+    Operator.NORM: _norm,
+    Operator.ROTARY: _rotary,
+    Operator.GATE: _gate,
+    Operator.HEAD: _head,
+    Operator.EXPERTS: _experts,
+}
