@@ -3,9 +3,10 @@ PYTHON ?= python3
 TORCH_PIP_ARGS ?=
 # The files keep the order of tests/conftest.py, which puts the long ones first.
 WORKERS ?= --numprocesses 2 --dist loadfile --no-loadscope-reorder
+MINUTES ?= 8
 BIN := .venv/bin
 
-.PHONY: setup test test-quick test-families lint docs demo
+.PHONY: setup test test-quick test-families lint docs demo device-report
 
 setup: .venv/.installed
 
@@ -41,3 +42,6 @@ docs: setup
 
 demo: setup
 	$(BIN)/python examples/demo.py
+
+device-report: setup
+	$(BIN)/python -m benchmarks.device_report --minutes $(MINUTES)

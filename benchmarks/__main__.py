@@ -35,7 +35,7 @@ from benchmarks.workload import Workload
 def _workload(args: argparse.Namespace, folder: Path) -> Workload:
     flags = data_flags(args)
     work = Workload(folder, args.method, args.model, flags, args.adapter, args.precision, args.device, args.threads)
-    work = replace(work, tunes_trl_allocator=not args.untuned_allocator)
+    work = replace(work, tunes_trl_allocator=not args.untuned_allocator, kernels=args.kernels)
     if args.data:
         return work.prepared(first_records(args.data, args.rows))
     return work.prepared(generated_records(work.method.generated(args.length), args.rows))
@@ -75,6 +75,7 @@ def _benchmark(args: argparse.Namespace, work: Workload, results: dict[str, Any]
     has_flop_count = args.method == "sft"
     contest = alternate(work, peers, args.repeats, with_matmul_rates=has_flop_count)
     results |= asdict(contest)
+    _show(report.kernel_list(work.choices()))
     tokens = None if work.method.samples else results["tokens"]
     _show(report.timing_table(contest, tokens), report.step_table(contest), report.loss_table(contest))
     if has_flop_count:

@@ -58,6 +58,7 @@ def _parser(description: str) -> argparse.ArgumentParser:
     add("--adapter", choices=("lora", "none"), default="lora", help="default: %(default)s")
     add("--precision", choices=LOSS_TOLERANCE, default="fp32", help="default: %(default)s")
     add("--device", type=_device, default="auto", help="default: %(default)s")
+    add("--kernels", default="auto", help="as in tunefork; a long run would take fastest (default: %(default)s)")
     add("--threads", type=_positive, default=psutil.cpu_count(logical=False), help="default: one for each core")
     peer("--trl-best", metavar="SETTINGS", help="skip the search, as in micro-batch=2,grouped")
     peer("--search-only", action="store_true", help="find TRL's best settings, and stop")

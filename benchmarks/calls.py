@@ -14,14 +14,13 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.methods import METHODS
 from benchmarks.process import BenchmarkError
+from benchmarks.workload import SIMULATOR, TRL_ON_THE_SIMULATOR
 
-DEVICE = "sim"
 _NOTE = (
     "TRL has the settings that make its counts lowest: the whole step in one micro-batch, and no checkpointing. It logs"
-    " every step, as tunefork does. ACCELERATE_TORCH_DEVICE puts it on the simulator, and USE_HUB_KERNELS is off,"
-    " since the `kernels` package knows no such device. Calls are kernels and copies, not views; a"
-    " foreach operator counts once for each tensor."
-    " TRL's AdamW is fused, and tunefork's is not on a device that it does not know, such as this one."
+    " every step, as tunefork does. Calls are kernels and copies, not views; a foreach operator counts once for each"
+    " tensor. Both sides have fused AdamW. tunefork takes an accelerator's kernels, variable-length attention and the"
+    " compiled pointwise ones, each of which is emulated and counts as one call. No graph is replayed."
 )
 
 
@@ -30,14 +29,14 @@ def main(words: list[str]) -> None:
     parser.add_argument("--method", choices=METHODS, action="append", help="default: all")
     args = parser.parse_args(words)
     # torch looks for the simulator as it is imported.
-    os.environ.update(TORCH_SIM=DEVICE, ACCELERATE_TORCH_DEVICE=f"{DEVICE}:0", USE_HUB_KERNELS="NO")
+    os.environ.update(TRL_ON_THE_SIMULATOR, TORCH_SIM=SIMULATOR)
     from benchmarks.children.counting import count_step
 
     counts = {}
     for method in args.method or METHODS:
         with tempfile.TemporaryDirectory() as folder:
             try:
-                counts[method] = count_step(method, Path(folder), DEVICE)
+                counts[method] = count_step(method, Path(folder), SIMULATOR)
             except BenchmarkError as error:
                 sys.exit(str(error))
     print(report.calls_table(counts), _NOTE, sep="\n\n")

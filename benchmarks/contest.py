@@ -26,10 +26,15 @@ class Contest:
         return not any(trial.disagreement if name == TRL_DEFAULTS else trial.problem for name, trial in runs)
 
 
-def search_trl(work: Workload) -> Tried:
-    """A candidate that ends the search's process is marked with the cause, and a new process goes on."""
-    work, path = replace(work, most_steps=1), work.folder / "tried.json"
-    reference = _announced("tunefork's first step, to check TRL's against", work.run_tunefork())
+def search_trl(work: Workload, reference: Trial | None = None) -> Tried:
+    """A candidate that ends the search's process is marked with the cause, and a new process goes on.
+
+    Candidates take the first step, or all of them if tunefork's whole run is given as the `reference`.
+    """
+    path = work.folder / "tried.json"
+    if reference is None:
+        work = replace(work, most_steps=1)
+        reference = _announced("tunefork's first step, to check TRL's against", work.run_tunefork())
     write_tried(path, {})
     while True:
         job = work.to_json(), json.dumps(reference.steps), path
@@ -47,7 +52,7 @@ def alternate(work: Workload, peers: dict[str, TrlSettings | None], repeats: int
     contest = Contest({name: [] for name in [TUNEFORK, *peers]})
     for repeat in range(1, repeats + 1):
         if with_matmul_rates:
-            contest.matmul_rates.append(_matmul_rate(work))
+            contest.matmul_rates.append(matmul_rate(work.device_type, work.precision, work.threads))
         reference = _announced(f"{repeat}/{repeats} {TUNEFORK}", work.run_tunefork())
         contest.trials[TUNEFORK].append(reference)
         for name, settings in peers.items():
@@ -57,8 +62,8 @@ def alternate(work: Workload, peers: dict[str, TrlSettings | None], repeats: int
     return contest
 
 
-def _matmul_rate(work: Workload) -> dict[str, Any]:
-    child = run_module("benchmarks.children.matmul_rate", work.device_type, work.precision, threads=work.threads)
+def matmul_rate(device_type: str, precision: str, threads: int) -> dict[str, Any]:
+    child = run_module("benchmarks.children.matmul_rate", device_type, precision, threads=threads)
     return json.loads(child.checked("Measuring the matmul rate").stdout)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,12 @@ def _micro_batches(*sizes: int, **others: bool) -> Ladder:
     return [{"micro_batch": size, **others} for size in sizes]
 
 
+def _if_installed(package: str, switch: str) -> list[Ladder]:
+    return [[{switch: True}]] if find_spec(package) else []
+
+
+# Liger comes last, since it changes transformers' classes for the rest of the search's process.
+_FLASH_ATTENTION, _LIGER = _if_installed("flash_attn", "flash_attention"), _if_installed("liger_kernel", "liger")
 METHODS = {
     "sft": Method(
         rows=24,
@@ -53,7 +60,12 @@ METHODS = {
         flags=[],
         generated=lambda length: {"prompt": length // 4, "completion": length},
         likely_best=TrlSettings(1),
-        ladders=[_micro_batches(2, 4, 8, grouped=True), _micro_batches(2, 4, 8, grouped=False, padding_free=True)],
+        ladders=[
+            *_FLASH_ATTENTION,
+            _micro_batches(2, 4, 8, grouped=True),
+            _micro_batches(2, 4, 8, grouped=False, padding_free=True),
+            *_LIGER,
+        ],
     ),
     "dpo": Method(
         rows=24,
@@ -63,7 +75,7 @@ METHODS = {
         generated=lambda length: {"prompt": length // 4, "chosen": length, "rejected": length},
         likely_best=TrlSettings(1),
         # TRL 1.20's DPOTrainer ignores `padding_free`.
-        ladders=[_micro_batches(2, 4, 8, grouped=True), [{"precompute": True}]],
+        ladders=[*_FLASH_ATTENTION, _micro_batches(2, 4, 8, grouped=True), [{"precompute": True}], *_LIGER],
         # The loss is a small difference of sums of log-probabilities, which run into the hundreds.
         loss_slack=5e-4,
     ),
@@ -84,6 +96,8 @@ METHODS = {
             _micro_batches(8, 16, 32),
             [{"static_cache": True}],
             [{"continuous_batching": True, "static_cache": False}],
+            *_FLASH_ATTENTION,
+            *_LIGER,
         ],
         samples=True,
     ),

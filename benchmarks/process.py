@@ -3,6 +3,7 @@
 Linux starts a child's peak at that of its parent, so the parent must stay small: it never imports torch.
 """
 
+import math
 import os
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 import psutil
@@ -19,10 +21,16 @@ _LEAST_FREE_SHARE = 0.03
 _POLL_SECONDS = 0.05
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 OUT_OF_MEMORY = "out of memory"
+# By `time.monotonic`. A child that runs past it is ended.
+deadline = math.inf
 
 
 class BenchmarkError(Exception):
     """The benchmark cannot go on."""
+
+
+class PastDeadlineError(BenchmarkError):
+    """The time that was given is used up."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +80,12 @@ def _wait(pid: int) -> tuple[int, int]:
         ended, status, usage = os.wait4(pid, os.WNOHANG)
         if ended:
             return os.waitstatus_to_exitcode(status), usage.ru_maxrss * _MAXRSS_UNIT
+        if time.monotonic() > deadline:
+            child = psutil.Process(pid)
+            for each in [*child.children(recursive=True), child]:
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()
+            raise PastDeadlineError("the time was up")
         memory = psutil.virtual_memory()
         if memory.available < _LEAST_FREE_SHARE * memory.total:
             os.kill(pid, signal.SIGKILL)

@@ -29,9 +29,18 @@ def facts(named: Mapping[str, object]) -> str:
     return "\n".join(f"- {name}: {value}" for name, value in named.items())
 
 
+def kernel_list(choices: Mapping[str, Any]) -> str:
+    kernels = {name: choice for name, choice in choices.items() if name.endswith("_kernel")}
+    return facts({name: f"**{choice['value']}** ({choice['reason']})" for name, choice in kernels.items()})
+
+
 def search_table(tried: Tried) -> str:
+    return table(["TRL's settings", "First step, s", "Outcome"], search_rows(tried))
+
+
+def search_rows(tried: Tried) -> list[list[str]]:
     best = fastest(tried)
-    rows = [
+    return [
         [
             str(settings),
             "" if trial.failure else f"{trial.seconds:.2f}",
@@ -39,7 +48,6 @@ def search_table(tried: Tried) -> str:
         ]
         for settings, trial in tried.items()
     ]
-    return _table(["TRL's settings", "First step, s", "Outcome"], rows)
 
 
 def timing_table(contest: Contest, tokens: int | None) -> str:
@@ -71,7 +79,7 @@ def timing_table(contest: Contest, tokens: int | None) -> str:
         note += f" Tokens are those of the completions, and may differ by {ROLLOUT_MARGIN:.0%}; speed is by the token."
     if _defaults_won(contest):
         note += " TRL's defaults beat its best settings, so those are not its best: search again on a quiet machine."
-    return f"{_table(header, rows)}\n\n{note}"
+    return f"{table(header, rows)}\n\n{note}"
 
 
 def _defaults_won(contest: Contest) -> bool:
@@ -89,7 +97,7 @@ def loss_table(contest: Contest) -> str:
         [str(lines[0]["step"]), *(f"{line['loss']:.6f} ({line['trained_tokens']})" for line in lines)]
         for lines in steps
     ]
-    return _table(["Step", *(f"{name}: loss (trained tokens)" for name in first)], rows)
+    return table(["Step", *(f"{name}: loss (trained tokens)" for name in first)], rows)
 
 
 def step_table(contest: Contest) -> str:
@@ -99,7 +107,7 @@ def step_table(contest: Contest) -> str:
         map(_spread, zip(*(trial.each("seconds") for trial in trials), strict=False)) for trials in whole.values()
     ]
     rows = [[str(step), *cells] for step, cells in enumerate(zip(*columns, strict=False), 1)]
-    return _table(["Step", *(f"{name}, s" for name in whole)], rows)
+    return table(["Step", *(f"{name}, s" for name in whole)], rows)
 
 
 def calls_table(counts: Mapping[str, tuple[Sequence[int], Sequence[int]]]) -> str:
@@ -109,7 +117,7 @@ def calls_table(counts: Mapping[str, tuple[Sequence[int], Sequence[int]]]) -> st
         for method, (ours, theirs) in counts.items()
     ]
     kinds = ("calls", "synchronisations")
-    return _table(["Method", *(f"{name}: {kind}" for kind in kinds for name in (TUNEFORK, "TRL"))], rows)
+    return table(["Method", *(f"{name}: {kind}" for kind in kinds for name in (TUNEFORK, "TRL"))], rows)
 
 
 def matmul_share(contest: Contest, flops: int) -> str:
@@ -148,7 +156,7 @@ def _extremes(values: Sequence[float], style: str) -> str:
     return f" ({min(values):{style}}-{max(values):{style}})" if len(values) > 1 else ""
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [header, ["-" * width for width in widths], *rows]
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)

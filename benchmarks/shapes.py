@@ -18,6 +18,10 @@ SHAPES = {
     NARROW: _shape("llama", 512, 36, 96, 30, 9, 3, 4),
     "qwen3-0.6b": _shape("qwen3", 151936, 1024, 3072, 28, 16, 8, 128),
     "llama3.2-1b": _shape("llama", 128256, 2048, 8192, 16, 32, 8, 64),
+    "llama3.2-3b": _shape("llama", 128256, 3072, 8192, 28, 24, 8, 128),
+    "llama3.1-8b": _shape("llama", 128256, 4096, 14336, 32, 32, 8, 128) | {"tie_word_embeddings": False},
+    # For a device that is too slow for any real shape.
+    "llama-4m": _shape("llama", 4096, 256, 704, 4, 4, 2, 64),
     # 1.5 GB in bf16, for `benchmarks.loading`.
     "llama-0.75b": _shape("llama", 32000, 1536, 4096, 28, 12, 4, 128),
     # The proportions of Qwen3.5-0.8B and of Qwen3-30B-A3B, at about 150M parameters and with a smaller vocabulary.
@@ -26,3 +30,10 @@ SHAPES = {
     "qwen3-moe-150m": _shape("qwen3_moe", 49152, 576, 1536, 10, 9, 3, 64)
     | {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 208},
 }
+
+
+def rough_weights(name: str) -> int:
+    """Of a dense model."""
+    vocabulary, hidden, intermediate, layers, heads, key_heads, size = (SHAPES[name][key] for key in _KEYS + _HEAD_KEYS)
+    embeddings = vocabulary * (1 if SHAPES[name]["tie_word_embeddings"] else 2)
+    return hidden * (embeddings + layers * (3 * intermediate + 2 * size * (heads + key_heads)))

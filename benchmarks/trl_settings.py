@@ -18,6 +18,8 @@ class TrlSettings:
     """Completions sampled at once, if not the whole step's. Prompts are padded to the longest of them."""
     static_cache: bool = False
     continuous_batching: bool = False
+    flash_attention: bool = False
+    liger: bool = False
 
     def __str__(self) -> str:
         return ",".join(_word(name, value) for name, value in asdict(self).items() if value)

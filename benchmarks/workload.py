@@ -14,8 +14,16 @@ from benchmarks.trial import Trial, loss_disagreement, rollout_disagreement
 from benchmarks.trl_settings import TrlSettings
 
 _LEARNING_RATES = {"lora": 2e-4, "none": 2e-5}
-# On a CPU, tunefork tells glibc to keep freed memory. These tell it the same for another program.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62)}
+# On a CPU, tunefork tells glibc to keep freed memory, and oneDNN to keep few plans. These do so for another program.
+_AS_TUNEFORK_ON_A_CPU = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**62),
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128",
+    "LRU_CACHE_CAPACITY": "128",
+}
+SIMULATOR = "sim"
+# accelerate must be told of the simulator, and the `kernels` package knows no such device.
+TRL_ON_THE_SIMULATOR = {"ACCELERATE_TORCH_DEVICE": f"{SIMULATOR}:0", "USE_HUB_KERNELS": "NO"}
 
 # A record's sequences, as `tunefork preview --json` gives them.
 Row = list[dict[str, Any]]
@@ -36,6 +44,7 @@ class Workload:
     """torch's name for the device, known after `prepared`."""
     most_steps: int | None = None
     tunes_trl_allocator: bool = True
+    kernels: str = "auto"
 
     @property
     def method(self) -> Method:
@@ -64,7 +73,9 @@ class Workload:
     @property
     def trl_variables(self) -> dict[str, str]:
         """What TRL's environment needs, to have each setting that tunefork gives itself."""
-        return _KEEP_FREED_MEMORY if self.tunes_trl_allocator and self.device_type == "cpu" else {}
+        if self.device_type == SIMULATOR:
+            return TRL_ON_THE_SIMULATOR
+        return _AS_TUNEFORK_ON_A_CPU if self.tunes_trl_allocator and self.device_type == "cpu" else {}
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), default=str)
@@ -76,7 +87,7 @@ class Workload:
 
     def prepared(self, records: list[Any]) -> Self:
         """Have tunefork tokenise the records, and write the weights that its runs start from."""
-        self.records.write_text("".join(json.dumps(record) + "\n" for record in records))
+        self._write(records)
         work = self._with_random_model() if self.model.startswith(shapes.PREFIX) else self
         work._tokenise(len(records))
         # The first weights come from the seed alone, so the least run will do.
@@ -84,6 +95,17 @@ class Workload:
         text.write_text('{"text": "One short record."}\n')
         work._train("sft", self.first_run, "--data", text, "--lr", 0, "--steps", 1, "--batch-size", 1)
         return replace(work, device_type=work.hardware()["type"])
+
+    def with_method(self, name: str, data_flags: list[str], records: list[Any]) -> Self:
+        """Other work for the model and the first weights that are already prepared."""
+        work = replace(self, method_name=name, data_flags=data_flags)
+        work._write(records)
+        work._tokenise(len(records))
+        return work
+
+    def choices(self) -> dict[str, Any]:
+        """What tunefork's latest run chose."""
+        return json.loads((self.folder / "tunefork" / "run.json").read_text())["choices"]
 
     def hardware(self) -> dict[str, Any]:
         return json.loads((self.first_run / "run.json").read_text())["device"]
@@ -101,7 +123,8 @@ class Workload:
         out = self.folder / "tunefork"
         length = ["--steps", self.most_steps] if self.most_steps else ["--epochs", 1]
         learning = ["--lr", self.lr, "--batch-size", self.method.batch_size, *length, *self.method.flags]
-        child = self._train(self.method_name, out, "--data", self.records, *self.data_flags, *learning)
+        flags = "--data", self.records, *self.data_flags, *learning, "--kernels", self.kernels
+        child = self._train(self.method_name, out, *flags)
         return Trial.read(child, out / "metrics.jsonl", self.device_type)
 
     def run_trl(self, settings: TrlSettings | None) -> Trial:
@@ -126,6 +149,9 @@ class Workload:
         shape = ModelShape(**json.loads(child.checked("Reading the model's shape").stdout))
         keys = [count for step in self.steps() for count in keys_in_sight(_before_last_target(*row) for row in step)]
         return useful_flops(shape, sum(trial.each("computed_tokens")), sum(trial.each("trained_tokens")), keys)
+
+    def _write(self, records: list[Any]) -> None:
+        self.records.write_text("".join(json.dumps(record) + "\n" for record in records))
 
     def _with_random_model(self) -> Self:
         name, folder = self.model.removeprefix(shapes.PREFIX), self.folder / "model"

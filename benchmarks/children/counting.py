@@ -2,6 +2,7 @@
 
 import io
 import sys
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ import torch_sim
 import tunefork._cli
 from benchmarks.children import trl_run
 from benchmarks.children.random_model import save_random_model
+from benchmarks.children.stand_ins import accelerator_path
 from benchmarks.children.trl_metrics import StepLog
 from benchmarks.children.trl_trainers import TRAINERS
 from benchmarks.methods import METHODS
@@ -33,10 +35,6 @@ class _WorkloadHere(Workload):
     def _with_random_model(self) -> "_WorkloadHere":
         save_random_model(self.model.removeprefix(PREFIX), self.records, self.folder / "model")
         return replace(self, model=str(self.folder / "model"))
-
-    def _train(self, command: str, out: Path, *flags: object) -> Child:
-        # A random model's end token looks untrained, and would train beside the adapter.
-        return super()._train(command, out, *flags, "--train-tokens", "none")
 
     def _tunefork(self, command: str, *flags: object) -> Child:
         with redirect_stdout(io.StringIO()) as stdout:
@@ -74,13 +72,18 @@ def count_step(method_name: str, folder: Path, device: str) -> tuple[list[int], 
 
 
 def _count_tunefork(work: Workload) -> tuple[Trial, list[int]]:
-    readings, log = {}, RunWriter.log
+    readings, log, emulation = {}, RunWriter.log, np.zeros(2, dtype=int)
+
+    def as_one_call(kernel: Callable[[], Any]) -> Any:
+        before, result = _counters(), kernel()
+        emulation[:] += _counters() - before - (1, 0)
+        return result
 
     def read_and_log(writer: RunWriter, metrics: dict[str, Any]) -> None:
-        readings[metrics["split"], metrics["step"]] = _counters()
+        readings[metrics["split"], metrics["step"]] = _counters() - emulation
         log(writer, metrics)
 
-    with patch.object(RunWriter, "log", read_and_log):
+    with patch.object(RunWriter, "log", read_and_log), accelerator_path(as_one_call):
         trial = work.run_tunefork()
     return trial, (readings["train", _STEPS] - readings["train", _STEPS - 1]).tolist()
 

@@ -37,6 +37,7 @@ def _common_config(work: Workload, settings: TrlSettings, items_per_step: int) -
         "per_device_train_batch_size": settings.micro_batch,
         "gradient_accumulation_steps": items_per_step // settings.micro_batch,
         "activation_checkpointing": settings.checkpointing,
+        "use_liger_kernel": settings.liger,
         "router_aux_loss_coef": 0.0,
         "num_train_epochs": 1,
         "learning_rate": work.lr,
@@ -55,9 +56,10 @@ def _trainer(work: Workload, settings: TrlSettings, log: StepLog) -> Trainer:
         sys.exit(f"TRL chose {config.device.type}, and tunefork runs on {work.device_type}.")
     # Trained weights are fp32 on both sides; frozen ones are kept in the precision of the products.
     dtype = _DTYPES[work.precision] if adapter else torch.float32
+    attention = "flash_attention_2" if settings.flash_attention else None
     trainer = kind(
         log,
-        model=AutoModelForCausalLM.from_pretrained(work.model, dtype=dtype),
+        model=AutoModelForCausalLM.from_pretrained(work.model, dtype=dtype, attn_implementation=attention),
         args=config,
         train_dataset=Dataset.from_list([kind.record(row) for row in _rows(work, settings.grouped)]),
         processing_class=AutoTokenizer.from_pretrained(work.model),

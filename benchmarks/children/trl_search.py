@@ -10,6 +10,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import torch
+
 from benchmarks.children.trl_metrics import StepLog, TimeIsUp
 from benchmarks.children.trl_run import train
 from benchmarks.search import SLOWER, UNFINISHED, read_tried, search, write_tried
@@ -22,6 +24,9 @@ _WARM_UP_SECONDS = 2
 
 def _trial(work: Workload, settings: TrlSettings, time_limit: float | None) -> Trial:
     gc.collect()  # A trainer holds its model in reference cycles.
+    if work.device_type not in ("cpu", "mps"):
+        torch.zeros(1, device=work.device_type)  # The allocator has no statistics before its first use.
+        torch.accelerator.reset_peak_memory_stats()
     log = StepLog(work.trl_metrics, time_limit)
     with suppress(TimeIsUp):
         train(work, settings, log)

@@ -1,0 +1,82 @@
+"""An accelerator's path on a device that has none of its kernels: each is emulated, and counted as one call."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from tunefork._commands.train import components
+from tunefork._devices import Device
+from tunefork._kernels.attention import varlen
+from tunefork._kernels.candidates import Operator, candidate_named
+from tunefork._kernels.compiled import Fused
+
+_KERNELS = {Operator.ATTENTION: "varlen"} | dict.fromkeys(
+    [Operator.NORM, Operator.ROTARY, Operator.GATE, Operator.HEAD], "compiled"
+)
+
+
+def emulated_varlen(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_starts: Tensor,
+    key_starts: Tensor,
+    most_queries: int,
+    most_keys: int,
+    *,
+    scale: float,
+    window_size: tuple[int, int],
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`varlen_attn` as FlashAttention defines it: a sequence's last query lines up with its last key."""
+    if enable_gqa:
+        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+    (left, right), outputs = window_size, []
+    for asking, seen in zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True):
+        queries, keys, values = query[slice(*asking)], key[slice(*seen)], value[slice(*seen)]
+        assert len(queries) <= most_queries
+        assert len(keys) <= most_keys
+        ahead = torch.arange(len(keys)) - torch.arange(len(keys) - len(queries), len(keys))[:, None]
+        hidden = (ahead > right) | (ahead < -left if left >= 0 else False)
+        scores = (torch.einsum("qhd,khd->hqk", queries, keys) * scale).masked_fill(hidden.to(query.device), -torch.inf)
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(2), values))
+    return torch.cat(outputs)
+
+
+@contextmanager
+def accelerator_path(as_one_call: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
+    """`as_one_call` runs a function that stands for one fused kernel."""
+
+    class Attention(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, attend: Callable[..., Tensor], *states: Tensor) -> Tensor:
+            ctx.states = [each.detach().requires_grad_() for each in states]
+            with torch.enable_grad():
+                ctx.output = as_one_call(lambda: attend(*ctx.states))
+            return ctx.output.detach()
+
+        @staticmethod
+        def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+            return None, *as_one_call(lambda: torch.autograd.grad(ctx.output, ctx.states, grad))
+
+    def attend(*arguments: Any, **options: Any) -> Tensor:
+        return Attention.apply(lambda *states: emulated_varlen(*states, *arguments[3:], **options), *arguments[:3])
+
+    def choose_kernels(policy: Any, *_: Any) -> dict[str, Any]:
+        policy.device.kernels = {each: candidate_named(each, name).target for each, name in _KERNELS.items()}
+        return {}
+
+    def compiled(fused: Fused) -> Callable[..., Any]:
+        return lambda *arguments: as_one_call(lambda: fused.formula(*arguments))
+
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(varlen, "varlen_attn", attend))
+        stack.enter_context(patch.object(Fused, "compiled", property(compiled)))
+        stack.enter_context(patch.object(components, "choose_kernels", choose_kernels))
+        stack.enter_context(patch.object(Device, "why_no_fused_adamw", lambda _: None))
+        yield
