@@ -34,6 +34,8 @@ LONG_FILES = [
     "distributed/test_parallel.py",
     "training/test_every_objective.py",
     "commands/test_doctor.py",
+    "kernels/test_attention.py",
+    "kernels/test_choice.py",
     "distributed/test_two_hosts.py",
     "distributed/test_launch.py",
     "models/test_adapters.py",

@@ -56,22 +56,26 @@ class _CountingLog(StepLog):
         self._last = _counters()
 
 
-def count_step(method_name: str, folder: Path, device: str) -> tuple[list[int], list[int]]:
-    """Calls and synchronisations, of tunefork and of TRL, from one step's log line to the next."""
+def workload_of(method_name: str, folder: Path, device: str) -> Workload:
     method = METHODS[method_name]
     cut = [] if method.samples else ["--max-length", str(_LENGTH)]
     work = _WorkloadHere(folder, method_name, PREFIX + NARROW, cut, "lora", "fp32", device, threads=1)
-    work = work.prepared(generated_records(method.generated(_LENGTH), _STEPS * method.batch_size))
-    ours, our_counts = _count_tunefork(work)
+    return work.prepared(generated_records(method.generated(_LENGTH), _STEPS * method.batch_size))
+
+
+def count_step(method_name: str, folder: Path, device: str) -> tuple[list[int], list[int]]:
+    """Calls and synchronisations, of tunefork and of TRL, from one step's log line to the next."""
+    work = workload_of(method_name, folder, device)
+    ours, our_counts = count_tunefork(work)
     log = _CountingLog(work.trl_metrics)
     with redirect_stdout(sys.stderr):
-        trl_run.train(work, TrlSettings(method.batch_size * TRAINERS[method_name].items_per_row), log)
+        trl_run.train(work, TrlSettings(work.method.batch_size * TRAINERS[method_name].items_per_row), log)
     if problem := work.checked(Trial(log.lines), ours).problem:
         raise BenchmarkError(f"In {method_name}, TRL did other work than tunefork: {problem}")
     return our_counts, log.spent[_STEPS - 1]
 
 
-def _count_tunefork(work: Workload) -> tuple[Trial, list[int]]:
+def count_tunefork(work: Workload) -> tuple[Trial, list[int]]:
     readings, log, emulation = {}, RunWriter.log, np.zeros(2, dtype=int)
 
     def as_one_call(kernel: Callable[[], Any]) -> Any:

@@ -56,12 +56,15 @@ def accelerator_path(as_one_call: Callable[[Callable[[], Any]], Any]) -> Iterato
         @staticmethod
         def forward(ctx: Any, attend: Callable[..., Tensor], *states: Tensor) -> Tensor:
             ctx.states = [each.detach().requires_grad_() for each in states]
-            with torch.enable_grad():
+            # Recomputation must see what the real kernel saves, and not the emulation's insides.
+            with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x):
                 ctx.output = as_one_call(lambda: attend(*ctx.states))
+            ctx.save_for_backward(*states)
             return ctx.output.detach()
 
         @staticmethod
         def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+            assert len(ctx.saved_tensors) == len(ctx.states)
             return None, *as_one_call(lambda: torch.autograd.grad(ctx.output, ctx.states, grad))
 
     def attend(*arguments: Any, **options: Any) -> Tensor:

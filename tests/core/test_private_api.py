@@ -116,3 +116,43 @@ def test_transformers_does_not_draw_a_weight_that_is_to_be_skipped():
     weight = torch.nn.Parameter(torch.zeros(3))
     private_api.skip_initialisation(weight)
     assert not initialization.normal_(weight).any()
+
+
+def test_nested_arguments_are_mapped_leaf_by_leaf():
+    assert private_api.tree_map(str, ([1], {"a": 2})) == (["1"], {"a": "2"})
+
+
+def test_softmax_backward_is_autograds():
+    scores, grad = torch.randn(3, 5, requires_grad=True), torch.randn(3, 5)
+    (expected,) = torch.autograd.grad(scores.softmax(1), scores, grad)
+    torch.testing.assert_close(private_api.softmax_backward(grad, scores.softmax(1)), expected)
+
+
+@pytest.mark.slow
+def test_marked_rows_are_compiled_once_for_any_number():
+    graphs = []
+    doubled = torch.compile(lambda x: x * 2, backend=lambda graph, _: graphs.append(graph) or graph)
+    for rows in (torch.ones(3, 8), torch.ones(5, 8)):
+        private_api.mark_rows_dynamic(rows)
+        assert doubled(rows).sum() == 2 * rows.numel()
+    assert len(graphs) == 1
+
+
+def test_the_fused_update_is_adamws_on_scaled_gradients():
+    weight, grad = torch.randn(6), torch.randn(6)
+    theirs, moments = torch.nn.Parameter(weight.clone()), [[torch.zeros(6)] for _ in range(2)]
+    optimizer = torch.optim.AdamW([theirs], lr=0.1, betas=(0.8, 0.9), eps=0.1, weight_decay=0.2)
+    options = {
+        "lr": 0.1,
+        "beta1": 0.8,
+        "beta2": 0.9,
+        "eps": 0.1,
+        "weight_decay": 0.2,
+        "amsgrad": False,
+        "maximize": False,
+    }
+    for update, factor in enumerate((0.25, 1), 1):
+        theirs.grad = grad * factor
+        optimizer.step()
+        private_api.fused_adamw([[weight], [grad.clone()], *moments], update, factor, **options)
+    torch.testing.assert_close(weight, theirs.detach())

@@ -1,5 +1,6 @@
 """Choosing a device and a precision. Vendors' own calls are stood in for; the arithmetic runs on the CPU."""
 
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -103,3 +104,37 @@ def test_out_of_memory_is_known_by_type_or_by_message():
         torch.empty(2**60, dtype=torch.uint8)
     errors = [real.value, torch.OutOfMemoryError(), RuntimeError("MPS backend out of memory"), RuntimeError("shape")]
     assert [Cpu().is_out_of_memory(error) for error in errors] == [True, True, True, False]
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Invalid buffer size: 34.50 GiB",
+        "Native API failed. Native API returns: 40 (UR_RESULT_ERROR_OUT_OF_RESOURCES)",
+        "Native API failed. Native API returns: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)",
+    ],
+)
+def test_out_of_memory_is_known_in_apples_and_intels_words(message):
+    assert Device("cpu").is_out_of_memory(RuntimeError(message))
+
+
+def test_a_query_that_torch_refuses_with_a_value_error_is_absent(monkeypatch):
+    def refuse(_):
+        raise ValueError("cpu doesn't match the current accelerator None.")
+
+    monkeypatch.setattr(torch.accelerator, "get_memory_info", refuse)
+    assert Device("cpu").total_memory() is None
+
+
+@pytest.mark.parametrize(("device", "most_sizes", "most_waste"), [(Device("cpu"), 32, 1 / 32), (Cpu(), 128, 1 / 128)])
+def test_rows_are_rounded_up_to_a_few_sizes(device, most_sizes, most_waste):
+    rows = range(4097, 8193)
+    assert len({device.rounded_rows(each) for each in rows}) == most_sizes
+    assert all(each <= device.rounded_rows(each) <= each * (1 + most_waste) for each in range(1, 9000))
+
+
+def test_onednns_caches_are_bounded_unless_the_user_has_sized_them(monkeypatch):
+    monkeypatch.setenv("LRU_CACHE_CAPACITY", "5000")
+    monkeypatch.delenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", raising=False)
+    with Cpu().in_use():
+        assert (os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"], os.environ["LRU_CACHE_CAPACITY"]) == ("128", "5000")

@@ -1,18 +1,21 @@
 """Each vendor's file against its documented behaviour, with torch's vendor calls stood in for."""
 
 import json
+from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 from tunefork._cli import main
-from tunefork._devices import Capability, Cpu, Device, Precision, choose_peak_flops, host, unusable_accelerators
+from tunefork._devices import Capability, Cpu, Device, Precision, choose_peak_flops, host, unusable_accelerators, upload
 from tunefork._devices.amd import Amd
 from tunefork._devices.apple import Apple
 from tunefork._devices.ascend import Ascend
 from tunefork._devices.intel import Intel
 from tunefork._devices.nvidia import Nvidia
+from tunefork._distributed.ranks import join_ranks
 
 
 def broken(*_):
@@ -32,6 +35,46 @@ def test_amd_times_bf16_since_torch_always_says_yes(monkeypatch, bf16_rate, nati
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
     monkeypatch.setattr(Amd, "measured_flops", lambda _, dtype: bf16_rate if dtype == torch.bfloat16 else 100.0)
     assert (not Amd("cuda", 0).lacks(Capability.NATIVE_BF16)) == native
+
+
+@pytest.mark.parametrize("vendor", [Nvidia, Amd])
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_cudnn_is_left_out_of_our_own_attention_calls_alone(vendor, was_enabled, monkeypatch, request):
+    def attend(query, *_, **options):
+        seen.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return broken() if options else query
+
+    request.addfinalizer(partial(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled()))
+    torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+    seen, states = [], [torch.ones(1)] * 3
+    vendor("cuda", 0).sdpa(*states, None)
+    with pytest.raises(RuntimeError):
+        vendor("cuda", 0).sdpa(*states, None, is_causal=True)
+    assert seen == [False, False]
+    assert torch.backends.cuda.cudnn_sdp_enabled() == was_enabled
+
+
+@pytest.mark.parametrize(("has_nccl", "backend"), [(True, "nccl"), (False, "gloo")])
+def test_cuda_without_nccl_uses_gloo(has_nccl, backend, monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: has_nccl)
+    assert Nvidia("cuda", 0).collective_backend == backend
+
+
+def test_a_process_group_of_one_needs_no_hash_store(monkeypatch):
+    monkeypatch.delattr(torch.distributed, "HashStore")
+    with join_ranks(Cpu(), even_alone=True) as ranks:
+        assert torch.distributed.get_world_size() == 1
+        assert ranks.all_gather_object("own") == ["own"]
+
+
+@pytest.mark.parametrize(("kind", "calls"), [("cuda", ["pin", {"non_blocking": True}]), ("mps", [{}])])
+def test_an_upload_to_cuda_goes_through_pinned_memory_and_does_not_wait(kind, calls, monkeypatch):
+    seen = []
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: seen.append("pin") or tensor)
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, _, **options: seen.append(options) or tensor)
+    assert upload(np.arange(3, dtype=np.int32), torch.device(kind)).dtype == torch.int64
+    assert seen == calls
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -13,9 +14,10 @@ from tiny import FAMILIES, VOCABULARY, WINDOW, tiny_model
 
 from tunefork import RefusedError
 from tunefork._core.forest import cut_micro_batches
+from tunefork._core.private_api import TorchDispatchMode, tree_leaves
 from tunefork._devices import Cpu, Precision, choose_device
-from tunefork._kernels import head
-from tunefork._kernels.attention import sdpa
+from tunefork._kernels import head, pointwise
+from tunefork._kernels.attention import sdpa, tiles
 from tunefork._kernels.attention.sdpa import SdpaAttention
 from tunefork._kernels.head import ChunkedHead
 from tunefork._kernels.softmax import Scaling
@@ -26,6 +28,7 @@ from tunefork._models.fast.layers import _project
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.moving import move_to
 from tunefork._models.policy import Policy
+from tunefork._training.loop import Loop
 
 EQUAL = 1e-5
 TEXT = np.random.RandomState(0).randint(3, VOCABULARY, 200)
@@ -225,6 +228,66 @@ def test_a_broken_fast_path_fails_the_comparison_and_the_startup_check_avoids_it
         assert "differ from the plain forward" in choice.reason
 
     assert max(gaps(with_lora(tiny_model(family)), prepare)) < EQUAL
+
+
+def off_by_a_twentieth(monkeypatch, function, which):
+    """In one of the gradients that an autograd function's backward pass gives."""
+    backward = function.backward
+
+    def wrong(ctx, *incoming):
+        grads = list(backward(ctx, *incoming))
+        place = [place for place, grad in enumerate(grads) if grad is not None][which]
+        grads[place] = grads[place] * 1.05
+        return tuple(grads)
+
+    monkeypatch.setattr(function, "backward", staticmethod(wrong))
+
+
+@pytest.mark.parametrize(
+    ("function", "which", "path"),
+    [
+        (None, None, None),
+        (projections._Projections, 0, FastPath.LAYERS),
+        (projections._Projections, -1, FastPath.LAYERS),
+        (pointwise.RmsNorm, 0, FastPath.LAYERS),
+        (pointwise.Rotary, -1, FastPath.LAYERS),
+        (tiles._Tiles, 1, FastPath.FOREST),
+        (head._FrozenHead, 0, FastPath.HEAD),
+    ],
+    ids=["none", "input", "adapter", "norm", "rotary", "keys", "head"],
+)
+def test_the_startup_check_catches_a_backward_pass_that_is_5_percent_off_in_bf16(function, which, path, monkeypatch):
+    monkeypatch.setattr(Cpu, "why_no_fused_attention", lambda _: "so that it takes the tiles")
+    if function:
+        off_by_a_twentieth(monkeypatch, function, which)
+    policy = Policy(with_lora(tiny_model().bfloat16()), Cpu(), Precision("bf16"))
+    choices = checked(policy)
+    assert [each for each, choice in choices.items() if "is off by" in choice.reason] == ([path] if path else [])
+    assert policy.patches.folds if path is FastPath.FOREST else path not in policy.fast_paths
+
+
+def test_adapter_weights_are_cast_once_for_all_the_passes_of_a_step(sft):
+    class Casts(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **kwargs or {})
+            if any(type(each) is torch.nn.Parameter and each.requires_grad for each in tree_leaves(args)):
+                self.count += getattr(result, "dtype", None) == torch.bfloat16
+            return result
+
+    def casts(micro_tokens):
+        step, counter = Loop._step, Casts()
+
+        def counted(*arguments):
+            with counter:
+                return step(*arguments)
+
+        with patch.object(Loop, "_step", counted):
+            sft(precision="bf16", steps=1, micro_tokens=micro_tokens)
+        return counter.count
+
+    assert 0 < casts(micro_tokens=10_000) == casts(micro_tokens=64)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from trl.experimental import cpo, orpo
 import tunefork
 from tunefork._config.reading import read_settings
 from tunefork._core.sequences import Example, TokenSequence
-from tunefork._devices import Precision
+from tunefork._devices import Precision, choose_device
 from tunefork._devices.cpu import Cpu
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.policy import Policy
@@ -376,6 +376,16 @@ def test_a_resumed_run_is_bit_identical(train, tmp_path):
     resumed = tunefork.resume(tmp_path / "run")
     assert column(resumed, "loss") == column(unbroken, "loss")
     assert torch.equal(flat(saved_weights(resumed)), flat(saved_weights(unbroken)))
+
+
+def test_the_reference_of_a_whole_model_stays_on_the_device_while_it_fits(train, device, monkeypatch):
+    settings = {"adapter": "none", "device": device.type, "steps": 2, "micro_tokens": 64, "recompute": False}
+    roomy = train("dpo", **settings)
+    monkeypatch.setattr(type(choose_device(device.type).value), "free_memory", lambda _: 500_000)
+    tight = train("dpo", **settings)
+    on_host = [run.info["choices"]["reference_on_host"]["value"] for run in (roomy, tight)]
+    assert on_host == [False, device.type != "cpu"]
+    assert column(tight, "loss") == pytest.approx(column(roomy, "loss"), rel=1e-6)
 
 
 def test_config_yaml_holds_defaults_as_numbers_and_repeats_the_run(train, tmp_path):

@@ -18,6 +18,7 @@ import tunefork
 from tunefork import RefusedError, RunFailedError
 from tunefork._config.reading import read_settings
 from tunefork._core.sequences import Completion, Example, Question, Score
+from tunefork._generation.sampling.gumbel import draw
 from tunefork._objectives.base import sequences_of
 from tunefork._objectives.grpo.objective import Grpo, group_advantages
 from tunefork._objectives.grpo.settings import GrpoSettings
@@ -300,6 +301,17 @@ def test_a_real_step_has_trls_gradient_at_its_temperature(train, ran):
     loss, _ = trl_loss(settings, model, prompts, groups, [even_share(group) for group in groups])
     assert column(run, "grad_norm") == pytest.approx([gradient(loss, model).norm().item()], rel=1e-4)
     assert column(run, "reward") == pytest.approx([mean(even_share(drawn))])
+
+
+@pytest.mark.parametrize("method", ["grpo", "ppo"])
+def test_the_gap_between_the_sampler_and_the_trainer_is_logged(method, train, monkeypatch):
+    def too_sure(*arguments):
+        tokens, logprobs = draw(*arguments)
+        return tokens, logprobs + 0.25
+
+    assert column(train(method, steps=2, temperature=0.7), "sampler_gap") == pytest.approx([0, 0], abs=1e-5)
+    monkeypatch.setattr("tunefork._generation.sampling.sampler.draw", too_sure)
+    assert column(train(method, steps=1), "sampler_gap") == pytest.approx([0.25], abs=1e-5)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import runpy
 import signal
 import subprocess
@@ -8,14 +9,16 @@ import time
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+import warm
 from tiny import FAMILIES, VOCABULARY, WINDOW, save_tiny_model, uneven_records, write_jsonl
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import tunefork._cli
-from benchmarks import report
+from benchmarks import device_report, report
 from benchmarks.__main__ import main
 from benchmarks.children.model_shape import model_shape
 from benchmarks.children.trl_metrics import StepLog, TimeIsUp
@@ -25,7 +28,7 @@ from benchmarks.methods import METHODS
 from benchmarks.process import OUT_OF_MEMORY, Child, run_module
 from benchmarks.reward import place_in_group
 from benchmarks.search import SLOWER, UNFINISHED, fastest, read_tried, search, write_tried
-from benchmarks.shapes import SHAPES
+from benchmarks.shapes import SHAPES, rough_weights
 from benchmarks.trial import Trial, loss_disagreement, rollout_disagreement
 from benchmarks.trl_settings import TrlSettings
 from benchmarks.workload import Workload
@@ -121,11 +124,56 @@ def test_the_search_runs_on_a_random_model_and_generated_records(benchmark_here,
     assert tried[results["best"]].each("step") == [1]
 
 
-@pytest.mark.parametrize(("name", "millions"), [("smollm2-135m", 135), ("qwen3-0.6b", 596), ("llama3.2-1b", 1236)])
+@pytest.mark.parametrize(
+    ("name", "millions"),
+    [("smollm2-135m", 135), ("qwen3-0.6b", 596), ("llama3.2-1b", 1236), ("llama3.2-3b", 3213), ("llama3.1-8b", 8030)],
+)
 def test_a_random_model_has_the_real_one_s_size(name, millions):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[name]))
     assert round(model.num_parameters() / 1e6) == millions
+    assert rough_weights(name) == pytest.approx(model.num_parameters(), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "flops", "shapes"),
+    [
+        (80, 6e14, ["qwen3-0.6b", "llama3.1-8b"]),
+        (16, 1e14, ["qwen3-0.6b", "llama3.2-3b"]),
+        (2, 1e13, ["smollm2-135m"]),
+        (64, 1e11, ["llama-4m"]),
+    ],
+)
+def test_the_device_report_takes_smaller_models_where_it_must(gigabytes, flops, shapes, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=128e9))
+    assert device_report.shapes_for(gigabytes * 10**9, flops, "bf16", 512) == shapes
+
+
+def test_the_device_report_keeps_to_its_minutes_and_says_what_is_missing(tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarks.process.deadline", None)
+    with pytest.raises(SystemExit, match="The report ends here"):
+        device_report.main(["--minutes", "0.17", "--out", str(tmp_path / "report.md")])
+    assert "The report ends here" in (tmp_path / "report.md").read_text()
+
+
+def test_an_accelerators_sft_step_makes_few_calls_and_a_rollout_few_waits(tmp_path):
+    script = (
+        "import sys, pathlib; sys.path.insert(0, '');"
+        "from benchmarks.children.counting import count_tunefork, workload_of;"
+        "print(*count_tunefork(workload_of(sys.argv[1], pathlib.Path(sys.argv[2]), 'sim'))[1])"
+    )
+
+    def calls_and_waits(method):
+        (tmp_path / method).mkdir()
+        command, environment = (
+            [warm.python(), "-c", script, method, tmp_path / method],
+            os.environ | {"TORCH_SIM": "sim"},
+        )
+        done = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True, check=True)
+        return [int(each) for each in done.stdout.split()]
+
+    assert calls_and_waits("sft")[0] <= 3000
+    assert calls_and_waits("grpo")[1] <= 12
 
 
 def test_a_child_gives_its_output_and_its_memory():

@@ -24,14 +24,22 @@ _LN_2 = tl.constexpr(math.log(2))
 
 
 @triton.jit
-def _addresses(nodes: Any, head: Any, HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr) -> Any:
+def _addresses(
+    nodes: tl.tensor, head: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
     return (nodes.to(tl.int64) * HEADS + head)[:, None] * SIZE + tl.arange(0, WIDTH)[None, :]
 
 
 @triton.jit
 def _load(
-    states: Any, nodes: Any, head: Any, count: Any, HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr
-) -> Any:
+    states: tl.tensor,
+    nodes: tl.tensor,
+    head: tl.tensor,
+    count: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
     """A (tile, WIDTH) block of one head of (count, HEADS, SIZE), with zeros past its edges."""
     inside = (nodes < count)[:, None] & (tl.arange(0, WIDTH) < SIZE)[None, :]
     return tl.load(states + _addresses(nodes, head, HEADS, SIZE, WIDTH), mask=inside, other=0.0)
@@ -39,11 +47,11 @@ def _load(
 
 @triton.jit
 def _store(
-    states: Any,
-    block: Any,
-    nodes: Any,
-    head: Any,
-    count: Any,
+    states: tl.tensor,
+    block: tl.tensor,
+    nodes: tl.tensor,
+    head: tl.tensor,
+    count: tl.tensor,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -53,7 +61,9 @@ def _store(
 
 
 @triton.jit
-def _sees(asking: Any, seen: Any, end: Any, positions: Any, count: Any, window: Any) -> Any:
+def _sees(
+    asking: tl.tensor, seen: tl.tensor, end: tl.tensor, positions: tl.tensor, count: tl.tensor, window: tl.tensor
+) -> tl.tensor:
     """`asking` and `seen` are nodes, which broadcast against each other."""
     is_ancestor = (seen <= asking) & (asking < tl.load(end + seen, mask=seen < count, other=0))
     own = tl.load(positions + asking, mask=asking < count, other=0)
@@ -61,25 +71,25 @@ def _sees(asking: Any, seen: Any, end: Any, positions: Any, count: Any, window: 
 
 
 @triton.jit
-def _dot(left: Any, right: Any) -> Any:
+def _dot(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     # The default would round fp32 to TF32.
     return tl.dot(left.to(right.dtype), right, input_precision="ieee")
 
 
 @triton.jit(do_not_specialize=["count", "window"])
 def forward_kernel(
-    query: Any,
-    key: Any,
-    value: Any,
-    output: Any,
-    log_totals: Any,
-    starts: Any,
-    tiles: Any,
-    end: Any,
-    positions: Any,
-    count: Any,
-    window: Any,
-    scale: Any,
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    output: tl.tensor,
+    log_totals: tl.tensor,
+    starts: tl.tensor,
+    tiles: tl.tensor,
+    end: tl.tensor,
+    positions: tl.tensor,
+    count: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -109,21 +119,21 @@ def forward_kernel(
 
 @triton.jit(do_not_specialize=["count", "window"])
 def query_grad_kernel(
-    query: Any,
-    key: Any,
-    value: Any,
-    output: Any,
-    grad: Any,
-    log_totals: Any,
-    mean_grads: Any,
-    query_grad: Any,
-    starts: Any,
-    tiles: Any,
-    end: Any,
-    positions: Any,
-    count: Any,
-    window: Any,
-    scale: Any,
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    output: tl.tensor,
+    grad: tl.tensor,
+    log_totals: tl.tensor,
+    mean_grads: tl.tensor,
+    query_grad: tl.tensor,
+    starts: tl.tensor,
+    tiles: tl.tensor,
+    end: tl.tensor,
+    positions: tl.tensor,
+    count: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -151,21 +161,21 @@ def query_grad_kernel(
 
 @triton.jit(do_not_specialize=["count", "window"])
 def key_grad_kernel(
-    query: Any,
-    key: Any,
-    value: Any,
-    grad: Any,
-    log_totals: Any,
-    mean_grads: Any,
-    key_grad: Any,
-    value_grad: Any,
-    starts: Any,
-    tiles: Any,
-    end: Any,
-    positions: Any,
-    count: Any,
-    window: Any,
-    scale: Any,
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    grad: tl.tensor,
+    log_totals: tl.tensor,
+    mean_grads: tl.tensor,
+    key_grad: tl.tensor,
+    value_grad: tl.tensor,
+    starts: tl.tensor,
+    tiles: tl.tensor,
+    end: tl.tensor,
+    positions: tl.tensor,
+    count: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     SIZE: tl.constexpr,

@@ -87,6 +87,7 @@ class Forecaster:
         ]
 
     def __call__(self, settings: TrainSettings, precision: Precision) -> Forecast:
+        self._device.attention_dtype = precision.dtype
         fake_model, ranks = self._fake_model(settings), ranks_on_host(settings) * settings.nodes
         estimator = FootprintEstimator(fake_model.size, settings, self._device, precision, ranks)
         free = free_for_each_rank(self._device, ranks_on_host(settings))

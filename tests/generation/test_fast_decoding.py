@@ -1,0 +1,169 @@
+"""What makes decoding fast changes no completion: graphs, few waits, refilled slots and joined weights."""
+
+from copy import deepcopy
+
+import pytest
+import torch
+from oracles import relative_gap
+from sampling import (
+    REQUESTS,
+    STOPS,
+    TEXT,
+    assert_own_logprobs,
+    ids_of,
+    policy_of,
+    sampler_of,
+    with_lora,
+)
+from tiny import tiny_model
+
+from tunefork._core.private_api import READ_SCALAR, TorchDispatchMode, tree_leaves, tree_map
+from tunefork._devices import Cpu, Precision
+from tunefork._distributed.parallel import Parallel
+from tunefork._distributed.ranks import ALONE
+from tunefork._generation.sampling import Sampler, SamplingRequest
+from tunefork._generation.sampling.decoders import FastDecoder
+from tunefork._generation.sampling.kv_cache import KvCache
+from tunefork._generation.sampling.rows import Rows
+from tunefork._models.fast.operands import JoinedWeights, Weights
+
+
+class Recording(TorchDispatchMode):
+    """Like a graph, it repeats the operators on the tensors that they first had, and none of the Python between."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator is READ_SCALAR:
+            raise RuntimeError("called a synchronizing operation")
+        result = operator(*args, **kwargs or {})
+        self.calls.append((operator, args, kwargs or {}, result))
+        return result
+
+    def replay(self, output):
+        latest = {}
+        with torch.autocast("cpu", enabled=False):
+            for operator, args, kwargs, first in self.calls:
+                args, kwargs = tree_map(lambda each: latest.get(id(each), each), (args, kwargs))
+                results = zip(tree_leaves(first), tree_leaves(operator(*args, **kwargs)), strict=True)
+                latest.update({id(old): new for old, new in results if isinstance(old, torch.Tensor)})
+        return output.copy_(latest[id(output)])
+
+
+class CpuWithGraphs(Cpu):
+    tokens_between_waits = 8
+    captures = replays = 0
+
+    def why_no_graphs(self):
+        return None
+
+    def capture(self, step):
+        self.captures += 1
+        first = step()
+        with Recording() as recording:
+            output = step()
+
+        def replay():
+            self.replays += 1
+            return recording.replay(output)
+
+        return first, replay
+
+
+def reason_of(policy):
+    return Sampler(policy, Parallel(policy, ALONE), STOPS, 16, 1.0).choose_path(TEXT).reason
+
+
+def many_requests(count):
+    return [SamplingRequest(TEXT[n : n + 9 + n % 3], (n,), 1 + n % 3) for n in range(count)]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_a_replayed_graph_gives_the_models_own_completions(family):
+    model, device = with_lora(tiny_model(family)), CpuWithGraphs()
+    expected = ids_of(sampler_of(policy_of(deepcopy(model)), plain=True)(REQUESTS))
+    policy = policy_of(model, device)
+    assert "It replays a graph" in reason_of(policy)
+    sampler = sampler_of(policy)
+    device.captures = device.replays = 0
+    groups = sampler(REQUESTS)
+    assert ids_of(groups) == expected
+    assert device.replays > 3 * device.captures > 0
+    policy.patches.use([])
+    assert_own_logprobs(model, groups, 1.0)
+
+
+def test_a_graph_sees_the_weights_of_the_next_step():
+    model = with_lora(tiny_model())
+    policy = policy_of(model, CpuWithGraphs())
+    sampler = sampler_of(policy)
+    before = ids_of(sampler(REQUESTS))
+    with torch.no_grad():
+        for weight in policy.trainable().values():
+            weight.mul_(3)
+    assert before != ids_of(sampler(REQUESTS)) == ids_of(sampler_of(policy, plain=True)(REQUESTS))
+
+
+def test_a_step_that_a_graph_cannot_repeat_gets_none(monkeypatch):
+    begin_step = KvCache.begin_step
+
+    def from_the_host(cache):
+        begin_step(cache)
+        return torch.tensor(cache._steps - cache._padding + cache.prompt_width)[cache._running[0]]
+
+    monkeypatch.setattr(KvCache, "begin_step", from_the_host)
+    assert "It replays no graph: its log-probabilities differ" in reason_of(policy_of(tiny_model(), CpuWithGraphs()))
+
+
+@pytest.mark.parametrize("kind", [Cpu, CpuWithGraphs])
+def test_a_finished_group_gives_its_place_to_a_waiting_one(kind, monkeypatch):
+    requests, model = many_requests(24), with_lora(tiny_model("mistral"))
+    expected = ids_of(sampler_of(policy_of(deepcopy(model)), plain=True, new=24)(requests))
+    monkeypatch.setattr(kind, "saturating_tokens", 120)  # Twelve rows at a time.
+    policy = policy_of(model, kind())
+    sampler, steps, end_step = sampler_of(policy, new=24), [], KvCache.end_step
+    monkeypatch.setattr(KvCache, "end_step", lambda cache: steps.append(cache) or end_step(cache))
+    assert ids_of(sampler(requests)) == expected
+    assert len(set(steps)) == 1
+    with_refills = len(steps)
+    steps.clear()
+    monkeypatch.setattr(FastDecoder, "takes_later", lambda *_: False)
+    assert ids_of(sampler(requests)) == expected
+    assert with_refills < len(steps)
+
+
+def test_the_device_is_read_once_in_eight_tokens(monkeypatch):
+    monkeypatch.setattr(Cpu, "tokens_between_waits", 8)
+    sampler, reads, extend = sampler_of(policy_of(tiny_model()), stops=[], new=64), [], Rows.extend
+    monkeypatch.setattr(Rows, "extend", lambda rows, values: reads.append(values.shape[2]) or extend(rows, values))
+    with Recording():  # It refuses any other wait.
+        sampler(REQUESTS[:1])
+    assert reads == [8] * 8
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_joining_the_adapter_leaves_every_weight_as_it_was(precision):
+    policy = policy_of(with_lora(tiny_model("qwen2").to(Precision(precision).dtype)), precision=precision)
+    before = {name: weight.clone() for name, weight in policy.state_dict().items()}
+    assert "It reads a joined copy" in reason_of(policy)
+    sampler_of(policy)(REQUESTS)
+    assert all(torch.equal(weight, before[name]) for name, weight in policy.state_dict().items())
+
+
+def test_an_adapter_too_small_to_merge_in_bf16_still_counts():
+    layer = with_lora(tiny_model().bfloat16()).base_model.model.model.layers[0].mlp.down_proj
+    weights, inputs = Weights.of(layer), torch.zeros(2, layer.in_features, dtype=torch.bfloat16)
+    with torch.no_grad():
+        # The base cancels on these inputs, which leaves the adapter's part alone in the result.
+        inputs[:, 0], inputs[:, 1], weights.weight[:, :2] = 1, -1, 1
+        weights.lora_b.mul_(1e-4)
+        (found,) = JoinedWeights([weights], Cpu(), torch.bfloat16)(inputs)
+        expected = inputs.float() @ weights.lora_a.T @ weights.lora_b.T * weights.scale
+    assert relative_gap(found.float(), expected) < 2e-2
+
+
+def test_no_copy_is_made_where_it_would_not_fit(monkeypatch):
+    monkeypatch.setattr(Cpu, "free_memory", lambda _: 100_000)
+    assert "a copy would take too much memory" in reason_of(policy_of(with_lora(tiny_model())))
