@@ -12,7 +12,7 @@ from tunefork._core.errors import RefusedError
 from tunefork._core.terminal import say, warn
 from tunefork._devices import Device, Precision
 from tunefork._distributed.parallel import Parallel
-from tunefork._kernels.candidates import Operator, candidate_named, reference_of
+from tunefork._kernels.candidates import Candidate, Operator, candidate_named, reference_of
 from tunefork._models.fast.check import take_kernels
 from tunefork._models.policy import Policy
 from tunefork._training.workload import Workload
@@ -45,7 +45,8 @@ def choose_kernels(
         None if mode == "fastest" or seconds >= _SECONDS_TO_COMPILE else "the run would not repay compiling"
     )
     choices: dict[Operator, Choice[str]] = {}
-    to_try, out = {}, {}
+    to_try: dict[Operator, list[Candidate]] = {}
+    out = {}
     for operator, reference in references.items():
         if operator in pins or mode == "reference":
             choices[operator] = Choice(pins.get(operator, reference), ASKED_FOR)

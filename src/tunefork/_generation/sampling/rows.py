@@ -52,7 +52,7 @@ class Rows:
     def extend(self, values: NDArray[np.float32]) -> Indices:
         """Takes (rows, 2, steps), of which what follows a stop token is dropped. Gives the rows that go on."""
         is_stop = np.isin(values[:, 0], self._stop_ids)
-        has_stopped = is_stop.any(1)
+        has_stopped = np.asarray(is_stop.any(1))
         taken = np.where(has_stopped, is_stop.argmax(1) + 1, values.shape[2])
         if not np.isfinite(values[:, 1][np.arange(values.shape[2]) < taken[:, None]]).all():
             raise NotFiniteError

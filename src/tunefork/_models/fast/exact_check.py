@@ -46,7 +46,8 @@ def _layer_gaps(policy: Policy, probe: Sequence[TokenSequence]) -> list[tuple[st
     unchecked: dict[Hashable, nn.Module] = {}
     for layer in policy.layers:
         unchecked.setdefault((type(layer), *(weight.shape for weight in layer.parameters())), layer)
-    layers, gaps = set(unchecked.values()), []
+    layers = set(unchecked.values())
+    gaps: list[tuple[str, float]] = []
 
     def check(layer: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         if layer in layers:
