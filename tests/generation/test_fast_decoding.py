@@ -4,7 +4,7 @@ from copy import deepcopy
 
 import pytest
 import torch
-from oracles import relative_gap
+from oracles import relative_gap, stopping_after
 from sampling import (
     REQUESTS,
     STOPS,
@@ -15,17 +15,21 @@ from sampling import (
     sampler_of,
     with_lora,
 )
-from tiny import tiny_model
+from tiny import VOCABULARY, tiny_model
+from transformers import AutoConfig, AutoModelForCausalLM
 
+import tunefork
 from tunefork._core.private_api import READ_SCALAR, TorchDispatchMode, tree_leaves, tree_map
 from tunefork._devices import Cpu, Precision
 from tunefork._distributed.parallel import Parallel
 from tunefork._distributed.ranks import ALONE
 from tunefork._generation.sampling import Sampler, SamplingRequest
 from tunefork._generation.sampling.decoders import FastDecoder
+from tunefork._generation.sampling.kv_budget import KvBudget
 from tunefork._generation.sampling.kv_cache import KvCache
 from tunefork._generation.sampling.rows import Rows
 from tunefork._models.fast.operands import JoinedWeights, Weights
+from tunefork._models.policy import Policy
 
 
 class Recording(TorchDispatchMode):
@@ -167,3 +171,20 @@ def test_an_adapter_too_small_to_merge_in_bf16_still_counts():
 def test_no_copy_is_made_where_it_would_not_fit(monkeypatch):
     monkeypatch.setattr(Cpu, "free_memory", lambda _: 100_000)
     assert "a copy would take too much memory" in reason_of(policy_of(with_lora(tiny_model())))
+
+
+def test_a_resumed_run_joins_as_it_did_whatever_is_free_now(llama, records, tmp_path, monkeypatch):
+    settings = {"reward": "pattern:e", "steps": 2, "batch_size": 2, "max_new_tokens": 8, "device": "cpu"}
+    with stopping_after(1):
+        tunefork.grpo(model=llama, data=records, out=tmp_path / "run", **settings)
+    monkeypatch.setattr(KvBudget, "why_no_copy", lambda _: "a copy would take too much memory")
+    assert tunefork.resume(tmp_path / "run").info["choices"]["joined_weights"]["value"]
+
+
+@pytest.mark.parametrize(("family", "reads_padding"), [("rwkv", True), ("lfm2", False)])
+def test_a_model_that_reads_its_padding_is_found_out_in_bf16(family, reads_padding):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("rwkv", vocab_size=VOCABULARY, hidden_size=32, num_hidden_layers=2)
+    model = AutoModelForCausalLM.from_config(config).eval() if family == "rwkv" else tiny_model(family)
+    policy = Policy(model.bfloat16(), Cpu(), Precision("bf16"))
+    assert ("does not ignore padding" in reason_of(policy)) == reads_padding

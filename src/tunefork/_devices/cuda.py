@@ -33,20 +33,16 @@ class Cuda(Device):
         stream.wait_stream(current)
         mode = torch.cuda.get_sync_debug_mode()
         try:
+            # A step that waits for the device must fail here: a capture that fails can spoil the process.
+            torch.cuda.set_sync_debug_mode("error")
             with torch.cuda.stream(stream):
-                # A step that waits for the device must fail here: a capture that fails can spoil the process.
-                torch.cuda.set_sync_debug_mode("error")
                 first = step()
-                torch.cuda.set_sync_debug_mode(mode)
-                # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache.
-                graph.capture_begin(capture_error_mode="thread_local")
-                try:
-                    output = step()
-                finally:
-                    graph.capture_end()
         finally:
             torch.cuda.set_sync_debug_mode(mode)
             current.wait_stream(stream)
+        # This also empties the allocator's cache, which alone frees the memory of earlier graphs.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            output = step()
 
         def replay() -> Tensor:
             graph.replay()

@@ -97,6 +97,10 @@ def recorded_kernels(earlier: Info, now: Info) -> dict[str, str] | None:
     return {name.removesuffix("_kernel"): choice["value"] for name, choice in choices if name.endswith("_kernel")}
 
 
+def recorded_join(earlier: Info, now: Info) -> bool | None:
+    return earlier["choices"].get("joined_weights", {}).get("value") if _is_same_hardware(earlier, now) else None
+
+
 def _is_same_hardware(earlier: Info, now: Info) -> bool:
     before = earlier["device"], earlier["layout"], earlier["choices"]["precision"]["value"]
     return before == (now["device"], now["layout"], now["precision"])

@@ -11,6 +11,7 @@ from tunefork._commands.doctor.preflight import run_preflight
 from tunefork._commands.train.kernels import choose_kernels, refuse_absent_kernels
 from tunefork._commands.train.start import Start
 from tunefork._config import ADAPTERS
+from tunefork._core.choices import Choice
 from tunefork._core.errors import RefusedError
 from tunefork._core.terminal import say
 from tunefork._devices import Precision, choose_peak_flops
@@ -76,13 +77,15 @@ def build_components(
     }
     choices |= choose_kernels(policy, parallel, workload, start.kernels)
     reference = generator = None
+    if rewards:
+        load_reward_models(rewards, inputs.reward_models, device, precision, ranks, settings.plain)
     if objective.needs_reference:
         choices["reference_on_host"] = on_host = place_reference(policy, settings, ranks)
         reference = Reference(policy.trainable().values(), on_host.value)
     if rewards and isinstance(settings, RolloutSettings):
-        load_reward_models(rewards, inputs.reward_models, device, precision, ranks, settings.plain)
         generator = RolloutGenerator(policy, parallel, rewards, settings, inputs.source, inputs.dataset.stop_ids)
-        paths["shared_decoding"] = generator.sampler.choose_path(workload.text, settings.plain)
+        paths["shared_decoding"] = generator.sampler.choose_path(workload.text, settings.plain, start.joined)
+        choices["joined_weights"] = Choice(generator.sampler.joins, "as shared_decoding says")
     if not settings.plain:
         say_which_are_off(paths.items())
     choices["fused_layer_count"] = count_fused_layers(policy)

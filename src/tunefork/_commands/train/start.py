@@ -23,6 +23,8 @@ class Start:
     budget: Choices = field(default_factory=dict)
     # The kernels that it keeps, by operator.
     kernels: dict[str, str] | None = None
+    # Whether its sampler read a joined copy of the weights.
+    joined: bool | None = None
 
     @property
     def steps_done(self) -> int:
@@ -50,6 +52,7 @@ def resumed_start(new: Start, settings: TrainSettings, new_reward: bool, stack: 
         checkpoint,
         provenance.recorded_budget(earlier, info, checkpoint, settings),
         provenance.recorded_kernels(earlier, info),
+        provenance.recorded_join(earlier, info),
     )
 
 

@@ -1,5 +1,7 @@
 """The start-up check: the fast decoder is used only where it agrees with the reference decoder."""
 
+from collections.abc import Container
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,7 +9,8 @@ from torch import Tensor
 from tunefork._core.errors import first_line
 from tunefork._distributed.parallel import Parallel
 from tunefork._generation.sampling.batching import SampleGroup
-from tunefork._generation.sampling.decoders import Decoder, ReferenceDecoder
+from tunefork._generation.sampling.decoders import Decoder, PaddedDecoder, ReferenceDecoder
+from tunefork._kernels.trials import relative_gap
 from tunefork._models.fast.attention import UnsupportedAttentionError
 from tunefork._models.fast.check import TOLERANCES, nonzero_lora_b
 from tunefork._models.policy import Policy
@@ -28,7 +31,7 @@ def disagreement(
 
     def run(kind: type[Decoder], groups: list[SampleGroup], rows: list[int]) -> _Logprobs:
         decoder = kind(policy, groups, len(_ROWS_LEFT), lambda: None)
-        standing_still = policy.patches.weights_standing_still(joins and kind is candidate)
+        standing_still = policy.patches.weights_standing_still(joins and kind is not ReferenceDecoder)
         with torch.no_grad(), policy.precision.autocast(policy.device), standing_still, decoder.in_use():
             return parallel.with_root_gathered(lambda: _run_decoder(decoder, rows, tokens))
 
@@ -41,11 +44,23 @@ def disagreement(
             parallel.recover()
             return f"it fails on this model and device: {first_line(error)}"
         plain = run(ReferenceDecoder, batch[:1], [0, 1, 2]) | run(ReferenceDecoder, batch[1:], [3])
-    found, expected = (torch.stack([logprobs[place] for place in plain]) for logprobs in (fast, plain))
-    gap, tolerance = float((found - expected).norm() / expected.norm()), TOLERANCES[policy.precision.name][0]
-    if gap <= tolerance:
-        return None
-    return f"its log-probabilities differ from the plain decoder's by {gap:.1e}, over the limit of {tolerance:.0e}"
+        repadded = run(_OtherPadding, batch, [0, 1, 2, 3]) if candidate is PaddedDecoder else fast
+    gap, tolerance = _gap(fast, plain, range(4)), TOLERANCES[policy.precision.name][0]
+    if not gap <= tolerance:
+        return f"its log-probabilities differ from the plain decoder's by {gap:.1e}, over the limit of {tolerance:.0e}"
+    # Half precision's tolerance would let a model pass that reads its padding. The rows without any show the rounding.
+    if _gap(repadded, fast, [3]) > max(TOLERANCES["fp32"][0], 2 * _gap(fast, plain, range(3))):
+        return "the model does not ignore padding"
+    return None
+
+
+class _OtherPadding(PaddedDecoder):
+    filler = -1
+
+
+def _gap(found: _Logprobs, expected: _Logprobs, rows: Container[int]) -> float:
+    places = [place for place in expected if place[1] in rows]
+    return relative_gap(*(torch.stack([each[place] for place in places]) for each in (found, expected)))
 
 
 def _run_decoder(decoder: Decoder, rows: list[int], tokens: np.ndarray) -> _Logprobs:

@@ -158,17 +158,18 @@ class GraphDecoder(FastDecoder):
 
     _is_static = True
     _captured_shape: tuple[int, int, int] | None = None
+    _replay: Callable[[], Tensor] | None = None
 
     def advance(self, tokens: Tensor) -> Tensor:
         cache = self._cache
-        if self._captured_shape == cache.shape:
+        if self._replay and self._captured_shape == cache.shape:
             self._tokens.index_copy_(0, cache.slots_of_rows, tokens)
             logits = self._replay()
         else:
             self._captured_shape = groups, slots, _ = cache.shape
             self._tokens: Tensor = tokens[:1].repeat(groups * slots).index_copy_(0, cache.slots_of_rows, tokens)
-            logits, replay = self._policy.device.capture(lambda: self._step(self._tokens))
-            self._replay: Callable[[], Tensor] = replay
+            self._replay = None  # First, since a graph's end frees the cuBLAS workspace that the next would share.
+            logits, self._replay = self._policy.device.capture(lambda: self._step(self._tokens))
         cache.end_step()
         return logits.index_select(0, cache.slots_of_rows)
 
@@ -216,10 +217,16 @@ class ReferenceDecoder(Decoder):
 class PaddedDecoder(ReferenceDecoder):
     """For a model that cannot take the flat forest. Prompts of any length share its own cache, padded on the left."""
 
+    # The token of each prompt that fills its padding.
+    filler = 0
+
     def start(self) -> Tensor:
         lengths = np.array([len(group.prompt) for group in self._batch])
         padding = lengths.max() - lengths
-        prompts = [np.pad(group.prompt, (pad, 0), "edge") for group, pad in zip(self._batch, padding, strict=True)]
+        prompts = [
+            np.pad(group.prompt, (pad, 0), constant_values=group.prompt[self.filler])
+            for group, pad in zip(self._batch, padding, strict=True)
+        ]
         self._ids = self._upload(np.stack(prompts))
         self._padding = self._upload(padding)[:, None]
         self._past = {}

@@ -50,12 +50,12 @@ class Sampler:
         self._kv_budget = KvBudget(policy, parallel.ranks, max_new_tokens)
         self._decoder: type[Decoder] = ReferenceDecoder
         # Whether decoding reads a copy of the weights with the adapter joined to it.
-        self._joins = False
+        self.joins = False
 
-    def choose_path(self, text_ids: np.ndarray, plain_only: bool = False) -> Choice[bool]:
-        """All ranks call it, once the policy's own fast paths are chosen."""
+    def choose_path(self, text_ids: np.ndarray, plain_only: bool = False, joined: bool | None = None) -> Choice[bool]:
+        """All ranks call it, once the policy's own fast paths are chosen. A resumed run says whether it `joined`."""
         policy, parallel = self._policy, self._parallel
-        self._decoder, self._joins = ReferenceDecoder, False
+        self._decoder, self.joins = ReferenceDecoder, False
         if plain_only:
             return Choice(False, "--plain was asked for")
 
@@ -70,11 +70,13 @@ class Sampler:
             notes[0] += ", with the prompts padded into one batch over the model's own cache"
         sharded = "FSDP gathers each layer as it runs" if parallel.in_lockstep else None
         short = "the completions are short" if self._max_new_tokens < _FEWEST_TOKENS_TO_JOIN else None
-        reason = parallel.ranks.any_reason(sharded or short or self._kv_budget.why_no_copy()) or why_not(kind, True)
-        self._joins = not reason
+        # The two round differently, so the free memory of the moment must not decide again.
+        no_copy = self._kv_budget.why_no_copy() if joined is None else None if joined else "as before it was resumed"
+        reason = parallel.ranks.any_reason(sharded or short or no_copy) or why_not(kind, True)
+        self.joins = not reason
         notes.append(f"It reads the weights in place: {reason}" if reason else "It reads a joined copy of the weights")
         if kind is FastDecoder and not parallel.ranks.any_reason(policy.device.lacks(Capability.GRAPHS)):
-            reason = sharded or why_not(GraphDecoder, self._joins)
+            reason = sharded or why_not(GraphDecoder, self.joins)
             self._decoder = kind if reason else GraphDecoder
             notes.append(f"It replays no graph: {reason}" if reason else "It replays a graph for each token")
         return Choice(True, ". ".join(notes))
@@ -113,7 +115,7 @@ class Sampler:
             return failure
 
         autocast = self._policy.precision.autocast(self._policy.device)
-        with self._kv_budget.made_for(groups, self._shares_prompts, self._joins), torch.no_grad(), autocast:
+        with self._kv_budget.made_for(groups, self._shares_prompts, self.joins), torch.no_grad(), autocast:
             failure = self._parallel.with_root_gathered(work)
         if failure := self._parallel.ranks.any_reason(failure):
             raise RunFailedError(failure)
@@ -121,7 +123,7 @@ class Sampler:
 
     def _decode_within_memory(self, groups: list[SampleGroup], drawn: Drawn, on_token: _OnToken) -> None:
         while waiting := _still_waiting(groups, drawn):
-            joins = self._joins and not on_token  # A reader would wait for the copy.
+            joins = self.joins and not on_token  # A reader would wait for the copy.
             try:
                 with self._policy.patches.weights_standing_still(joins):
                     while waiting:
@@ -136,7 +138,7 @@ class Sampler:
                     raise
             # Out here, the traceback no longer holds the decode batch's tensors.
             if joins:
-                self._joins = False
+                self.joins = False
             elif sum(map(len, batch)) > 1:
                 self._kv_budget.halve(batch)
             else:
