@@ -66,11 +66,11 @@ def save_adapter(base, folder, size=0.1, **options):
 
 @pytest.fixture(scope="module")
 def run(llama, records, tmp_path_factory):
-    """It keeps every step, and its rate is so high that the held-out loss is not lowest at the end."""
+    """It keeps every step."""
     folder = tmp_path_factory.mktemp("export")
     data = shutil.copy(records, folder / "<b>`odd`.jsonl")
     keeping = {"eval_share": 0.3, "eval_every": 1, "save_every": 1, "keep_last": 9, "out": folder / "run"}
-    return tunefork.sft(model=llama, data=data, device="cpu", steps=4, lr=0.2, schedule="constant", **keeping)
+    return tunefork.sft(model=llama, data=data, device="cpu", steps=4, lr=0.1, schedule="constant", **keeping)
 
 
 @pytest.fixture(scope="module")
@@ -230,10 +230,12 @@ def test_the_card_the_template_and_the_stop_tokens(run, llama, tmp_path):
         assert str(tmp_path.parent) not in path.read_text()
 
 
-def test_the_best_checkpoint(run, llama, tmp_path):
+def test_the_best_checkpoint(sft, llama, tmp_path):
+    # At this rate the third step overshoots.
+    run = sft(steps=3, lr=0.1, schedule="constant", eval_share=0.3, eval_every=1)
     losses = {line["step"]: line["loss"] for line in run.metrics if line["split"] == "eval" and line["step"]}
     best = min(losses, key=losses.get)
-    assert best < 4
+    assert best == 2
     assert export(run, tmp_path / "out", checkpoint="best")["step"] == best
     model = adapted(load(llama), run.model_path)
     saved = load_file(run.path / f"checkpoints/step-{best}/tensors-1.safetensors")

@@ -175,7 +175,7 @@ def without_the_mask(monkeypatch):
 
 def with_a_leaking_causal_flag(monkeypatch):
     attend = torch.nn.functional.scaled_dot_product_attention
-    leaking = lambda *tensors, is_causal, **options: attend(*tensors, **options)  # noqa: E731
+    leaking = lambda *tensors, is_causal=False, **options: attend(*tensors, **options)  # noqa: E731
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", leaking)
     monkeypatch.setattr(Cpu, "attention_span", 50)
 

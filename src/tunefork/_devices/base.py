@@ -169,7 +169,7 @@ class Device:
 
     def why_no_fused_attention(self) -> str | None:
         """Measured, since the kernel that SDPA takes depends on the card, the build and the mask."""
-        heads, tokens, largest = 2, 256, 0
+        heads, tokens, largest = 2, 128, 0
 
         def note(tensor: Tensor) -> Tensor:
             nonlocal largest
@@ -231,13 +231,14 @@ class Device:
         return self.published_tflops[max(known, key=len)] * 1e12 if known else None
 
     def measured_flops(self, dtype: torch.dtype) -> float:
-        """The best rate of square products, which grow until one takes long enough to time."""
-        best = 0.0
+        """The best rate of square products, which grow until one takes long enough to time, or memory is short."""
+        best, free = 0.0, self.free_memory()
         for size in (256, 512, 1024, 2048, 4096):
             square = torch.randn(size, size, generator=torch.Generator()).to(self.torch, dtype)
             seconds = min(self._time_product(square) for _ in range(3))
             best = max(best, 2 * size**3 / seconds)
-            if seconds > 1e-2:
+            # The next size holds this matrix, and two of four times its bytes.
+            if seconds > 1e-2 or (free is not None and 12 * square.nbytes > free):
                 break
         return best
 

@@ -34,7 +34,7 @@ class Subject:
     # Before a run: whatever the widths, the host holds and computes little.
     quick: bool = False
     # By a task's name, the operator and the kernel, as "module:name", that it is to check and time.
-    kernels: dict[str, tuple[str, str]] = field(default_factory=dict)
+    kernels: dict[str, tuple[str, str]] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
