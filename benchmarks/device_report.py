@@ -27,6 +27,7 @@ from benchmarks.workload import Workload
 
 _WANTED = "qwen3-0.6b", "llama3.1-8b"
 _LARGEST_FIRST = ["llama3.1-8b", "llama3.2-3b", "llama3.2-1b", "qwen3-0.6b", "smollm2-135m", "llama-4m"]
+_KNOWN_TO_TRL = "cpu", "cuda", "xpu", "npu", "mps"
 _STEPS = 3
 # Of an SFT step's products, at the device's best rate.
 _LONGEST_STEP_SECONDS = 2
@@ -56,6 +57,9 @@ def _sections(args: argparse.Namespace, folder: Path, problems: list[str]) -> It
     if not doctor["ok"]:
         problems.append(f"The doctor's verdict is {doctor['verdict']}.")
     precision = doctor["kernels"]["precision"] if doctor["kernels"] else "fp32"
+    if device["type"] not in _KNOWN_TO_TRL and precision != "fp32":
+        yield f"TRL refuses {precision} on this kind of device, so both sides train in fp32."
+        precision = "fp32"
     rate = matmul_rate(device["type"], precision, threads)
     yield f"The best product in {precision} runs at {rate['flops_per_second'] / 1e9:,.0f} GFLOP/s ({rate['how']})."
 
