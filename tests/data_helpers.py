@@ -2,11 +2,12 @@
 
 from tunefork._core.errors import RefusedError
 from tunefork._data.problems import BadRow
+from tunefork._data.reading import Reading
 from tunefork._data.sources import open_data_source
 
 
 def items_in(name, columns=None):
-    return list(open_data_source(str(name)).records(columns))
+    return list(open_data_source(str(name), Reading(columns)).records())
 
 
 def records_in(name, columns=None):

@@ -25,4 +25,4 @@ def asking(*messages):
 
 def generated(model, ids, most, stop=2):
     new = model.generate(input_ids=torch.tensor([ids]), max_new_tokens=most, do_sample=False, eos_token_id=stop)
-    return TOKENIZER.decode(new[0, len(ids) :], skip_special_tokens=True)
+    return TOKENIZER.decode(new[0, len(ids) :]).removesuffix(TOKENIZER.eos_token)

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from tunefork import rewards
 from tunefork._api import (
     audit,
     chat,
@@ -21,6 +22,7 @@ from tunefork._api import (
     sft,
 )
 from tunefork._core.errors import RefusedError, RunFailedError, RunStoppedError, TuneforkError
+from tunefork._core.files import ensure_home
 from tunefork._distributed.launch import reserve_devices, visibility_mask
 from tunefork._runs.folder import Run
 
@@ -50,9 +52,12 @@ __all__ = [
     "reserve_devices",
     "resume",
     "reward",
+    "rewards",
     "sft",
     "visibility_mask",
 ]
+
+ensure_home()
 
 
 def __getattr__(name: str) -> Any:

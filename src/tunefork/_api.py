@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, Protocol, overload
 
 from tunefork._commands.chat.settings import ChatSettings
+from tunefork._commands.common.readings import inherit_reading
 from tunefork._commands.doctor.settings import DoctorSettings
 from tunefork._commands.eval.settings import EvalSettings
 from tunefork._commands.export import ExportSettings, export_run
@@ -36,6 +37,7 @@ def trainer(method: str) -> Trainer:
     def train(*, config: ConfigFile = None, **settings: Any) -> Any:
         parsed = read_settings(METHODS[method].settings, _by_name(settings), config)
         refuse_incompatible(method, parsed)
+        parsed = inherit_reading(parsed, METHODS[method].takes)
         if not parsed.dry_run:
             return launch_training(method, parsed)
         from tunefork._commands.train.dry_run.plan import plan_run

@@ -40,7 +40,7 @@ def test_a_reply_ends_at_any_of_the_models_stop_tokens(llama, tmp_path):
     reply = model.generate(input_ids=torch.tensor([ids]), max_new_tokens=12, do_sample=False)[0, len(ids) :].tolist()
     folder = shutil.copytree(llama, tmp_path / "stops")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [reply[-1]]}))
-    expected = TOKENIZER.decode(reply[: reply.index(reply[-1])], skip_special_tokens=True)
+    expected = TOKENIZER.decode(reply[: reply.index(reply[-1])])
     assert tunefork.chat(folder, "Why?", max_new_tokens=20, **CPU) == expected
 
 
@@ -118,12 +118,12 @@ def test_text_is_never_torn_inside_a_character_and_keeps_its_first_space():
     ("prompt", "cause"),
     [
         (" ", "nothing to answer"),
-        ([user("a"), {"role": "assistant", "content": "b"}], "nothing to answer"),
+        ([{"role": "assistant", "content": "b"}], "nothing to answer"),
         ([{"role": "wizard", "content": "a"}], "unknown role"),
         ("\udc80", "not valid text"),
         ("q" * 600, "the model takes 512"),
     ],
-    ids=["blank", "answered", "role", "bytes", "long"],
+    ids=["blank", "unasked", "role", "bytes", "long"],
 )
 def test_chat_refuses_before_the_weights_load(llama, monkeypatch, prompt, cause):
     monkeypatch.delattr(inference, "load_frozen_model")

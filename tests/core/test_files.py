@@ -4,7 +4,14 @@ from pathlib import Path
 
 import pytest
 
+from tunefork._core import files
 from tunefork._core.files import atomic_write, remove_partials
+
+
+@pytest.fixture(autouse=True)
+def _in_two_renames(monkeypatch):
+    """As on a system that cannot exchange two folders in one step, which is the harder case."""
+    monkeypatch.setattr(files, "_exchange", lambda *_: False)
 
 
 def write_folder(folder, text):

@@ -80,9 +80,12 @@ def test_a_model_says_whether_its_attention_can_be_replaced():
     assert not private_api.has_pluggable_attention(tiny_model("bloom"))
 
 
-def test_a_file_that_a_model_lacks_is_no_error(llama):
-    assert private_api.find_file(str(llama), "config.json") == llama / "config.json"
-    assert private_api.find_file(str(llama), "adapter_config.json") is None
+def test_peft_looks_for_bitsandbytes_again_afterwards():
+    from peft.tuners.lora import model
+
+    with private_api.peft_without_bitsandbytes():
+        assert not model.is_bnb_available()
+    assert model.is_bnb_available()
 
 
 def test_a_merged_dora_layer_forgets_its_norms():

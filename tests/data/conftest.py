@@ -7,6 +7,7 @@ from tunefork._commands.common.inputs import read_inputs
 from tunefork._config import DataSettings
 from tunefork._config.reading import read_settings
 from tunefork._data import Options, Tokeniser, load_sources
+from tunefork._data.reading import Reading
 from tunefork._data.sources import open_data_source
 
 
@@ -14,10 +15,10 @@ from tunefork._data.sources import open_data_source
 def load(tmp_path):
     """Records, or the file that holds them, as a dataset."""
 
-    def load_records(records, tokenizer=None, *, stop_ids=(), **options):
+    def load_records(records, tokenizer=None, *, stop_ids=(), columns=None, **options):
         path = records if isinstance(records, Path) else write_jsonl(tmp_path / "data.jsonl", records)
         tokeniser = Tokeniser(tokenizer or tiny_tokenizer(), stop_ids, Options(**options))
-        return load_sources([open_data_source(str(path))], tokeniser)
+        return load_sources([open_data_source(str(path), Reading(columns))], tokeniser)
 
     return load_records
 

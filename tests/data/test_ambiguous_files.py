@@ -7,6 +7,7 @@ from tiny import write_jsonl
 
 import tunefork
 from tunefork._data.problems import BadRow
+from tunefork._data.reading import Reading
 from tunefork._data.sources import open_data_source
 
 ROW = {"prompt": "q", "completion": "a"}
@@ -16,8 +17,8 @@ ASKED, ANSWERED = {"role": "user", "content": "q"}, {"role": "assistant", "conte
 def read(path, text=None, columns=None):
     if text is not None:
         path.write_text(text)
-    source = open_data_source(str(path))
-    return list(source.records(columns)), " ".join(source.warnings)
+    source = open_data_source(str(path), Reading(columns))
+    return list(source.records()), " ".join(source.warnings)
 
 
 def test_a_held_out_folder_is_pointed_out_and_a_saved_dict_of_splits_refused(tmp_path):

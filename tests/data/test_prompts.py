@@ -29,7 +29,6 @@ DIALOGUE = "\n\nHuman: P\n\nAssistant: R\n\nHuman: Q\n\nAssistant:"
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "Q", "A", ["chosen", "rejected"]),
         ({"prompt": ASKED}, ASKED, None, []),
         ({"prompt": DIALOGUE}, ASKED, None, []),
-        ({"prompt": chat("P", "R", "Q", "A")}, ASKED, "A", []),
         ({"prompt": ASKED, "completion": chat("Q", "A")[1:]}, ASKED, "A", ["completion"]),
         ({"messages": ASKED}, ASKED, None, []),
         ({"messages": ASKED, "answer": "A"}, ASKED, "A", ["answer"]),
@@ -82,8 +81,8 @@ def test_spellings_of_a_file_of_prompts_give_the_same_data(prepare, tmp_path, na
 
 
 def test_unknown_columns_and_text_files_are_refused_with_a_hint(prepare, tmp_path):
-    with pytest.raises(RefusedError, match=r"as in --columns prompt=problem$"):
-        prepare([{"id": 1, "problem": "Q", "answer": "A"}], "prompts")
+    with pytest.raises(RefusedError, match=r"as in --columns prompt=task$"):
+        prepare([{"id": 1, "task": "Q", "answer": "A"}], "prompts")
     (tmp_path / "a.txt").write_text("Why?\nHow?\n")
     with pytest.raises(RefusedError, match="For one prompt a line"):
         prepare(tmp_path / "a.txt", "prompts")

@@ -51,7 +51,7 @@ def test_each_format_reads_with_and_without_gzip(tmp_path, name):
         ("a.arrow", b"text, and more of it", "a.arrow"),
         ("a.jsonl.gz", b"text", "is not gzip"),
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "is damaged"),
-        ("a.xlsx", b"PK", ".xlsx files are not read"),
+        ("a.xls", b"PK", ".xls files are not read"),
     ],
 )
 def test_a_file_that_is_not_what_its_name_says_is_refused(tmp_path, name, content, cause):

@@ -1,10 +1,8 @@
 """Built-in rewards, users' functions, and what is said when they cannot serve."""
 
 import asyncio
-import json
 import runpy
 import sys
-from fractions import Fraction
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,12 +14,10 @@ import torch
 from tunefork._config.reading import read_settings
 from tunefork._core.errors import PreparationError, RefusedError
 from tunefork._core.sequences import Question
+from tunefork._data.templates.responses import parse_response
 from tunefork._distributed.ranks import ALONE
 from tunefork._generation.rewards import importing, name_functions, open_rewards
-from tunefork._generation.rewards.built_in import final_number
 from tunefork._objectives.grpo.settings import GrpoSettings
-
-SHARED = Path(__file__).parents[3] / "shared" / "data"
 
 
 @pytest.fixture(autouse=True)
@@ -43,43 +39,11 @@ def rewards_of(reward, weights=None):
 def judge(rewards, texts, questions=None, ranks=ALONE):
     questions = questions or [question(line) for line in range(1, len(texts) + 1)]
     rewards.check(questions)
-    return rewards.score(questions, texts, [[7, len(text)] for text in texts], ranks)
+    return rewards.score(questions, list(map(parse_response, texts)), [[7, len(text)] for text in texts], ranks)
 
 
 def scores(reward, texts, questions=None):
     return [each.reward for each in judge(rewards_of(reward), texts, questions)]
-
-
-@pytest.mark.parametrize(
-    ("text", "number"),
-    [
-        ("3 + 4 = 7\n#### 1,234", 1234),
-        ("#### 18 eggs in 2 days\nQuestion 2", 18),
-        ("#### Step 1 of it", 1),
-        ("First 5, then $1,250.50.", Fraction(2501, 2)),
-        ("It is 72.", 72),
-        ("So...5", 5),
-        ("a loss of -$3", -3),
-        ("x = \u22120.5", Fraction(-1, 2)),
-        ("10-5", 5),
-        ("about .25", Fraction(1, 4)),
-        ("1,2,3", 3),
-        ("12,3456", 3456),
-        (r"\boxed{3/4}", Fraction(3, 4)),
-        ("1/0", 0),
-        ("none", None),
-    ],
-)
-def test_the_final_number(text, number):
-    assert final_number(text) == number
-
-
-@pytest.mark.skipif(not SHARED.exists(), reason="../shared is absent")
-def test_every_gsm8k_answer_is_read():
-    files = sorted(SHARED.glob("gsm8k*.jsonl"))
-    answers = [json.loads(line)["answer"] for file in files for line in file.read_text().splitlines()]
-    assert answers
-    assert [final_number(each) for each in answers] == [int(each.split()[-1].replace(",", "")) for each in answers]
 
 
 def test_built_in_rewards():

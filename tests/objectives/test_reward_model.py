@@ -11,6 +11,7 @@ from tiny import save_tiny_model, tiny_model, uneven_pairs, uneven_records, writ
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import tunefork
+from tunefork._data.templates.responses import ResponseParser, parse_response
 from tunefork._devices import Cpu, Precision
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.policy import Policy
@@ -121,9 +122,7 @@ def test_a_prompt_that_the_reward_model_cannot_read_is_refused_at_the_start(judg
 @pytest.mark.slow
 def test_an_unreadable_completion_saves_the_run_and_a_changed_reward_model_must_be_named(judged, monkeypatch):
     texts = iter(["fine"] * 3 + ["taboo"] * 3)
-    monkeypatch.setattr(
-        "tunefork._generation.rollout_generator.RolloutGenerator._text_of", lambda *_: next(texts, "fine")
-    )
+    monkeypatch.setattr(ResponseParser, "__call__", lambda *_: parse_response(next(texts, "fine")))
     with pytest.raises(tunefork.RunFailedError, match=r"(?s)reward model cannot read.*resume"):
         tunefork.grpo(**judged)
     changed = AutoModelForSequenceClassification.from_pretrained(judged["reward"])

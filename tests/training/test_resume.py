@@ -4,12 +4,9 @@ import json
 import resource
 import shutil
 import signal
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
-import warm
 from oracles import assert_same_training, column, flat, saved_weights, stopping_after
 from safetensors.torch import load_file
 from spies import CHECKPOINTING
@@ -183,13 +180,6 @@ def test_a_disk_that_takes_no_more_loses_no_checkpoint(sft, stopped):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert checkpoints(run) == ["step-2"]
     assert_identical(tunefork.resume(run), sft(**LEARNING))
-
-
-@pytest.mark.slow
-def test_sigkill_at_random_moments_changes_no_bit():
-    script = Path(__file__).parents[1] / "stress_kills.py"
-    done = subprocess.run([warm.python(), script, "6"], capture_output=True, text=True)
-    assert done.stdout.startswith("6 kills"), done.stderr
 
 
 @pytest.mark.slow

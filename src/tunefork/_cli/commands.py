@@ -15,11 +15,13 @@ from tunefork._commands.export import ExportSettings, print_export
 from tunefork._commands.preview.settings import PreviewSettings
 from tunefork._commands.resume import ResumeSettings
 from tunefork._config.reading import read_settings
+from tunefork._core.streams import forgiving
 from tunefork._core.terminal import printable, stdout
 from tunefork._objectives.methods import METHODS, training_options
 from tunefork._runs.folder import Run
 
 
+@forgiving("stdout")
 def _train(method: str, **given: Any) -> int:
     result = _api.trainer(method)(**given)
     if isinstance(result, Run):
@@ -31,6 +33,7 @@ def _train(method: str, **given: Any) -> int:
     return 0
 
 
+@forgiving("stdout")
 def _resume(folder: str, **given: Any) -> int:
     """Go on from a run's last whole checkpoint, on the same hardware or on other."""
     stdout.print(printable(str(_api.resume(folder, **given).path)))

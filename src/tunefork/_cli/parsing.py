@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 
 from tunefork._config import Settings, flag
 from tunefork._config.reading import nearest_setting
-from tunefork._config.settings import SOURCE_SETTINGS
+from tunefork._config.settings import PER_SOURCE_SETTINGS, SOURCE_SETTINGS
 from tunefork._core.errors import RefusedError, did_you_mean
 
 
@@ -79,7 +79,8 @@ def _add_settings(
             group = parser.add_argument_group(part.__doc__)
             for name in names:
                 options = _describe(kind.model_fields[name])
-                if name in (*SOURCE_SETTINGS, "reward"):
+                is_per_source = name in PER_SOURCE_SETTINGS and "data" in kind.model_fields
+                if is_per_source or name in (*SOURCE_SETTINGS, "reward", "template_args"):
                     options |= {"action": "extend", "nargs": sources_take}
                 # Flags that are not given stay absent, so that a config file's values show through.
                 group.add_argument(flag(name), default=argparse.SUPPRESS, **options)

@@ -1,26 +1,32 @@
 """`resume`: go on from a run's last whole checkpoint, on the same hardware or on other."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tunefork._commands.common.origin import stored_settings
 from tunefork._commands.train.command import launch_training
 from tunefork._config import HardwareSettings, Settings, TrainSettings, flag
-from tunefork._config.reading import read_settings, read_yaml, refuse_unknown
+from tunefork._config.reading import read_settings, refuse_unknown
 from tunefork._config.settings import ParallelSettings
 from tunefork._config.types import AbsolutePath, ModelName, Sources
 from tunefork._core.errors import RefusedError
+from tunefork._core.streams import forgiving
 from tunefork._core.terminal import say
 from tunefork._distributed.launch import is_first_rank, is_launched_outside
 from tunefork._objectives.methods import find_method, refuse_incompatible
-from tunefork._runs.folder import CONFIG, Run, open_run, refuse_if_live
+from tunefork._runs.folder import Run, holding, open_run, refuse_if_live
+from tunefork._runs.writer import RunWriter
 
 
 class MovedFiles(Settings):
     """Files that have moved; their contents must be the same"""
 
     model: ModelName | None = None
-    """Where the base model now is."""
+    """Where the model that the run began with now is."""
+    base: ModelName | None = None
+    """Where the base model now is. It differs from --model if the run began with an adapter."""
     data: Sources | None = None
     """Where the data now is."""
     eval_data: Sources | None = None
@@ -37,6 +43,7 @@ class ResumeSettings(MovedFiles, ParallelSettings, HardwareSettings):
 
 # A stored setting that belongs with one that is given anew is forgotten.
 _FORGOTTEN_WITH = {
+    "model": ("revision",),
     "device": ("devices", "offload"),
     "nproc": ("devices", "shard_size"),
     "devices": ("nproc", "shard_size"),
@@ -45,7 +52,7 @@ _FORGOTTEN_WITH = {
 
 
 def _read_resumed_settings(
-    kind: type[TrainSettings], config: Path, given: Mapping[str, Any], has_ranks: bool
+    kind: type[TrainSettings], run: Run, given: Mapping[str, Any], has_ranks: bool
 ) -> TrainSettings:
     """A run's own settings, with the hardware and the paths that are `given`. It `has_ranks` under torchrun."""
     if fixed := [name for name in given if name in kind.model_fields.keys() - ResumeSettings.model_fields]:
@@ -56,18 +63,36 @@ def _read_resumed_settings(
     # Where the hosts meet is never the same twice.
     forgotten = {"nodes", "node_rank", "rendezvous"}.union(*(_FORGOTTEN_WITH.get(name, ()) for name in given))
     forgotten |= {"nproc", "devices"} if has_ranks else set()
-    stored = {name: value for name, value in read_yaml(config).items() if name not in forgotten}
-    return read_settings(kind, {**stored, **given, "out": config.parent})
+    given = dict(given)
+    base = given.pop("base", None)
+    stored = stored_settings(run, base and os.fspath(base))
+    kept = {name: value for name, value in stored.items() if name not in forgotten}
+    return read_settings(kind, {**kept, **given, "out": run.path})
 
 
+@forgiving("stdout", "stderr")
 def resume_run(folder: Path, given: Mapping[str, Any]) -> Run:
     run = open_run(folder.absolute())
     method = run.info["method"]
-    settings = _read_resumed_settings(find_method(method).settings, run.path / CONFIG, given, is_launched_outside())
+    settings = _read_resumed_settings(find_method(method).settings, run, given, is_launched_outside())
     refuse_incompatible(method, settings)
     if is_first_rank(settings):
         refuse_if_live(run.path)
     if run.info["status"] == "finished":
         say("The run has already finished.")
         return run
+    if run.model_path.is_dir():
+        if is_first_rank(settings):
+            _complete(run)
+        return run
     return launch_training(method, settings, resume=True, new_reward="reward" in given)
+
+
+def _complete(run: Run) -> None:
+    """`model/` comes into being whole, after the last step, so only the record of that is missing."""
+    from tunefork._runs.report import write_report
+
+    with holding(run.path):
+        RunWriter(run, writes=True, replaces=False).complete()
+    write_report([run.path])
+    say("The run had written its model, and is now marked as finished.")

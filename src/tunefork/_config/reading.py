@@ -1,6 +1,7 @@
 """From flags, keywords and a YAML file to checked settings, or to a refusal that says what to change."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,6 +29,9 @@ def read_settings(
     for name, rival in _REPLACES.items():
         if given.get(name) is not None:
             stored.pop(rival, None)
+    if "model" in stored and given.get("model", stored["model"]) != stored["model"]:
+        # They say where the other model is.
+        stored = {name: value for name, value in stored.items() if name not in ("revision", "base")}
     try:
         return kind.model_validate({**stored, **given})
     except ValidationError as error:
@@ -36,12 +40,41 @@ def read_settings(
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        stored = yaml.safe_load(path.read_bytes()) or {}
+        stored = yaml.load(path.read_bytes(), _Loader) or {}
     except (OSError, yaml.YAMLError) as error:
         raise RefusedError(f"Cannot read the settings in {path}: {error}") from None
     if not isinstance(stored, dict):
         raise RefusedError(f"{path} must hold one `name: value` line for each setting.")
-    return {str(name).strip().lower().replace("-", "_"): value for name, value in stored.items()}
+    return {_setting_name(name): value for name, value in stored.items()}
+
+
+def _setting_name(key: object) -> str:
+    return str(key).strip().lower().replace("-", "_")
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML keeps the last of two like keys, reads 0100 as octal, and 1:30 as a count of seconds."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        lines: dict[str, int] = {}
+        for key, _ in node.value:
+            name, line = (_setting_name if node.start_mark.column == 0 else str)(key.value), key.start_mark.line + 1
+            if name in lines:
+                raise yaml.YAMLError(f"{key.value!r} is given twice, on lines {lines[name]} and {line}. Keep one.")
+            lines[name] = line
+        return super().construct_mapping(node, deep)
+
+    def construct_number(self, node: yaml.ScalarNode) -> object:
+        if ":" in node.value:
+            return node.value
+        if node.tag.endswith("float"):
+            return self.construct_yaml_float(node)
+        is_decimal = re.fullmatch(r"[-+]?[\d_]+", node.value)
+        return int(node.value.replace("_", "")) if is_decimal else self.construct_yaml_int(node)
+
+
+for _kind in ("int", "float"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_number)
 
 
 # What other trainers call our settings: no spelling is near enough to find these.

@@ -5,19 +5,23 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, ByteSize, Field, model_validator
 
 from tunefork._config.adapters import AdapterSettings
-from tunefork._config.base import Settings
+from tunefork._config.base import Settings, flag
 from tunefork._config.kernels import Kernels
 from tunefork._config.types import (
     AbsolutePath,
     Columns,
     DeviceIndices,
+    Encodings,
     ModelName,
+    PromptTemplates,
     Sources,
+    TemplateArgs,
     Weights,
     comma_separated,
 )
 
 SOURCE_SETTINGS = ("data", "eval_data")
+PER_SOURCE_SETTINGS = ("columns", "prompt_template", "encoding")
 PrecisionName = Literal["fp32", "bf16", "fp16"]
 ScheduleName = Literal["cosine", "linear", "constant"]
 
@@ -27,31 +31,70 @@ class ModelSettings(Settings):
 
     model: ModelName
     """A hub name, a model folder or an earlier run's folder."""
+    revision: str | None = Field(default=None, coerce_numbers_to_str=True)
+    """The branch, tag or commit of a model on the hub. A run records the commit, and keeps to it."""
+    base: ModelName | None = None
+    """Where the base model of a run or an adapter now is, if it has moved."""
     chat_template: AbsolutePath | None = None
     """A Jinja file to use in place of the model's own chat template."""
+    template_args: TemplateArgs = None
+    """Passed to the chat template, as in enable_thinking=false. Default: those of the run that made the model."""
     trust_remote_code: bool = False
     """Let the model's repository run its own Python code."""
 
 
-class SourceSettings(ModelSettings):
-    """Data"""
+class RecordSettings(ModelSettings):
+    """Records; the defaults are those of the run that made the model, where they fit"""
 
     data: Sources
     """One or more files, folders, globs or hub data sets."""
+    columns: Columns = None
+    """Which column or dotted path plays which role, as in prompt=question,completion=answer. Or one for each source."""
+    prompt_template: PromptTemplates = None
+    """Makes the prompt from columns, as in 'Review: {text}'. Or one for each source."""
+    system: str | None = None
+    """A system message for the records that have none."""
+    encoding: Encodings = None
+    """Of text files that are not in UTF-8, such as utf-16 or cp1252. Or one for each source."""
+    skip_bad_rows: bool = False
+    """Go on without the rows that cannot be used, and list them."""
+
+    @property
+    def sources(self) -> list[str]:
+        return self.data
+
+    @model_validator(mode="after")
+    def _each_source_has_one(self) -> Self:
+        for name in PER_SOURCE_SETTINGS:
+            given, counts = getattr(self, name), {len(self.data), len(self.sources)}
+            # With one source, a flag that is given again replaces the earlier one, as other flags do.
+            if isinstance(given, list) and len(given) not in counts and not (given and counts == {1}):
+                raise ValueError(
+                    f"{flag(name)} takes one value for all the sources, or one for each: {len(self.sources)}, "
+                    f"not {len(given)}"
+                )
+        return self
+
+
+class SourceSettings(RecordSettings):
+    """Data"""
+
     weights: Weights | None = None
     """How many times an epoch takes each source, as in 2,0.5. Default: once each."""
     eval_data: Sources | None = None
     """Held-out records, evaluated before the first step and after the last."""
     eval_share: float | None = Field(None, gt=0, lt=1)
     """Hold out this share of the data, as in 0.05, in place of --eval-data."""
-    columns: Columns = None
-    """Which column plays which role, as in prompt=question,completion=answer."""
     max_length: int | None = Field(None, ge=2)
     """Longer records are cut on the right, and counted. Default: the model's context length."""
     window: int | None = Field(None, ge=2)
     """Split plain text into windows of this many tokens. Default: a --max-length under the model's, or else 2048."""
-    skip_bad_rows: bool = False
-    """Go on without the rows that cannot be used, and list them."""
+    data_rules: int = Field(2, ge=1, le=2)
+    """1 reads records by the rules of the first release, as a run that it began is resumed."""
+
+    @property
+    def sources(self) -> list[str]:
+        return [*self.data, *(self.eval_data or ())]
 
     @model_validator(mode="after")
     def _sources_agree(self) -> Self:

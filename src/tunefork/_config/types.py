@@ -1,11 +1,18 @@
 """The types of settings that can be written in several ways: as a flag's word, in YAML or in Python."""
 
 import glob
+import json
 import os
+import re
+import string
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PlainSerializer
+
+_OWN_TEMPLATE_ARGS = {"messages", "conversations", "tools", "chat_template", "add_generation_prompt"}
+_OWN_TEMPLATE_ARGS |= {"continue_final_message", "return_assistant_tokens_mask"}
 
 
 def _absolute(path: Path) -> Path:
@@ -35,7 +42,72 @@ def plain_if_single(names: list[str]) -> str | list[str]:
     return names[0] if len(names) == 1 else names
 
 
+def _per_source(read: Callable[[Any], object]) -> BeforeValidator:
+    """One value for all the sources, or a list with one for each."""
+
+    def read_each(value: object) -> object:
+        if not isinstance(value, list | tuple):
+            return read(value)
+        return read(value[0]) if len(value) == 1 else [read(each) for each in value]
+
+    return BeforeValidator(read_each)
+
+
+def _encoding(name: object) -> object:
+    try:
+        "a".encode(str(name or "utf-8"))
+    except (LookupError, UnicodeError):
+        raise ValueError("expected the name of a text encoding, such as utf-16, cp1252 or gbk") from None
+    return name
+
+
+def template_parts(template: str) -> list[tuple[str, str | None]]:
+    """A prompt template as its stretches of text, each with the column that follows it."""
+    advice = "write each column as {name}, and a brace itself as {{ or }}"
+    try:
+        parts = list(string.Formatter().parse(template))
+    except ValueError:
+        raise ValueError(advice) from None
+    if any(name == "" or form or conversion for _, name, form, conversion in parts):
+        raise ValueError(advice)
+    return [(text, name) for text, name, _, _ in parts]
+
+
+def _prompt_template(template: object) -> object:
+    if template and isinstance(template, str) and not any(name for _, name in template_parts(template)):
+        raise ValueError("it names no column, as 'Review: {text}' does")
+    return template
+
+
+def read_template_args(value: object) -> object:
+    """From name=value words, whose values are JSON or else text, or from one JSON object."""
+    if isinstance(value, list | tuple):
+        parts = [read_template_args(word) for word in value]
+        if not all(isinstance(part, dict) for part in parts):
+            raise ValueError("expected name=value, as in enable_thinking=false")
+        value = {name: each for part in parts if isinstance(part, dict) for name, each in part.items()}
+    elif isinstance(value, str) and value.lstrip().startswith("{"):
+        value = json.loads(value)
+    elif isinstance(value, str):
+        pairs = [pair.partition("=") for pair in re.split(r",\s*(?=\w+=)", value) if pair.strip()]
+        if not all(name.strip().isidentifier() and equals for name, equals, _ in pairs):
+            raise ValueError("expected name=value, as in enable_thinking=false")
+        value = {name.strip(): _json_or_text(text.strip()) for name, _, text in pairs}
+    if isinstance(value, dict) and (taken := value.keys() & _OWN_TEMPLATE_ARGS):
+        raise ValueError(f"tunefork gives the template {min(taken)} itself")
+    return value
+
+
+def _json_or_text(text: str) -> object:
+    try:
+        return json.loads(text.lower() if text.lower() in ("true", "false") else text, parse_constant=str)
+    except ValueError:
+        return text
+
+
 def column_pairs(value: object) -> object:
+    if value == "auto":
+        return {}
     if not isinstance(value, str):
         return value
     pairs = [[word.strip() for word in pair.split("=", 1)] for pair in value.split(",")]
@@ -67,5 +139,9 @@ Sources = Annotated[
     PlainSerializer(plain_if_single),
 ]
 Weights = Annotated[list[Annotated[float, Field(gt=0, le=1000)]], BeforeValidator(comma_separated)]
-Columns = Annotated[dict[str, str] | None, BeforeValidator(column_pairs)]
+Columns = Annotated[dict[str, str] | list[dict[str, str] | None] | None, _per_source(column_pairs)]
+Encodings = Annotated[str | list[str | None] | None, _per_source(_encoding)]
+PromptTemplates = Annotated[str | list[str | None] | None, _per_source(_prompt_template)]
+PromptTemplate = Annotated[str | None, BeforeValidator(_prompt_template)]
+TemplateArgs = Annotated[dict[str, JsonValue] | None, BeforeValidator(read_template_args)]
 DeviceIndices = Annotated[list[Annotated[int, Field(ge=0)]] | None, BeforeValidator(_device_list)]

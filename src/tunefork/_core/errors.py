@@ -23,9 +23,14 @@ class RunFailedError(TuneforkError):
 class PreparationError(RunFailedError):
     """A step's inputs could not be made, as when a reward raises. All ranks raise it alike, so the run can save."""
 
+    def __init__(self, message: str, signal_number: int = 0) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+        """Of the signal that cut the work short, if one did."""
+
 
 class RunStoppedError(TuneforkError):
-    """Ctrl-C or SIGTERM ended a run, which saved a checkpoint first."""
+    """Ctrl-C or another signal ended a run, which saved a checkpoint first."""
 
     def __init__(self, message: str, signal_number: int = 2) -> None:
         super().__init__(message)

@@ -1,10 +1,13 @@
 """Files that a kill must not leave half written, and where the cache is."""
 
+import ctypes
 import errno
 import glob
 import hashlib
 import os
 import shutil
+import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +15,7 @@ from uuid import uuid4
 
 # As on Windows, on some network file systems, and in a folder that may be written but not listed.
 _FOLDER_CANNOT_BE_FLUSHED = {errno.EACCES, errno.EPERM, errno.EINVAL, errno.ENOTSUP, errno.EBADF}
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 @contextmanager
@@ -50,6 +54,9 @@ def publish(partial: Path, path: Path) -> None:
 
 def _replace_folder(new: Path, path: Path) -> None:
     """No rename replaces a folder that holds files. The old one is removed only once `path` is whole again."""
+    if _exchange(new, path):
+        shutil.rmtree(new, ignore_errors=True)
+        return
     old = path.with_name(f".{path.name}.replaced-{uuid4().hex[:8]}")
     try:
         path.rename(old)
@@ -58,6 +65,22 @@ def _replace_folder(new: Path, path: Path) -> None:
         if not path.exists():
             old.rename(path)
         shutil.rmtree(old, ignore_errors=True)
+
+
+def _exchange(one: Path, other: Path) -> bool:
+    """In one step, on Linux and on a file system that can."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    return rename is not None and rename(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE) == 0
+
+
+def recover_from_kill(path: Path) -> None:
+    """Clear what killed writers of `path` left, and put back a folder that one had moved aside. Keep others out."""
+    for old in path.parent.glob(f".{glob.escape(path.name)}.replaced-*"):
+        if path.exists():
+            remove(old)
+        else:
+            old.rename(path)
+    remove_partials(path.parent, path.name)
 
 
 def remove_partials(folder: Path, name: str = "") -> None:
@@ -90,6 +113,19 @@ def flush_to_disk(path: Path) -> None:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def ensure_home() -> None:
+    """Many containers run a user with no home and no name, and the libraries need both for their caches."""
+    if os.name != "posix" or os.environ.get("HOME") or os.path.expanduser("~") != "~":  # noqa: PTH111 (that raises)
+        return
+    home = Path(tempfile.gettempdir(), f"tunefork-home-{os.getuid()}")
+    with suppress(FileExistsError):
+        home.mkdir(mode=0o700)
+    # Another user could have made it, and caches hold code.
+    is_own = not home.is_symlink() and home.stat().st_uid == os.getuid()
+    os.environ["HOME"] = str(home) if is_own else tempfile.mkdtemp(prefix="tunefork-home-")
+    os.environ.setdefault("USER", str(os.getuid()))
 
 
 def cache_folder() -> Path:

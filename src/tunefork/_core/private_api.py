@@ -4,8 +4,8 @@
 is vendor code, and so is in `_devices/cpu.py`: oneDNN's linear operator.
 """
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -48,14 +48,17 @@ def has_pluggable_attention(model: Any) -> bool:
     return model._supports_attention_backend
 
 
-def find_file(name: str, filename: str) -> Path | None:
-    """One of the files of a hub model or a model folder, if it has it."""
-    from transformers.utils import cached_file  # Late: the doctor's probes do without transformers.
+@contextmanager
+def peft_without_bitsandbytes() -> Iterator[None]:
+    """peft imports it for every LoRA, which takes seconds, prints warnings and may ask the hub for a kernel."""
+    from peft.tuners.lora import model  # Late: the doctor's probes do without peft.
 
-    path = cached_file(
-        name, filename, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-    )
-    return Path(path) if path else None
+    before = {name: getattr(model, name) for name in ("is_bnb_available", "is_bnb_4bit_available")}
+    vars(model).update(dict.fromkeys(before, lambda: False))
+    try:
+        yield
+    finally:
+        vars(model).update(before)
 
 
 def clear_merge_cache(layer: Any) -> None:

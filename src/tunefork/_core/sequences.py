@@ -43,6 +43,27 @@ class Question:
     # What else it takes to write the prompt for a reward model, which may have another template or none.
     tools: list[dict[str, Any]] | None = None
     plain_prompt: str | None = None
+    prefill: str = ""
+    """The start of the reply, which the prompt holds after `messages`."""
+    tool_calls: list[dict[str, Any]] | None = None
+    """The record's own calls, each a `name` and its `arguments`."""
+
+
+@dataclass(frozen=True)
+class Response:
+    """A completion's text, and its parts."""
+
+    text: str
+    """All that the model wrote, but for its stop token."""
+    reasoning: str
+    final: str
+    """What follows the reasoning, with any tool calls as they were written."""
+    answer: str
+    """`final` without the tool calls."""
+    tool_calls: list[dict[str, Any]]
+    """Each a `name` and its `arguments`."""
+    is_malformed: bool = False
+    """It began a call that cannot be read."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +79,8 @@ class Example:
     """For each sequence, whether it is chosen or good. Empty where the data does not judge its replies."""
     question: Question | None = None
     """Only where a method takes prompts. The one sequence is then the prompt, and has no target."""
+    margin: float = 0
+    """Of a pair: by how much a reward model should prefer the chosen side."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,15 @@ from rich.console import Console
 # Control characters but tab and newline, the marks that reorder text, and surrogates, which cannot be encoded.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
-stdout = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-stderr = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would end the program."""
+        raise BrokenPipeError
+
+
+stdout = _Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+stderr = _Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
 
 
 def printable(text: str) -> str:

@@ -33,6 +33,7 @@ class Account(BaseModel):
     chat_template: str | None = None
     """The template that the records were written with, where it is not the tokenizer's own."""
     notes: list[str] = []
+    unused_columns: list[str] = []
 
     def note(self, event: Event, place: str) -> None:
         found = self.tallies.setdefault(event, CauseCount())

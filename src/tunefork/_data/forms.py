@@ -1,8 +1,9 @@
 """The forms of example that a record can become: replies to learn, a pair to score, or a prompt to sample from."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -10,8 +11,10 @@ import numpy as np
 from tunefork._core.sequences import Example, Question, TokenSequence
 from tunefork._data.account import Event
 from tunefork._data.cache.store import Entry
+from tunefork._data.problems import BadRecordError
 from tunefork._data.schema.records import Conversation, Document, Pair, Prompt, Record, sides_of
 from tunefork._data.templates.encoding import Encoder, cut, merge
+from tunefork._data.templates.long_conversations import is_long, long_sequences
 from tunefork._data.templates.scoring import cut_scored, scored_sequences
 from tunefork._data.templates.turns import Turn, TurnWriter, answered
 
@@ -20,11 +23,12 @@ if TYPE_CHECKING:
 
 Note = Callable[[Event], None]
 Sides = list[list[TokenSequence]]
+Written = Sequence[Turn] | Sequence[TokenSequence]
+"""Texts to tokenise, or for a long conversation its tokens already."""
 
 
 @dataclass(frozen=True)
 class Options:
-    columns: Mapping[str, str] | None = None
     max_length: int | None = None
     window: int | None = None
     """The length of the pieces that long plain text is split into."""
@@ -41,8 +45,11 @@ class Form(ABC):
         """What the replies of the examples so far end with."""
 
     @abstractmethod
-    def write(self, side: Document | Conversation) -> list[Turn]:
-        """The texts to tokenise; none if the side has nothing to use."""
+    def write(self, side: Document | Conversation) -> Written:
+        """Empty if the side has nothing to use."""
+
+    def check(self, record: Record) -> None:  # noqa: B027 (most have nothing more to refuse)
+        """Raises `BadRecordError`, as `write` does."""
 
     @abstractmethod
     def encode(self, turns: Sequence[Turn]) -> list[TokenSequence]:
@@ -54,7 +61,9 @@ class Form(ABC):
 
 
 class Replies(Form):
-    def write(self, side: Document | Conversation) -> list[Turn]:
+    def write(self, side: Document | Conversation) -> Written:
+        if isinstance(side, Conversation) and is_long(side):
+            return list(long_sequences(side, self.writer, self._encoder))
         return self.writer.turns(side)
 
     def encode(self, turns: Sequence[Turn]) -> list[TokenSequence]:
@@ -76,9 +85,10 @@ class Replies(Form):
             return []
         if not (entries := _unless_alike(record, wholes, kept, note)):
             return []
-        self.stop_ids.update(int(reply.ids[-1]) for side in sides for reply in side)
-        asked = (len(side.replies) for side, _ in sides_of(record) if isinstance(side, Conversation))
-        if sum(map(len, sides)) < sum(asked):
+        for each in (sequence for side in sides for sequence in side):
+            self.stop_ids.update(each.ids[each.trained & ~np.append(each.trained[1:], False)].tolist())
+        conversations = (side for side, _ in sides_of(record) if isinstance(side, Conversation))
+        if any(len(answered(side)) < len(side.replies) for side in conversations):
             note("partly_empty")
         return entries
 
@@ -86,7 +96,12 @@ class Replies(Form):
 class WholePairs(Form):
     def write(self, side: Document | Conversation) -> list[Turn]:
         assert isinstance(side, Conversation)
-        return [self.writer.finished(side.messages, side.tools, side.plain_prompt)] if answered(side) else []
+        if not answered(side):
+            return []
+        return [self.writer.finished(side.messages, side.tools, side.plain_prompt, side.template_args)]
+
+    def check(self, record: Record) -> None:
+        _margin_of(record)
 
     def encode(self, turns: Sequence[Turn]) -> list[TokenSequence]:
         return scored_sequences(self._encoder, turns)
@@ -98,7 +113,21 @@ class WholePairs(Form):
             return []
         kept = [[cut_scored(whole, self._options.max_length)] for (whole,) in sides]
         prompt = repr([message["content"] for message in record.chosen.messages[: record.chosen.replies[0]]])
-        return [entry._replace(prompt=prompt) for entry in _unless_alike(record, sides, kept, note)]
+        return [
+            Entry(replace(entry.example, margin=_margin_of(record)), entry.is_cut, prompt)
+            for entry in _unless_alike(record, sides, kept, note)
+        ]
+
+
+def _margin_of(record: Record) -> float:
+    given = record.margin if isinstance(record, Pair) else None
+    try:
+        margin = math.nan if isinstance(given, bool) else float(given or 0)
+    except (TypeError, ValueError, OverflowError):
+        margin = math.nan
+    if not math.isfinite(margin):
+        raise BadRecordError(f"the margin is {given!r:.60}, but must be a number, with a point for decimals.")
+    return margin
 
 
 class Prompts(Form):
@@ -125,9 +154,10 @@ class Prompts(Form):
             return []
         asked = record.conversation
         prompt = asked.messages if record.text is None else record.text
-        question = Question(
-            prompt, asked.messages, record.answer, record.columns, place, asked.tools, asked.plain_prompt
-        )
+        if asked.prefill:
+            prompt = [*asked.messages, {"role": "assistant", "content": asked.prefill}]
+        rest = asked.tools, asked.plain_prompt, asked.prefill, record.tool_calls
+        question = Question(prompt, asked.messages, record.answer, record.columns, place, *rest)
         return [Entry(Example(record.place.row, tuple(sides[0]), question=question))]
 
 

@@ -2,7 +2,7 @@
 
 from tunefork._core.sequences import Takes
 from tunefork._data.problems import BadRow
-from tunefork._data.readers.files import format_of
+from tunefork._data.readers.files import is_named_as_text
 from tunefork._data.schema.columns import columns_option
 from tunefork._data.schema.records import Conversation, Document, Pair, Prompt, Record
 
@@ -59,6 +59,6 @@ def _against_judged_or_unanswered(record: Record) -> str | None:
 
 def _against_document(record: Document) -> str:
     cause = "it is plain text, and grpo and ppo take prompts."
-    if format_of(record.place.path) == "text":
+    if is_named_as_text(record.place.path):
         return f"{cause} For one prompt a line, make the first line the word prompt and add --columns prompt=prompt"
     return f"{cause} To use the texts as prompts, add {columns_option({'prompt': record.column})}"

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,7 +12,7 @@ from tunefork._core.terminal import say
 from tunefork._data.account import Account, counted
 from tunefork._data.cache.store import Store, StoreWriter
 from tunefork._data.cache.token_cache import cached_store, tokenizer_digest
-from tunefork._data.forms import FORMS, Options
+from tunefork._data.forms import FORMS, Options, Written
 from tunefork._data.problems import BadRecordError, BadRow, Place
 from tunefork._data.schema.records import Conversation, Document, Record, sides_of
 from tunefork._data.sources import DataSource
@@ -36,7 +35,9 @@ class Tokeniser:
 
     def store(self, source: DataSource) -> Store:
         """The source's examples, from the cache if they are there."""
-        return cached_store([source.fingerprint(), *self._identity], partial(self._fill, source))
+        return cached_store(
+            [source.fingerprint(), asdict(source.reading), *self._identity], partial(self._fill, source)
+        )
 
     def _fill(self, source: DataSource, folder: Path) -> None:
         _Pass(source, StoreWriter(folder), *self._arguments).run()
@@ -52,8 +53,8 @@ def short_name(source: DataSource) -> str:
 
 class _Rendered(NamedTuple):
     record: Record
-    # For each of the record's sides, one turn for each reply.
-    turns: list[list[Turn]]
+    # For each of the record's sides.
+    turns: list[Written]
 
 
 class _Pass:
@@ -76,10 +77,12 @@ class _Pass:
         already_said = set(self._source.warnings)
         next_line_at = started + _SECONDS_TO_FIRST_LINE
         for batch in _batches(self._rendered()):
-            encoded = iter(self._form.encode([turn for each in batch for side in each.turns for turn in side]))
+            texts = [turn for each in batch for side in each.turns for turn in side if isinstance(turn, Turn)]
+            encoded = iter(self._form.encode(texts))
             entries = []
             for record, turns in batch:
-                sides, place = [list(islice(encoded, len(side))) for side in turns], self._where(record.place)
+                sides = [[next(encoded) if isinstance(each, Turn) else each for each in side] for side in turns]
+                place = self._where(record.place)
                 entries += self._form.entries(record, place, sides, partial(account.note, place=place))
             self._store.add(entries)
             if (now := monotonic()) >= next_line_at:
@@ -90,10 +93,12 @@ class _Pass:
         account.stop_ids = self._form.stop_ids
         account.chat_template = self._form.writer.chat_template
         account.notes = self._form.writer.notes() + [each for each in self._source.warnings if each not in already_said]
+        margins = {} if self._options.form == "whole_pairs" else self._source.margin_columns
+        account.unused_columns = list(self._source.unused_columns | margins)
         self._store.finish(account)
 
     def _rendered(self) -> Iterator[_Rendered]:
-        for record in self._source.records(self._options.columns, as_prompts=self._options.form == "prompts"):
+        for record in self._source.records(as_prompts=self._options.form == "prompts"):
             self._account.rows += 1
             if isinstance(record, BadRow):
                 self._reject(record)
@@ -101,6 +106,9 @@ class _Pass:
             sides = sides_of(record)
             try:
                 turns = [self._form.write(side) for side, _ in sides]
+                self._form.check(record)
+                for side, _ in sides if all(turns) and not self._source.reading.is_legacy else ():
+                    self._form.writer.refuse_losses(side)
             except BadRecordError as error:
                 self._reject(BadRow(record.place, str(error)))
                 continue
@@ -132,7 +140,7 @@ def _batches(records: Iterable[_Rendered]) -> Iterator[list[_Rendered]]:
     batch, characters = [], 0
     for record in records:
         batch.append(record)
-        characters += sum(len(turn.prompt) + len(turn.reply) for side in record.turns for turn in side)
+        characters += sum(len(turn) for side in record.turns for turn in side)
         if len(batch) == _RECORDS_PER_BATCH or characters >= _CHARACTERS_PER_BATCH:
             yield batch
             batch, characters = [], 0

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Sequence
 from itertools import islice
 
-from tunefork._core.sequences import Completion, Example, Question, Score
+from tunefork._core.sequences import Completion, Example, Question, Response, Score
+from tunefork._data.templates.responses import ResponseParser
 from tunefork._distributed.parallel import Parallel
 from tunefork._generation.rewards import RewardSet
 from tunefork._generation.sampling import Sampler, SamplingRequest
@@ -28,7 +29,7 @@ class RolloutGenerator:
         stops = {*source.stop_ids, *stop_ids}
         self.sampler = Sampler(policy, parallel, stops, settings.max_new_tokens, settings.temperature)
         self._rewards, self._settings = rewards, settings
-        self._tokenizer, self._ranks = source.tokenizer, parallel.ranks
+        self._parser, self._ranks = ResponseParser(source.tokenizer), parallel.ranks
 
     def sample(self, examples: Sequence[Example], step: int) -> list[list[Completion]]:
         rows = [example.row for example in examples]
@@ -42,14 +43,15 @@ class RolloutGenerator:
 
     def score(self, examples: Sequence[Example], completions: Sequence[Sequence[Completion]]) -> list[list[Score]]:
         questions = [_question(example) for example, group in zip(examples, completions, strict=True) for _ in group]
-        flat = [completion for group in completions for completion in group]
-        texts, ids = [self._text_of(each) for each in flat], [each.ids.tolist() for each in flat]
-        scores = iter(self._rewards.score(questions, texts, ids, self._ranks))
+        responses = [each for pair in zip(examples, completions, strict=True) for each in self.responses(*pair)]
+        ids = [each.ids.tolist() for group in completions for each in group]
+        scores = iter(self._rewards.score(questions, responses, ids, self._ranks))
         return [list(islice(scores, len(group))) for group in completions]
 
-    def _text_of(self, completion: Completion) -> str:
-        ids = completion.ids[:-1] if completion.has_stopped else completion.ids
-        return self._tokenizer.decode(ids.tolist(), skip_special_tokens=True)
+    def responses(self, example: Example, completions: Sequence[Completion]) -> list[Response]:
+        question, prompt = _question(example), self._parser.decode(example.sequences[0].ids.tolist())
+        texts = (self._parser.decode(each.ids[: len(each.ids) - each.has_stopped].tolist()) for each in completions)
+        return [self._parser(text, prompt, question.prefill, question.tools) for text in texts]
 
 
 def _question(example: Example) -> Question:

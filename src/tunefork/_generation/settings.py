@@ -11,7 +11,7 @@ from tunefork._config import TrainSettings
 from tunefork._config.types import as_list, comma_separated, plain_if_single
 
 # Each name, and how it is written. `rewards/built_in.py` has the code.
-BUILT_IN_REWARDS = {"number": "number", "exact": "exact", "pattern": "pattern:REGEX"}
+BUILT_IN_REWARDS = {name: name for name in ("number", "exact", "math", "tool_call")} | {"pattern": "pattern:REGEX"}
 BUILT_IN_USAGE = ", ".join(BUILT_IN_REWARDS.values())
 FUNCTION_IN_FILE = re.compile(r"(?P<file>.+\.py):(?P<function>[^/\\]+)")
 # Begins the name of a function that only the process which was given it can call.

@@ -1,5 +1,6 @@
 """NF4: four bits for each weight and a scale for each block of 64, laid out as bitsandbytes has them."""
 
+import logging
 import math
 from dataclasses import dataclass
 
@@ -62,7 +63,8 @@ class Packed:
         return blocks
 
     def _through_bitsandbytes(self, dtype: torch.dtype) -> Tensor:
-        # It is an extra, and takes seconds to import.
+        # It is an extra, and takes seconds to import. On a CPU it warns of a missing kernel that is not used here.
+        logging.getLogger("bitsandbytes.backends.cpu").setLevel(logging.ERROR)
         from bitsandbytes.functional import QuantState, dequantize_4bit
 
         # As rows of one block each, since its AVX-512 kernel takes wrong scales at some widths, such as 32 and 48.

@@ -18,12 +18,12 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelFor
 from transformers.utils import logging
 
 from tunefork._core.errors import RefusedError
-from tunefork._core.private_api import find_file, skip_initialisation
+from tunefork._core.private_api import skip_initialisation
 from tunefork._core.terminal import stderr
 from tunefork._devices import Capability, Device, return_freed_memory
 from tunefork._models.moving import is_placeholder, replace_weights
 from tunefork._models.quantization.prequantized import keep_unpacked, refuse_packed_experts, unpack, unpacking_of
-from tunefork._models.source import ModelSource, published_auto_class, refusing_unreadable
+from tunefork._models.source import ModelSource, defining_files, published_auto_class, refusing_unreadable
 from tunefork._models.structure import decoder_layers, is_multimodal, tower_names
 
 # Deferred layers are read in about this many parts. Each costs a fixed time, so a small model takes fewer.
@@ -129,6 +129,7 @@ class ModelFiles:
         """The weights that are not wanted stay on the meta device."""
         source = self._source
         kind = self._auto_class if is_wanted is None else _reading_only(self._model_class, is_wanted)
+        defining_files(source)  # Fetches them, with a true account of any failure.
         with refusing_unreadable(source.base), _without_load_report():
             # Mismatched sizes are let through, so that they are reported below.
             model, report = kind.from_pretrained(
@@ -137,6 +138,7 @@ class ModelFiles:
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
                 **self._options,
+                **source.base_files.options,
                 **unpacking_of(self._config, source.base),
             )
         if is_wanted is not None:
@@ -192,9 +194,9 @@ def _give_placeholder(model: Any, name: str) -> nn.Parameter:
 
 def _is_adapted(source: ModelSource, tower: str) -> bool:
     """Another tool's adapter may reach into a tower."""
-    if not source.adapter or not (path := find_file(source.adapter, "adapter_model.safetensors")):
+    if not source.adapter_files or not (path := source.adapter_files.file("adapter_model.safetensors")):
         return False
-    with refusing_unreadable(source.adapter), safe_open(path, "pt") as file:
+    with refusing_unreadable(source.adapter_files.name), safe_open(path, "pt") as file:
         return any(f".{tower}." in name for name in file.keys())  # noqa: SIM118 (it is no dict)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
 from peft import PeftModel
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -15,16 +16,13 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from tunefork._core.errors import RunFailedError
-from tunefork._core.private_api import find_file
 from tunefork._devices import Cpu
 from tunefork._models.adapters.token_rows import rows_of
 from tunefork._models.loading import ModelFiles
 from tunefork._models.quantization.prequantized import scheme_of
-from tunefork._models.source import ModelSource, defining_files, mark_if_quantised
+from tunefork._models.source import CARRIED_FILES, PROCESSOR_FILES, ModelSource, defining_files, mark_if_quantised
 from tunefork._models.structure import decoder_layers, has_score_head, layer_configs
 
-# What a multimodal checkpoint needs beside its tokenizer.
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 FILE_SIZE = 5 * 10**9
 
 
@@ -45,15 +43,18 @@ def save_model(
     # The adapter holds every added row, and peft would save the whole embedding and head as well.
     has_rows = rows_of(model.get_input_embeddings()) is not None
     try:
-        if isinstance(model, PeftModel):
+        if is_adapter := isinstance(model, PeftModel):
+            model.active_peft_config.revision = source.base_files.commit
             model.save_pretrained(folder, **({"save_embedding_layers": False} if has_rows else {}))
         else:
+            if not is_reward_model:
+                _name_stop_tokens(model.config, source, stop_ids)
             model.save_pretrained(folder, state_dict={})  # The config, and any remote code.
             _write_weights(_as_published(model, source, weights or weights_by_layer(model)), folder, file_size)
         mark_if_quantised(model, folder)
         source.tokenizer.save_pretrained(folder)
-        for name in _PROCESSOR_FILES:
-            if path := find_file(source.base, name):
+        for name in PROCESSOR_FILES + (() if is_adapter else CARRIED_FILES):
+            if (path := source.base_files.file(name)) and not (folder / name).exists():
                 shutil.copyfile(path, folder / name)
         # Written as plain JSON: transformers refuses to save many a published config once anything in it changes.
         generation = {**source.generation_config, "eos_token_id": sorted({*source.stop_ids, *stop_ids})}
@@ -140,6 +141,16 @@ def _end_with_reply_token(source: ModelSource, stop_ids: Collection[int]) -> Non
     tokenizer, new = source.tokenizer, set(stop_ids) - source.stop_ids
     if len(new) == 1 and tokenizer.eos_token_id not in stop_ids and "eos_token" not in str(tokenizer.chat_template):
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(new.pop())
+
+
+def _name_stop_tokens(config: Any, source: ModelSource, stop_ids: Collection[int]) -> None:
+    """Some engines read config.json, and others generation_config.json."""
+    stops = sorted({*source.stop_ids, *stop_ids})
+    for each in (config, config.get_text_config()) if stops else ():
+        try:
+            each.eos_token_id = stops if len(stops) > 1 else stops[0]
+        except StrictDataclassError:  # This family has room for one.
+            each.eos_token_id = min(stop_ids or stops)
 
 
 def _pad_apart_from(stop_ids: Collection[int], tokenizer: Any, config: Any) -> None:

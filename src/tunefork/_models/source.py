@@ -19,15 +19,20 @@ from transformers import (
 
 from tunefork._config import ModelSettings
 from tunefork._core.errors import RefusedError, first_line
-from tunefork._core.private_api import find_file
 from tunefork._models.quantization.modules import nf4_weights
 from tunefork._models.quantization.prequantized import unpacking_of
 from tunefork._models.quantization.quantize import quantised_layers
+from tunefork._models.repository import Repository, open_repository
 from tunefork._models.structure import expert_stacks, is_multimodal
-from tunefork._runs.folder import MODEL_FOLDER, holds_run
+from tunefork._runs.folder import MODEL_FOLDER, holds_run, relocated, run_of_model
 
 # Beside an adapter that was trained on a quantised base. peft would warn of such a key in its own config.
 _QUANTISATION_FILE = "base_quantization.json"
+# What a multimodal checkpoint needs beside its tokenizer.
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+# transformers does not save these again. Converters and servers read the first four.
+CARRIED_FILES = ("tokenizer.model", "spiece.model", "vocab.json", "merges.txt", "LICENSE", "LICENSE.txt", "NOTICE")
+_TOKENIZER_FILES = ("tokenizer.json", "chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
 
 
 class UnreadableModelError(RefusedError):
@@ -38,10 +43,10 @@ class UnreadableModelError(RefusedError):
 
 @dataclass(frozen=True)
 class ModelSource:
-    # The hub name or folder that holds the whole weights.
-    base: str
-    # Where an adapter on top of them is, with its settings.
-    adapter: str | None
+    # What holds the whole weights.
+    base_files: Repository
+    # An adapter on top of them, with its settings.
+    adapter_files: Repository | None
     adapter_config: dict[str, Any]
     config: Any
     generation_config: dict[str, Any]
@@ -53,6 +58,29 @@ class ModelSource:
     # The adapter was trained on NF4 by the first release, which neither quantised nor adapted experts and the output
     # layers of linear attention. What that release began goes on with its choice of layers.
     is_legacy: bool = False
+
+    @property
+    def base(self) -> str:
+        return self.base_files.name
+
+    @property
+    def adapter(self) -> str | None:
+        return self.adapter_files.name if self.adapter_files else None
+
+    @property
+    def adapter_folder(self) -> str:
+        """On this host, with the weights in it."""
+        assert self.adapter_files
+        with refusing_unreadable(self.adapter_files.name):
+            found = map(self.adapter_files.file, ("adapter_model.safetensors", "adapter_model.bin"))
+            if not (weights := next(filter(None, found), None)):
+                raise OSError("it has no adapter_model.safetensors")
+        return str(weights.parent)
+
+    @property
+    def commit(self) -> str | None:
+        """Of the model that was named, if that is on the hub."""
+        return (self.adapter_files or self.base_files).commit
 
     @property
     def context_length(self) -> int | None:
@@ -74,13 +102,26 @@ def open_model_source(settings: ModelSettings) -> ModelSource:
     # An explicit False keeps transformers from asking at the terminal.
     trust = {"trust_remote_code": settings.trust_remote_code}
     with refusing_unreadable(name):
-        adapter_config = _read_json(name, "adapter_config.json")
-        base = adapter_config["base_model_name_or_path"] if adapter_config else name
-        config = AutoConfig.from_pretrained(base, **trust)
-        has_own_tokenizer = _read_json(name, "tokenizer_config.json")
-        tokenizer = AutoTokenizer.from_pretrained(name if has_own_tokenizer else base, **trust)
-        generation = _read_json(name, "generation_config.json") or _read_json(base, "generation_config.json")
-        quantisation = _read_json(name, _QUANTISATION_FILE) if adapter_config else {}
+        files = open_repository(name, settings.revision)
+        if settings.revision and not files.commit:
+            raise RefusedError(f"--revision is for a model on the hub, and {settings.model} is a folder.")
+        adapter_config = _read_json(files, "adapter_config.json")
+        quantisation = _read_json(files, _QUANTISATION_FILE) if adapter_config else {}
+    if settings.base and not adapter_config and not run_of_model(Path(name)):
+        raise RefusedError(f"--base is for a run or an adapter, and {name} holds all its weights.")
+    base_files = open_base_of(name, adapter_config, settings.base) if adapter_config else files
+    base = base_files.name
+    with refusing_unreadable(name):
+        config = AutoConfig.from_pretrained(base, **base_files.options, **trust)
+        own = files if _read_json(files, "tokenizer_config.json") else base_files
+        # Now, since transformers would pass over a failure, and one at the end of a run would cost its model.
+        for filename in ("tokenizer_config.json", *_TOKENIZER_FILES):
+            own.file(filename)
+        for filename in (*CARRIED_FILES, *PROCESSOR_FILES):
+            base_files.file(filename)
+        tokenizer = AutoTokenizer.from_pretrained(own.name, **own.options, **trust)
+        generation = _read_json(files, "generation_config.json")
+        generation = generation or (_read_json(base_files, "generation_config.json") if adapter_config else {})
     quantize = quantisation.get("quantize", "none")
     if quantize not in ("none", "nf4"):
         raise RefusedError(f"{_QUANTISATION_FILE} in {name} names {quantize!r}, and this tunefork knows only nf4.")
@@ -98,8 +139,8 @@ def open_model_source(settings: ModelSettings) -> ModelSource:
     if stop is None:
         stop = getattr(config.get_text_config(), "eos_token_id", None)
     return ModelSource(
-        base=base,
-        adapter=name if adapter_config else None,
+        base_files=base_files,
+        adapter_files=files if adapter_config else None,
         adapter_config=adapter_config,
         config=config,
         generation_config=generation,
@@ -109,6 +150,19 @@ def open_model_source(settings: ModelSettings) -> ModelSource:
         quantize=quantize,
         is_legacy=bool(quantisation) and "version" not in quantisation,
     )
+
+
+def open_base_of(adapter: str, adapter_config: dict[str, Any], given: str | None = None) -> Repository:
+    """The `given` one, or the one that the adapter names, which may have moved along with the adapter's run."""
+    name, revision = adapter_config.get("base_model_name_or_path") or "", adapter_config.get("revision")
+    if given and given != name:
+        name, revision = _model_folder_of_run(given), None
+    elif run := run_of_model(Path(adapter)):
+        name = relocated(name, run)
+    if not given and (not name or (Path(name).is_absolute() and not Path(name).exists())):
+        raise RefusedError(f"The base model of {adapter} is not at {name!r}. Say where it is with --base.")
+    with refusing_unreadable(name):
+        return open_repository(name, revision)
 
 
 def published_auto_class(config: Any) -> Any:
@@ -151,8 +205,8 @@ def _model_folder_of_run(name: str) -> str:
     return str(folder)
 
 
-def _read_json(name: str, filename: str) -> dict[str, Any]:
-    path = find_file(name, filename)
+def _read_json(files: Repository, filename: str) -> dict[str, Any]:
+    path = files.file(filename)
     return json.loads(path.read_bytes()) if path else {}
 
 
@@ -168,11 +222,11 @@ def defining_files(source: ModelSource) -> list[Path]:
     with refusing_unreadable(source.base):
         names = ["config.json"]
         for whole in ("model.safetensors", "pytorch_model.bin"):
-            shards = sorted(set(_read_json(source.base, f"{whole}.index.json").get("weight_map", {}).values()))
-            if shards or find_file(source.base, whole):
+            shards = sorted(set(_read_json(source.base_files, f"{whole}.index.json").get("weight_map", {}).values()))
+            if shards or source.base_files.file(whole):
                 names += shards or [whole]
                 break
-        found = [find_file(source.base, name) for name in names]
-        if source.adapter:
-            found += [find_file(source.adapter, f"adapter_{name}") for name in ("config.json", "model.safetensors")]
+        found = [source.base_files.file(name) for name in names]
+        if source.adapter_files:
+            found += [source.adapter_files.file(f"adapter_{name}") for name in ("config.json", "model.safetensors")]
     return [path for path in found if path]

@@ -1,6 +1,8 @@
 """The run folder: what it holds, how it is read, and who may write to it."""
 
+import glob
 import json
+import os
 import re
 import shlex
 from collections.abc import Iterator
@@ -59,6 +61,18 @@ class Run:
         """One entry for each step and for each evaluation."""
         # What follows the last newline is a line still being written.
         return [json.loads(line) for line in (self.path / METRICS).read_bytes().split(b"\n")[:-1]]
+
+
+def relocated(name: str, run: Run) -> str:
+    """Where a file, folder or glob that the run names is now, if the two have moved together."""
+
+    def exists(path: str) -> bool:
+        return Path(path).exists() or any(glob.iglob(path, recursive=True))  # noqa: PTH207
+
+    if not Path(name).is_absolute() or exists(name) or not (began_at := run.config.get("out")):
+        return name
+    moved = os.path.normpath(run.path.absolute() / os.path.relpath(name, began_at))
+    return moved if exists(moved) else name
 
 
 def resume_command(run: Run) -> str:

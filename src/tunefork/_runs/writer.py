@@ -52,6 +52,13 @@ class RunWriter:
             raise
         self.update(status="finished")
 
+    def complete(self) -> None:
+        """For a run that was killed after it had written its model."""
+        self._info = {name: value for name, value in self.run.info.items() if name != "error"}
+        with self._explaining():
+            remove_partials(self.run.path)
+        self.update(status="finished")
+
     def update(self, **info: Any) -> None:
         self._info.update(info)
         if self.writes:

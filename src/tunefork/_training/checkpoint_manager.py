@@ -1,11 +1,7 @@
 """When a run saves, what it saves, and how it stops when asked to."""
 
 import math
-import signal
-import threading
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import chain
 from time import monotonic
@@ -15,6 +11,7 @@ import torch
 
 from tunefork._core.errors import PreparationError, RunFailedError, RunStoppedError
 from tunefork._core.files import flush_to_disk
+from tunefork._core.stopping import asked_to_stop
 from tunefork._core.terminal import say
 from tunefork._devices import Device
 from tunefork._distributed.parallel import Parallel
@@ -52,7 +49,6 @@ class CheckpointManager:
         self._best: dict[str, Any] | None = None
         self._saved_at = monotonic()
         self._saved_step = 0
-        self._signal = 0
 
     def restore(self, checkpoint: Checkpoint, device: Device) -> None:
         for name, weight, part in self._optimizer.tensors():
@@ -79,41 +75,30 @@ class CheckpointManager:
         settings, is_last = self._settings, step == self._schedule.steps
         is_late = monotonic() - self._saved_at >= settings.save_minutes * 60
         # A signal, and the clock, reach each rank at another moment.
-        stop_signal, any_is_late = self._ranks.all_reduce_max([self._signal, is_late])
+        stop_signal, any_is_late = self._ranks.all_reduce_max([asked_to_stop(), is_late])
         is_best = self.note_evaluation(step, eval_loss)
         # The last step's weights are about to be the run's model.
         has_cause = not is_last and (stop_signal or any_is_late or is_best)
         if has_cause or self._schedule.is_due(step, settings.save_every):
             self._save(step)
         if stop_signal and not is_last:
-            raise RunStoppedError(f"Stopped after step {step}. Go on with: {resume_command(self._run)}", stop_signal)
+            raise self._stopped(step, stop_signal)
 
     def save_and_fail(self, step: int, error: PreparationError) -> NoReturn:
         if step > self._saved_step:
             self._save(step)
+        if error.signal_number:
+            raise self._stopped(step, error.signal_number, str(error)) from None
         raise RunFailedError(f"{error} Once that is mended, go on with: {resume_command(self._run)}") from error
 
-    @contextmanager
-    def listening_for_signals(self) -> Iterator[None]:
-        """Ctrl-C and SIGTERM let the step end. A second Ctrl-C does not wait."""
-
-        def note(number: int, _: object) -> None:
-            if self._signal == number == signal.SIGINT:
-                raise KeyboardInterrupt
-            self._signal = number
-
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, note) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+    def _stopped(self, step: int, signal_number: int, remark: str = "") -> RunStoppedError:
+        sentences = f"Stopped after step {step}.", remark, f"Go on with: {resume_command(self._run)}"
+        return RunStoppedError(" ".join(filter(None, sentences)), signal_number)
 
     def _save(self, step: int) -> None:
         tensors = ((name, self._parallel.full_tensor(weight, part)) for name, weight, part in self._optimizer.tensors())
         if self._ranks.is_first:
-            if self._signal:
+            if asked_to_stop():
                 say(f"Saving step {step} before stopping.")
             flush_to_disk(self._run.path / METRICS)
             budget = {"micro_tokens": self._budget.micro_tokens, "recompute": self._budget.recompute}

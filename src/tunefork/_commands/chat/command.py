@@ -34,7 +34,7 @@ def answer(settings: ChatSettings, prompt: str | Sequence[Message], shows: bool 
 def converse(settings: ChatSettings) -> None:
     """Each line of stdin is a message."""
     prompter, is_live = Prompter(settings), sys.stdin.isatty()
-    prompter("Hello")  # Refuses a system message that the model cannot take, before the weights load.
+    asked = prompter("Hello")  # Refuses a system message that the model cannot take, before the weights load.
     history: list[Message] = []
     with _chat_session(prompter) as session:
         if not prompter.has_template:
@@ -42,10 +42,11 @@ def converse(settings: ChatSettings) -> None:
         if is_live:
             say("Ctrl-C ends a reply, and Ctrl-D the chat.")
         for line in _lines(is_live):
-            messages = [*history, {"role": "user", "content": line}]
+            messages = [*history, prompter.asking(line)]
             pieces: list[str] = []
             try:
-                session.reply(prompter(messages), pieces, shows=True)
+                asked = prompter(messages)
+                session.reply(asked, pieces, shows=True)
             except KeyboardInterrupt:
                 if not is_live:
                     raise
@@ -56,7 +57,7 @@ def converse(settings: ChatSettings) -> None:
                 history = []
                 continue
             if prompter.has_template:
-                history = [*messages, {"role": "assistant", "content": "".join(pieces)}]
+                history = [*messages, prompter.answered(asked, "".join(pieces))]
 
 
 def _lines(is_live: bool) -> Iterator[str]:

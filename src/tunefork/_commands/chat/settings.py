@@ -2,10 +2,13 @@
 
 from tunefork._commands.common.settings import InferenceSettings, ReplySettings
 from tunefork._config import ModelSettings
+from tunefork._config.types import PromptTemplate
 
 
 class ChatSettings(InferenceSettings, ReplySettings, ModelSettings):
     """Conversation"""
 
     system: str | None = None
-    """A system message to open the conversation with."""
+    """A system message to open the conversation with. Default: a run's own; '' gives none."""
+    prompt_template: PromptTemplate = None
+    """Each message is put into its one field, as in 'Review: {text}'. Default: a run's own; '' gives none."""

@@ -1,22 +1,25 @@
 """Reading a job's model description and data, all before any weights load."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tunefork._commands.common.readings import open_sources
 from tunefork._config import DataSettings, TrainSettings
 from tunefork._core.errors import RefusedError
 from tunefork._core.sequences import Takes
 from tunefork._core.terminal import say, warn
 from tunefork._data import Dataset, Options, Tokeniser, hold_out, load_sources, weigh
 from tunefork._data.problems import BadRow
-from tunefork._data.sources import DataSource, open_data_source
+from tunefork._data.schema.columns import listed
+from tunefork._data.sources import DataSource
 from tunefork._data.suitability import lacks_reply, objection
 from tunefork._data.templates.scoring import ScoringEncoder
 from tunefork._data.tokenising import refusal_of
 from tunefork._generation.rewards import RewardSet, open_rewards
+from tunefork._generation.rewards.built_in import refuse_unreadable_calls
 from tunefork._generation.settings import RolloutSettings
 
 if TYPE_CHECKING:
@@ -35,14 +38,20 @@ class Inputs:
     eval_dataset: Dataset | None
     # By their names in --reward.
     reward_models: Mapping[str, "ModelSource"] = field(default_factory=dict)
+    unused_columns: list[str] = field(default_factory=list)
 
 
-def read_inputs(settings: DataSettings, takes: Takes | None = "replies", new_tokens: int = 0) -> Inputs:
+def read_inputs(
+    settings: DataSettings,
+    takes: Takes | None = "replies",
+    new_tokens: int = 0,
+    rewards_read: Callable[[str], bool] | None = None,
+) -> Inputs:
     """Data of another kind than the job `takes` is refused; None takes any. A prompt leaves room for `new_tokens`."""
-    sources = [open_data_source(name) for name in settings.data]
-    eval_sources = [open_data_source(name) for name in settings.eval_data or ()]
-    takes = takes or _only_use(sources + eval_sources, settings)
-    for source in sources + eval_sources:
+    opened = open_sources(settings, takes)
+    sources, eval_sources = opened[: len(settings.data)], opened[len(settings.data) :]
+    takes = takes or _only_use(opened)
+    for source in opened:
         _check_first_record(source, settings, takes)
     # Imported late, so that a bad file is refused without the seconds that torch takes to load.
     from tunefork._commands.common.vocabulary import add_named_tokens, with_room_for
@@ -76,12 +85,18 @@ def read_inputs(settings: DataSettings, takes: Takes | None = "replies", new_tok
     same = "prompt_digest" if takes == "prompts" else "digest"
     if eval_dataset is not None and (seen := np.isin(eval_dataset.column(same), dataset.column(same)).sum()):
         warn(f"{seen:,} of {len(eval_dataset):,} held-out examples are also trained, which flatters the held-out loss.")
-    return Inputs(model, dataset, eval_dataset)
+    unused = list(dict.fromkeys(dataset.unused_columns + (eval_dataset.unused_columns if eval_dataset else [])))
+    if takes == "prompts":
+        # A preview does not know the rewards, and shows the columns that they get.
+        unused = [name for name in unused if rewards_read and not rewards_read(name)]
+    if unused:
+        say(f"columns not used: {listed(unused)}.")
+    return Inputs(model, dataset, eval_dataset, unused_columns=unused)
 
 
-def _only_use(sources: list[DataSource], settings: DataSettings) -> Takes | None:
+def _only_use(sources: list[DataSource]) -> Takes | None:
     for source in sources:
-        if all(map(lacks_reply, source.records(settings.columns))):
+        if all(map(lacks_reply, source.records())):
             warn(
                 f"{source.name} has no replies, so the data is read as grpo and ppo read it. "
                 "If a column holds replies, name it with --columns completion=NAME."
@@ -92,7 +107,7 @@ def _only_use(sources: list[DataSource], settings: DataSettings) -> Takes | None
 
 def _check_first_record(source: DataSource, settings: DataSettings, takes: Takes | None) -> None:
     """It shows most mistakes, such as columns that are not recognised, and what kind all the others are."""
-    for record in source.records(settings.columns, as_prompts=takes == "prompts"):
+    for record in source.records(as_prompts=takes == "prompts"):
         if not isinstance(record, BadRow):
             if takes and (cause := objection(record, takes)):
                 raise RefusedError(str(BadRow(record.place, cause)))
@@ -109,7 +124,7 @@ def _options(settings: DataSettings, context: int | None) -> Options:
     usual_window = min(_DEFAULT_WINDOW, context or _DEFAULT_WINDOW) if max_length == context else max_length
     if settings.window and max_length and settings.window > max_length:
         raise RefusedError(f"--window cannot be over the {max_length:,} tokens that a record may have (--max-length).")
-    return Options(settings.columns, max_length, settings.window or usual_window, settings.skip_bad_rows)
+    return Options(max_length, settings.window or usual_window, settings.skip_bad_rows)
 
 
 def _longest_prompt(settings: DataSettings, context: int | None, new_tokens: int) -> int | None:
@@ -161,7 +176,7 @@ def _adopt_template(model: "ModelSource", dataset: Dataset) -> None:
 def read_inputs_and_rewards(settings: TrainSettings, takes: Takes) -> tuple[Inputs, RewardSet | None]:
     """All that can be read, and refused, before any weights load."""
     rewards = open_rewards(settings.reward, settings.reward_weights) if isinstance(settings, RolloutSettings) else None
-    inputs = read_inputs(settings, takes, settings.new_tokens)
+    inputs = read_inputs(settings, takes, settings.new_tokens, rewards.reads_column if rewards else None)
     if inputs.source.is_reward_model and takes != "whole_pairs":
         raise RefusedError(f"{settings.model} is a reward model, which writes no text. Give it as --reward instead.")
     if rewards:
@@ -173,5 +188,7 @@ def read_inputs_and_rewards(settings: TrainSettings, takes: Takes) -> tuple[Inpu
             rewards.check(questions)
             for model in models.values():
                 ScoringEncoder(model.tokenizer, model.stop_ids).check(questions)
+            if isinstance(settings, RolloutSettings) and "tool_call" in settings.reward:
+                refuse_unreadable_calls(inputs.source.tokenizer, inputs.source.stop_ids, questions)
         inputs = replace(inputs, reward_models=models)
     return inputs, rewards

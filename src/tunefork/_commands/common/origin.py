@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tunefork._config import ModelSettings, TrainSettings
-from tunefork._config.reading import read_settings
+from tunefork._config.reading import read_settings, read_yaml
 from tunefork._core.errors import RefusedError
 from tunefork._core.terminal import warn
+from tunefork._generation.settings import FUNCTION_IN_FILE
 from tunefork._objectives.methods import METHODS
-from tunefork._runs.folder import CONFIG, run_of_model
+from tunefork._runs.folder import CONFIG, Run, relocated, run_of_model
 
 if TYPE_CHECKING:
     from tunefork._models.source import ModelSource
@@ -22,13 +23,32 @@ class Training:
     model_fingerprint: str
 
 
-def training_of(model: str) -> Training | None:
+def stored_settings(run: Run, base: str | None = None) -> dict[str, Any]:
+    """The run's config.yaml, with its files where they now are. `base` is where the user says its base model is."""
+
+    def moved(name: str) -> str:
+        if match := FUNCTION_IN_FILE.fullmatch(name):
+            return f"{relocated(match['file'], run)}:{match['function']}"
+        return relocated(name, run)
+
+    stored: dict[str, Any] = {"data_rules": 1} | read_yaml(run.path / CONFIG)
+    for name in ("model", "base", "data", "eval_data", "chat_template", "reward"):
+        if value := stored.get(name):
+            stored[name] = list(map(moved, value)) if isinstance(value, list) else moved(value)
+    if base and base != stored.get("model"):
+        model = run.info["model"]
+        began_with_adapter = model["fingerprint"] != model["base_fingerprint"]
+        stored |= {"base": base} if began_with_adapter else {"model": base, "revision": None}
+    return stored
+
+
+def training_of(model: str, base: str | None = None) -> Training | None:
     if not (run := run_of_model(Path(model))):
         return None
     info = run.info
     if (method := info.get("method")) not in METHODS:
         raise RefusedError(f"{model} was trained by {method!r}, which this tunefork lacks. Upgrade it.")
-    settings = read_settings(METHODS[method].settings, {}, run.path / CONFIG)
+    settings = read_settings(METHODS[method].settings, stored_settings(run, base))
     return Training(method, settings, info["model"]["fingerprint"])
 
 
@@ -44,7 +64,10 @@ def open_base(name: str, source: "ModelSource", training: Training | None) -> "M
     from tunefork._models.adapters.tokens import WithNewTokens, rows_in_adapter
     from tunefork._models.source import open_model_source
 
-    base = open_model_source(ModelSettings(model=name, trust_remote_code=source.trust_remote_code))
+    place: dict[str, Any] = {"revision": source.base_files.commit}
+    if training:
+        place = {"revision": training.settings.revision, "base": training.settings.base}
+    base = open_model_source(ModelSettings(model=name, trust_remote_code=source.trust_remote_code, **place))
     if training and model_fingerprint(base) != training.model_fingerprint:
         warn(f"{name} has changed since the run began with it. The base's figures are those of what it holds now.")
     base = replace(base, tokenizer=source.tokenizer, quantize=source.quantize, is_legacy=source.is_legacy)

@@ -5,19 +5,22 @@ import platform
 from collections.abc import Mapping
 from dataclasses import asdict
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from tunefork._commands.common.hardware import Choices, Hardware
 from tunefork._commands.common.inputs import Inputs
-from tunefork._config import AdapterSettings, TrainSettings, flag
+from tunefork._config import AdapterSettings, ModelSettings, TrainSettings, flag
 from tunefork._config.settings import LearningSettings
 from tunefork._core.choices import Choice
 from tunefork._core.errors import RefusedError
 from tunefork._core.files import file_digest
+from tunefork._core.terminal import warn
 from tunefork._data import Dataset
 from tunefork._distributed.ranks import Ranks
 from tunefork._generation.settings import RolloutSettings
 from tunefork._models.source import ModelSource, defining_files
+from tunefork._runs.folder import run_of_model
 from tunefork._training.checkpoints import Checkpoint
 
 Info = dict[str, Any]
@@ -35,9 +38,10 @@ _COARSEST_LAST = ("fp32", "fp16", "bf16")
 def describe_inputs(method: str, settings: TrainSettings, inputs: Inputs) -> Info:
     info: Info = {
         "method": method,
-        "model": _describe_model(inputs.source),
+        "model": _describe_model(inputs.source) | ({"commit": inputs.source.commit} if inputs.source.commit else {}),
         "data": _describe_data(inputs.dataset),
         "eval_data": None if inputs.eval_dataset is None else _describe_data(inputs.eval_dataset),
+        "unused_columns": inputs.unused_columns,
     }
     if isinstance(settings, RolloutSettings):
         fingerprints = {name: model_fingerprint(source) for name, source in inputs.reward_models.items()}
@@ -72,7 +76,7 @@ def refuse_changed_inputs(earlier: Info, now: Info, settings: TrainSettings) -> 
 
 def refuse_changed_reward_models(earlier: Info, now: Info) -> None:
     for name, fingerprint in earlier.get("reward", {}).get("fingerprints", {}).items():
-        if now["reward"]["fingerprints"].get(name) != fingerprint:
+        if fingerprint not in now["reward"]["fingerprints"].values():
             raise RefusedError(
                 f"The reward model {name} is not the one that this run has used. "
                 "Put the original back, or give --reward again to go on with the new one."
@@ -138,6 +142,17 @@ def model_fingerprint(source: ModelSource) -> str:
 def has_other_base(info: Info, source: ModelSource) -> bool:
     """Whether the whole weights under a run's adapter are no longer those that it was trained on."""
     return bool(source.adapter) and _describe_model(source)["base_fingerprint"] != info["model"]["base_fingerprint"]
+
+
+def check_moved_base(settings: ModelSettings, source: ModelSource) -> None:
+    """A base that is not where the run's adapter says may be another model."""
+    run = run_of_model(Path(settings.model))
+    has_moved = source.adapter and source.base != source.adapter_config.get("base_model_name_or_path")
+    if run and has_moved and has_other_base(run.info, source):
+        problem = f"{source.base} is not the base model that {settings.model} was trained on."
+        if not settings.base:
+            raise RefusedError(f"{problem} Say where that is with --base.")
+        warn(problem)
 
 
 def _describe_model(source: ModelSource) -> dict[str, str]:

@@ -8,9 +8,9 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from tunefork._commands.doctor.protocol import Subject
 from tunefork._core.errors import RefusedError
-from tunefork._core.private_api import find_file
 from tunefork._kernels.widths import Widths
-from tunefork._models.source import refusing_unreadable
+from tunefork._models.repository import open_repository
+from tunefork._models.source import open_base_of, refusing_unreadable
 from tunefork._models.structure import experts_per_token, layer_configs
 from tunefork._runs.folder import MODEL_FOLDER, holds_run
 
@@ -31,8 +31,8 @@ def find_base(model: str) -> str:
     path = Path(model).expanduser()
     name = str(path / MODEL_FOLDER if holds_run(path) else path) if model and path.exists() else model
     with refusing_unreadable(name):
-        adapter = find_file(name, "adapter_config.json")
-        return json.loads(adapter.read_bytes())["base_model_name_or_path"] if adapter else name
+        adapter = open_repository(name).file("adapter_config.json")
+        return open_base_of(name, json.loads(adapter.read_bytes())).name if adapter else name
 
 
 def read_config(base: str, trust_remote_code: bool) -> Any:

@@ -7,13 +7,14 @@ from pydantic import Field
 
 from tunefork._commands.common.inputs import Inputs, read_inputs, read_inputs_and_rewards
 from tunefork._commands.common.origin import Training, training_of
+from tunefork._commands.common.readings import inherit_reading, open_sources
 from tunefork._commands.eval.settings import EvalSettings
 from tunefork._config import TrainSettings
 from tunefork._config.reading import read_settings
 from tunefork._core.errors import RefusedError
 from tunefork._data.problems import BadRow
 from tunefork._data.schema.records import Conversation, Pair
-from tunefork._data.sources import DataSource, open_data_source
+from tunefork._data.sources import DataSource
 from tunefork._data.suitability import lacks_reply
 from tunefork._data.tokenising import refusal_of
 from tunefork._generation.rewards import RewardSet
@@ -39,7 +40,8 @@ class EvalPlan:
 
 
 def plan_evaluation(asked: EvalSettings) -> EvalPlan:
-    training = training_of(asked.model)
+    training = training_of(asked.model, asked.base)
+    asked = inherit_reading(asked, "prompts" if asked.reward else None)
     given = _inherited(asked, training) | asked.model_dump(exclude_unset=True, exclude_none=True)
     if asked.reward:
         sampling = read_settings(
@@ -49,7 +51,7 @@ def plan_evaluation(asked: EvalSettings) -> EvalPlan:
         return EvalPlan("rewards", sampling, inputs, training, rewards)
 
     settings = read_settings(TrainSettings, {name: given[name] for name in given.keys() & TrainSettings.model_fields})
-    kinds = {name: _kind_of(open_data_source(name), settings) for name in settings.data}
+    kinds = {source.name: _kind_of(source, settings) for source in open_sources(settings, None)}
     if len(set(kinds.values())) > 1:
         holdings = ", and ".join(f"{name} holds {_HOLDS[kind]}" for name, kind in kinds.items())
         raise RefusedError(f"{holdings}. Evaluate one kind at a time.")
@@ -68,20 +70,20 @@ def plan_evaluation(asked: EvalSettings) -> EvalPlan:
 
 
 def _inherited(asked: EvalSettings, training: Training | None) -> dict[str, Any]:
-    """A run's records are cut as in its training, and its own files are read as they were then."""
+    """A run's records are cut as in its training, and its own files' bad rows are skipped if they were then."""
     if training is None:
         return {}
     trained = training.settings
     names = [] if asked.max_length or asked.window else ["max_length", "window"]
     if set(asked.data) <= {*trained.data, *(trained.eval_data or ())}:
-        names += ["columns", "skip_bad_rows"]
+        names += ["skip_bad_rows"]
     return {name: getattr(trained, name) for name in names}
 
 
 def _kind_of(source: DataSource, settings: TrainSettings) -> Kind:
     """A source's records are all of one kind, so the first one tells."""
     is_unanswered = False
-    for record in source.records(settings.columns):
+    for record in source.records():
         if isinstance(record, BadRow):
             if not settings.skip_bad_rows:
                 raise refusal_of(record)

@@ -5,24 +5,19 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from tunefork._commands.common.settings import InferenceSettings, ReplySettings
-from tunefork._config import ModelSettings, flag
-from tunefork._config.types import Columns, Sources, comma_separated
+from tunefork._config import flag
+from tunefork._config.settings import RecordSettings
+from tunefork._config.types import comma_separated
 from tunefork._generation.settings import BUILT_IN_USAGE, RewardNames
 
 
-class EvalSettings(InferenceSettings, ReplySettings, ModelSettings):
+class EvalSettings(InferenceSettings, ReplySettings, RecordSettings):
     """Data and rewards"""
 
-    data: Sources
-    """One or more files, folders, globs or hub data sets."""
-    columns: Columns = None
-    """Which column plays which role, as in prompt=question,completion=answer. Default: a run's, for its own data."""
     max_length: int | None = Field(None, ge=2)
     """Longer records are cut on the right, and counted. Default: a run's own, or the model's context length."""
     window: int | None = Field(None, ge=2)
     """Split plain text into windows of this many tokens. Default: as in training."""
-    skip_bad_rows: bool = False
-    """Go on without the rows that cannot be used, and list them."""
     micro_tokens: int | None = Field(None, ge=1)
     """Tokens in one micro-batch; changes speed and memory only. Default: from the device."""
     reward: RewardNames | None = Field(

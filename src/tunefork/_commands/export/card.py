@@ -8,6 +8,7 @@ import yaml
 
 from tunefork._commands.export.display import describe_gap
 from tunefork._commands.export.trained import Trained
+from tunefork._config import flag
 from tunefork._core.terminal import printable
 from tunefork._models.source import published_auto_class
 from tunefork._runs.folder import Run
@@ -78,6 +79,9 @@ def _training(run: Run, step: int) -> list[str]:
         f"Data fingerprint: {_code(info['data']['fingerprint'])}",
         "Counts: " + ", ".join(f"{info['data'][name]:,} {name.replace('_', ' ')}" for name in _COUNTS),
     ]
+    # The model answers as it was trained only under the same prompt.
+    for name in ("system", "prompt_template", "template_args"):
+        lines += [f"Prompted with {flag(name)} {_code(str(config[name]))}"] if config.get(name) else []
     latest = {line["split"]: line for line in run.metrics if line["step"] <= step}
     for split, label in (("train", "Training"), ("eval", "Held-out")):
         if line := latest.get(split):

@@ -4,6 +4,7 @@ import math
 
 from tunefork._commands.common import provenance
 from tunefork._commands.common.inputs import read_inputs
+from tunefork._commands.common.origin import stored_settings
 from tunefork._commands.export.settings import ExportSettings
 from tunefork._commands.export.trained import Trained, refuse_replacing_base, stored_precision, unmergeable
 from tunefork._config import ADAPTERS
@@ -48,7 +49,8 @@ def _best_step(run: Run) -> int:
 def load_checkpoint(run: Run, step: int, export: ExportSettings, device: Device) -> Trained:
     info, method = run.info, METHODS[run.info["method"]]
     # The run's own leave to run remote code is not taken on trust.
-    settings = method.settings.model_validate(run.config | {"trust_remote_code": export.trust_remote_code})
+    stored_values = stored_settings(run, export.base)
+    settings = method.settings.model_validate(stored_values | {"trust_remote_code": export.trust_remote_code})
     if not ADAPTERS[settings.adapter].is_mergeable:
         raise unmergeable(run.path, settings.adapter.upper())
     folder = run.path / CHECKPOINTS / f"step-{step}"

@@ -2,18 +2,21 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from tunefork._commands.export.settings import ExportSettings
 from tunefork._core.errors import RefusedError, RunFailedError, first_line
-from tunefork._core.files import atomic_write
+from tunefork._core.files import atomic_write, recover_from_kill
 from tunefork._runs.folder import ENTRIES, holds_run
 
 # What an export consists of, in any format. `--overwrite` replaces no other file.
 _MODEL_FILE = re.compile(
     r"README\.md|chat_template\.jinja|(\w+_)?config\.json|model.*\.safetensors(\.index\.json)?"
-    r"|tokenizer\.\w+|(special_tokens_map|added_tokens|vocab)\.json|(merges|vocab)\.txt"
+    r"|tokenizer\.\w+|(special_tokens_map|added_tokens|vocab)\.json|(merges|vocab)\.txt|spiece\.model"
+    r"|LICENSE(\.txt)?|NOTICE"
 )
 
 
@@ -42,11 +45,29 @@ def writing_export(out: Path) -> Iterator[Path]:
     """An empty folder, which becomes `out` if the block ends well. Until then `out` stays as it is."""
     out = out.resolve()
     try:
-        with atomic_write(out) as folder:
-            try:
-                folder.mkdir(parents=True)
-            except OSError as error:
-                raise RefusedError(f"Cannot write to {out.parent}: {error.strerror}. Choose another --out.") from None
-            yield folder
+        with _holding(out):
+            recover_from_kill(out)
+            with atomic_write(out) as folder:
+                folder.mkdir()
+                yield folder
     except OSError as error:
         raise RunFailedError(f"Cannot write the export to {out}: {first_line(error)}") from None
+
+
+@contextmanager
+def _holding(out: Path) -> Iterator[None]:
+    path = out.with_name(f".{out.name}.lock")
+    lock = FileLock(path)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise RefusedError(f"Another export is writing {out}. Wait for it, or choose another --out.") from None
+    except OSError as error:
+        raise RefusedError(f"Cannot write to {out.parent}: {error.strerror}. Choose another --out.") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows cannot remove an open file, and filelock does it there.
+            path.unlink()
+        lock.release()

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator
 
 from tunefork._config import Settings
 from tunefork._config.settings import PrecisionName
-from tunefork._config.types import AbsolutePath
+from tunefork._config.types import AbsolutePath, ModelName
 
 
 def _step_or_word(value: object) -> object:
@@ -28,6 +28,8 @@ class ExportSettings(Settings):
     """How the weights are stored. auto is as the base model's are, or fp32 where that would blur the update."""
     checkpoint: Annotated[int | str | None, BeforeValidator(_step_or_word)] = None
     """best (by held-out loss), last, or a step's number. Default: the finished run's model."""
+    base: ModelName | None = None
+    """Where the base model now is, if it has moved."""
     device: str = "auto"
     """The device that merges, one layer at a time. The model stays in host memory."""
     trust_remote_code: bool = False

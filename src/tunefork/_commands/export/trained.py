@@ -12,7 +12,6 @@ from tunefork._commands.export.settings import ExportSettings
 from tunefork._commands.export.upcast import upcast_all_but_matrices_in_blocks
 from tunefork._config import ModelSettings
 from tunefork._core.errors import RefusedError
-from tunefork._core.private_api import find_file
 from tunefork._devices import Cpu, Device, Precision
 from tunefork._models.adapters.saved import with_saved_adapter
 from tunefork._models.adapters.tokens import make_room_for_tokens
@@ -36,7 +35,8 @@ class Trained:
 
 
 def load_finished(folder: Path, settings: ExportSettings, device: Device) -> Trained:
-    source = open_model_source(ModelSettings(model=str(folder), trust_remote_code=settings.trust_remote_code))
+    named = ModelSettings(model=str(folder), base=settings.base, trust_remote_code=settings.trust_remote_code)
+    source = open_model_source(named)
     if source.adapter and (kind := source.adapter_config.get("peft_type")) != "LORA":
         raise unmergeable(folder, kind)
     if source.adapter_config.get("alora_invocation_tokens"):
@@ -47,7 +47,7 @@ def load_finished(folder: Path, settings: ExportSettings, device: Device) -> Tra
     upcast_all_but_matrices_in_blocks(model)
     make_room_for_tokens(model, source)
     if source.adapter:
-        model = with_saved_adapter(model, source.adapter, device)
+        model = with_saved_adapter(model, source.adapter_folder, device)
     return Trained(model.eval(), source, stored, source.stop_ids, source.quantize == "nf4", source.is_legacy)
 
 
@@ -59,7 +59,7 @@ def unmergeable(folder: Path, kind: object) -> RefusedError:
 
 
 def refuse_replacing_base(settings: ExportSettings, source: ModelSource) -> None:
-    if config := find_file(source.base, "config.json"):
+    if config := source.base_files.file("config.json"):
         refuse_replacing(settings.out, config.parent, "the base model")
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from rich.text import Text
 
 from tunefork._commands.common.inputs import Inputs, read_inputs
+from tunefork._commands.common.readings import inherit_reading
 from tunefork._commands.preview.settings import PreviewSettings
 from tunefork._commands.preview.summary import sum_up
 from tunefork._config import DataSettings
@@ -47,7 +48,7 @@ def run_preview(settings: DataSettings, takes: Takes | None, as_json: bool, rows
 
 def _read(settings: DataSettings, takes: Takes | None) -> Inputs:
     new_tokens = settings.max_new_tokens if takes == "prompts" and isinstance(settings, PreviewSettings) else 0
-    return read_inputs(settings, takes, new_tokens)
+    return read_inputs(inherit_reading(settings, takes), takes, new_tokens)
 
 
 def print_preview(dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", rows: int) -> None:

@@ -2,6 +2,7 @@
 
 from tunefork._commands.common.hardware import Choices
 from tunefork._commands.common.inputs import Inputs
+from tunefork._commands.common.provenance import check_moved_base
 from tunefork._config import TrainSettings
 from tunefork._core.choices import Choice
 from tunefork._core.terminal import warn
@@ -13,6 +14,7 @@ from tunefork._training.schedule import Schedule
 
 def fill_in_defaults(method: str, settings: TrainSettings, inputs: Inputs) -> tuple[TrainSettings, Choices]:
     """config.yaml gets the values that decide the result, so that it outlives a change of defaults."""
+    check_moved_base(settings, inputs.source)
     schedule = Schedule(settings, len(inputs.dataset))
     defaults: Choices = {
         "lr": Choice(schedule.peak_lr, f"the method's default for --adapter {settings.adapter}"),
@@ -20,6 +22,8 @@ def fill_in_defaults(method: str, settings: TrainSettings, inputs: Inputs) -> tu
         "max_length": Choice(inputs.source.context_length, "the model's context length"),
     }
     choices = {name: choice for name, choice in defaults.items() if getattr(settings, name) is None}
+    if inputs.source.commit and settings.revision != inputs.source.commit:
+        choices["revision"] = Choice(inputs.source.commit, f"the commit of {settings.revision or 'main'} at the start")
     for name, value in inherited_settings(inputs.source, settings).items():
         choices[name] = Choice(value, "that of the adapter which goes on training")
     if settings.adapter != "none" and (new := sorted(set(inputs.dataset.stop_ids) - inputs.source.stop_ids)):

@@ -14,6 +14,7 @@ from tunefork._commands.train.components import TrainingComponents, build_compon
 from tunefork._commands.train.defaults import fill_in_defaults
 from tunefork._commands.train.start import new_start, open_folder, resumed_start
 from tunefork._config import ADAPTERS, TrainSettings
+from tunefork._core.stopping import listening_for_stop
 from tunefork._distributed.parallel import Parallel
 from tunefork._distributed.ranks import Ranks, local_part
 from tunefork._generation.rewards import RewardSet
@@ -65,7 +66,7 @@ def train(
         checkpoint_manager = CheckpointManager(writer.run, schedule, objective, optimizer, parallel, budget)
         if start.checkpoint:
             checkpoint_manager.restore(start.checkpoint, device)
-        stack.enter_context(checkpoint_manager.listening_for_signals())
+        stack.enter_context(listening_for_stop())
 
         runner = MicroBatchRunner(parallel, budget, ThroughputMeter(policy, ranks, choices["peak_flops"].value))
         start.info["choices"] = provenance.describe_choices(choices)
@@ -84,6 +85,8 @@ def train(
         ).run(start.steps_done)
 
         _finish(components, optimizer, settings, inputs, writer)
+        # A rank that no longer listened would die of a signal, and take rank 0 with it in the middle of the save.
+        ranks.barrier()
     return writer.run
 
 

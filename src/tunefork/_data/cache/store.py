@@ -22,6 +22,7 @@ _EXAMPLE = np.dtype(
         *[(name, "<i4") for name in ("sequences", "tokens", "trained_tokens", "longest")],
         *[(name, "i1") for name in ("is_cut", "has_good", "has_bad")],
         *[(name, "<u8") for name in ("digest", "prompt_digest")],
+        ("margin", "<f8"),
     ]
 )
 _SEQUENCE = np.dtype([("start", "<i8"), ("length", "<i4"), ("label", "i1")])
@@ -62,7 +63,8 @@ class StoreWriter:
             question = _json(vars(example.question)) if example.question else b""
             starts = self._sequences, self._question_bytes + len(questions)
             flags = is_cut, True in example.labels, False in example.labels
-            example_rows.append((example.row, *starts, len(question), *sizes, *flags, *_digests(example, prompt)))
+            digests = _digests(example, prompt)
+            example_rows.append((example.row, *starts, len(question), *sizes, *flags, *digests, example.margin))
             questions += question
             for length, label in zip(lengths, example.labels or [_NO_LABEL] * len(lengths), strict=True):
                 sequence_rows.append((self._tokens, length, label))
@@ -99,7 +101,7 @@ class Store:
         )
 
     def example(self, index: int, first_row: int, source_name: str) -> Example:
-        row, first, question_start, question_length, count, *_ = self.examples[index].item()
+        row, first, question_start, question_length, count, *_, margin = self.examples[index].item()
         spans = self._sequences[first : first + count].tolist()
         # Copies, since torch cannot take over memory that is read-only.
         sequences = tuple(
@@ -108,7 +110,7 @@ class Store:
         )
         labels = tuple(bool(label) for *_, label in spans if label != _NO_LABEL)
         written = self._questions[question_start : question_start + question_length].tobytes()
-        return Example(first_row + row, sequences, labels, _question(written, source_name) if written else None)
+        return Example(first_row + row, sequences, labels, _question(written, source_name) if written else None, margin)
 
     def first_skipped(self, count: int) -> list[str]:
         with self.skipped_list.open(encoding="utf-8") as file:
@@ -155,6 +157,8 @@ def _digests(example: Example, prompt_text: str | None) -> tuple[int, int]:
     prompt = parts[-2][: 4 * prompt_length] if prompt_length > 1 else parts[-2]
     if question := example.question:
         parts.append(_json([question.prompt, question.answer, question.columns], sort_keys=True))
+    # Only where they are set, so that other data keeps the fingerprint that stored runs have.
+    parts += [_json(each, sort_keys=True) for each in (example.margin, question and question.tool_calls) if each]
     return _digest(b"".join(parts)), _digest(prompt if prompt_text is None else prompt_text.encode())
 
 

@@ -3,29 +3,66 @@
 import atexit
 import hashlib
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from tunefork._core.errors import RefusedError
-from tunefork._core.files import atomic_write, cache_folder, remove_partials
+from tunefork._core.files import atomic_write, cache_folder, remove, remove_partials
 from tunefork._core.terminal import say, warn
 from tunefork._data.cache.store import Store, is_whole
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_LIMIT_VARIABLE, _USUAL_LIMIT = "TUNEFORK_CACHE_LIMIT", "20GB"
+# The entries that this process has opened, which it never drops.
+_in_use: set[Path] = set()
+
 
 def cached_store(identity: object, fill: Callable[[Path], None]) -> Store:
     """The store for `identity`, which is JSON. Where there is none yet, `fill` writes it into an empty folder."""
-    key = _digest([identity, _code_version()])
-    return Store(kept_under("tokens", lambda folder: _entry(folder / key, fill)))
+    key, limit = _digest([identity, _code_version()]), _limit()
+    entry = kept_under("tokens", lambda folder: _entry(folder / key, fill))
+    store = Store(entry)
+    _in_use.add(entry)
+    _drop_least_recently_used(entry.parent, limit)
+    return store
+
+
+def _limit() -> int:
+    given = os.environ.get(_LIMIT_VARIABLE) or _USUAL_LIMIT
+    try:
+        return TypeAdapter(ByteSize).validate_python(given)
+    except ValidationError:
+        raise RefusedError(f"{_LIMIT_VARIABLE} cannot be {given!r:.60}. Give a size, such as 20GB.") from None
+
+
+def _drop_least_recently_used(folder: Path, limit: int) -> None:
+    """A run that has mapped an entry's files keeps their contents until it ends."""
+    found = []
+    for entry in folder.iterdir():
+        # Another process may be dropping it.
+        with suppress(OSError):
+            found.append((entry.stat().st_mtime, entry, sum(file.stat().st_size for file in entry.iterdir())))
+    excess = sum(size for *_, size in found) - limit
+    for _, entry, size in sorted(found):
+        # What a killed writer left has its entry's key too, after a dot.
+        lock = folder / f"{entry.name.lstrip('.').partition('.')[0]}.lock"
+        if excess > 0 and entry not in _in_use:
+            with suppress(OSError), FileLock(lock, blocking=False):  # A held lock raises an OSError too.
+                remove(entry)
+                excess -= size
+                lock.unlink()
 
 
 def kept_under(name: str, write: Callable[[Path], Path]) -> Path:
@@ -54,6 +91,8 @@ def tokenizer_digest(tokenizer: "PreTrainedTokenizerBase") -> str:
 
 
 def _entry(folder: Path, fill: Callable[[Path], None]) -> Path:
+    with suppress(OSError):  # It may be new, or in a cache that is read-only.
+        os.utime(folder)
     if is_whole(folder):
         return folder
     lock = FileLock(folder.with_suffix(".lock"))

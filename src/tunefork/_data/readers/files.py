@@ -2,14 +2,18 @@
 
 import glob
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 
 from tunefork._core.errors import RefusedError
 from tunefork._data.readers.columnar import read_columnar
+from tunefork._data.readers.headers import looks_like_table, names_columns
 from tunefork._data.readers.json_files import read_json
-from tunefork._data.readers.streams import Row, is_gzip, read_whole_text
+from tunefork._data.readers.streams import Row, is_gzip, read_lines, read_pieces, read_whole_text
 from tunefork._data.readers.tables import read_table
+from tunefork._data.readers.workbooks import sheet_lines
+from tunefork._data.reading import Reading
 
 _FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "JSON"),
@@ -18,14 +22,19 @@ _FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".parquet", ".pq"), "Parquet"),
     **dict.fromkeys((".arrow", ".feather"), "Arrow"),
     **dict.fromkeys((".txt", ".md"), "text"),
+    **dict.fromkeys((".xlsx", ".xlsm"), "workbook"),
 }
-_UNREAD_SUFFIXES = (".xlsx", ".xls", ".ods", ".yaml", ".yml", ".xml", ".pdf", ".docx", ".zip", ".tar", ".zst", ".xz")
+_UNREAD_SUFFIXES = (".xls", ".ods", ".yaml", ".yml", ".xml", ".pdf", ".docx", ".zip", ".tar", ".zst", ".xz")
 # What stands beside the data in a download, or in a folder that `datasets` saved.
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e)\.(md|txt)|(state|dataset_(infos?|dict))\.json|cache-[0-9a-f]{16}\w*\.arrow", re.IGNORECASE
 )
 
-FORMATS = "JSON, JSON Lines, CSV, TSV, Parquet, Arrow or plain text"
+_OPENS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_LINES_JUDGED, _CHARACTERS_JUDGED = 30, 10_000
+
+FORMATS = "JSON, JSON Lines, CSV, TSV, XLSX, Parquet, Arrow or plain text"
+TABLES = ("CSV", "TSV", "workbook")
 
 
 def suffix_of(path: Path) -> str:
@@ -36,22 +45,43 @@ def is_named_like_a_file(path: Path) -> bool:
     return is_gzip(path) or suffix_of(path) in (*_FORMAT_OF_SUFFIX, *_UNREAD_SUFFIXES)
 
 
-def format_of(path: Path, asked: Collection[str] = ()) -> str:
-    """`asked` are the columns in --columns."""
+def is_named_as_text(path: Path) -> bool:
+    return _FORMAT_OF_SUFFIX.get(suffix_of(path)) == "text"
+
+
+def format_of(path: Path, reading: Reading) -> str:
     if suffix_of(path) in _UNREAD_SUFFIXES:
         raise RefusedError(f"Cannot read {path}: {suffix_of(path)} files are not read. Save the data as {FORMATS}.")
-    kind = _FORMAT_OF_SUFFIX.get(suffix_of(path), "JSON")
-    # Spreadsheets save tab-separated tables as .txt, and a document has no columns to ask for.
-    return "TSV" if kind == "text" and set(asked) - {"text"} else kind
+    if not is_named_as_text(path):
+        return _FORMAT_OF_SUFFIX.get(suffix_of(path), "JSON")
+    if suffix_of(path) == ".txt" and not reading.is_legacy and (kind := _records_in_text(path, reading)):
+        return kind
+    # A document has no columns to ask for.
+    return "TSV" if set(reading.asked) - {"text"} else "text"
 
 
-def read_rows(path: Path, asked: Collection[str], warn: Callable[[str], None]) -> Iterator[Row]:
-    kind = format_of(path, asked)
-    if kind in ("CSV", "TSV"):
-        return read_table(path, "," if kind == "CSV" else "\t", asked, warn)
+def _records_in_text(path: Path, reading: Reading) -> str | None:
+    """Spreadsheets save tables as .txt, and editors add that ending to anything."""
+    start = islice(read_pieces(path, reading.encoding), _LINES_JUDGED)
+    lines = [line[:_CHARACTERS_JUDGED] for line in start if line.strip()]
+    is_document = reading.columns == {"text": "text"}
+    if not lines:
+        return None
+    is_prose = not lines[0].rstrip().endswith(tuple("{}[],")) and len(lines[0]) < _CHARACTERS_JUDGED
+    if _OPENS_JSON.match("".join(lines)) and not is_prose and not (is_document and '"text"' not in "".join(lines)):
+        return "JSON"
+    if is_document:
+        return "TSV" if names_columns(lines[0]) else None
+    return "TSV" if looks_like_table(lines) else None
+
+
+def read_rows(path: Path, kind: str, reading: Reading, warn: Callable[[str], None]) -> Iterator[Row]:
+    if kind in TABLES:
+        lines = sheet_lines(path, warn) if kind == "workbook" else read_lines(path, reading.encoding)
+        return read_table(path, lines, kind, reading.asked, warn)
     if kind in ("Parquet", "Arrow"):
         return read_columnar(path, kind)
-    return read_whole_text(path) if kind == "text" else read_json(path)
+    return (read_whole_text if kind == "text" else read_json)(path, reading.encoding)
 
 
 def find_files(name: str) -> tuple[list[Path], list[Path]]:
@@ -63,7 +93,11 @@ def find_files(name: str) -> tuple[list[Path], list[Path]]:
     others: list[Path] = []
     for path in sorted({path for match in matches for path in _entries(Path(match), frozenset())}):
         is_data = suffix_of(path) in _FORMAT_OF_SUFFIX and not _ABOUT_THE_DATA.fullmatch(path.name)
-        (data if is_data and path.is_file() and not path.name.startswith(".") else others).append(path)
+        (data if is_data and path.is_file() and not path.name.startswith((".", "~$")) else others).append(path)
+    # Beside other data, a workbook is most likely what that was exported from.
+    workbooks = [path for path in data if _FORMAT_OF_SUFFIX[suffix_of(path)] == "workbook"]
+    if len(workbooks) < len(data):
+        return [path for path in data if path not in workbooks], sorted(others + workbooks)
     return data, others
 
 

@@ -13,6 +13,8 @@ from tunefork._data.schema.columns import KNOWN_NAMES, columns_option, listed, p
 _DELIMITERS = ",\t;|"
 _DECLARATION = re.compile(r'"?sep=(.)"?[,;\t]*$', re.IGNORECASE)
 _LIKE_A_NAME = re.compile(r"[^\W\d][\w .-]{0,29}")
+_INDENTED = re.compile(r"(\(?\w{1,4}[.)][\d.]*|[A-Z][A-Z .]+:?|\w+:|[-*•])?\t")
+_LINES_OF_TITLE = 5
 
 _Rows = list[list[str]]
 
@@ -31,17 +33,41 @@ class Header:
     """A space follows each delimiter, as when a table is typed."""
 
 
-def find_header(path: Path, lines: Sequence[str], usual_delimiter: str, asked: Collection[str]) -> Header:
+def names_columns(line: str) -> bool:
+    """Whether it is surely a header, with two known names among its cells. A title has a space after its comma."""
+    cells = (_split(line, delimiter) for delimiter in _DELIMITERS if delimiter in line)
+    return any(len(KNOWN_NAMES.intersection(cell.rstrip().lower() for cell in row)) > 1 for row in cells)
+
+
+def looks_like_table(lines: Sequence[str]) -> bool:
+    """Of a text file's first lines that are not blank."""
+    if any(map(names_columns, lines[:_LINES_OF_TITLE])):
+        return True
+    # Text has tabs too: at the start of a line, and after the number of a clause or the name of a speaker.
+    tabs = Counter(line.count("\t") for line in lines if "\t" in line.strip() and not _INDENTED.match(line))
+    if max(tabs.values(), default=0) >= max(2, len(lines) / 2):
+        return True
+    for delimiter in _DELIMITERS:
+        first, *rows = (_split(line, delimiter) for line in lines)
+        is_header = len(first) > 1 and all(map(str.isidentifier, first))
+        if is_header and rows and all(len(row) == len(first) for row in rows):
+            return True
+    return False
+
+
+def find_header(
+    path: Path, lines: Sequence[str], usual_delimiter: str, asked: Collection[str], is_certain: bool = False
+) -> Header:
     """`asked` are the columns in --columns: names, or positions where there is no header."""
     declared = _DECLARATION.match(lines[0])
     if declared:
         lines = ["", *lines[1:]]
-    delimiters = [declared[1]] if declared else dict.fromkeys(usual_delimiter + _DELIMITERS)
+    delimiters = [declared[1]] if declared else dict.fromkeys(usual_delimiter + _DELIMITERS * (not is_certain))
     readings = {delimiter: [_split(line, delimiter) for line in lines] for delimiter in delimiters}
     if asked and all(column.isdecimal() for column in asked):
         return _by_position(lines, readings, usual_delimiter)
 
-    wanted = KNOWN_NAMES | set(map(plain_name, asked))
+    wanted = KNOWN_NAMES | {plain_name(name) for path in asked for name in (path, path.partition(".")[0])}
     scores = {
         (delimiter, at): _score(rows, at, wanted) for delimiter, rows in readings.items() for at in range(len(rows))
     }
@@ -118,6 +144,8 @@ def _no_header(path: Path, line: int, cells: Sequence[str]) -> RefusedError:
     ways = [f"{option(['0', '1'])} (positions from 0) if the file has no header"]
     if all(map(_LIKE_A_NAME.fullmatch, names)):
         ways.append(f"{option(names)} if that row is the header")
+    if ".txt" in path.name.lower():
+        ways.append("--columns text=text if the file is one document, and no table")
     return RefusedError(
         f"{path}, line {line}: the first row is {listed(cells)}, which names no known column. "
         f"Say which is which, as in {', or '.join(ways)}."

@@ -21,8 +21,8 @@ _READ_AHEAD = 1 << 16
 _LONGEST_TOKEN = 16  # Apart from strings; a surrogate pair takes 12 characters.
 
 
-def read_json(path: Path) -> Iterator[Row]:
-    window = _Window(path)
+def read_json(path: Path, encoding: str | None) -> Iterator[Row]:
+    window = _Window(path, encoding)
     first = window.next_character()
     if first == "[":
         yield from _arrays(window)
@@ -62,12 +62,12 @@ def _arrays(window: "_Window") -> Iterator[Row]:
 class _Window:
     """The part of a file that holds the next value."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, encoding: str | None) -> None:
         self.path = path
         self.text = ""
         self.position = 0
         self.line = 1
-        self._pieces = read_pieces(path)
+        self._pieces = read_pieces(path, encoding)
         self._dropped_columns = 0
 
     def next_character(self) -> str:

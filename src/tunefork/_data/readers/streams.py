@@ -55,30 +55,33 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
             yield cast(IO[bytes], expanded)
 
 
-def read_pieces(path: Path) -> Iterator[str]:
+def read_pieces(path: Path, encoding: str | None) -> Iterator[str]:
     """The text line by line, with a very long line in several pieces. Every line ending becomes a newline."""
-    line = 1
-    with open_bytes(path) as stream, io.TextIOWrapper(stream, encoding="utf-8-sig") as text:
+    line, encoding = 1, encoding or "utf-8"
+    with open_bytes(path) as stream, io.TextIOWrapper(stream, encoding=encoding) as text:
         try:
-            while piece := text.readline(_BLOCK):
+            piece = text.readline(_BLOCK).removeprefix("\ufeff")
+            while piece:
                 if "\0" in piece:
                     raise RefusedError(
                         f"{path}, line {line}: a NUL character, which text does not have. "
-                        "Remove it, or if the file is in UTF-16, save it as UTF-8."
+                        "Remove it, or if the file is in UTF-16, add --encoding utf-16."
                     )
                 yield piece
                 line += piece[-1] == "\n"
-        except UnicodeDecodeError as error:
-            line += error.object.count(b"\n", 0, error.start)
+                piece = text.readline(_BLOCK)
+        except UnicodeError as error:
+            line += error.object.count(b"\n", 0, error.start) if isinstance(error, UnicodeDecodeError) else 0
             raise RefusedError(
-                f'{path}, line {line}: not UTF-8 text. Save the file as UTF-8 ("CSV UTF-8" in a spreadsheet).'
+                f"{path}, line {line}: not {encoding.upper()} text. Name its encoding, as in --encoding cp1252 or "
+                '--encoding utf-16, or save the file as UTF-8 ("CSV UTF-8" in a spreadsheet).'
             ) from None
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+def read_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
     """Each whole line, with its number."""
     number, line = 1, ""
-    for piece in read_pieces(path):
+    for piece in read_pieces(path, encoding):
         line += piece
         if len(line) > MAX_RECORD_CHARACTERS:
             raise too_large(path, number)
@@ -89,9 +92,9 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
         yield number, line
 
 
-def read_whole_text(path: Path) -> Iterator[Row]:
+def read_whole_text(path: Path, encoding: str | None) -> Iterator[Row]:
     text = io.StringIO()
-    for piece in read_pieces(path):
+    for piece in read_pieces(path, encoding):
         text.write(piece)
         if text.tell() > MAX_RECORD_CHARACTERS:
             raise too_large(path, 1)

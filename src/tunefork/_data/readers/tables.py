@@ -1,27 +1,29 @@
-"""The rows of a CSV or TSV file."""
+"""The rows of a CSV or TSV file, or of a workbook's sheet."""
 
 import csv
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 
 from tunefork._data.problems import BadRecordError
 from tunefork._data.readers.headers import Header, find_header
-from tunefork._data.readers.streams import MAX_RECORD_CHARACTERS, Row, read_lines, too_large
+from tunefork._data.readers.streams import MAX_RECORD_CHARACTERS, Row, too_large
 from tunefork._data.schema.columns import KNOWN_NAMES, listed, plain_name
 
 _LINES_JUDGED = 30
 
 
-def read_table(path: Path, delimiter: str, asked: Collection[str], warn: Callable[[str], None]) -> Iterator[Row]:
-    """`delimiter` is the one that the file's name suggests, and `asked` the columns in --columns."""
+def read_table(
+    path: Path, lines: Iterator[tuple[int, str]], kind: str, asked: Collection[str], warn: Callable[[str], None]
+) -> Iterator[Row]:
+    """`kind` is CSV or TSV, as the file's name suggests, or else a workbook, whose `lines` are certainly CSV."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_CHARACTERS))
-    lines = read_lines(path)
     first = _first_lines(lines)
     if not any(text.strip() for _, text in first):
         return
-    header = find_header(path, [text for _, text in first], delimiter, asked)
+    is_sheet = kind == "workbook"
+    header = find_header(path, [text for _, text in first], "\t" if kind == "TSV" else ",", asked, is_sheet)
     if header.unread:
         warn(f"{path}: taken for a title or header, and not read as data: {listed(header.unread)}.")
     if header.cells is None:
@@ -36,10 +38,10 @@ def read_table(path: Path, delimiter: str, asked: Collection[str], warn: Callabl
             yield line, cells
         elif not any(map(str.strip, cells)) or _is_same(cells, repeated_header):
             continue
-        elif len(cells) < width or any(map(str.strip, cells[width:])):
+        elif (len(cells) < width and not is_sheet) or any(map(str.strip, cells[width:])):
             yield line, _ragged(len(cells), header)
         else:
-            yield line, dict(zip(header.names, cells, strict=False))
+            yield line, dict(zip(header.names, chain(cells, repeat("")), strict=False))
     if doubtful:
         warn(
             f"{path}: in {len(doubtful):,} of the rows, quotes join lines that could each be a row, first at line "

@@ -6,12 +6,14 @@ from tunefork._core.errors import RefusedError, did_you_mean
 from tunefork._data.problems import BadRecordError
 from tunefork._data.schema.columns import (
     CONTEXT_ROLES,
+    MEDIA,
     MESSAGES,
     NAMES_OF_ROLE,
     PAIR,
     PROMPT,
     PROMPT_COMPLETION,
     ROLE_OF_NAME,
+    ROLE_OF_RARER_NAME,
     SHAPES,
     TEXT,
     Layout,
@@ -22,7 +24,7 @@ from tunefork._data.schema.columns import (
 )
 
 # No role reads these, and training as if they were absent would teach something other than what the file means.
-_MEANINGFUL = ("weight", "documents", "image", "images", "chat_template_kwargs", "reasoning_content")
+_MEANINGFUL = ("weight", "documents", "image", "images", "reasoning_content")
 _JUDGING_ROLES = ("chosen", "rejected", "label")
 _LAYOUTS_KEPT = 1000
 
@@ -30,8 +32,8 @@ _LAYOUTS_KEPT = 1000
 class ColumnChooser:
     """Holds the first record's shape, and fits every later record to it."""
 
-    def __init__(self, asked: Mapping[str, str] | None, as_prompts: bool = False) -> None:
-        self.as_prompts = as_prompts
+    def __init__(self, asked: Mapping[str, str] | None, as_prompts: bool = False, is_legacy: bool = False) -> None:
+        self.as_prompts, self._is_legacy = as_prompts, is_legacy
         self._asked = _roles_asked_for(asked or {})
         self._asked_as_instruction = "instruction" in map(plain_name, asked or {})
         self._layouts: dict[tuple[str, ...], Layout] = {}
@@ -65,6 +67,7 @@ class ColumnChooser:
         if shape is PROMPT:
             roles_left_out = set()  # A reward is given them.
         meaningful = {*_MEANINGFUL, *(name for role in roles_left_out for name in NAMES_OF_ROLE[role])}
+        meaningful |= set() if self._is_legacy else MEDIA
         if not self._asked and (unread := [name for name in names if plain_name(name) in meaningful]):
             raise BadRecordError(
                 f"{listed(unread)} may change what the record means, and would not be read. "
@@ -87,6 +90,8 @@ class ColumnChooser:
             unread_label,
             unknown_column=None if "chosen" in self._asked else next(unknown, None),
             answer_beside_messages=candidates.get("completion", [None])[0] if shape is MESSAGES else None,
+            is_legacy=self._is_legacy,
+            has_prefills=not self._is_legacy and ROLE_OF_NAME.get(plain_name(columns.get("prompt", ""))) != "messages",
         )
 
     def _candidates(self, names: Sequence[str]) -> dict[str, list[str]]:
@@ -99,7 +104,25 @@ class ColumnChooser:
             usual_role = ROLE_OF_NAME.get(plain_name(name))
             if usual_role and usual_role not in self._asked and name not in taken:
                 candidates.setdefault(usual_role, []).append(name)
+        if not self._is_legacy:
+            self._add_rarer_names([name for name in names if name not in taken], candidates)
         return candidates
+
+    def _add_rarer_names(self, names: Sequence[str], candidates: dict[str, list[str]]) -> None:
+        def add(role: str) -> None:
+            if found := [name for name in names if ROLE_OF_RARER_NAME.get(plain_name(name)) == role]:
+                candidates.setdefault(role, []).extend(found)
+
+        if "chosen" in candidates and "margin" not in self._asked:
+            add("margin")
+        if candidates.keys() & {"messages", "text"}:
+            return
+        if is_problem := "prompt" not in candidates:
+            add("prompt")
+        # Beside a problem, `answer` is the short one that a reward wants. Which of the two to train is the user's call.
+        is_open = "completion" not in candidates or (is_problem and not self.as_prompts)
+        if is_open and "prompt" in candidates and "chosen" not in candidates and "completion" not in self._asked:
+            add("completion")
 
     def _refuse_absent(self, names: Sequence[str]) -> None:
         for column in self._asked.values():
@@ -140,7 +163,7 @@ class ColumnChooser:
 
     def _shape_of_first(self, names: Sequence[str], candidates: Mapping[str, list[str]]) -> Shape:
         first_names, first = next(iter(self._layouts.items()))
-        lacking = set(first.columns) - set(candidates)
+        lacking = set(first.columns) - set(candidates) - {"margin"}
         new = set(map(plain_name, names)) - set(map(plain_name, first_names))
         # An optional column may be left out, but beside a new, unknown one it was probably misspelled.
         needed = {*first.shape.required, "label"}
@@ -162,11 +185,10 @@ class ColumnChooser:
 def _roles_asked_for(asked: Mapping[str, str]) -> dict[str, str]:
     roles: dict[str, str] = {}
     for name, column in asked.items():
-        role = ROLE_OF_NAME.get(plain_name(name))
+        role = (ROLE_OF_NAME | ROLE_OF_RARER_NAME).get(plain_name(name))
         if role is None:
-            raise RefusedError(
-                f"--columns has no role {name!r}. Write role=column, with one of the roles {', '.join(NAMES_OF_ROLE)}."
-            )
+            known = ", ".join([*NAMES_OF_ROLE, "margin"])
+            raise RefusedError(f"--columns has no role {name!r}. Write role=column, with one of the roles {known}.")
         if role in roles:
             raise RefusedError(f"--columns gives the {role} twice: as {roles[role]!r} and as {column!r}.")
         roles[role] = column

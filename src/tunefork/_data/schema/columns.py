@@ -19,7 +19,15 @@ NAMES_OF_ROLE = {
     "label": ("label",),
 }
 ROLE_OF_NAME = {name: role for role, names in NAMES_OF_ROLE.items() for name in names}
-KNOWN_NAMES = frozenset(ROLE_OF_NAME)
+# These play their role only in a record that has no other column for it.
+ROLE_OF_RARER_NAME = {"problem": "prompt", "solution": "completion", "margin": "margin"}
+KNOWN_NAMES = frozenset(ROLE_OF_NAME | ROLE_OF_RARER_NAME)
+TEMPLATE_ARGS = "chat_template_kwargs"
+MEDIA = frozenset(
+    kind + ending
+    for kind in ("image", "img", "photo", "picture", "audio", "video")
+    for ending in ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files", "_base64", "_bytes", "_data")
+)
 CONTEXT_ROLES = ("input", "system", "history", "tools")
 
 
@@ -36,7 +44,7 @@ class Shape:
 MESSAGES = Shape(("messages",), ("system", "tools", "label"))
 PROMPT_COMPLETION = Shape(("prompt", "completion"), (*CONTEXT_ROLES, "label"))
 TEXT = Shape(("text",))
-PAIR = Shape(("chosen", "rejected"), ("prompt", "messages", *CONTEXT_ROLES))
+PAIR = Shape(("chosen", "rejected"), ("prompt", "messages", *CONTEXT_ROLES, "margin"))
 # Only where none of the others fits.
 PROMPT = Shape(("prompt",), CONTEXT_ROLES)
 SHAPES = (MESSAGES, PROMPT_COMPLETION, TEXT, PAIR)
@@ -58,6 +66,9 @@ class Layout:
     unknown_column: str | None
     """It may hold what the record lacks: the prompt of a pair, or the reply to a prompt."""
     answer_beside_messages: str | None
+    is_legacy: bool
+    has_prefills: bool
+    """A last message of the assistant in the prompt is the start of the reply."""
 
     @property
     def contents(self) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tunefork._data.json_values import parse_embedded_json
 from tunefork._data.problems import BadRecordError, kind_of
-from tunefork._data.schema.columns import plain_name
+from tunefork._data.schema.columns import MEDIA, plain_name
 
 Message = dict[str, Any]
 
@@ -20,6 +20,8 @@ _ROLE_ALIASES = {"human": "user", "gpt": "assistant", "model": "assistant", "obs
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 _SPEAKER = re.compile(r"\n\n(Human|Assistant):")
+_OPENS_TRANSCRIPT = re.compile(r"\s*Human:.*?\n[ \t]*Assistant:", re.DOTALL)
+_ATTACHMENTS = MEDIA | {"attachments", "file", "files", "media", "input_audio", "inline_data"}
 _ROLE_IN_CELL = re.compile(r"""["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt|function_call)["']""")
 _OPENS_MESSAGE = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']""")
 
@@ -39,11 +41,29 @@ def is_transcript(value: object) -> bool:
     return isinstance(value, str) and value.startswith("\n\nHuman:")
 
 
+def as_usual_transcript(value: object, is_prompt: bool) -> object:
+    """A dialogue that lost its blank lines, as to `strip()` or a spreadsheet, gets them back. All else stays."""
+    if not isinstance(value, str) or not _OPENS_TRANSCRIPT.match(value):
+        return value
+    if is_prompt and not value.rstrip().endswith("Assistant:"):
+        return value
+    text = value.lstrip().replace("\r\n", "\n")
+    if "\n\nAssistant:" not in text:
+        text = re.sub(r"\n+[ \t]*(Human|Assistant):", r"\n\n\1:", text)
+    return "\n\n" + text
+
+
+def refuse_media(messages: list[Message]) -> None:
+    for number, message in enumerate(messages, 1):
+        if keys := [key for key in message if key in _ATTACHMENTS and message[key]]:
+            raise BadRecordError(f"message {number} has {keys[0]!r}, and only text can be used.")
+
+
 def read_transcript(text: str) -> list[Message]:
     _, *parts = _SPEAKER.split(text)
     return [
-        {"role": "user" if session == "Human" else "assistant", "content": words.strip()}
-        for session, words in zip(parts[::2], parts[1::2], strict=True)
+        {"role": "user" if speaker == "Human" else "assistant", "content": words.strip()}
+        for speaker, words in zip(parts[::2], parts[1::2], strict=True)
     ]
 
 
@@ -57,7 +77,7 @@ def parse_table_cell(text: str, column: str) -> object:
 def read_messages(value: object, column: str) -> list[Message]:
     if is_transcript(value):
         return read_transcript(str(value))
-    value = _parsed(value, repr(column))
+    value = parsed_if_json(value, repr(column))
     if not isinstance(value, list):
         raise BadRecordError(f"{column!r} is {kind_of(value)}, but must be a list of messages.")
     return [_message(item, f"message {number} of {column!r}") for number, item in enumerate(value, 1)]
@@ -65,7 +85,7 @@ def read_messages(value: object, column: str) -> list[Message]:
 
 def read_history(value: object, column: str) -> list[Message]:
     """Earlier exchanges, given as [prompt, reply] pairs."""
-    value = _parsed(value, repr(column))
+    value = parsed_if_json(value, repr(column))
     if not isinstance(value, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in value):
         raise BadRecordError(f"{column!r} must be a list of [prompt, reply] pairs.")
     return [
@@ -76,9 +96,9 @@ def read_history(value: object, column: str) -> list[Message]:
 
 
 def read_tools(value: object, column: str) -> list[dict[str, Any]]:
-    tools = _parsed(value, repr(column))
+    tools = parsed_if_json(value, repr(column))
     if isinstance(tools, list):
-        tools = [_parsed(tool, f"a tool in {column!r}") for tool in tools]
+        tools = [parsed_if_json(tool, f"a tool in {column!r}") for tool in tools]
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise BadRecordError(f"{column!r} must be a list of objects, one for each tool.")
     return [_tool(tool) for tool in tools]
@@ -91,13 +111,13 @@ def _tool(tool: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
 
 
-def _parsed(value: object, what: str) -> Any:
+def parsed_if_json(value: object, what: str) -> Any:
     """Lists and objects come as JSON text from tables, and from writers that cannot store mixed types."""
     return parse_embedded_json(value, what) if isinstance(value, str) and value.lstrip()[:1] in ("[", "{") else value
 
 
 def _message(value: object, what: str) -> Message:
-    value = _parsed(value, what)
+    value = parsed_if_json(value, what)
     if not isinstance(value, dict):
         raise BadRecordError(f'{what} is {kind_of(value)}, but must be an object with "role" and "content".')
     fields = {plain_name(key): item for key, item in value.items()}
@@ -115,7 +135,7 @@ def _message(value: object, what: str) -> Message:
     if "function_call" in message:
         if message.get("tool_calls"):
             raise BadRecordError(f'{what} has both "function_call" and "tool_calls". Keep one.')
-        called = _parsed(message.pop("function_call"), f"the function call in {what}")
+        called = parsed_if_json(message.pop("function_call"), f"the function call in {what}")
         message["tool_calls"] = called if isinstance(called, list) else [called]
     weights = [message.pop(key) for key in _WEIGHT_KEYS if key in message]
     if (weight := weights[0] if weights else 1) not in (0, 1, "0", "1"):
@@ -128,7 +148,11 @@ def _message(value: object, what: str) -> Message:
         message["tool_calls"] = [_tool_call(call, what) for call in calls]
     elif "content" not in message and not (role == "assistant" and "content" in fields):
         raise BadRecordError(f'{what} has no "content".')
-    message["content"] = _content(message.get("content", ""), what)
+    content = message.get("content", "")
+    message["content"] = _content(content, what)
+    # A part of text may carry media too, which `refuse_media` looks for in the message.
+    for part in content if isinstance(content, list) else ():
+        message |= {key: part[key] for key in part.keys() & _ATTACHMENTS if part[key]}
     for key in REASONING_KEYS:
         if key in message:
             message[key] = as_text(message[key], f"{key!r} in {what}")
@@ -141,6 +165,12 @@ def _content(value: object, what: str) -> str:
     if not all(isinstance(part, dict) and part.get("type", "text") in _TEXT_PARTS for part in value):
         raise BadRecordError(f'{what} has a part that is not {{"type": "text", ...}}. Only text can be trained.')
     return "".join(as_text(part.get("text"), f"the text of a part of {what}") for part in value)
+
+
+def plain_calls(calls: list[Any]) -> list[dict[str, Any]]:
+    """Each as only its name and its arguments."""
+    functions = (_tool_call(call, "the reply")["function"] for call in calls)
+    return [{"name": function["name"], "arguments": function["arguments"]} for function in functions]
 
 
 def _tool_call(call: object, what: str) -> dict[str, Any]:

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from tunefork._data.problems import Place
+from tunefork._data.problems import BadRecordError, Place
 from tunefork._data.schema.columns import PAIR, PROMPT, PROMPT_COMPLETION, Layout, columns_option
-from tunefork._data.schema.messages import is_transcript, reads_as_text
+from tunefork._data.schema.messages import is_transcript, plain_calls, reads_as_text
+from tunefork._data.schema.nesting import path_to_text
 from tunefork._data.schema.records import Document, Pair, Prompt
 from tunefork._data.schema.shapes import holds_prompt, read_record
 
@@ -25,7 +26,10 @@ def read_prompt(place: Place, values: Mapping[str, Any], layout: Layout) -> Prom
     end = whole.replies[0] if shape is PAIR and whole.replies else len(whole.messages) - (reply is not None)
     asked = replace(whole, messages=whole.messages[:end], replies=[])
 
-    answer = reply["content"] if reply else ""
+    answer = reply["content"].removeprefix(whole.prefill) if reply else ""
+    calls = reply.get("tool_calls") if reply else None
+    if shape is not layout.shape:
+        calls = values[roles["completion"]]
     if layout.answer_beside_messages and reads_as_text(given := values[layout.answer_beside_messages]):
         answer = str(given)
     own_column = roles.get("prompt", roles.get("messages"))
@@ -33,7 +37,8 @@ def read_prompt(place: Place, values: Mapping[str, Any], layout: Layout) -> Prom
     cell = values[own_column or roles["chosen"]]
     is_text = "messages" not in roles and reads_as_text(cell) and not is_transcript(cell)
     is_text &= shape is not PAIR or not holds_prompt(values[roles["chosen"]], roles["chosen"])
-    hint = {"prompt": own_column or "NAME", "completion": layout.unknown_column or "NAME"}
+    spare = layout.unknown_column
+    hint = {"prompt": own_column or "NAME", "completion": path_to_text(spare, values[spare]) if spare else "NAME"}
     return Prompt(
         place,
         asked,
@@ -41,7 +46,16 @@ def read_prompt(place: Place, values: Mapping[str, Any], layout: Layout) -> Prom
         answer=answer if answer.strip() else None,
         columns={column: value for column, value in values.items() if column != own_column},
         sft_hint=columns_option(hint | layout.named_context),
+        tool_calls=None if layout.is_legacy else _calls_in(calls),
     )
+
+
+def _calls_in(value: object) -> list[dict[str, Any]] | None:
+    """None for an answer of any other kind, which is left to the user's rewards."""
+    try:
+        return plain_calls(value if isinstance(value, list) else [value]) if isinstance(value, list | dict) else None
+    except BadRecordError:
+        return None
 
 
 def _is_reply(value: object) -> bool:

@@ -1,6 +1,7 @@
 """The forms that every record is brought to. No tokenizer is needed yet."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tunefork._data.problems import Place
@@ -27,6 +28,9 @@ class Conversation:
     """Whether the replies are good, in data that judges them one by one."""
     sft_hint: str = ""
     """With a label: the --columns option that reads the record without it."""
+    prefill: str = ""
+    """The prompt gives this much of the first of `replies`, or of the reply that it asks for."""
+    template_args: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +42,8 @@ class Pair:
     rejected: Conversation
     sft_hint: str = ""
     """The --columns option that reads the chosen side alone."""
+    margin: Any = None
+    """As the record has it. Only a reward model reads it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +57,7 @@ class Prompt:
     columns: dict[str, Any]
     sft_hint: str
     """The --columns option that would name a reply."""
+    tool_calls: list[dict[str, Any]] | None = None
 
 
 Record = Document | Conversation | Pair | Prompt
@@ -63,3 +70,20 @@ def sides_of(record: Record) -> list[tuple[Document | Conversation, bool | None]
     if isinstance(record, Prompt):
         return [(record.conversation, None)]
     return [(record, record.label if isinstance(record, Conversation) else None)]
+
+
+def with_context(record: Record, system: str | None, template_args: Mapping[str, Any] | None) -> Record:
+    """With the `system` message unless it has its own, and with the arguments for the chat template."""
+
+    def changed(side: Conversation) -> Conversation:
+        side = replace(side, template_args=template_args)
+        if not system or any(message["role"] in ("system", "developer") for message in side.messages):
+            return side
+        messages = [{"role": "system", "content": system}, *side.messages]
+        return replace(side, messages=messages, replies=[index + 1 for index in side.replies], plain_prompt=None)
+
+    if isinstance(record, Document) or not (system or template_args):
+        return record
+    if isinstance(record, Pair):
+        return replace(record, chosen=changed(record.chosen), rejected=changed(record.rejected))
+    return replace(record, conversation=changed(record.conversation)) if isinstance(record, Prompt) else changed(record)

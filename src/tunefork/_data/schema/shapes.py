@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from tunefork._data.problems import BadRecordError, Place
+from tunefork._data.problems import BadRecordError, Place, kind_of
 from tunefork._data.schema.columns import MESSAGES, PAIR, PROMPT, TEXT, Layout, columns_option
 from tunefork._data.schema.messages import (
     Message,
@@ -16,6 +16,7 @@ from tunefork._data.schema.messages import (
     read_tools,
     read_transcript,
 )
+from tunefork._data.schema.nesting import path_to_text
 from tunefork._data.schema.records import Conversation, Document, Pair
 
 _Cells = dict[str, tuple[Any, str]]
@@ -63,7 +64,20 @@ def _completed(place: Place, cells: _Cells, role: str, layout: Layout) -> Conver
     plain_prompt = None
     if not isinstance(prompt, list | dict) and not isinstance(reply, list | dict):
         plain_prompt = turns[0]["content"] + ("\n" if layout.is_instruction else "")
-    return _conversation(place, cells, turns, _turns(*cells[role], role="assistant"), plain_prompt)
+    replies, prefill = _turns(*cells[role], role="assistant"), ""
+    if layout.has_prefills and "messages" not in cells and _is_continued(turns, replies):
+        *turns, begun = turns
+        prefill = begun["content"]
+        replies[0] = {**begun, "weight": 1, **replies[0], "content": prefill + replies[0]["content"]}
+    conversation = _conversation(place, cells, turns, replies, plain_prompt)
+    return replace(conversation, prefill=prefill) if prefill else conversation
+
+
+def _is_continued(prompt: list[Message], replies: list[Message]) -> bool:
+    """A prompt that ends in words of the assistant has begun the reply."""
+    if len(prompt) < 2 or not replies or "tool_calls" in prompt[-1] or not replies[0].get("weight", 1):
+        return False
+    return bool(prompt[-1]["role"] == replies[0]["role"] == "assistant")
 
 
 def _unanswered(place: Place, cells: _Cells, layout: Layout) -> Conversation:
@@ -112,7 +126,7 @@ def _pair(place: Place, cells: _Cells, layout: Layout) -> Pair:
     else:
         chosen, rejected = _part_texts(place, cells, layout)
         hint = {"text": layout.columns["chosen"]}
-    return Pair(place, chosen, rejected, _hint(layout, hint))
+    return Pair(place, chosen, rejected, _hint(layout, hint), margin=cells.get("margin", [None])[0])
 
 
 def holds_prompt(side: object, column: str) -> bool:
@@ -141,7 +155,10 @@ def _part_conversations(
     if any(turn["role"] != "system" for turn in unsaid) and "messages" not in cells:
         raise BadRecordError(f"chosen and rejected begin with another prompt than the one in {cells['prompt'][1]!r}.")
     prompt = [turn for turn in unsaid if turn["role"] == "system"] + chosen[:shared]
-    return [_conversation(place, cells, prompt, side[shared:], None) for side in (chosen, rejected)]
+    text, plain_prompt = cells["chosen"][0], None
+    if is_transcript(text) and len(prompt) == shared == len(chosen) - 1 == len(rejected) - 1:
+        plain_prompt = "".join(text.rpartition("\n\nAssistant:")[:2]) + " "
+    return [_conversation(place, cells, prompt, side[shared:], plain_prompt) for side in (chosen, rejected)]
 
 
 def _part_texts(place: Place, cells: _Cells, layout: Layout) -> list[Conversation]:
@@ -199,4 +216,7 @@ def _turns(value: object, column: str, role: str) -> list[Message]:
 
 
 def _text(value: object, column: str) -> str:
+    if isinstance(value, dict | list) and value:
+        path = path_to_text(column, value)
+        raise BadRecordError(f"{column!r} is {kind_of(value)}, but must be text. --columns takes a path, as in {path}.")
     return as_text(value, repr(column))

@@ -71,7 +71,7 @@ def merge(sequences: Iterable[TokenSequence]) -> list[TokenSequence]:
     """Join each reply's sequence with the one before, where that one is the start of its prompt."""
     merged: list[TokenSequence] = []
     for sequence in sequences:
-        if merged and _continues(sequence, merged[-1]):
+        if merged and continues(sequence, merged[-1]):
             earlier = merged.pop().trained
             sequence = TokenSequence(sequence.ids, np.concatenate([earlier, sequence.trained[len(earlier) :]]))
         merged.append(sequence)
@@ -88,7 +88,7 @@ def cut(sequence: TokenSequence, max_length: int | None) -> TokenSequence | None
     return TokenSequence(sequence.ids[:end].copy(), sequence.trained[:end].copy())
 
 
-def _continues(later: TokenSequence, earlier: TokenSequence) -> bool:
+def continues(later: TokenSequence, earlier: TokenSequence) -> bool:
     return np.array_equal(later.ids[: len(earlier)], earlier.ids) and not later.trained[: len(earlier)].any()
 
 

@@ -1,6 +1,7 @@
 """Runs a chat template."""
 
 import re
+from collections.abc import Mapping
 from datetime import datetime
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -54,12 +55,12 @@ class ChatTemplateError(BadRecordError):
 class Renderer:
     """Gives the text of `apply_chat_template`, without the set-up that it repeats on every call."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", arguments: Mapping[str, Any] | None = None) -> None:
         from transformers.utils.chat_template_utils import render_jinja_template  # Slow to import.
 
         self._render = render_jinja_template
         self._tokenizer = tokenizer
-        self._special_tokens: dict[str, Any] = tokenizer.special_tokens_map
+        self._arguments: dict[str, Any] = {**tokenizer.special_tokens_map, **(arguments or {})}
         self._sources: dict[bool, str] = {}
 
     def source(self, has_tools: bool = False) -> str:
@@ -78,7 +79,7 @@ class Renderer:
         source = _with_fixed_date(self.source(tools is not None))
         try:
             texts, _ = self._render(
-                [messages], tools=tools, chat_template=source, add_generation_prompt=ask, **self._special_tokens
+                [messages], tools=tools, chat_template=source, add_generation_prompt=ask, **self._arguments
             )
         except _TEMPLATE_FAILURES as error:
             raise ChatTemplateError(f"fails: {first_line(error).rstrip('.')}") from None

@@ -32,7 +32,7 @@ class ScoringEncoder:
             self._finished(question, "Yes.")
 
     def _finished(self, question: Question, completion: str) -> Turn:
-        messages = [*question.messages, {"role": "assistant", "content": completion}]
+        messages = [*question.messages, {"role": "assistant", "content": question.prefill + completion}]
         try:
             return self._writer.finished(messages, question.tools, question.plain_prompt)
         except BadRecordError as error:

@@ -4,11 +4,15 @@ Boundaries come from comparing renderings, and from rendering a made-up exchange
 role markers.
 """
 
+import re
+from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tunefork._data.problems import BadRecordError
 from tunefork._data.schema.messages import Message
+from tunefork._data.templates.losses import LossCheck
+from tunefork._data.templates.reasoning import CLOSE, OPEN
 from tunefork._data.templates.rendering import ANSWER, PROBE, QUESTION, ChatTemplateError, Renderer, Tools
 from tunefork._data.templates.replies import ReplyWriter
 from tunefork._data.templates.stops import Ending, StopTokens
@@ -21,15 +25,21 @@ _EMPTY_REASONING = (
     "The chat template opens a reasoning block for each reply, and some replies have no reasoning. "
     "They are trained to close the block at once, which teaches the model to answer without reasoning."
 )
+_SHORTENED = "The chat template leaves out parts of earlier messages once later ones follow, as it does in use."
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", stops: StopTokens) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", stops: StopTokens, arguments: Mapping[str, Any] | None = None
+    ) -> None:
         self._stops = stops
-        self._render = Renderer(tokenizer)
-        self._replies = ReplyWriter(self._render)
-        self._notes: list[str] = []
+        self._render = Renderer(tokenizer, arguments)
+        self._replies, self._check_losses = ReplyWriter(self._render), LossCheck(self._render)
+        self._notes = [
+            f"The chat template never reads its argument {name!r}, which so has no effect."
+            for name in arguments or ()
+            if not re.search(rf"\b{re.escape(name)}\b", str(tokenizer.chat_template))
+        ]
         self.extended_source: str | None = None
 
     def notes(self) -> list[str]:
@@ -49,6 +59,22 @@ class ChatTemplate:
         reply = self._replies.write(messages, tools, prompt)
         ending = self._ending(messages, tools, reply)
         return prompt, reply.removesuffix(ending.text), ending.stop_id
+
+    def begun(self, messages: list[Message], tools: Tools, prefill: str) -> str:
+        """The prompt for a reply to `messages`, and that reply as far as the `prefill` goes."""
+        prompt = self.ask(messages, tools)
+        if not prefill:
+            return prompt
+        if prefill.lstrip().startswith(OPEN) and CLOSE not in prefill:
+            # A template would take unfinished reasoning for an answer.
+            is_opened = prompt.rstrip().endswith(OPEN)
+            return prompt + (prefill.lstrip().removeprefix(OPEN).lstrip() if is_opened else prefill)
+        reply = self._replies.write([*messages, {"role": "assistant", "content": prefill + PROBE}], tools, prompt)
+        return prompt + reply.rpartition(PROBE)[0]
+
+    def refuse_losses(self, messages: list[Message], replies: list[int], tools: Tools) -> None:
+        if self._check_losses(messages, replies, tools) and _SHORTENED not in self._notes:
+            self._notes.append(_SHORTENED)
 
     def ask(self, messages: list[Message], tools: Tools) -> str:
         if self._reads_only_parts:

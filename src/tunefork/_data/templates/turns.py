@@ -1,9 +1,9 @@
 """A record as the texts to train: each reply under the prompt that the model would see."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tunefork._data.schema.messages import REASONING_KEYS, Message
 from tunefork._data.schema.records import Conversation, Document
@@ -14,6 +14,8 @@ from tunefork._data.templates.template import ChatTemplate
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+_TEMPLATES_KEPT = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,28 +28,46 @@ class Turn:
     is_templated: bool
     """A chat template wrote the prompt, so it holds whatever opening tokens the model expects."""
 
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.reply)
+
 
 class TurnWriter:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", stop_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._stops = StopTokens(tokenizer, stop_ids)
+        # One for each set of arguments, since how a template behaves depends on them.
+        self._templates: dict[str, ChatTemplate] = {}
+        self._earlier_notes: list[str] = []
+        self.chat_template: str | None = None
+        """The template to save with the model, once a record has needed more than the tokenizer's own."""
 
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        return ChatTemplate(self._tokenizer, self._stops)
+    def _template(self, messages: list[Message], tools: Tools, arguments: Mapping[str, Any] | None) -> ChatTemplate:
+        if (key := repr(arguments)) not in self._templates:
+            if len(self._templates) >= _TEMPLATES_KEPT:
+                self._earlier_notes, self._templates = self.notes(), {}
+            self._templates[key] = ChatTemplate(self._tokenizer, self._stops, arguments)
+        template = self._templates[key]
+        template.extend_for(messages, tools)
+        self.chat_template = self.chat_template or template.extended_source
+        return template
 
     @cached_property
     def _markers(self) -> Markers:
         return Markers(self._tokenizer)
 
-    @property
-    def chat_template(self) -> str | None:
-        """The template to save with the model, once a record has needed more than the tokenizer's own."""
-        return self._template.extended_source
-
     def notes(self) -> list[str]:
         """Warnings about how the records so far were written."""
-        return self._template.notes()
+        notes = (note for template in self._templates.values() for note in template.notes())
+        return list(dict.fromkeys([*self._earlier_notes, *notes]))
+
+    def refuse_losses(self, record: Document | Conversation) -> None:
+        """Refuse a record of which the template leaves something out. What follows the last reply is never used."""
+        if isinstance(record, Conversation) and self._tokenizer.chat_template:
+            replies = answered(record)
+            messages = record.messages[: replies[-1] + 1] if replies else record.messages
+            template = self._template(record.messages, record.tools, record.template_args)
+            template.refuse_losses(messages, replies, record.tools)
 
     def spells_marker(self, record: Document | Conversation) -> bool:
         """Whether the record's text looks like a special token or one of the template's role markers."""
@@ -64,18 +84,25 @@ class TurnWriter:
     def asking(self, record: Conversation) -> Turn:
         """The prompt for a reply to the whole record, and the token that should end that reply."""
         if not self._tokenizer.chat_template:
-            return Turn(_needed(record.plain_prompt), "", self._stops.end_of_text(), is_templated=False)
-        self._template.extend_for(record.messages, record.tools)
-        prompt = self._template.ask(record.messages, record.tools)
-        return Turn(prompt, "", self._template.usual_stop_id, is_templated=True)
+            prompt = _needed(record.plain_prompt) + record.prefill
+            return Turn(prompt, "", self._stops.end_of_text(), is_templated=False)
+        template = self._template(record.messages, record.tools, record.template_args)
+        prompt = template.begun(record.messages, record.tools, record.prefill)
+        return Turn(prompt, "", template.usual_stop_id, is_templated=True)
 
-    def finished(self, messages: list[Message], tools: Tools, plain_prompt: str | None) -> Turn:
+    def finished(
+        self,
+        messages: list[Message],
+        tools: Tools,
+        plain_prompt: str | None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> Turn:
         """A conversation with its last reply, all as the `prompt`, since none of it is learned token by token."""
         if not self._tokenizer.chat_template:
             text = _needed(plain_prompt) + self._without_eos(messages[-1]["content"])
             return Turn(text, "", self._stops.end_of_text(), is_templated=False)
-        self._template.extend_for(messages, tools)
-        return Turn(self._template.finish(messages, tools), "", self._template.usual_stop_id, is_templated=True)
+        template = self._template(messages, tools, template_args)
+        return Turn(template.finish(messages, tools), "", template.usual_stop_id, is_templated=True)
 
     def _plain(self, prompt: str, reply: str) -> list[Turn]:
         reply = self._without_eos(reply)
@@ -86,10 +113,15 @@ class TurnWriter:
         return reply.rstrip().removesuffix(eos) if reply.rstrip().endswith(eos) else reply
 
     def _templated(self, record: Conversation) -> list[Turn]:
-        self._template.extend_for(record.messages, record.tools)
+        template = self._template(record.messages, record.tools, record.template_args)
         turns = []
         for index in answered(record):
-            prompt, reply, stop_id = self._template.split(record.messages[: index + 1], record.tools)
+            prompt, reply, stop_id = template.split(record.messages[: index + 1], record.tools)
+            if record.prefill and index == record.replies[0]:
+                begun, whole = template.begun(record.messages[:index], record.tools, record.prefill), prompt + reply
+                if not whole.startswith(begun):
+                    raise ChatTemplateError("does not write the reply as going on from the prompt's last message")
+                prompt, reply = begun, whole[len(begun) :]
             turns.append(Turn(prompt, reply, stop_id, is_templated=True))
         return turns
 
@@ -97,7 +129,7 @@ class TurnWriter:
 def answered(record: Conversation) -> list[int]:
     """The replies that say something."""
     # No model is ever asked for the first message, so a greeting there has no prompt to be trained under.
-    return [index for index in record.replies if index > 0 and not _is_empty(record.messages[index])]
+    return [index for index in record.replies if index > 0 and not _is_empty(record, index)]
 
 
 def _needed(plain_prompt: str | None) -> str:
@@ -106,5 +138,7 @@ def _needed(plain_prompt: str | None) -> str:
     return plain_prompt
 
 
-def _is_empty(reply: Message) -> bool:
-    return "tool_calls" not in reply and not any(reply.get(key, "").strip() for key in ("content", *REASONING_KEYS))
+def _is_empty(record: Conversation, index: int) -> bool:
+    reply, given = record.messages[index], record.prefill if index == record.replies[0] else ""
+    texts = reply["content"].removeprefix(given), *(reply.get(key, "") for key in REASONING_KEYS)
+    return "tool_calls" not in reply and not any(map(str.strip, texts))

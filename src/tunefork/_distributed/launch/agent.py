@@ -9,7 +9,6 @@ import math
 import os
 import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -25,6 +24,7 @@ import torch
 from torch.distributed.elastic.multiprocessing.api import DefaultLogsSpecs, SubprocessContext
 
 from tunefork._config import LaunchSettings
+from tunefork._core.stopping import handling_stop_signals
 from tunefork._core.terminal import say
 from tunefork._devices import Device
 from tunefork._devices.masks import interface_variables
@@ -45,7 +45,9 @@ def run_agent(
     call: partial[Any], settings: LaunchSettings, device: Device, count: int, mask: dict[str, str], limit: float | None
 ) -> Any:
     """Make `call` on `count` ranks of this host, and give the result of the first. `limit` is in seconds."""
-    with rendezvous(settings, count, call.func.__name__) as (first, address, others), _recording_signals() as signals:
+    signals: list[int] = []
+    meeting = rendezvous(settings, count, call.func.__name__)
+    with meeting as (first, address, others), handling_stop_signals(signals.append):
         variables = _defaults(device, count, address, settings.nodes == 1) | mask
         with _start_workers(call, first, variables, mask) as workers:
             failures = _monitor(workers, others, signals, limit)
@@ -149,19 +151,6 @@ def _start_workers(
         stack.callback(workers.kill)
         stack.callback(context.close, signal.SIGTERM, _GRACE_SECONDS)
         yield workers
-
-
-@contextmanager
-def _recording_signals() -> Iterator[list[int]]:
-    """Ctrl-C and SIGTERM are added to the list instead of ending this process."""
-    received: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 def _monitor(workers: _Workers, others: OtherHosts, signals: list[int], limit: float | None) -> list[Failure]:

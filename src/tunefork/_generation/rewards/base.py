@@ -7,13 +7,17 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from tunefork._core.errors import PreparationError
-from tunefork._core.sequences import Question
+from tunefork._core.sequences import Question, Response
 
 
 class Sample(NamedTuple):
     question: Question
-    text: str
+    response: Response
     ids: Sequence[int]
+
+    @property
+    def text(self) -> str:
+        return self.response.text
 
 
 class Reward(ABC):
@@ -24,6 +28,10 @@ class Reward(ABC):
 
     def check(self, questions: Sequence[Question]) -> None:  # noqa: B027 (most take any data)
         """Refuse data that this reward cannot use."""
+
+    def reads_column(self, name: str) -> bool:
+        """Beside the prompt and the answer."""
+        return False
 
     @abstractmethod
     def scores(self, samples: Sequence[Sample]) -> list[float | None]:

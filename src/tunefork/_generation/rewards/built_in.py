@@ -1,77 +1,161 @@
-"""Rewards that need no code: 1 for a completion that passes, and 0 for one that does not."""
+"""Rewards that need no code: 1 for a completion that passes, and 0 for one that does not.
+
+They read what follows the reasoning, in the completion and in the record's own answer.
+"""
 
 import re
-from collections.abc import Callable, Sequence
-from decimal import Decimal
-from fractions import Fraction
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Collection, Hashable, Sequence
+from pathlib import Path
+from typing import Any
 
 from tunefork._core.errors import RefusedError
-from tunefork._core.sequences import Question
+from tunefork._core.sequences import Question, Response
+from tunefork._core.terminal import warn
+from tunefork._data.problems import BadRecordError, Place
+from tunefork._data.schema.records import Conversation
+from tunefork._data.templates.responses import ResponseParser, names_reasoning, parse_response
+from tunefork._data.templates.turns import TurnWriter
 from tunefork._generation.rewards.base import Reward, Sample
+from tunefork._generation.rewards.math_checker import refuse_without_library, same_mathematics
+from tunefork._generation.rewards.numbers import after_mark, final_number
 from tunefork._generation.settings import BUILT_IN_USAGE
 
-_NUMBER = re.compile(
-    r"""
-    (?P<minus> (?<![\w)-]) [-\u2212] [$€£]? )?  # not the dash of 10-5
-    (?P<digits> (?: \d{1,3} (?: ,\d{3} )+ (?!\d) | \d+ ) (?: \.\d+ )? | (?<![\w.]) \.\d+ )
-    (?: / (?P<divisor> [1-9]\d* ) )?
-    """,
-    re.VERBOSE,
-)
 
+class AgainstAnswer(Reward):
+    """Compares a completion with the record's own reply."""
 
-def final_number(text: str) -> Fraction | None:
-    """The number that follows the last `####` on its line, or else the last of all."""
-    marked = text.rpartition("####")[2].partition("\n")[0] if "####" in text else ""
-    matches = list(_NUMBER.finditer(marked))[:1] or list(_NUMBER.finditer(text))
-    if not matches:
-        return None
-    match = matches[-1]
-    size = Fraction(Decimal(match["digits"].replace(",", ""))) / Fraction(Decimal(match["divisor"] or 1))
-    return -size if match["minus"] else size
+    needs = "an answer"
+    way_out = "Add it, or name its column with --columns completion=NAME."
 
+    def expected(self, question: Question) -> Any:
+        """None where the record lacks it."""
+        return parse_response(question.answer or "").final.strip() or None
 
-class SameAsAnswer(Reward):
-    """`read` takes from a text what is compared, or gives None."""
-
-    def __init__(self, name: str, read: Callable[[str], object], needs: str) -> None:
-        super().__init__(name, name)
-        self._read = read
-        self._needs = needs
+    @abstractmethod
+    def passes(self, response: Response, expected: Any) -> bool | None: ...
 
     def check(self, questions: Sequence[Question]) -> None:
-        if lacking := [question.place for question in questions if self._read(question.answer or "") is None]:
+        if lacking := [question.place for question in questions if self.expected(question) is None]:
             raise RefusedError(
-                f"--reward {self.name} needs {self._needs} in each record, and {len(lacking)} of {len(questions)} "
-                f"have none; the first is {lacking[0]}. Add it, or name its column with --columns completion=NAME."
+                f"--reward {self.name} needs {self.needs} in each record, and {len(lacking)} of {len(questions)} "
+                f"have none; the first is {lacking[0]}. {self.way_out}"
             )
 
     def scores(self, samples: Sequence[Sample]) -> list[float | None]:
-        answers = [self._read(sample.question.answer or "") for sample in samples]
-        return [
-            None if answer is None else float(self._read(sample.text) == answer)
-            for sample, answer in zip(samples, answers, strict=True)
-        ]
+        verdicts = (self.passes(sample.response, self.expected(sample.question)) for sample in samples)
+        return [None if verdict is None else float(verdict) for verdict in verdicts]
+
+
+class Exact(AgainstAnswer):
+    def passes(self, response: Response, expected: str) -> bool:
+        return response.final.strip() == expected
+
+
+class Number(AgainstAnswer):
+    needs = "an answer with one plain number"
+    way_out = f"{AgainstAnswer.way_out} For expressions, lists and ranges, use --reward math."
+
+    def expected(self, question: Question) -> Any:
+        return final_number(super().expected(question) or "")
+
+    def passes(self, response: Response, expected: Any) -> bool:
+        return final_number(response.final) == expected
+
+
+class Math(AgainstAnswer):
+    def __init__(self, name: str, label: str) -> None:
+        refuse_without_library()
+        super().__init__(name, label)
+        self._unreadable: set[str] = set()
+
+    def passes(self, response: Response, expected: str) -> bool | None:
+        verdict = same_mathematics(*(after_mark(text) or text for text in (expected, response.final)))
+        if verdict is None and expected not in self._unreadable:
+            self._unreadable.add(expected)
+            warn(f"math cannot read the answer {expected[-80:]!r}, so it gives that record's completions no score.")
+        return verdict
+
+
+class ToolCall(AgainstAnswer):
+    """The same calls, in any order. Where the record replies in words, no call is right."""
+
+    needs = "a reply"
+
+    def expected(self, question: Question) -> Any:
+        return _own_calls(question)
+
+    def passes(self, response: Response, expected: list[dict[str, Any]]) -> bool:
+        return not response.is_malformed and same_calls(response.tool_calls, expected)
+
+
+def _own_calls(question: Question) -> list[dict[str, Any]] | None:
+    if question.tool_calls is not None:
+        return question.tool_calls
+    written = parse_response(question.answer or "", tools=question.tools)
+    return None if written.is_malformed or not written.final.strip() else written.tool_calls
+
+
+def refuse_unreadable_calls(tokenizer: Any, stop_ids: Collection[int], questions: Sequence[Question]) -> None:
+    """Has the chat template write a record's calls, and reads them back. If that fails, no call could ever score."""
+    question = next((each for each in questions if _own_calls(each)), None)
+    if not question or not tokenizer.chat_template:
+        return
+    calls = (_own_calls(question) or [])[:1]
+    written = [{"type": "function", "id": "call00001", "function": call} for call in calls]
+    messages = [*question.messages, {"role": "assistant", "content": "", "tool_calls": written}]
+    place = Place(Path(question.place), 0, 0)
+    try:
+        (turn,) = TurnWriter(tokenizer, stop_ids).turns(
+            Conversation(place, messages, [len(messages) - 1], question.tools, None)
+        )
+    except BadRecordError as error:
+        raise RefusedError(f"--reward tool_call cannot be used on {question.place}: {error}") from None
+    if not same_calls(ResponseParser(tokenizer)(turn.reply, turn.prompt, tools=question.tools).tool_calls, calls):
+        raise RefusedError(
+            f"--reward tool_call cannot read calls as this model writes them: {turn.reply!r:.200}. "
+            "Add a response_template to its tokenizer_config.json, or score them with your own function."
+        )
+
+
+def same_calls(one: list[dict[str, Any]], other: list[dict[str, Any]]) -> bool:
+    return Counter(map(_comparable, one)) == Counter(map(_comparable, other))
+
+
+def _comparable(value: Any) -> Hashable:
+    """As JSON values are equal: keys in any order, 1 as 1.0, and true as no number."""
+    if isinstance(value, dict):
+        return frozenset((key, _comparable(item)) for key, item in value.items())
+    return tuple(map(_comparable, value)) if isinstance(value, list) else (isinstance(value, bool), value)
 
 
 class Pattern(Reward):
     def __init__(self, name: str, expression: str) -> None:
         super().__init__(name, "pattern")
+        self._reads_reasoning = names_reasoning(expression)
         try:
             self._pattern = re.compile(expression)
         except re.error as error:
             raise RefusedError(f"--reward {name} is no regular expression: {error}.") from None
 
     def scores(self, samples: Sequence[Sample]) -> list[float | None]:
-        return [float(bool(self._pattern.search(sample.text))) for sample in samples]
+        texts = (sample.response.text if self._reads_reasoning else sample.response.final for sample in samples)
+        return [float(bool(self._pattern.search(text))) for text in texts]
+
+
+_AGAINST_ANSWER: dict[str, type[AgainstAnswer]] = {
+    "number": Number,
+    "exact": Exact,
+    "math": Math,
+    "tool_call": ToolCall,
+}
 
 
 def open_built_in(name: str) -> Reward:
     kind, _, expression = name.partition(":")
-    if name == "number":
-        return SameAsAnswer(name, final_number, "an answer with a number")
-    if name == "exact":
-        return SameAsAnswer(name, lambda text: text.strip() or None, "an answer")
+    if name in _AGAINST_ANSWER:
+        return _AGAINST_ANSWER[name](name, name)
     if kind == "pattern" and expression:
         return Pattern(name, expression)
     raise RefusedError(f"--reward {name} is not understood. Write one of {BUILT_IN_USAGE}.")

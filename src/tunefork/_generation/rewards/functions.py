@@ -2,18 +2,23 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import os
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future
 from copy import deepcopy
 from itertools import groupby
 from typing import Any
 
 from tunefork._core.errors import PreparationError, RefusedError, did_you_mean
 from tunefork._core.sequences import Question
+from tunefork._core.stopping import is_stop
 from tunefork._generation.rewards.base import Reward, Sample, checked_scores
 from tunefork._generation.rewards.importing import describe_error, source_of
 
-_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
+_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "parsed")
+# By process, since a fork cannot use its parent's. A lock or a client belongs to the first loop that uses it.
+_event_loops: dict[int, asyncio.AbstractEventLoop] = {}
 
 
 class Function(Reward):
@@ -41,10 +46,15 @@ class Function(Reward):
                     f"It can take {', '.join(given)}.{did_you_mean(each.name, given)}"
                 )
 
+    def reads_column(self, name: str) -> bool:
+        return any(each.name == name or each.kind is each.VAR_KEYWORD for each in self._parameters)
+
     def scores(self, samples: Sequence[Sample]) -> list[float | None]:
         try:
             result = self._call(samples)
-        except (Exception, SystemExit) as error:  # noqa: BLE001 (a user's code may raise anything)
+        except BaseException as error:
+            if is_stop(error):
+                raise
             raise PreparationError(self._explain(error, samples)) from None
         return checked_scores(result, samples, self._who)
 
@@ -54,22 +64,27 @@ class Function(Reward):
         given = {name: [question.columns.get(name) for question in questions] for name in sorted(columns)}
         given["prompts"] = [question.prompt for question in questions]
         given["completions"] = [
-            text if isinstance(question.prompt, str) else [{"role": "assistant", "content": text}]
-            for question, text, _ in samples
+            response.text if isinstance(question.prompt, str) else [{"role": "assistant", "content": response.text}]
+            for question, response, _ in samples
         ]
         given["completion_ids"] = [[int(token) for token in sample.ids] for sample in samples]
+        # Only on request: a function may pass its other keywords on, or treat them all as columns.
+        if any(each.name == "parsed" for each in self._parameters):
+            given.setdefault("parsed", [sample.response for sample in samples])
         if not any(each.kind is each.VAR_KEYWORD for each in self._parameters):
             given = {each.name: given[each.name] for each in self._parameters if each.name in given}
         # Copies, so that what a function does to them reaches no other completion, reward or step.
         result = self._function(**{name: list(map(deepcopy, values)) for name, values in given.items()})
-        return _awaited(result) if inspect.iscoroutine(result) else result
+        return _awaited(result) if inspect.isawaitable(result) else result
 
     def _explain(self, error: BaseException, samples: Sequence[Sample]) -> str:
         """An error does not say which record it is about, so each is tried alone."""
         for place, own in groupby(samples, key=lambda sample: sample.question.place):
             try:
                 self._call(list(own))
-            except (Exception, SystemExit) as again:  # noqa: BLE001 (a user's code may raise anything)
+            except BaseException as again:
+                if is_stop(again):
+                    raise
                 if type(again) is type(error):
                     return f"The reward {self.label} failed on {place}: {describe_error(again, self._file)}."
         return (
@@ -78,12 +93,26 @@ class Function(Reward):
         )
 
 
-def _awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    if not _has_running_loop():
-        return asyncio.run(coroutine)
-    # A notebook's thread has a loop already, which is waiting for this very call.
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(asyncio.run, coroutine).result()
+def _awaited(awaitable: Awaitable[Any]) -> Any:
+    loop = _event_loops.get(os.getpid())
+    if loop is None or loop.is_running():  # As one does that was left hung in a thread.
+        loop = _event_loops[os.getpid()] = asyncio.new_event_loop()
+    task = asyncio.ensure_future(awaitable, loop=loop)
+    outcome: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(loop.run_until_complete(task))
+        except BaseException as error:  # noqa: BLE001 (the caller raises it)
+            task.cancel()
+            outcome.set_exception(error)
+
+    if _has_running_loop():
+        # A notebook's thread has a loop already, which is waiting for this very call.
+        threading.Thread(target=run, daemon=True).start()
+    else:
+        run()
+    return outcome.result()
 
 
 def _has_running_loop() -> bool:

@@ -30,6 +30,8 @@ def name_functions(value: Any) -> Any:
         return [name_functions(each) for each in value]
     if not callable(value):
         return value
+    if getattr(value, "__module__", None) == "tunefork.rewards":
+        return value.__name__  # By its name, it finds the answer in any column.
     name = _importable_name(value) or _unused_name(value)
     _given[name] = value
     return name

@@ -1,13 +1,15 @@
 """A run's rewards together: opening them by name, and summing their scores with weights."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol, TypeVar
 
 from tunefork._core.errors import PreparationError, RefusedError, did_you_mean
-from tunefork._core.sequences import Question, Score
+from tunefork._core.sequences import Question, Response, Score
+from tunefork._core.stopping import Interrupted, interruptible
 from tunefork._generation.rewards.base import Reward, Sample, checked_scores
 from tunefork._generation.rewards.built_in import open_built_in
 from tunefork._generation.rewards.functions import Function
@@ -60,15 +62,18 @@ class RewardSet:
         for reward in self._rewards.values():
             reward.check(questions)
 
+    def reads_column(self, name: str) -> bool:
+        return any(reward.reads_column(name) for reward in self._rewards.values())
+
     def score(
-        self, questions: Sequence[Question], texts: Sequence[str], ids: Sequence[Any], ranks: Peers
+        self, questions: Sequence[Question], responses: Sequence[Response], ids: Sequence[Any], ranks: Peers
     ) -> list[Score]:
         """One entry for each completion of the step. All ranks call this, and all return or raise the same."""
-        samples = [Sample(*each) for each in zip(questions, texts, ids, strict=True)]
+        samples = [Sample(*each) for each in zip(questions, responses, ids, strict=True)]
         columns = {label: _shared_scores(reward, samples, ranks) for label, reward in self._rewards.items()}
         return [
-            self._weigh(text, {label: column[number] for label, column in columns.items()})
-            for number, text in enumerate(texts)
+            self._weigh(response.text, {label: column[number] for label, column in columns.items()})
+            for number, response in enumerate(responses)
         ]
 
     def _weigh(self, text: str, scores: dict[str, float | None]) -> Score:
@@ -105,13 +110,18 @@ def _open(name: str, module_of: Callable[[str], ModuleType]) -> Reward:
 def _shared_scores(reward: Reward, samples: Sequence[Sample], ranks: Peers) -> list[float | None]:
     """A function sees the whole step once, so its answer does not depend on the number of ranks."""
     scores: list[float | None] = []
-    failure = None
-    if ranks.is_first or isinstance(reward, Model):
+    failure: tuple[str, int] | None = None
+    is_model = isinstance(reward, Model)
+    if ranks.is_first or is_model:
         try:
-            scores = reward.scores(samples)
+            # A model's ranks must all get through its collectives.
+            with nullcontext() if is_model else interruptible():
+                scores = reward.scores(samples)
         except PreparationError as error:
-            failure = str(error)
+            failure = str(error), 0
+        except Interrupted as stop:
+            failure = f"The reward {reward.label} had not answered." if stop.had_begun else "", stop.signal_number
     scores, failure = ranks.broadcast_object((scores, failure))
     if failure:
-        raise PreparationError(failure)
+        raise PreparationError(*failure)
     return scores

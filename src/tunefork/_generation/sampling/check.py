@@ -60,7 +60,8 @@ class _OtherPadding(PaddedDecoder):
 
 def _gap(found: _Logprobs, expected: _Logprobs, rows: Container[int]) -> float:
     places = [place for place in expected if place[1] in rows]
-    return relative_gap(*(torch.stack([each[place] for place in places]) for each in (found, expected)))
+    ours, theirs = (torch.stack([each[place] for place in places]) for each in (found, expected))
+    return relative_gap(ours, theirs)
 
 
 def _run_decoder(decoder: Decoder, rows: list[int], tokens: np.ndarray) -> _Logprobs:

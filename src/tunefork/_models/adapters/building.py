@@ -52,13 +52,13 @@ def begin_trainable_model(spec: ModelSpec, defers_layers: bool) -> tuple[Any, Ca
     legacy = spec.notes.setdefault("legacy_layers", spec.has_checkpoint or source.is_legacy)
     if is_full:
         if source.adapter and not spec.empty:
-            model = merged(with_saved_adapter(model, source.adapter, device), device)
+            model = merged(with_saved_adapter(model, source.adapter_folder, device), device)
         # No text reaches the rest, such as a vision projector.
         model.requires_grad_(False)
         backbone_of(model).requires_grad_()
         (model.score if spec.score_head else model.get_output_embeddings()).requires_grad_()
     elif source.adapter:
-        model = with_saved_adapter(model, source.adapter, device, spec.empty)
+        model = with_saved_adapter(model, source.adapter_folder, device, spec.empty)
     else:
         model = _with_new_adapter(model, spec)
     spec.notes["adapted_share"] = 1.0 if is_full else adapted_share(model)
@@ -97,7 +97,7 @@ def load_frozen_model(source: ModelSource, device: Device, precision: Precision)
     if source.adapter:
         if source.is_reward_model:
             model.score.float()
-        model = with_saved_adapter(model, source.adapter, device)
+        model = with_saved_adapter(model, source.adapter_folder, device)
     if source.quantize == "nf4":
         for module in (*decoder_layers(model), model):
             files.read_layer(module)

@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tunefork._config import ADAPTERS, AdapterSettings
 from tunefork._core.errors import RefusedError, did_you_mean
+from tunefork._core.private_api import peft_without_bitsandbytes
 from tunefork._devices import Device
 from tunefork._models.moving import temporarily_on
 from tunefork._models.structure import (
@@ -71,7 +72,8 @@ def _plain_number(number: float) -> Any:
 def with_lora(model: Any, config: LoraConfig, device: Device, seed: int) -> Any:
     needs_exact_targets = is_multimodal(model.config) or bool(expert_stacks(model))
     # peft would work out DoRA's magnitudes on the host, or on one of the few devices that it knows.
-    model = get_peft_model(model, replace(config, use_dora=False))
+    with peft_without_bitsandbytes():
+        model = get_peft_model(model, replace(config, use_dora=False))
     if needs_exact_targets:
         model.active_peft_config.target_modules = _exact_targets(model)
     # peft's own draw is rounded to the frozen weights' dtype, which would make it depend on the precision.

@@ -1,0 +1,30 @@
+"""How a source's files become records."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tunefork._config.types import template_parts
+
+
+@dataclass(frozen=True)
+class Reading:
+    columns: Mapping[str, str] | None = None
+    """By role, the column or the dotted path that plays it."""
+    prompt_template: str | None = None
+    encoding: str | None = None
+    system: str | None = None
+    template_args: Mapping[str, Any] | None = None
+    needs_answer: bool = False
+    """A reward compares with it, so a record that has only a prompt column ends that with its answer."""
+    is_legacy: bool = False
+    """By the first release's rules, so that a run which it began goes on with the same tokens."""
+
+    @property
+    def template_fields(self) -> list[str]:
+        return [name for _, name in template_parts(self.prompt_template or "") if name]
+
+    @property
+    def asked(self) -> list[str]:
+        """Every column and path that the user has named."""
+        return [*(self.columns or {}).values(), *self.template_fields]

@@ -1,0 +1,164 @@
+"""From the rows of one file to records."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from tunefork._config.types import read_template_args
+from tunefork._data.problems import BadRecordError, Place, kind_of, refusing_at
+from tunefork._data.reading import Reading
+from tunefork._data.schema.column_chooser import ColumnChooser
+from tunefork._data.schema.columns import MEDIA, PROMPT, ROLE_OF_NAME, TEMPLATE_ARGS, Layout, columns_option, plain_name
+from tunefork._data.schema.messages import as_usual_transcript, parse_table_cell, parsed_if_json, refuse_media
+from tunefork._data.schema.nesting import (
+    Values,
+    column_named,
+    fields_beside,
+    fill_template,
+    instances_of,
+    root_of,
+    value_at,
+)
+from tunefork._data.schema.prompts import read_prompt
+from tunefork._data.schema.records import Conversation, Document, Prompt, Record, sides_of, with_context
+from tunefork._data.schema.shapes import read_record
+
+_SPELLED_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"\s*:')
+_MOST_UNUSED = 100
+
+
+class RowReader:
+    def __init__(self, reading: Reading, as_prompts: bool, is_table: bool, warn: Callable[[str], None]) -> None:
+        self._reading, self._is_table, self._warn = reading, is_table, warn
+        self._chooser = ColumnChooser(reading.columns, as_prompts, reading.is_legacy)
+        self._asked, self._fields = reading.asked, reading.template_fields
+        self._named = list((reading.columns or {}).values())
+        self._judged: set[tuple[str, ...]] = set()
+        self.layout: Layout | None = None
+        """That of the first record."""
+        self.unused: dict[str, None] = {}
+        self.margin_column: str | None = None
+
+    def split(self, row: object) -> Iterator[Values | BadRecordError]:
+        """The values of each record that the row holds, or what is wrong with it."""
+        if isinstance(row, BadRecordError):
+            yield row
+        elif not isinstance(row, dict):
+            yield BadRecordError(f"the record is {kind_of(row)}, but must be an object with named columns.")
+        else:
+            try:
+                yield from (
+                    [row] if self._reading.is_legacy else instances_of(row, self._asked, self._reading.columns or {})
+                )
+            except BadRecordError as error:
+                yield error
+
+    def record(self, place: Place, values: Values) -> Record:
+        """Columns that cannot be told apart refuse the file; all else is a `BadRecordError`."""
+        names = self._reach_into(values)
+        if self.layout is None:
+            with refusing_at(place):
+                self.layout = self._choose(names)
+        layout = self._choose(names)
+        if self._reading.needs_answer and layout.shape is PROMPT:
+            layout = replace(layout, has_prefills=False)
+        self._note_unused(place, values, layout)
+        self._read_cells(place, values, layout)
+        read = read_prompt if self._chooser.as_prompts or layout.shape is PROMPT else read_record
+        record = read(place, values, layout)
+        if self._reading.is_legacy:
+            return record
+        if layout.shape is PROMPT and isinstance(record, Prompt) and record.conversation.prefill:
+            self._warn(
+                f"{place.path}: a prompt ends with the assistant's message, which the model will continue. "
+                f"If that is its answer, add {columns_option({'messages': layout.columns['prompt']})}"
+            )
+        for side, _ in sides_of(record):
+            if isinstance(side, Conversation):
+                refuse_media(side.messages)
+        if isinstance(record, Document) and self._reading.system:
+            self._warn(f"{place.path} holds plain text, which takes no --system message.")
+        return with_context(record, self._reading.system, self._template_args(values))
+
+    def _reach_into(self, values: Values) -> tuple[str, ...]:
+        """Adds a column for each path and for the template's prompt. Gives the columns that may play a role."""
+        if not self._asked:
+            return tuple(values)
+        paths = [name for name in self._named if not column_named(name, values) and root_of(name, values)]
+        spent = {root_of(name, values) for name in (*paths, *self._fields)}
+        found = {path: value_at(path, values) for path in paths}
+        if template := self._reading.prompt_template:
+            if "prompt" in values and "prompt" not in spent:
+                self._warn(
+                    "The data has a column 'prompt', which is not used, since --prompt-template makes the prompt."
+                )
+            found["prompt"] = fill_template(template, values)
+            spent |= {name for name in values if ROLE_OF_NAME.get(plain_name(name)) == "prompt"}
+        spent -= {column_named(name, values) for name in self._named} | found.keys()
+        values |= found
+        return tuple(name for name in values if name not in spent)
+
+    def _choose(self, names: tuple[str, ...]) -> Layout:
+        layout = self._chooser.layout(names)
+        if self._reading.prompt_template and (layout.columns.get("prompt") != "prompt" or "messages" in layout.columns):
+            raise BadRecordError(
+                "--prompt-template makes a prompt, and the record has its own in messages, in text or by --columns. "
+                "Name only the reply, as in --columns completion=NAME, or give this source the template ''."
+            )
+        return layout
+
+    def _note_unused(self, place: Place, values: Values, layout: Layout) -> None:
+        if (names := tuple(values)) in self._judged or len(self.unused) >= _MOST_UNUSED:
+            return
+        self._judged.add(names)
+        self.margin_column = self.margin_column or layout.columns.get("margin")
+        used = {*layout.columns.values(), *(column_named(name.partition(".")[0], values) for name in self._asked)}
+        used |= {root_of(name, values) for name in self._asked}
+        used |= {layout.answer_beside_messages} if self._chooser.as_prompts else set()
+        used |= set() if self._reading.is_legacy else {column_named(TEMPLATE_ARGS, values)}
+        self.unused |= dict.fromkeys(name for name in names if name not in used)
+        self.unused |= dict.fromkeys(fields_beside(self._asked, values))
+        if (label := layout.unread_label) and not self._chooser.as_prompts:
+            self._warn(f"{place.path}: {label!r} is not read, so any replies that it marks as bad are used too.")
+        for name in self.unused:
+            if plain_name(name).rpartition(".")[2] in MEDIA:
+                self._warn(f"{place.path}: {name!r} is not read, so the model sees the text without its media.")
+
+    def _read_cells(self, place: Place, values: Values, layout: Layout) -> None:
+        if not self._reading.is_legacy:
+            _restore_transcripts(values, layout, has_own_prompt=not self._reading.prompt_template)
+        for role, column in layout.columns.items():
+            if role == "prompt" and self._reading.prompt_template:
+                continue
+            if role not in ("prompt", "completion", "chosen", "rejected") or not isinstance(values[column], str):
+                continue
+            if self._is_table:
+                values[column] = parse_table_cell(values[column], column)
+            elif _SPELLED_MESSAGES.match(values[column]):
+                # Unlike a table, this format could have held a list, so the text may be meant.
+                self._warn(f"{place.path}: {column!r} holds messages written as JSON text, and is read as text.")
+
+    def _template_args(self, values: Values) -> dict[str, Any] | None:
+        column = column_named(TEMPLATE_ARGS, values)
+        own = (parsed_if_json(values[column], repr(column)) if column else None) or {}
+        if not isinstance(own, dict):
+            raise BadRecordError(f"{column!r} is {kind_of(own)}, but must be an object.")
+        try:
+            read_template_args(own)
+        except ValueError as error:
+            raise BadRecordError(f"{column!r} cannot be used: {error}.") from None
+        return {**(self._reading.template_args or {}), **own} or None
+
+
+def _restore_transcripts(values: Values, layout: Layout, has_own_prompt: bool) -> None:
+    columns = layout.columns
+    for role in columns.keys() & ({"prompt", "messages"} if has_own_prompt else ()):
+        values[columns[role]] = as_usual_transcript(values[columns[role]], is_prompt=role == "prompt")
+    if "chosen" in columns:
+        sides = {columns[role]: as_usual_transcript(values[columns[role]], False) for role in ("chosen", "rejected")}
+        openings = {str(side).partition("\n\nAssistant:")[0] for side in sides.values()}
+        prompt = values[columns["prompt"]] if "prompt" in columns else None
+        # Otherwise they are replies that happen to be dialogues.
+        if len(openings) == 1 and (not isinstance(prompt, str) or prompt.strip() in str(sides[columns["chosen"]])):
+            values |= sides

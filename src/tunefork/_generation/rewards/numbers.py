@@ -1,0 +1,152 @@
+"""The number that a text gives as its answer. It is read whole or not at all: the 2 of √2 is no answer."""
+
+import re
+import unicodedata
+from decimal import Decimal
+from fractions import Fraction
+
+_LONGEST = 400
+_CONTEXT = 40
+_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SCALES |= {"百": 100, "千": 10**3, "万": 10**4, "亿": 10**8}
+
+_UNIT = r"(?:[kmcd]?[gmlL]|[hs]|ft|in|yd|mi|oz|lbs?|hrs?|mins?|secs?|[mk]ph|[ap]m|[AP]M|st|nd|rd|th)(?![A-Za-z])"
+_PART_OF_A_MEASURE = r"(?:ft|feet|foot|'|°|h|hours?|hrs?|minutes?|min|lbs?|pounds?|dollars?|years?)"
+# After a number, these change its value.
+_MODIFIER = (
+    r"(?:(?:and\ )?(?:an?\ |one\ )?(?:half|halves|third|quarter(?!s)"
+    r"|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)th)s?"
+    r"|squared|cubed|factorial|[bm]n|lakh|crore|pi)(?![a-z])"
+)
+
+# Other spellings of the same thing, and what is only typography.
+_RESPELLINGS = [
+    (re.compile(pattern), plain)
+    for pattern, plain in (
+        (r"<<[^<>\n]*>>", ""),  # GSM8K's calculator notes.
+        (r"<su[pb]>", "^"),
+        (r"[\u2044\u2215\uff0f]", "/"),
+        (r"(?<=\d)[\uff0e\u066b](?=\d)", "."),
+        (r"(?<=\d)[\uff0c\u066c](?=\d)", ","),
+        (r"</?[A-Za-z_]+>|<\|\w+\|>", "\n"),
+        (r"(?<=\d)(?:\{,\}|,?\\!|\\,|[\u00a0\u2009\u202f_'])(?=\d{3}(?!\d))", ","),
+        (r"[\u2212\u2010-\u2013\uff0d]", "-"),
+        (r"\\[dtc]frac", r"\\frac"),
+        (r"\\frac ?(?:(\d)|\{([^{}]*)\}) ?(?:(\d)|\{([^{}]*)\})", r"\\frac{\1\2}{\3\4}"),
+        (r"(?<![\w})])(?:\$|\\[(\[]) ?- ", " -"),
+        (r"\^\{\\circ\}|\^\\circ", "°"),
+        (r"\\(?:text|math)(?:bf|rm|it)?\{([^{}]*)\}|\\mbox\{([^{}]*)\}", r" \1\2 "),
+        (r"\\left|\\right|\\displaystyle|\\q?quad|\\[ ,;!()\[\]]|~", " "),
+        (r"(?<=[A-Z])\\?\$(?=\d)", " "),
+        (r"\\?[$€£¥₹]", ""),
+        (r"(?<=\d)( *(?:[kcm]m|ft|in)| +m) *(?:\^\{[23]\}|\^[23]|[²³])", r" \1 "),
+        (r"\\%", "%"),
+        (r"\t", " "),
+    )
+]
+_VULGAR = re.compile("[¼-¾⅐-⅞]")
+_DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+_NUMBER = re.compile(
+    rf"""
+    (?P<minus> (?<![0-9A-Za-z)\]}}-]) - | (?:^|(?<=[={{(])) \ ?-\ (?!.*\n) | \b(?:negative|minus)\  )?
+    (?:
+        (?:(?P<whole>\d+)\ ?)? \\frac\ ?\{{\ ?(?P<top>-?{_DECIMAL})\ ?\}}\ ?\{{\ ?(?P<bottom>-?{_DECIMAL})\ ?\}}
+      | (?:(?P<units>\d+)\ (?:and\ )?(?=\d+/))? (?P<over>{_DECIMAL}) \ ?/\ ? (?P<under>-?{_DECIMAL})
+      | (?P<digits>{_DECIMAL})
+        (?: [eE](?P<exponent>[-+]?\d+)
+          | \ ?(?:\\times|\\cdot|[x*\u00d7·])\ ?10\^ (?:[{{(]\ ?(?P<braced>[-+]?\d+)\ ?[}})] | (?P<power>[-+]?\d+)) )?
+    )
+    (?P<scales> (?:\ ?(?i:{"|".join(_SCALES)})s?(?![a-z]))* )
+    """,
+    re.VERBOSE,
+)
+_SCALE = re.compile("|".join(_SCALES))
+_OPERAND = r"(?:[\d)\]}π]|(?<![A-Za-z])[A-Za-z]|\\[a-z]+)"
+_OPERATOR = r"(?:[-+*/\u00d7÷·^]|\*\*|plus|minus|times|over|divided by)"
+# What makes a number only a piece of an expression, a range, a date, a time or a name.
+_PIECE_BEFORE = re.compile(
+    rf"""(?: {_OPERAND}\ ?{_OPERATOR.replace(" ", "[ ]")}\ ?[({{]? | \d[.,:] | \d\ (?:(?:or|and|to|out\ of)\ )?
+      | [A-Za-z][({{]? | (?:[\^√∛±∓<>≤≥≠\u00d7÷]|[<>!]=|\w_|\w\ \+|\\[a-z]+|\b(?:sqrt|log|ln|sin|cos|tan))\ ?[({{\[]?
+      | -[({{] | \}}|[}}\]]\{{ | \S\ -\  | \d\ ?x\  | root\ of[ ]
+      | \d\ ?(?:{_PART_OF_A_MEASURE}|{"|".join(_SCALES)})s?\ ?(?:and\ )?
+    )\Z""",
+    re.VERBOSE,
+)
+_PIECE_AFTER = re.compile(
+    rf"""[.,:]\d | [²³¹⁰-⁻(] | m(?![A-Za-z]) | (?!{_UNIT})[A-Za-z] | [A-Za-z]\d
+      | \ ?(?: [\^π√±∓+\u00d7÷] | \\[a-z] | \d | (?:or|to|out\ of|x)\ -?\d | -?{_MODIFIER}
+             | {_OPERATOR.replace(" ", "[ ]")}\ ?(?:[\d(\\π√]|(?!a\ )[A-Za-z](?![A-Za-z])) )""",
+    re.VERBOSE,
+)
+_LISTED_BEFORE, _NOTHING_AFTER = re.compile(r"\d[})]?[,;] \Z"), re.compile(r"[\s.)\]}\\]*\Z")
+_LISTED_AFTER = re.compile(r"(?:[,;]| and) -?\d")
+# In a box, a name may precede the number, and a unit follow it.
+_BOXED_BEFORE = re.compile(r"\s*(?:[A-Za-z][\w ]*[=:])?[\s+]*")
+_BOXED_AFTER = re.compile(
+    rf"(?:[\s%°.]|(?!{_MODIFIER})(?:{_UNIT}|(?<=[ °])(?:[A-Za-z]{{3,}}+"
+    r"|[A-Z](?![a-z])(?= )|(?<=°)[CF])|[^\W\dA-Za-z_π²³])"
+    r"(?: ?/ ?[a-z]++)?)*+"
+)
+# GSM8K's mark. A Markdown heading has words after it, or a number that counts the sections.
+_MARK = re.compile(r"#### *(?!\d+[.)] \S|\W*[A-Za-z]{2})(?=\S)")
+
+
+def after_mark(text: str) -> str | None:
+    """The rest of the line that the last `####` marks as the answer, unless a `\\boxed` comes later."""
+    marks = list(_MARK.finditer(text.replace("\\", "0")))
+    if not marks or max(text.rfind("\\boxed"), text.rfind("\\fbox")) > marks[-1].start():
+        return None
+    return text[marks[-1].end() :].partition("\n")[0]
+
+
+def final_number(text: str) -> Fraction | None:
+    """What the last `\\boxed{}` holds or follows the last `####`, whichever is later; or else the last number."""
+    for pattern, plain in _RESPELLINGS:
+        text = pattern.sub(plain, text)
+    text = _VULGAR.sub(lambda match: " " + unicodedata.normalize("NFKC", match[0]).replace("\u2044", "/"), text)
+    text = re.sub(" +", " ", text)
+    line = after_mark(text)
+    if line is None and (box := max(text.rfind("\\boxed"), text.rfind("\\fbox"))) >= 0:
+        return _boxed(text[box:])
+    if line and (match := _NUMBER.search(line)):
+        return None if _LISTED_AFTER.match(line, match.end()) else _whole(match)
+    matches = list(_NUMBER.finditer(text))
+    return _whole(matches[-1]) if matches else None
+
+
+def _boxed(text: str) -> Fraction | None:
+    depth, start = 0, text.find("{") + 1
+    for brace in re.finditer("[{}]", text):
+        depth += 1 if brace[0] == "{" else -1
+        if depth == 0:
+            match = _NUMBER.search(inside := text[start : brace.start()])
+            is_alone = match and _BOXED_BEFORE.fullmatch(inside, 0, match.start())
+            return _value(match) if match and is_alone and _BOXED_AFTER.fullmatch(inside, match.end()) else None
+    return None
+
+
+def _whole(match: re.Match[str]) -> Fraction | None:
+    before, after = match.string[: match.start()][-_CONTEXT:], match.string[match.end() :]
+    is_listed = _LISTED_BEFORE.search(before) and _NOTHING_AFTER.match(after)
+    return None if is_listed or _PIECE_BEFORE.search(before) or _PIECE_AFTER.match(after) else _value(match)
+
+
+def _value(match: re.Match[str]) -> Fraction | None:
+    exponent = match["exponent"] or match["braced"] or match["power"] or "0"
+    if len(match[0]) > _LONGEST or abs(int(exponent)) > _LONGEST:
+        return None
+    size = _exact(match["digits"] or match["top"] or match["over"]) * Fraction(10) ** int(exponent)
+    if not (divisor := _exact(match["bottom"] or match["under"] or "1")):
+        return None
+    size /= divisor
+    if whole := match["whole"] or match["units"]:
+        if not 0 < size < 1:
+            return None
+        size += int(whole)
+    for word in _SCALE.findall(match["scales"].lower()):
+        size *= _SCALES[word]
+    return -size if match["minus"] else size
+
+
+def _exact(digits: str) -> Fraction:
+    return Fraction(Decimal(digits.replace(",", "")))
