@@ -6,7 +6,7 @@ WORKERS ?= --numprocesses 2 --dist loadfile --no-loadscope-reorder
 MINUTES ?= 8
 BIN := .venv/bin
 
-.PHONY: setup test test-quick test-families lint docs demo device-report
+.PHONY: setup test test-quick test-stops test-families lint docs demo device-report
 
 setup: .venv/.installed
 
@@ -25,6 +25,9 @@ test: setup
 
 test-quick: setup
 	$(BIN)/python -m pytest $(WORKERS) -m "not slow"
+
+test-stops: setup
+	$(BIN)/python tests/stress_stops.py 200
 
 test-families: setup
 	OMP_NUM_THREADS=1 $(BIN)/python tests/list_families.py > docs/models.md.partial

@@ -1,0 +1,321 @@
+"""What the built-in rewards make of a completion, against values worked out by hand."""
+
+import json
+import random
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pytest
+from stock_templates import conversation, stock
+from tiny import save_tiny_model, tiny_tokenizer
+from trl.chat_template_utils import gemma4_template, qwen3_template
+
+import tunefork
+from tunefork import rewards
+from tunefork._core.sequences import Completion, Question
+from tunefork._data.templates.responses import ResponseParser
+from tunefork._data.templates.turns import TurnWriter
+from tunefork._generation.rewards import math_checker
+from tunefork._generation.rewards.built_in import refuse_unreadable_calls
+from tunefork._generation.rewards.numbers import final_number
+from tunefork._generation.sampling import Sampler
+
+SHARED = Path(__file__).parents[3] / "shared" / "data"
+CPU = {"device": "cpu", "precision": "fp32"}
+
+
+def score(reward, answer, completion):
+    (result,) = reward(completions=[completion], answer=[answer])
+    return result
+
+
+@pytest.mark.parametrize(
+    ("answer", "completion"),
+    [
+        (r"\frac{3}{4}", r"\frac{1}{4}"),
+        ("1e-05", "5"),
+        ("5 2/3", "2 2/3"),
+        ("5", "-5"),
+        ("2", r"\sqrt{2}"),
+        ("2", "3^2"),
+        ("2", r"x^{2}"),
+        ("2", "2x"),
+        ("2", r"\boxed{2\pi}"),
+        ("2", r"\boxed{2 x}"),
+        ("3", r"\boxed{\frac{x}{3}}"),
+        ("3", r"0.\overline{3}"),
+        ("5", r"\boxed{5!}"),
+        ("5", "10-5"),
+        ("5", "10 - 5"),
+        ("5", "x > 5"),
+        ("5", "1,5"),
+        ("5", "3 or 5"),
+        ("5", "(3, 5)"),
+        ("5", r"\pm 5"),
+        ("5", "5 million"),
+        ("45", "3:45"),
+        ("2020", "1/2/2020"),
+        ("0", "1/0"),
+        ("0", "1 000"),
+        ("12", r"\boxed{11}, not 12"),
+        ("4", r"\boxed{4"),
+        ("4", "<think>It is 4"),
+        ("1", "#### Step 1: add\nThe answer is 7"),
+        ("1", "#### 1. Add\nThe answer is 7"),
+        (r"\frac{3}2", r"\frac{1}2"),
+        ("2", r"\frac{\pi}2"),
+        ("1/2", r"The answer is $- \frac{1}{2}$"),
+        ("5", "The answer is - 5"),
+        ("200000", "1 million 200 thousand"),
+        ("5000", "3万5千"),
+        ("3", "5 ft 3 in"),
+        ("2", "1\N{FRACTION SLASH}2"),
+        ("5", "1\N{FULLWIDTH FULL STOP}5"),
+        *(("2", text) for text in ("2 millions", "2 and a half", "2bn", "2 squared", "square root of 2", "3 x 2")),
+        *(("2", text) for text in (r"\boxed{2xy}", r"\boxed{2\text{ thousandths}}", "10<sup>2</sup>")),
+        ("1", "1e999999999"),
+        ("1", "1" * 100_000),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_number_gives_nothing_to_a_wrong_answer(answer, completion):
+    assert score(rewards.number, answer, completion) == 0
+
+
+@pytest.mark.parametrize("answer", [r"\sqrt{2}", r"2\pi", "x^2", "(1, 2)", "3 to 5", "2+3i", "12,3456", "many", None])
+def test_an_answer_that_number_cannot_read_is_refused_naming_math(answer):
+    with pytest.raises(tunefork.RefusedError, match="--reward math"):
+        score(rewards.number, answer, "2")
+
+
+@pytest.mark.parametrize(
+    ("answer", "completion"),
+    [
+        ("0.75", r"\boxed{\frac{3}{4}}"),
+        ("12", r"\boxed{12} after 3 steps."),
+        ("1000", r"\boxed{1{,}000}"),
+        (1e-05, r"$1 \times 10^{-5}$"),
+        ("17/3", "It takes 5 2/3 hours."),
+        ("2.5", "2½ cups"),
+        ("18", "#### 18 eggs in 2 days\nQuestion 2"),
+        ("1250.5", "First 5, then $1,250.50."),
+        ("-3", "a loss of -$3"),
+        ("-0.5", "x = \N{MINUS SIGN}0.5"),
+        ("-0.5", r"\boxed{x = -\dfrac12}"),
+        ("7", "3 + 4 = 7"),
+        ("72", "The answer is **72**!"),
+        ("5", "So...5"),
+        ("5", "<answer>5</answer>"),
+        ("5", "Answer: 5kg"),
+        ("5", "In 2020, 5 people came."),
+        ("5", "Totals:\n- 5"),
+        ("5", "答案是5。"),
+        ("7", "#### Step 1: add\nThe answer is 7"),
+        ("1/2", r"#### \frac{1}2" + "\nQuestion 3"),
+        *(
+            ("5", text)
+            for text in (r"\boxed{5\text{ m/s}}", r"\boxed{5 m}", "An area of 5 m^2", "US$5", "5 times a day.")
+        ),
+        ("40", r"\boxed{40\%}"),
+        ("90", r"\boxed{90^\circ}"),
+        ("6", r"\boxed{6 \text{ cm}^2}"),
+        ("18", r"\(\boxed{\$18.00}\)"),
+        ("1500000", "about 1.5 million"),
+        ("<think>2 and 2</think>4", [{"role": "assistant", "content": "<think>5?</think>It is 4."}]),
+    ],
+)
+def test_number_finds_a_right_answer(answer, completion):
+    assert score(rewards.number, answer, completion) == 1
+
+
+def spellings(chance):
+    """Texts, each with its value. The digits are few, so that different values often share some."""
+
+    def some(most=4):
+        return int("".join(chance.choices("1235", k=chance.randint(1, most))))
+
+    a, b, c, power, large = some(), some(2), some(2), chance.randint(-6, 6), some(8)
+    top, bottom = min(b, c), max(b, c) + 1
+    scaled = Fraction(f"{a}.{b}") * Fraction(10) ** power
+    for text, value in [
+        (f"{a}", a),
+        (f"{a}.{b}", Fraction(f"{a}.{b}")),
+        (f"{a}.00", a),
+        (f".{b}", Fraction(f"0.{b}")),
+        *((f"{large:,}".replace(",", mark), large) for mark in (",", "{,}", r"\,", "\N{NARROW NO-BREAK SPACE}")),
+        (f"{a}/{b}", Fraction(a, b)),
+        (f"{a} / {b}", Fraction(a, b)),
+        (rf"\frac{{{a}}}{{{b}}}", Fraction(a, b)),
+        (rf"\dfrac{{{a}.5}}{{{b}}}", (a + Fraction(1, 2)) / b),
+        (f"{a} {top}/{bottom}", a + Fraction(top, bottom)),
+        (rf"{a}\frac{{{top}}}{{{bottom}}}", a + Fraction(top, bottom)),
+        (f"{a}¾", a + Fraction(3, 4)),
+        (f"{a}.{b}e{power}", scaled),
+        (f"{a}.{b}E{power:+03}", scaled),
+        (rf"{a}.{b} \times 10^{{{power}}}", scaled),
+        (f"{a}.{b} million", Fraction(f"{a}.{b}") * 10**6),
+        (f"${a}", a),
+    ]:
+        sign = chance.choice(["", "", "-", "\N{MINUS SIGN}"])
+        frame = chance.choice(["@", "So it is @.", r"\boxed{@} in 3 steps", "2 + 2\n#### @", "x = $@$", "**@** days"])
+        yield frame.replace("@", sign + text), -value if sign else value
+
+
+def test_number_scores_two_spellings_as_equal_only_if_their_values_are():
+    chance = random.Random(0)
+    written = [each for _ in range(150) for each in spellings(chance)]
+    assert [(text, value) for text, value in written if final_number(text) != value] == []
+    pairs = [chance.sample(written, 2) for _ in range(3000)]
+    scores = rewards.number([one for (one, _), _ in pairs], [other for _, (other, _) in pairs])
+    assert scores == [float(one == other) for (_, one), (_, other) in pairs]
+
+
+@pytest.mark.skipif(not SHARED.exists(), reason="../shared is absent")
+def test_every_gsm8k_answer_is_read_and_scores_1_against_itself():
+    files = sorted(SHARED.glob("gsm8k*.jsonl"))
+    answers = [json.loads(line)["answer"] for file in files for line in file.read_text().splitlines()]
+    assert set(rewards.number(answers, answers)) == {1}
+    assert [final_number(each) for each in answers] == [int(each.split()[-1].replace(",", "")) for each in answers]
+
+
+@pytest.mark.slow
+def test_math_compares_expressions_and_ends_an_endless_one(monkeypatch, capsys):
+    cases = [
+        (r"\frac{\sqrt{2}}{2}", r"So $\boxed{\frac{1}{\sqrt{2}}}$.", 1),
+        (r"2\pi", "2", 0),
+        ("2", r"2\pi", 0),
+        ("(x+1)^2", r"<think>$x$</think>It is $x^2+2x+1$", 1),
+        ("1e-07", "2e-07", 0),
+        ("(0.0000001,1)", "(0.0000002,1)", 0),
+        ("0.001", r"\frac{1}{1000}", 1),
+        ("7", "#### Step 1\nThe answer is $7$", 1),
+        ("3 + 4 = 7\n#### 7", "The answer is 7.", 1),
+        (r"\frac{3}{4}", r"\frac{1}{4}", 0),
+        ("5", r"\boxed{9^{9^{9^{9}}}}", 0),
+        ("0.5", r"\frac12", 1),
+    ]
+    monkeypatch.setattr(math_checker, "SECONDS", 2)
+    answers, completions, expected = zip(*cases, strict=True)
+    assert rewards.math(completions, answers) == list(expected)
+    assert "could not judge within 2 s" in capsys.readouterr().err
+
+
+CALLS = [
+    {"name": "weather", "arguments": {"city": "Zürich", "zip": "8001", "days": 2}},
+    {"name": "now", "arguments": {}},
+]
+PROPERTIES = {
+    name: {"type": kind, "description": name}
+    for name, kind in (("city", "string"), ("zip", "string"), ("days", "integer"))
+}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": name, "description": "A tool.", "parameters": {"type": "object", "properties": own}},
+    }
+    for name, own in (("weather", PROPERTIES), ("now", {}))
+]
+
+
+def tagged(*calls):
+    return "".join(f"<tool_call>{json.dumps(call)}</tool_call>" for call in calls)
+
+
+@pytest.mark.parametrize(
+    ("completion", "expected"),
+    [
+        (tagged(*CALLS), 1),
+        (tagged(CALLS[1], {"arguments": {"days": 2.0, "zip": "8001", "city": "Zürich"}, "name": "weather"}), 1),
+        (tagged(CALLS[0]), 0),
+        (tagged(*CALLS, CALLS[1]), 0),
+        (tagged(*CALLS).replace('"8001"', "8001"), 0),
+        (tagged(*CALLS) + "<tool_call>{", 0),
+        (f"<think>{tagged(*CALLS)}</think>No.", 0),
+    ],
+)
+def test_tool_call_compares_names_and_parsed_arguments(completion, expected):
+    assert [score(rewards.tool_call, each, completion) for each in (CALLS, json.dumps(CALLS))] == [expected] * 2
+
+
+def test_where_the_record_replies_in_words_no_call_is_right():
+    assert rewards.tool_call(["Hello.", tagged(CALLS[1])], ["Hi.", "Hi."]) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "response_template"),
+    [
+        *(
+            (name, None)
+            for name in ("qwen3", "qwen3_5_think", "qwen3_coder", "glm4moe", "gptoss", "llama3_1", "smollm2")
+        ),
+        ("mistral_medium_3_5", None),
+        ("qwen3", qwen3_template),
+        ("gemma4", gemma4_template),
+    ],
+)
+def test_a_call_is_read_back_as_the_models_template_writes_it(name, response_template):
+    tokenizer = stock(name)
+    tokenizer.response_template = response_template
+    reply = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"type": "function", "id": "abcdefghi", "function": CALLS[0]}],
+    }
+    (turn,) = TurnWriter(tokenizer, ()).turns(conversation([{"role": "user", "content": "Well?"}, reply], TOOLS))
+    response = ResponseParser(tokenizer)(turn.reply, turn.prompt, tools=TOOLS)
+    assert (response.tool_calls, response.answer.strip(), response.is_malformed) == (CALLS[:1], "", False)
+
+
+def test_tool_call_refuses_a_model_whose_calls_it_cannot_read():
+    asked = Question("?", [{"role": "user", "content": "?"}], None, {}, "line 1", TOOLS, tool_calls=CALLS)
+    with pytest.raises(tunefork.RefusedError, match="response_template"):
+        refuse_unreadable_calls(stock("gemma4"), (), [asked])
+
+
+@pytest.fixture
+def writes(monkeypatch):
+    """Makes every model write the given text, and then stop."""
+
+    def script(tokenizer, text):
+        ids = np.array([*tokenizer.encode(text, add_special_tokens=False), 2], np.int32)
+        completion = Completion(ids, np.zeros(len(ids), np.float32), has_stopped=True)
+        monkeypatch.setattr(Sampler, "__call__", lambda _, asked: [[completion] * each.count for each in asked])
+        monkeypatch.setattr(Sampler, "stream", lambda *given: [given[-1](int(token)) for token in ids] and completion)
+
+    return script
+
+
+def test_added_tokens_reach_rewards_and_chat(tmp_path, writes):
+    folder, tokenizer, seen = save_tiny_model(tmp_path, vocab_size=322), tiny_tokenizer(), []
+    tokenizer.add_tokens(["<ans>", "</ans>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    writes(tokenizer, "<ans>4</ans>")
+    tunefork.eval(folder, data=[{"prompt": "2+2?"}], reward=lambda completions: seen.extend(completions) or [0], **CPU)
+    assert seen == [tunefork.chat(folder, "2+2?", **CPU)] == ["<ans>4</ans>"]
+
+
+@pytest.mark.parametrize(
+    ("opening", "text", "expected"),
+    [
+        ("", "<think>Hmm.</think>Paris", 1),
+        ("<think>\n", "Hmm.</think>\n\nParis", 1),
+        ("<think>\n", "Paris", 0),
+        ("", "Paris", 1),
+    ],
+)
+def test_built_in_rewards_read_what_follows_the_reasoning(llama, tmp_path, writes, opening, text, expected):
+    tokenizer, seen = tiny_tokenizer(), []
+    template = tmp_path / "template.jinja"
+    template.write_text(tokenizer.chat_template.replace("assistant\n{% endif", f"assistant\n{opening}{{% endif"))
+    writes(tokenizer, text)
+
+    def own(completions, parsed, answer):
+        seen.extend(completions)
+        return rewards.exact(parsed, answer)
+
+    data = [{"question": "Use <think>", "answer": "Paris"}]
+    names = [rewards.exact, "pattern:^Paris", own, "pattern:</think>"]
+    found = tunefork.eval(llama, data=data, chat_template=template, reward=names, **CPU)["model"]
+    assert [value for name, value in found.items() if name.startswith("reward/")][:3] == [expected] * 3
+    assert (seen, found["reward/pattern.4"]) == ([text], "</think>" in text)
