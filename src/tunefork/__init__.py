@@ -15,11 +15,13 @@ from tunefork._api import (
     grpo,
     kto,
     ppo,
+    predict,
     preview,
     report,
     resume,
     reward,
     sft,
+    sweep,
 )
 from tunefork._core.errors import RefusedError, RunFailedError, RunStoppedError, TuneforkError
 from tunefork._core.files import ensure_home
@@ -47,6 +49,7 @@ __all__ = [
     "grpo",
     "kto",
     "ppo",
+    "predict",
     "preview",
     "report",
     "reserve_devices",
@@ -54,6 +57,7 @@ __all__ = [
     "reward",
     "rewards",
     "sft",
+    "sweep",
     "visibility_mask",
 ]
 

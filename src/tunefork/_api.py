@@ -7,15 +7,19 @@ from pathlib import Path
 from typing import Any, Literal, Protocol, overload
 
 from tunefork._commands.chat.settings import ChatSettings
+from tunefork._commands.common.checkpoints import at_checkpoint
 from tunefork._commands.common.readings import inherit_reading
 from tunefork._commands.doctor.settings import DoctorSettings
 from tunefork._commands.eval.settings import EvalSettings
 from tunefork._commands.export import ExportSettings, export_run
+from tunefork._commands.predict.settings import PredictSettings
 from tunefork._commands.preview.settings import PreviewSettings
 from tunefork._commands.resume import resume_run
+from tunefork._commands.sweep.grid import Grid
 from tunefork._commands.train.command import launch_training
 from tunefork._config.reading import read_settings
-from tunefork._config.settings import SOURCE_SETTINGS
+from tunefork._config.settings import REWARD_SETTINGS, SOURCE_SETTINGS
+from tunefork._distributed.launch import launch
 from tunefork._generation.rewards import forget_functions_in_files, name_functions
 from tunefork._objectives.methods import METHODS, find_method, refuse_incompatible, training_options
 from tunefork._runs.folder import Run
@@ -58,7 +62,7 @@ sft, dpo, kto, reward, grpo, ppo = map(trainer, ("sft", "dpo", "kto", "reward", 
 
 
 def resume(run: FilePath, **settings: Any) -> Run:
-    """Go on from a run's last whole checkpoint. Takes the hardware options as keywords."""
+    """Go on from a run's last whole checkpoint. Takes the hardware options, and `epochs` to train a finished run on."""
     return resume_run(Path(run), _by_name(settings))
 
 
@@ -67,7 +71,10 @@ def _by_name(settings: dict[str, Any]) -> dict[str, Any]:
     from tunefork._data.in_memory import source_names
 
     forget_functions_in_files()
-    namers: dict[str, Any] = {**dict.fromkeys(SOURCE_SETTINGS, source_names), "reward": name_functions}
+    namers: dict[str, Any] = {
+        **dict.fromkeys(SOURCE_SETTINGS, source_names),
+        **dict.fromkeys(REWARD_SETTINGS, name_functions),
+    }
     return {name: namers[name](value) if name in namers else value for name, value in settings.items()}
 
 
@@ -91,11 +98,34 @@ def eval(model: FilePath, **settings: Any) -> dict[str, Any]:
     from tunefork._commands.eval.plan import plan_evaluation
 
     parsed = read_settings(EvalSettings, {**_by_name(settings), "model": model})
-    request = plan_evaluation(parsed)
+    with at_checkpoint(parsed) as asked:
+        plan = plan_evaluation(asked)
 
-    from tunefork._commands.eval.command import evaluate_model
+        from tunefork._commands.eval.command import evaluate_model
 
-    return evaluate_model(parsed, request)
+        step = "" if parsed.checkpoint is None else f" (checkpoint {parsed.checkpoint})"
+        return evaluate_model(asked, plan, parsed.model + step)
+
+
+def predict(model: FilePath, **settings: Any) -> dict[str, Any]:
+    """Write a model's or a run's reply to each record of `data` into the file `out`. Returns what `--json` prints."""
+    parsed = read_settings(PredictSettings, {**_by_name(settings), "model": model})
+
+    from tunefork._commands.predict.command import predict_rank
+
+    with at_checkpoint(parsed) as asked:
+        request = inherit_reading(asked, "prompts").model_dump(mode="json", exclude_unset=True)
+        return launch(predict_rank, request, asked, asked.device)
+
+
+def sweep(method: str, *, grid: Grid, config: ConfigFile = None, **settings: Any) -> dict[str, Any]:
+    """Train one run for each point of the `grid`, such as `{"lr": [1e-4, 3e-4]}`, in the folder `out`.
+
+    Takes the method's options as keywords. Returns what sweep.json holds; `["best"]` is the best run's folder's name.
+    """
+    from tunefork._commands.sweep.command import run_sweep
+
+    return run_sweep(method, grid, _by_name(settings), config)
 
 
 def chat(model: FilePath, prompt: str | Sequence[dict[str, Any]], **settings: Any) -> str:
@@ -104,11 +134,12 @@ def chat(model: FilePath, prompt: str | Sequence[dict[str, Any]], **settings: An
 
     from tunefork._commands.chat.command import answer
 
-    return answer(parsed, prompt)
+    with at_checkpoint(parsed) as asked:
+        return answer(asked, prompt)
 
 
 def export(run: FilePath, **settings: Any) -> dict[str, Any]:
-    """Write a run as one merged transformers model in the folder `out`, and check it. Returns what `--json` prints."""
+    """Write a run into `out`, merged, as GGUF or as its adapter, and check it. Returns what `--json` prints."""
     return export_run(Path(run), read_settings(ExportSettings, settings))
 
 

@@ -1,4 +1,4 @@
-"""Fixtures that the tests of `eval` and `chat` share."""
+"""Fixtures that the commands' tests share."""
 
 import io
 
@@ -29,6 +29,7 @@ def command(capsys, monkeypatch):
         monkeypatch.setattr("sys.stdin", typed := io.StringIO(stdin))
         typed.isatty = lambda: is_terminal
         capsys.readouterr()
-        return main([*map(str, words), "--device", "cpu", "--precision", "fp32"]), *capsys.readouterr()
+        precision = [] if words[0] == "export" else ["--precision", "fp32"]
+        return main([*map(str, words), "--device", "cpu", *precision]), *capsys.readouterr()
 
     return run

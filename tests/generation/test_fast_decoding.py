@@ -125,7 +125,7 @@ def test_a_step_that_a_graph_cannot_repeat_gets_none(monkeypatch):
 def test_a_finished_group_gives_its_place_to_a_waiting_one(kind, monkeypatch):
     requests, model = many_requests(24), with_lora(tiny_model("mistral"))
     expected = ids_of(sampler_of(policy_of(deepcopy(model)), plain=True, new=24)(requests))
-    monkeypatch.setattr(kind, "saturating_tokens", 120)  # Twelve rows at a time.
+    monkeypatch.setattr(kind, "saturating_tokens", 60)  # Twelve rows at a time.
     policy = policy_of(model, kind())
     sampler, steps, end_step = sampler_of(policy, new=24), [], KvCache.end_step
     monkeypatch.setattr(KvCache, "end_step", lambda cache: steps.append(cache) or end_step(cache))

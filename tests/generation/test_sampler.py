@@ -229,6 +229,7 @@ def test_the_devices_cache_is_emptied_only_where_memory_is_tight(free, asked, em
     monkeypatch.setattr(Cpu, "free_memory", lambda _: calls.append("ask") or free)
     monkeypatch.setattr(Cpu, "empty_cache", lambda _: calls.append("empty"))
     sampler = sampler_of(policy_of(tiny_model()), new=2)
+    calls.clear()
     for _ in range(3):
         sampler(REQUESTS)
     assert (calls.count("ask"), calls.count("empty")) == (asked, emptied)

@@ -22,7 +22,7 @@ DOCS = sorted(page.relative_to(ROOT).as_posix() for page in (ROOT / "docs").rglo
 PAGES = ["README.md", "examples/README.md", *DOCS]
 
 # These start child processes or need more hardware, so they are parsed and validated. All else is run.
-NOT_RUN = {"doctor", "devices", "--nproc", "--devices", "--nodes", "torchrun", "srun"}
+NOT_RUN = {"doctor", "devices", "--nproc", "--devices", "--nodes", "torchrun", "srun", "--push"}
 # The manual mentions these flags of other programs.
 FOREIGN_FLAGS = {
     "--index-url",
@@ -31,6 +31,7 @@ FOREIGN_FLAGS = {
     "--gpus-per-task",
     "--gpus-per-node",
     "--logdir",
+    "--temp",
 }
 
 INSTRUCT_MODELS = ["MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct"]
@@ -78,13 +79,14 @@ def validate(arguments):
 
 def shortened(arguments):
     """Of a flag that is given twice, the last counts."""
-    name, kind = arguments[0], COMMANDS[arguments[0]].settings
+    name = arguments[arguments[0] == "sweep"]
+    kind = COMMANDS[name].settings
     caps = ["--device", "cpu"] if kind and "device" in kind.model_fields else []
     if name in METHODS:
         caps += ["--steps", "2", "--batch-size", "2"]
-    if name in ("grpo", "ppo", "chat") or (name == "eval" and "--reward" in arguments):
+    if name in ("grpo", "ppo", "chat", "predict") or (name == "eval" and "--metric" in arguments):
         caps += ["--max-new-tokens", "4"]
-    if "--quantize" in arguments:
+    if "nf4" in arguments:
         caps += ["--plain"]  # Spares the child process that probes bitsandbytes.
     return arguments + caps
 
@@ -108,6 +110,8 @@ def stand_ins(tmp_path_factory):
         (folder / name).parent.mkdir(exist_ok=True)
         write_jsonl(folder / name, records)
     (folder / "faq.csv").write_text("title,body\n" + "".join(f"{row['question']},{row['answer']}\n" for row in _SUMS))
+    for name in ("reviews-train.tsv", "reviews-test.tsv"):
+        (folder / name).write_text("".join(f"Review {row}.\t{row % 2}\n" for row in range(10)))
     (folder / "other.py").write_text("def mended(completions):\n    return [len(text) for text in completions]\n")
     (folder / "run.yaml").write_text("model: MODEL\ndata: train.jsonl\n")
     shutil.copytree(ROOT / "examples", folder / "examples")

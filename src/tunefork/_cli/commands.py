@@ -9,14 +9,16 @@ from typing import Any
 from tunefork import _api
 from tunefork._cli.parsing import Command
 from tunefork._commands.chat.settings import ChatSettings
+from tunefork._commands.common.checkpoints import at_checkpoint
 from tunefork._commands.doctor.settings import DoctorSettings
 from tunefork._commands.eval.settings import EvalSettings
 from tunefork._commands.export import ExportSettings, print_export
+from tunefork._commands.predict.settings import PredictSettings
 from tunefork._commands.preview.settings import PreviewSettings
 from tunefork._commands.resume import ResumeSettings
 from tunefork._config.reading import read_settings
 from tunefork._core.streams import forgiving
-from tunefork._core.terminal import printable, stdout
+from tunefork._core.terminal import printable, say, stdout
 from tunefork._objectives.methods import METHODS, training_options
 from tunefork._runs.folder import Run
 
@@ -63,15 +65,35 @@ def _chat(prompt: str | None, **given: Any) -> int:
 
     from tunefork._commands.chat.command import answer, converse, read_stdin
 
-    if prompt is None:
-        converse(settings)
-    else:
-        answer(settings, read_stdin(sys.stdin.read).rstrip("\r\n") if prompt == "-" else prompt, shows=True)
+    with at_checkpoint(settings) as asked:
+        if prompt is None:
+            converse(asked)
+        else:
+            answer(asked, read_stdin(sys.stdin.read).rstrip("\r\n") if prompt == "-" else prompt, shows=True)
     return 0
 
 
+def _predict(as_json: bool, **given: Any) -> int:
+    """Write a model's or a run's reply to each record of a file."""
+
+    def print_for_people(result: dict[str, Any]) -> None:
+        for name, value in result["metrics"].items():
+            say(f"{name}: {value:.4f}")
+        stdout.print(printable(result["out"]))
+
+    _show(_api.predict(**given), as_json, print_for_people)
+    return 0
+
+
+def _sweep(as_json: bool, **given: Any) -> int:
+    """Train one run for each point of a grid of settings, and find the best. It takes the method's own options."""
+    from tunefork._commands.sweep.results import print_sweep
+
+    return int(not _show(_api.sweep(**given), as_json, print_sweep)["best"])
+
+
 def _export(as_json: bool, run: str, **given: Any) -> int:
-    """Write a run as one merged transformers model, and check what was written."""
+    """Write a run as one merged model, a GGUF file or its adapter, and check what was written."""
     _show(_api.export(run, **given), as_json, print_export)
     return 0
 
@@ -127,9 +149,13 @@ _ROWS: _Arguments = {"--rows": {"type": int, "metavar": "N", "help": "Records to
 _METHOD: _Arguments = {"--method": {"choices": list(METHODS), "help": "Show the records as this method takes them."}}
 _REPORT: _Arguments = {"--report": {"metavar": "FILE", "help": "Also draw both runs and the verdict on this page."}}
 _OUT: _Arguments = {"--out": {"metavar": "FILE", "help": "Default: report.html in the run's folder; here for several."}}
-_MODEL: _Arguments = {"model": {"help": "A hub name, a model folder or a run's folder."}}
-_RUN: _Arguments = {"run": {"help": "A run's folder, or an adapter's."}}
+_MODEL: _Arguments = {"model": {"help": "A hub name, a model folder, or the folder of a run, a checkpoint or a sweep."}}
+_RUN: _Arguments = {"run": {"help": "The folder of a run, a checkpoint, a sweep or an adapter."}}
 _PROMPT: _Arguments = {"--prompt": {"metavar": "TEXT", "help": "Answer this and end; - reads all of stdin."}}
+_GRID: _Arguments = {
+    "method": {"choices": list(METHODS), "help": "Give it first, and --help shows its options too."},
+    "--grid": {"nargs": "+", "action": "extend", "required": True, "help": "As in lr=1e-4,3e-4 rank=8,16."},
+}
 _MODEL_AND_DATA = "--model MODEL --data DATA"
 
 COMMANDS = {
@@ -138,8 +164,15 @@ COMMANDS = {
         for name, method in METHODS.items()
     },
     "resume": Command(_resume, "DIR", ResumeSettings, {"folder": {"help": "The run's folder."}}),
+    "sweep": Command(
+        _sweep,
+        f"METHOD {_MODEL_AND_DATA} --grid NAME=VALUES... --out DIR",
+        arguments=_GRID | _CONFIG | _JSON,
+        settings_after={name: method.settings for name, method in METHODS.items()},
+    ),
     "preview": Command(_preview, _MODEL_AND_DATA, PreviewSettings, _CONFIG | _METHOD | _JSON | _ROWS),
     "eval": Command(_eval, "MODEL --data DATA", EvalSettings, _MODEL | _JSON),
+    "predict": Command(_predict, "MODEL --data DATA --out FILE", PredictSettings, _MODEL | _JSON),
     "chat": Command(_chat, "MODEL", ChatSettings, _MODEL | _PROMPT),
     "export": Command(_export, "DIR --out DIR2", ExportSettings, _RUN | _JSON),
     "devices": Command(_devices, arguments=_JSON),

@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.metadata import version
 from typing import Any, Literal, NoReturn, get_args, get_origin
@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 
 from tunefork._config import Settings, flag
 from tunefork._config.reading import nearest_setting
-from tunefork._config.settings import PER_SOURCE_SETTINGS, SOURCE_SETTINGS
+from tunefork._config.settings import PER_SOURCE_SETTINGS, REWARD_SETTINGS, SOURCE_SETTINGS
 from tunefork._core.errors import RefusedError, did_you_mean
 
 
@@ -25,6 +25,8 @@ class Command:
     # What is no setting, as argparse takes it.
     arguments: dict[str, dict[str, Any]] = field(default_factory=dict)
     summary: str | None = None
+    # Where the settings depend on the command's first word.
+    settings_after: dict[str, type[Settings]] = field(default_factory=dict)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,6 +39,8 @@ def parse(argv: Sequence[str], commands: dict[str, Command], description: str | 
     parser.add_argument("--version", action="version", version=f"tunefork {version('tunefork')}")
     parsers = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
     starts_with_flag = len(argv) > 1 and argv[1].startswith("-")
+    if len(argv) > 1 and argv[0] in commands and (kind := commands[argv[0]].settings_after.get(argv[1])):
+        commands = commands | {argv[0]: replace(commands[argv[0]], settings=kind)}
     for name, command in commands.items():
         summary = command.summary or command.run.__doc__
         usage = f"%(prog)s {command.usage}".rstrip() + " [options]"
@@ -80,7 +84,7 @@ def _add_settings(
             for name in names:
                 options = _describe(kind.model_fields[name])
                 is_per_source = name in PER_SOURCE_SETTINGS and "data" in kind.model_fields
-                if is_per_source or name in (*SOURCE_SETTINGS, "reward", "template_args"):
+                if is_per_source or name in (*SOURCE_SETTINGS, *REWARD_SETTINGS, "template_args"):
                     options |= {"action": "extend", "nargs": sources_take}
                 # Flags that are not given stay absent, so that a config file's values show through.
                 group.add_argument(flag(name), default=argparse.SUPPRESS, **options)

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from tunefork._commands.common.origin import stored_settings
 from tunefork._commands.train.command import launch_training
 from tunefork._config import HardwareSettings, Settings, TrainSettings, flag
@@ -18,6 +20,7 @@ from tunefork._distributed.launch import is_first_rank, is_launched_outside
 from tunefork._objectives.methods import find_method, refuse_incompatible
 from tunefork._runs.folder import Run, holding, open_run, refuse_if_live
 from tunefork._runs.writer import RunWriter
+from tunefork._training.schedule import Schedule
 
 
 class MovedFiles(Settings):
@@ -35,15 +38,25 @@ class MovedFiles(Settings):
     """Where the chat template now is."""
     reward: list[str] | None = None
     """Where the rewards now are, or mended ones."""
+    eval_metric: list[str] | None = None
+    """Where the metrics now are, or mended ones."""
 
 
-class ResumeSettings(MovedFiles, ParallelSettings, HardwareSettings):
+class Extension(Settings):
+    """Training a finished run on"""
+
+    epochs: float | None = Field(None, gt=0)
+    """Passes over the data in all. The old model stays until the new one is whole."""
+
+
+class ResumeSettings(Extension, MovedFiles, ParallelSettings, HardwareSettings):
     """Those of a run's settings that may change when it is resumed."""
 
 
 # A stored setting that belongs with one that is given anew is forgotten.
 _FORGOTTEN_WITH = {
     "model": ("revision",),
+    "epochs": ("steps",),
     "device": ("devices", "offload"),
     "nproc": ("devices", "shard_size"),
     "devices": ("nproc", "shard_size"),
@@ -63,7 +76,7 @@ def _read_resumed_settings(
     # Where the hosts meet is never the same twice.
     forgotten = {"nodes", "node_rank", "rendezvous"}.union(*(_FORGOTTEN_WITH.get(name, ()) for name in given))
     forgotten |= {"nproc", "devices"} if has_ranks else set()
-    given = dict(given)
+    given = {name: value for name, value in given.items() if name != "epochs" or value is not None}
     base = given.pop("base", None)
     stored = stored_settings(run, base and os.fspath(base))
     kept = {name: value for name, value in stored.items() if name not in forgotten}
@@ -78,14 +91,32 @@ def resume_run(folder: Path, given: Mapping[str, Any]) -> Run:
     refuse_incompatible(method, settings)
     if is_first_rank(settings):
         refuse_if_live(run.path)
-    if run.info["status"] == "finished":
-        say("The run has already finished.")
+    info = run.info
+    is_longer = given.get("epochs") is not None and _is_made_longer(run, settings)
+    if info["status"] == "finished" and not is_longer:
+        say("The run has already finished. To train it on, give --epochs with more than it has had.")
         return run
-    if run.model_path.is_dir():
+    if run.model_path.is_dir() and not is_longer and not info.get("extended_from"):
         if is_first_rank(settings):
             _complete(run)
         return run
     return launch_training(method, settings, resume=True, new_reward="reward" in given)
+
+
+def _is_made_longer(run: Run, settings: TrainSettings) -> bool:
+    info = run.info
+    schedule = Schedule(settings, info["data"]["examples"])
+    is_finished = info["status"] == "finished"
+    if schedule.steps == info["steps"] and not is_finished:
+        return False
+    if not run.model_path.is_dir():
+        raise RefusedError("--epochs trains a finished run on. Resume this one without it first.")
+    # With --patience, these may be fewer than were planned.
+    taken = max((line["step"] for line in run.metrics), default=0)
+    if schedule.steps < taken:
+        had = taken / schedule.steps_per_epoch
+        raise RefusedError(f"--epochs counts all epochs, and the run already has {had:.3g}. Give more.")
+    return schedule.steps > taken or not is_finished
 
 
 def _complete(run: Run) -> None:

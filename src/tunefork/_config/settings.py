@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, ByteSize, Field, model_validator
 from tunefork._config.adapters import AdapterSettings
 from tunefork._config.base import Settings, flag
 from tunefork._config.kernels import Kernels
+from tunefork._config.rewards import RewardNames
 from tunefork._config.types import (
     AbsolutePath,
     Columns,
@@ -21,6 +22,7 @@ from tunefork._config.types import (
 )
 
 SOURCE_SETTINGS = ("data", "eval_data")
+REWARD_SETTINGS = ("reward", "metric", "eval_metric")
 PER_SOURCE_SETTINGS = ("columns", "prompt_template", "encoding")
 PrecisionName = Literal["fp32", "bf16", "fp16"]
 ScheduleName = Literal["cosine", "linear", "constant"]
@@ -209,6 +211,12 @@ class KeepingSettings(Settings):
 
     eval_every: int | None = Field(None, ge=1)
     """Also evaluate the held-out records every so many steps."""
+    eval_metric: RewardNames | None = None
+    """Also generate held-out replies, and score them by these. It takes all that --reward does."""
+    eval_max_new_tokens: int | None = Field(None, ge=1)
+    """Where --eval-metric cuts a reply off. Default: --max-new-tokens, or else 256."""
+    patience: int | None = Field(None, ge=1)
+    """Stop after so many evaluations with no gain in the first --eval-metric, or else the loss. Keep the best model."""
     out: AbsolutePath | None = None
     """The run's folder. Default: a new one under runs/."""
     save_every: int | None = Field(None, ge=1)
@@ -216,9 +224,9 @@ class KeepingSettings(Settings):
     save_minutes: float = Field(15, gt=0)
     """Also write one when this long has passed since the last."""
     keep_last: int = Field(2, ge=1)
-    """Checkpoints to keep, beside the one with the lowest held-out loss."""
-    track: Annotated[list[Literal["wandb", "tensorboard"]], BeforeValidator(comma_separated)] = Field([])
-    """Also send the metrics to these trackers, as in wandb,tensorboard."""
+    """Checkpoints to keep, beside the one with the best evaluation."""
+    track: Annotated[list[Literal["wandb", "tensorboard", "mlflow"]], BeforeValidator(comma_separated)] = Field([])
+    """Also send the metrics to these trackers, as in wandb,tensorboard,mlflow."""
     dry_run: bool = Field(False, exclude=True)
     """Show the steps, tokens and memory that the run would take, and train nothing."""
     memory: Annotated[ByteSize, Field(ge=10**6)] | None = Field(None, exclude=True)
@@ -258,6 +266,13 @@ class TrainSettings(
 
     @model_validator(mode="after")
     def _evaluation_has_data(self) -> Self:
-        if self.eval_every and not (self.eval_data or self.eval_share):
-            raise ValueError("--eval-every needs records to evaluate: add --eval-data FILE or --eval-share 0.05")
+        for name in ("eval_every", "eval_metric", "patience"):
+            if getattr(self, name) and not (self.eval_data or self.eval_share):
+                raise ValueError(f"{flag(name)} needs records to evaluate: add --eval-data FILE or --eval-share 0.05")
+        if self.eval_max_new_tokens and not self.eval_metric:
+            raise ValueError("--eval-max-new-tokens is for the replies that an --eval-metric scores: add one")
         return self
+
+    @property
+    def metric_tokens(self) -> int:
+        return self.eval_max_new_tokens or self.new_tokens or 256

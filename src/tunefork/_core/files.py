@@ -13,6 +13,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from uuid import uuid4
 
+from filelock import FileLock, Timeout
+
+from tunefork._core.errors import RefusedError
+
 # As on Windows, on some network file systems, and in a folder that may be written but not listed.
 _FOLDER_CANNOT_BE_FLUSHED = {errno.EACCES, errno.EPERM, errno.EINVAL, errno.ENOTSUP, errno.EBADF}
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -94,6 +98,26 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+@contextmanager
+def sole_writer(out: Path) -> Iterator[None]:
+    """Keeps other commands from writing the file or folder `out`, with a lock beside it."""
+    path = out.with_name(f".{out.name}.lock")
+    lock = FileLock(path)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise RefusedError(f"Another command is writing {out}. Wait for it, or choose another --out.") from None
+    except OSError as error:
+        raise RefusedError(f"Cannot write to {out.parent}: {error.strerror}. Choose another --out.") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows cannot remove an open file, and filelock does it there.
+            path.unlink()
+        lock.release()
 
 
 def flush_to_disk(path: Path) -> None:

@@ -106,3 +106,4 @@ class Score:
     reward: float | None
     """The weighted sum of `by_reward`; None where no reward gave a number."""
     by_reward: Mapping[str, float | None]
+    response: Response | None = None

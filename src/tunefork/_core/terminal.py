@@ -41,3 +41,10 @@ def write(text: str) -> None:
     """At once, and not through rich, which would turn a reply's tabs into spaces."""
     stdout.file.write(fit_for_stdout(text))
     stdout.file.flush()
+
+
+def write_table(rows: list[list[str]]) -> None:
+    """The first column to the left, and the others to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for label, *cells in rows:
+        write("  ".join([label.ljust(first), *map(str.rjust, cells, widths)]) + "\n")

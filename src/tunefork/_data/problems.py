@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tunefork._core.errors import RefusedError
@@ -34,6 +34,8 @@ class BadRow:
 
     place: Place
     cause: str
+    values: object = field(default=None, compare=False)
+    """The record, as far as it could be read."""
 
     def __str__(self) -> str:
         return f"{self.place.path}, {self.place}: {self.cause}"

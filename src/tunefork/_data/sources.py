@@ -26,6 +26,7 @@ _HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|val|valid|validation|eval|dev)(?![
 class DataSource(ABC):
     def __init__(self, name: str, reading: Reading) -> None:
         self.name, self.reading = name, reading
+        self.paths: Sequence[Path] = ()
         self.warnings: list[str] = []
         """What is there but is not read, such as a folder's other files. Complete once the records are read."""
         self.unused_columns: dict[str, None] = {}
@@ -54,7 +55,7 @@ class DataSource(ABC):
                         raise values
                     record = reader.record(place, values)
                 except BadRecordError as error:
-                    record = BadRow(place, str(error))
+                    record = BadRow(place, str(error), values)
                 if is_first and reader.layout:
                     first = first or (path, reader.layout)
                     self._check_layout(path, reader.layout, *first)
@@ -81,7 +82,7 @@ class DataSource(ABC):
 class _Files(DataSource):
     def __init__(self, name: str, reading: Reading, paths: Sequence[Path], others: Sequence[Path] = ()) -> None:
         super().__init__(name, reading)
-        self._paths = paths
+        self.paths = paths
         if others:
             self._warn(f"{name}: {len(others):,} left out as not data: {listed([path.name for path in others])}.")
         # With their folders, since splits are often told apart by those alone.
@@ -92,13 +93,13 @@ class _Files(DataSource):
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
-        for path in self._paths:
+        for path in self.paths:
             with refusing_unreadable(path), path.open("rb") as file:
                 digest.update(suffix_of(path).encode() + hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
 
     def _parts(self) -> Iterator[tuple[Path, str, Iterator[Row]]]:
-        for path in self._paths:
+        for path in self.paths:
             kind = format_of(path, self.reading)
             yield path, kind, read_rows(path, kind, self.reading, self._warn)
 

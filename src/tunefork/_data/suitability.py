@@ -58,7 +58,7 @@ def _against_judged_or_unanswered(record: Record) -> str | None:
 
 
 def _against_document(record: Document) -> str:
-    cause = "it is plain text, and grpo and ppo take prompts."
+    cause = "it is plain text, and prompts are needed here."
     if is_named_as_text(record.place.path):
         return f"{cause} For one prompt a line, make the first line the word prompt and add --columns prompt=prompt"
     return f"{cause} To use the texts as prompts, add {columns_option({'prompt': record.column})}"

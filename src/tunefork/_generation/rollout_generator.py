@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from itertools import islice
+from typing import NamedTuple
 
 from tunefork._core.sequences import Completion, Example, Question, Response, Score
 from tunefork._data.templates.responses import ResponseParser
@@ -13,6 +14,13 @@ from tunefork._models.policy import Policy
 from tunefork._models.source import ModelSource
 
 
+class SamplingOptions(NamedTuple):
+    max_new_tokens: int
+    temperature: float = 0
+    seed: int = 0
+    group_size: int = 1
+
+
 class RolloutGenerator:
     """Every rank makes the same calls, and gets the same answers."""
 
@@ -21,7 +29,7 @@ class RolloutGenerator:
         policy: Policy,
         parallel: Parallel,
         rewards: RewardSet,
-        settings: RolloutSettings,
+        settings: RolloutSettings | SamplingOptions,
         source: ModelSource,
         stop_ids: Collection[int],
     ) -> None:

@@ -24,7 +24,7 @@ from tunefork._models.quantization.prequantized import unpacking_of
 from tunefork._models.quantization.quantize import quantised_layers
 from tunefork._models.repository import Repository, open_repository
 from tunefork._models.structure import expert_stacks, is_multimodal
-from tunefork._runs.folder import MODEL_FOLDER, holds_run, relocated, run_of_model
+from tunefork._runs.folder import MODEL_FOLDER, holds_run, relocated, run_and_step, run_of_model
 
 # Beside an adapter that was trained on a quantised base. peft would warn of such a key in its own config.
 _QUANTISATION_FILE = "base_quantization.json"
@@ -178,11 +178,14 @@ def published_auto_class(config: Any) -> Any:
 
 
 def mark_if_quantised(model: Any, folder: Path) -> None:
-    """Leave beside a saved adapter what `open_model_source` reads as `quantize` and `is_legacy`."""
     if nf4_weights(model):
-        has_whole_layers = expert_stacks(model) or quantised_layers(model)
-        version = {} if has_whole_layers else {"version": 2}
-        (folder / _QUANTISATION_FILE).write_text(json.dumps({"quantize": "nf4", **version}) + "\n")
+        mark_as_quantised(folder, is_legacy=bool(expert_stacks(model) or quantised_layers(model)))
+
+
+def mark_as_quantised(folder: Path, is_legacy: bool) -> None:
+    """Leave beside a saved adapter what `open_model_source` reads as `quantize` and `is_legacy`."""
+    version = {} if is_legacy else {"version": 2}
+    (folder / _QUANTISATION_FILE).write_text(json.dumps({"quantize": "nf4", **version}) + "\n")
 
 
 @contextmanager
@@ -197,11 +200,18 @@ def refusing_unreadable(name: str) -> Iterator[None]:
 
 
 def _model_folder_of_run(name: str) -> str:
-    if not holds_run(Path(name)):
+    run, step = run_and_step(Path(name))
+    if step is not None:
+        raise RefusedError(f"{name} is a checkpoint. Resume its run, or train on from its `tunefork export`.")
+    if run != Path(name):
+        raise RefusedError(f"{name} is a sweep. Name one of its runs, such as the best: {run}")
+    if not holds_run(run):
         return name
     folder = Path(name, MODEL_FOLDER)
     if not folder.is_dir():
-        raise RefusedError(f"The run in {name} did not finish, so it has no model to start from.")
+        raise RefusedError(
+            f"The run in {name} did not finish, so it has no model. Resume it, or use its --checkpoint last."
+        )
     return str(folder)
 
 

@@ -44,5 +44,7 @@ def training_options() -> list[str]:
 
 
 def refuse_incompatible(method: str, settings: TrainSettings) -> None:
+    if settings.eval_metric and METHODS[method].takes == "whole_pairs":
+        raise RefusedError(f"--eval-metric scores generated replies, and {method} trains a model that writes none.")
     if reason := why_incompatible(method, settings.adapter, settings.quantize, settings.parallel):
         raise RefusedError(reason)

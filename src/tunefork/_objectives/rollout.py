@@ -89,6 +89,10 @@ class Rollout:
             list(self._samples()),
         )
 
+    def as_evaluation(self) -> Batch[Episode]:
+        rewards = [each.reward for row in self.scores for each in row if each.reward is not None]
+        return self.batch([], {"loss": len(rewards)}, {"loss": 0.0 - sum(rewards)})
+
     def _metrics(self) -> Iterator[tuple[str, float | None]]:
         for completions, scores in zip(self.completions, self.scores, strict=True):
             for completion, score in zip(completions, scores, strict=True):
@@ -125,14 +129,8 @@ class RolloutObjective(Objective[S, Episode]):
             )
 
     def prepare_evaluation(self, examples: Sequence[Example], context: StepContext) -> Batch[Episode]:
-        return evaluate_rollout(examples, context)
-
-
-def evaluate_rollout(examples: Sequence[Example], context: StepContext) -> Batch[Episode]:
-    """Every evaluation has the same noise, so a change in the reward is a change in the model."""
-    rollout = Rollout.generate(examples, context, step=0)
-    rewards = [each.reward for row in rollout.scores for each in row if each.reward is not None]
-    return rollout.batch([], {"loss": len(rewards)}, {"loss": 0.0 - sum(rewards)})
+        """Every evaluation has the same noise, so a change in the reward is a change in the model."""
+        return Rollout.generate(examples, context, step=0).as_evaluation()
 
 
 def _rewards_by_name(score: Score) -> dict[str, float | None]:

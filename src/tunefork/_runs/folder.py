@@ -2,10 +2,11 @@
 
 import glob
 import json
+import math
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -21,12 +22,15 @@ from tunefork._core.errors import RefusedError
 FORMAT = 1
 MODEL_FOLDER = "model"
 CHECKPOINTS, TRACE = "checkpoints", "trace.json"
+# The state after the last step, from which a finished run can train on. It is laid out as `checkpoints/` is.
+FINAL_CHECKPOINT = "final_checkpoint"
+SWEEP = "sweep.json"
 CONFIG, RECORD, METRICS = "config.yaml", "run.json", "metrics.jsonl"
 REPORT, SAMPLES, TRACKERS = "report.html", "samples.jsonl", "trackers"
 _LOCK = ".lock"
 # There from when a new run starts to clear its folder until it has a run.json. What a kill leaves beside it is ours.
 BEGINNING = ".beginning"
-ENTRIES = (MODEL_FOLDER, CHECKPOINTS, TRACE, REPORT, SAMPLES, TRACKERS, CONFIG, METRICS, RECORD)
+ENTRIES = (MODEL_FOLDER, CHECKPOINTS, FINAL_CHECKPOINT, TRACE, REPORT, SAMPLES, TRACKERS, CONFIG, METRICS, RECORD)
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,38 @@ def relocated(name: str, run: Run) -> str:
         return name
     moved = os.path.normpath(run.path.absolute() / os.path.relpath(name, began_at))
     return moved if exists(moved) else name
+
+
+def checkpoints_of(run: Run) -> dict[int, Path]:
+    paths = (path for folder in (FINAL_CHECKPOINT, CHECKPOINTS) for path in (run.path / folder).glob("step-*"))
+    return dict(sorted((int(step), path) for path in paths if (step := path.name.removeprefix("step-")).isdecimal()))
+
+
+def model_step(run: Run) -> int | None:
+    """The step whose weights `model/` holds."""
+    info = run.info
+    return info.get("model_step", info["steps"]) if run.model_path.is_dir() else None
+
+
+def selection_metric(line: Mapping[str, Any]) -> tuple[str, float]:
+    """What an evaluation is judged by, its first task metric or else its loss, and a value that is better if lower."""
+    name = next((name for name in line if name.startswith("metric/")), "loss")
+    value = line.get(name)
+    if not isinstance(value, int | float) or not math.isfinite(value):
+        return name, math.inf
+    return name, value if name == "loss" else -value
+
+
+def run_and_step(path: Path) -> tuple[Path, int | None]:
+    """A checkpoint's folder stands for its run and step, and a sweep's for its best run. All else is itself."""
+    step, run = path.name.removeprefix("step-"), path.absolute().parent.parent
+    if step.isdecimal() and path.absolute().parent.name in (CHECKPOINTS, FINAL_CHECKPOINT) and holds_run(run):
+        return run, int(step)
+    if not (path / SWEEP).is_file():
+        return path, None
+    if not (best := json.loads((path / SWEEP).read_bytes())["best"]):
+        raise RefusedError(f"No run of the sweep in {path} has finished well. Give its command again.")
+    return path / best, None
 
 
 def resume_command(run: Run) -> str:

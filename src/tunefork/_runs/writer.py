@@ -19,7 +19,6 @@ from tunefork._runs.folder import (
     ENTRIES,
     FORMAT,
     METRICS,
-    MODEL_FOLDER,
     RECORD,
     REPORT,
     SAMPLES,
@@ -84,7 +83,7 @@ class RunWriter:
         kept = {name: self._lines_through(name, steps_done) for name in (METRICS, SAMPLES)}
         (folder / BEGINNING).touch()
         # run.json goes first and comes back last: no old checkpoint is ever found beside new settings.
-        for entry in reversed(ENTRIES) if self._replaces else [MODEL_FOLDER]:
+        for entry in reversed(ENTRIES) if self._replaces else ():
             remove(folder / entry)
         for entry in set(ENTRIES) - {REPORT}:  # `tunefork report` takes no lock.
             remove_partials(folder, entry)

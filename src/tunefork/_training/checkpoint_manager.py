@@ -1,6 +1,7 @@
 """When a run saves, what it saves, and how it stops when asked to."""
 
 import math
+import shutil
 from collections import deque
 from dataclasses import asdict
 from itertools import chain
@@ -12,12 +13,13 @@ import torch
 from tunefork._core.errors import PreparationError, RunFailedError, RunStoppedError
 from tunefork._core.files import flush_to_disk
 from tunefork._core.stopping import asked_to_stop
-from tunefork._core.terminal import say
+from tunefork._core.terminal import say, warn
 from tunefork._devices import Device
 from tunefork._distributed.parallel import Parallel
 from tunefork._objectives.base import Objective
-from tunefork._runs.folder import CHECKPOINTS, METRICS, Run, resume_command
-from tunefork._training.checkpoints import Checkpoint, CheckpointStore
+from tunefork._runs.folder import CHECKPOINTS, FINAL_CHECKPOINT, METRICS, Run, resume_command, selection_metric
+from tunefork._training.checkpoints import Checkpoint, CheckpointStore, verified
+from tunefork._training.metrics import Metrics
 from tunefork._training.micro_batching import TrainingTokenBudget
 from tunefork._training.optimizer import Counters, Optimizer
 from tunefork._training.schedule import Schedule
@@ -36,7 +38,10 @@ class CheckpointManager:
         optimizer: Optimizer,
         parallel: Parallel,
         budget: TrainingTokenBudget,
+        extended_from: int = 0,
     ) -> None:
+        """A finished run that trains on after the step `extended_from` has its whole patience again."""
+        self._extended_from = extended_from
         self._budget = budget
         self._run = run
         self._store = CheckpointStore(run.path / CHECKPOINTS)
@@ -51,38 +56,77 @@ class CheckpointManager:
         self._saved_step = 0
 
     def restore(self, checkpoint: Checkpoint, device: Device) -> None:
-        for name, weight, part in self._optimizer.tensors():
-            whole = checkpoint.read(name) if self._ranks.is_first else torch.empty(weight.shape)
-            part.copy_(self._parallel.shard_of(self._ranks.broadcast(whole.to(device.torch))))
+        self._read_tensors(checkpoint, device)
         self._optimizer.counters = Counters(**checkpoint.state["optimizer"])
         self._best, self._saved_step = checkpoint.state["best"], checkpoint.state["step"]
         names = [name for name in checkpoint.state["tensors"] if name.startswith(_OBJECTIVE) and self._ranks.is_first]
         state = self._ranks.broadcast_object({name.removeprefix(_OBJECTIVE): checkpoint.read(name) for name in names})
         self._objective.restore(state)
 
+    def _read_tensors(self, checkpoint: Checkpoint, device: Device) -> None:
+        for name, weight, part in self._optimizer.tensors():
+            whole = checkpoint.read(name) if self._ranks.is_first else torch.empty(weight.shape)
+            part.copy_(self._parallel.shard_of(self._ranks.broadcast(whole.to(device.torch))))
+
     def has_evaluated(self, step: int) -> bool:
         lines = self._run.metrics if self._ranks.is_first else []
         return self._ranks.broadcast_object(any((line["step"], line["split"]) == (step, "eval") for line in lines))
 
-    def note_evaluation(self, step: int, loss: float | None) -> bool:
+    def note_evaluation(self, step: int, metrics: Metrics | None) -> bool:
         """Whether it is the best so far of a trained model."""
-        if not step or loss is None or not loss < (self._best["eval_loss"] if self._best else math.inf):
+        if not step or metrics is None:
             return False
-        self._best = {"step": step, "eval_loss": loss}
-        return True
+        _, loss = selection_metric(metrics)
+        if loss < (self._best["eval_loss"] if self._best else math.inf):
+            self._best = {"step": step, "eval_loss": loss}
+            return True
+        if self._best and self._settings.patience:
+            self._best["missed"] = [*self._best.get("missed", []), step]
+        return False
 
-    def after_step(self, step: int, eval_loss: float | None) -> None:
+    @property
+    def is_out_of_patience(self) -> bool:
+        missed = [step for step in (self._best or {}).get("missed", []) if step > self._extended_from]
+        return len(missed) >= (self._settings.patience or math.inf)
+
+    def after_step(self, step: int, evaluation: Metrics | None) -> None:
         settings, is_last = self._settings, step == self._schedule.steps
         is_late = monotonic() - self._saved_at >= settings.save_minutes * 60
         # A signal, and the clock, reach each rank at another moment.
         stop_signal, any_is_late = self._ranks.all_reduce_max([asked_to_stop(), is_late])
-        is_best = self.note_evaluation(step, eval_loss)
+        is_best = self.note_evaluation(step, evaluation)
         # The last step's weights are about to be the run's model.
         has_cause = not is_last and (stop_signal or any_is_late or is_best)
         if has_cause or self._schedule.is_due(step, settings.save_every):
             self._save(step)
         if stop_signal and not is_last:
             raise self._stopped(step, stop_signal)
+
+    def finish(self, step: int, device: Device) -> int:
+        """Keeps the last state, and with --patience goes back to the best. Gives the step of the weights in place."""
+        if step > self._saved_step and self._ranks.broadcast_object(self._ranks.is_first and self._has_room()):
+            self._save(step, CheckpointStore(self._run.path / FINAL_CHECKPOINT))
+        if not (self._settings.patience and self._best) or self._best["step"] == step:
+            return step
+        best, checkpoint = self._best["step"], None
+        if self._ranks.is_first:
+            try:
+                checkpoint = verified(self._run.path / CHECKPOINTS / f"step-{best}")
+            except (OSError, ValueError):
+                warn(f"The best checkpoint, of step {best}, is gone or damaged, so the model is that of step {step}.")
+        if not (checkpoint := self._ranks.broadcast_object(checkpoint)):
+            return step
+        stopped = f"Stopped after step {step}, for lack of gain. " if step < self._schedule.steps else ""
+        say(f"{stopped}The model is that of step {best}, the best.")
+        self._read_tensors(checkpoint, device)
+        return best
+
+    def _has_room(self) -> bool:
+        """The model matters more, and is written next."""
+        size = sum(4 * weight.numel() for _, weight, _ in self._optimizer.tensors())
+        if not (has_room := shutil.disk_usage(self._run.path).free > 2 * size):
+            warn("The disk has no room for a final checkpoint, so `resume --epochs` would repeat some steps.")
+        return has_room
 
     def save_and_fail(self, step: int, error: PreparationError) -> NoReturn:
         if step > self._saved_step:
@@ -95,7 +139,7 @@ class CheckpointManager:
         sentences = f"Stopped after step {step}.", remark, f"Go on with: {resume_command(self._run)}"
         return RunStoppedError(" ".join(filter(None, sentences)), signal_number)
 
-    def _save(self, step: int) -> None:
+    def _save(self, step: int, store: CheckpointStore | None = None) -> None:
         tensors = ((name, self._parallel.full_tensor(weight, part)) for name, weight, part in self._optimizer.tensors())
         if self._ranks.is_first:
             if asked_to_stop():
@@ -104,7 +148,7 @@ class CheckpointManager:
             budget = {"micro_tokens": self._budget.micro_tokens, "recompute": self._budget.recompute}
             state = {"optimizer": asdict(self._optimizer.counters), "best": self._best, "budget": budget}
             remembered = ((_OBJECTIVE + name, tensor) for name, tensor in self._objective.state().items())
-            self._store.save(step, chain(tensors, remembered), state, self._parallel.file_size)
+            (store or self._store).save(step, chain(tensors, remembered), state, self._parallel.file_size)
             self._store.prune(self._settings.keep_last, self._best["step"] if self._best else None)
         else:
             deque(tensors, maxlen=0)  # Rank 0 needs this rank's shards.

@@ -68,6 +68,14 @@ class CheckpointStore:
                 with partial_beside(folder) as doomed:
                     folder.rename(doomed)
 
+    def take_over(self, other: Path) -> None:
+        """Moves the checkpoints of another folder here."""
+        for folder in other.glob("step-*"):
+            self._folder.mkdir(exist_ok=True)
+            if not (self._folder / folder.name).exists():
+                folder.rename(self._folder / folder.name)
+        shutil.rmtree(other, ignore_errors=True)
+
     def latest(self) -> Checkpoint | None:
         """The last one that is whole. Later ones are set aside, so that they crowd out no sound one."""
         for _, folder in self._by_step():

@@ -33,18 +33,23 @@ class Loop:
     eval_data: Dataset | None
     checkpoint_manager: CheckpointManager
     log: Callable[[Metrics], None]
-    _batch: Batch[BatchItem] = field(init=False)
+    task_metrics: Callable[[], Metrics] | None = None
+    _batch: Batch[BatchItem] | None = field(init=False, default=None)
     _steps_done: int = field(init=False)
 
-    def run(self, steps_done: int = 0) -> None:
+    def run(self, steps_done: int = 0) -> int:
+        """Gives the last step that was taken."""
         self._steps_done = steps_done
         try:
             if not self.checkpoint_manager.has_evaluated(steps_done):
                 self.checkpoint_manager.note_evaluation(steps_done, self._evaluate_if_due(steps_done))
             for step in range(steps_done + 1, self.schedule.steps + 1):
+                if self.checkpoint_manager.is_out_of_patience:
+                    break
                 self._step(step)
         except PreparationError as error:
             self.checkpoint_manager.save_and_fail(self._steps_done, error)
+        return self._steps_done
 
     def _step(self, step: int) -> None:
         meter, optimizer = self.runner.meter, self.optimizer
@@ -52,7 +57,7 @@ class Loop:
 
         # Prepare. GRPO and PPO sample and score, and DPO runs its reference model. A rollout may serve several steps.
         starts_batch = self.schedule.ends_batch(step - 1)
-        if starts_batch:
+        if starts_batch or self._batch is None:
             with meter.phase("data"):
                 examples = [self.data[row] for row in self.schedule.rows(step)]
             with torch.no_grad():
@@ -84,8 +89,7 @@ class Loop:
 
         # Evaluate and save. A run that was asked to stop does so in `after_step`.
         if self.schedule.ends_batch(step):
-            eval_loss = self._evaluate_if_due(step)
-            self.checkpoint_manager.after_step(step, eval_loss)
+            self.checkpoint_manager.after_step(step, self._evaluate_if_due(step))
 
     def _forward_backward(
         self, micro_batches: Iterable[MicroBatch[BatchItem]], counts: Mapping[str, float]
@@ -119,14 +123,17 @@ class Loop:
                 break
         return totals, math.sqrt(squared_norm) / loss_scale, loss_scale
 
-    def _evaluate_if_due(self, step: int) -> float | None:
-        """Logs the held-out metrics, and gives the held-out loss."""
+    def _evaluate_if_due(self, step: int) -> Metrics | None:
+        """Logs the held-out metrics, and gives them."""
         if not self.eval_data or not self.schedule.evaluates_after(step):
             return None
         self.runner.meter.restart()
         metrics = evaluate(self.objective, self.context, self.runner, self.eval_data)
+        if self.task_metrics:
+            with self.runner.meter.phase("sampling"):
+                metrics |= self.task_metrics()
         self.log({"step": step, "split": "eval", **metrics, **self.runner.meter.read()})
-        return metrics["loss"]
+        return metrics
 
     def _fail_after_repeated_skips(self, step: int) -> None:
         if skips := self.optimizer.counters.skips_in_a_row:

@@ -1,11 +1,10 @@
 """The settings of `chat`."""
 
-from tunefork._commands.common.settings import InferenceSettings, ReplySettings
-from tunefork._config import ModelSettings
+from tunefork._commands.common.settings import CheckpointSettings, InferenceSettings, ReplySettings
 from tunefork._config.types import PromptTemplate
 
 
-class ChatSettings(InferenceSettings, ReplySettings, ModelSettings):
+class ChatSettings(InferenceSettings, ReplySettings, CheckpointSettings):
     """Conversation"""
 
     system: str | None = None

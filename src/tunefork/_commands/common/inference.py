@@ -1,4 +1,4 @@
-"""Putting a model that does not train on a device, for `eval` and `chat`."""
+"""Putting a model that does not train on a device, for `eval`, `predict` and `chat`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +10,7 @@ from tunefork._commands.common.settings import InferenceSettings
 from tunefork._commands.doctor.preflight import run_preflight
 from tunefork._core.terminal import say
 from tunefork._devices import Device, Precision, choose_precision
+from tunefork._distributed.ranks import ALONE, Ranks
 from tunefork._models.adapters.building import load_frozen_model, policy_of
 from tunefork._models.fast.check import choose_fast_paths, say_which_are_off
 from tunefork._models.loading import quiet_transformers
@@ -19,8 +20,10 @@ from tunefork._models.source import ModelSource
 
 
 @contextmanager
-def take_device(settings: InferenceSettings, source: ModelSource) -> Iterator[tuple[Device, Precision]]:
-    device = choose_device_with_advice(settings.device).value
+def take_device(
+    settings: InferenceSettings, source: ModelSource, index: int | None = None
+) -> Iterator[tuple[Device, Precision]]:
+    device = choose_device_with_advice(settings.device, index).value
     with device.in_use(), quiet_transformers():
         precision = choose_precision(settings.precision, device).value
         say(f"device: {device} in {precision}")
@@ -31,11 +34,13 @@ def take_device(settings: InferenceSettings, source: ModelSource) -> Iterator[tu
             yield device, precision
 
 
-def frozen_policy(source: ModelSource, device: Device, precision: Precision, text: np.ndarray, plain: bool) -> Policy:
+def frozen_policy(
+    source: ModelSource, device: Device, precision: Precision, text: np.ndarray, plain: bool, ranks: Ranks = ALONE
+) -> Policy:
     """On the fast paths that pass their check on the tokens of `text`."""
     policy = policy_of(load_frozen_model(source, device, precision), device, precision)
     move_to(policy, device)
-    paths = choose_fast_paths(policy, text, plain)
+    paths = choose_fast_paths(policy, text, plain, ranks)
     if not plain:
         say_which_are_off(paths.items())
     return policy

@@ -9,11 +9,12 @@ import numpy as np
 from tunefork._commands.common.readings import open_sources
 from tunefork._config import DataSettings, TrainSettings
 from tunefork._core.errors import RefusedError
-from tunefork._core.sequences import Takes
+from tunefork._core.sequences import Question, Takes
 from tunefork._core.terminal import say, warn
 from tunefork._data import Dataset, Options, Tokeniser, hold_out, load_sources, weigh
 from tunefork._data.problems import BadRow
 from tunefork._data.schema.columns import listed
+from tunefork._data.schema.records import Document
 from tunefork._data.sources import DataSource
 from tunefork._data.suitability import lacks_reply, objection
 from tunefork._data.templates.scoring import ScoringEncoder
@@ -39,6 +40,9 @@ class Inputs:
     # By their names in --reward.
     reward_models: Mapping[str, "ModelSource"] = field(default_factory=dict)
     unused_columns: list[str] = field(default_factory=list)
+    # --eval-metric, and the held-out records as its prompts.
+    metrics: RewardSet | None = None
+    metric_prompts: Dataset | None = None
 
 
 def read_inputs(
@@ -63,7 +67,9 @@ def read_inputs(
     if takes == "whole_pairs":
         options = replace(options, form=takes)
     elif takes == "prompts":
-        options = replace(options, form=takes, max_length=_longest_prompt(settings, model.context_length, new_tokens))
+        options = replace(
+            options, form=takes, max_length=longest_prompt(settings.max_length, model.context_length, new_tokens)
+        )
     tokeniser = Tokeniser(model.tokenizer, model.stop_ids, options)
     dataset = load_sources(sources, tokeniser)
     eval_dataset = load_sources(eval_sources, tokeniser) if eval_sources else None
@@ -127,15 +133,15 @@ def _options(settings: DataSettings, context: int | None) -> Options:
     return Options(max_length, settings.window or usual_window, settings.skip_bad_rows)
 
 
-def _longest_prompt(settings: DataSettings, context: int | None, new_tokens: int) -> int | None:
+def longest_prompt(max_length: int | None, context: int | None, new_tokens: int) -> int | None:
     if context is None:
-        return settings.max_length
+        return max_length
     if new_tokens >= context:
         raise RefusedError(
             f"--max-new-tokens {new_tokens} leaves no room for a prompt, since the model takes {context:,} tokens. "
             "Lower it."
         )
-    return min(settings.max_length or context, context - new_tokens)
+    return min(max_length or context, context - new_tokens)
 
 
 def _warn_of_imbalance(dataset: Dataset, settings: DataSettings) -> None:
@@ -180,15 +186,60 @@ def read_inputs_and_rewards(settings: TrainSettings, takes: Takes) -> tuple[Inpu
     if inputs.source.is_reward_model and takes != "whole_pairs":
         raise RefusedError(f"{settings.model} is a reward model, which writes no text. Give it as --reward instead.")
     if rewards:
-        from tunefork._generation.rewards.models import open_reward_model
-
-        models = {name: open_reward_model(name, settings.trust_remote_code) for name in rewards.models}
-        for data in filter(None, (inputs.dataset, inputs.eval_dataset)):
-            questions = [example.question for example in data if example.question]
-            rewards.check(questions)
-            for model in models.values():
-                ScoringEncoder(model.tokenizer, model.stop_ids).check(questions)
-            if isinstance(settings, RolloutSettings) and "tool_call" in settings.reward:
-                refuse_unreadable_calls(inputs.source.tokenizer, inputs.source.stop_ids, questions)
-        inputs = replace(inputs, reward_models=models)
+        assert isinstance(settings, RolloutSettings)
+        inputs = _with_checked(rewards, settings.reward, inputs, settings, inputs.dataset, inputs.eval_dataset)
+    if settings.eval_metric:
+        metrics, prompts = open_rewards(settings.eval_metric), _held_out_prompts(settings, inputs)
+        inputs = _with_checked(metrics, settings.eval_metric, inputs, settings, prompts)
+        inputs = replace(inputs, metrics=metrics, metric_prompts=prompts)
     return inputs, rewards
+
+
+def _with_checked(
+    rewards: RewardSet, names: list[str], inputs: Inputs, settings: TrainSettings, *datasets: Dataset | None
+) -> Inputs:
+    """Adds the reward models."""
+    from tunefork._generation.rewards.models import open_reward_model
+
+    models = {name: open_reward_model(name, settings.trust_remote_code) for name in rewards.models}
+    for data in filter(None, datasets):
+        check_questions(rewards, names, models, inputs.source, [each.question for each in data if each.question])
+    return replace(inputs, reward_models={**inputs.reward_models, **models})
+
+
+def check_questions(
+    rewards: RewardSet,
+    names: list[str],
+    models: Mapping[str, "ModelSource"],
+    source: "ModelSource",
+    questions: list[Question],
+) -> None:
+    """Refuse records that could not be scored."""
+    rewards.check(questions)
+    for model in models.values():
+        ScoringEncoder(model.tokenizer, model.stop_ids).check(questions)
+    if "tool_call" in names:
+        refuse_unreadable_calls(source.tokenizer, source.stop_ids, questions)
+
+
+def _held_out_prompts(settings: TrainSettings, inputs: Inputs) -> Dataset:
+    model, held, count = inputs.source, inputs.eval_dataset, len(settings.data)
+    assert held is not None
+    opened = open_sources(settings, "prompts")
+    sources = opened[count:] or opened[:count]
+    for source in sources:
+        if isinstance(first := next(source.records(as_prompts=True)), Document):
+            raise RefusedError(f"--eval-metric needs prompts and their answers, and {first.place.path} is plain text.")
+    longest = longest_prompt(settings.max_length, model.context_length, settings.metric_tokens)
+    options = Options(max_length=longest, skip_bad_rows=settings.skip_bad_rows, form="prompts")
+    every = load_sources(sources, Tokeniser(model.tokenizer, model.stop_ids, options))
+    pairs = zip(every.parts, held.parts, strict=True)
+    prompts = Dataset(
+        [replace(own, taken=own.taken[np.isin(own.column("row"), of.column("row"))]) for own, of in pairs]
+    )
+    if lost := held.counts.kept - len(prompts):
+        cause = f"{lost:,} of {held.counts.kept:,} held-out prompts leave no room for --eval-max-new-tokens"
+        if not len(prompts):
+            raise RefusedError(f"{cause}. Lower it.")
+        warn(f"{cause}, or are empty, and --eval-metric leaves them out.")
+    return prompts

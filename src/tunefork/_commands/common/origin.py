@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from tunefork._config import ModelSettings, TrainSettings
 from tunefork._config.reading import read_settings, read_yaml
+from tunefork._config.rewards import FUNCTION_IN_FILE
 from tunefork._core.errors import RefusedError
 from tunefork._core.terminal import warn
-from tunefork._generation.settings import FUNCTION_IN_FILE
 from tunefork._objectives.methods import METHODS
 from tunefork._runs.folder import CONFIG, Run, relocated, run_of_model
 
@@ -32,7 +32,7 @@ def stored_settings(run: Run, base: str | None = None) -> dict[str, Any]:
         return relocated(name, run)
 
     stored: dict[str, Any] = {"data_rules": 1} | read_yaml(run.path / CONFIG)
-    for name in ("model", "base", "data", "eval_data", "chat_template", "reward"):
+    for name in ("model", "base", "data", "eval_data", "chat_template", "reward", "eval_metric"):
         if value := stored.get(name):
             stored[name] = list(map(moved, value)) if isinstance(value, list) else moved(value)
     if base and base != stored.get("model"):

@@ -31,6 +31,7 @@ _THE_SAME_ON_ALL_RANKS = (
     *AdapterSettings.model_fields,
     "kernels",
     *("micro_tokens", "recompute", "plain", "parallel", "shard_size", "reduce_precision", "eval_every", "save_every"),
+    *("patience", "eval_max_new_tokens"),
 )
 _COARSEST_LAST = ("fp32", "fp16", "bf16")
 

@@ -1,11 +1,49 @@
-"""The settings that `eval` and `chat` share."""
+"""The settings that `eval`, `predict`, `chat` and `export` share."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from tunefork._config import Settings
-from tunefork._config.settings import PrecisionName
+from tunefork._config.rewards import BUILT_IN_USAGE, RewardNames
+from tunefork._config.settings import ModelSettings, PrecisionName
+
+
+def _step_or_word(value: object) -> object:
+    if value in (None, "best", "last"):
+        return value
+    if not str(value).isdecimal():
+        raise ValueError("expected best, last or the number of a step")
+    return int(str(value))
+
+
+CheckpointName = Annotated[int | str | None, BeforeValidator(_step_or_word)]
+
+
+class CheckpointSettings(ModelSettings):
+    """A run's model"""
+
+    checkpoint: CheckpointName = None
+    """best (by the held-out evaluations), last, or a step's number. Default: the finished run's model."""
+
+
+class MetricSettings(Settings):
+    """Metrics"""
+
+    metric: RewardNames | None = Field(
+        None, description=f"Score generated replies by {BUILT_IN_USAGE}, FILE.py:FUNCTION or a reward model."
+    )
+    reward: RewardNames | None = None
+    """Another spelling of --metric."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_spelling(cls, given: object) -> object:
+        if not isinstance(given, dict) or not given.get("metric"):
+            return given
+        if given.get("reward"):
+            raise ValueError("--metric and --reward are the same option: give one of them")
+        return {name: value for name, value in given.items() if name != "metric"} | {"reward": given["metric"]}
 
 
 class InferenceSettings(Settings):

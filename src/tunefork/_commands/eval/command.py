@@ -36,7 +36,7 @@ from tunefork._training.workload import Workload
 _OWN_LOSS = {"pairs": ("dpo", "kto"), "labels": ("kto",)}
 
 
-def evaluate_model(asked: EvalSettings, plan: EvalPlan) -> dict[str, Any]:
+def evaluate_model(asked: EvalSettings, plan: EvalPlan, model_name: str) -> dict[str, Any]:
     inputs = plan.inputs
     with take_device(asked, inputs.source) as (device, precision):
         if plan.rewards:
@@ -44,8 +44,8 @@ def evaluate_model(asked: EvalSettings, plan: EvalPlan) -> dict[str, Any]:
         evaluator = _Evaluator(plan, device, precision)
         name = base_name(inputs.source, plan.training)
         base = evaluator.evaluate_base(name) if name else None
-        say(f"Evaluating {asked.model}")
-        model = {"name": asked.model, **evaluator.evaluate(inputs.source, has_base=base is not None)}
+        say(f"Evaluating {model_name}")
+        model = {"name": model_name, **evaluator.evaluate(inputs.source, has_base=base is not None)}
     counts = inputs.dataset.counts
     return {
         "kind": plan.kind,
@@ -104,8 +104,12 @@ class _Evaluator:
             metrics["loss"] = evaluate(self._own, context, context.runner, data)["loss"]
         if not has_base:
             metrics.pop("implicit_accuracy", None)
+        if isinstance(self._objective, GeneratedRewards):
+            metrics = self._objective.take_metrics() | metrics
         # JSON has no word for the others.
-        metrics = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        metrics |= {
+            name: None for name, value in metrics.items() if isinstance(value, float) and not math.isfinite(value)
+        }
         return metrics | ({"samples": samples} if plan.rewards else {})
 
     def _step_context(self, policy: Policy) -> PolicyStepContext:

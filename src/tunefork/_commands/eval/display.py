@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tunefork._core.terminal import write
+from tunefork._core.terminal import write, write_table
 from tunefork._data.account import counted
 
 _LABELS = {
@@ -32,12 +32,22 @@ def print_evaluation(result: Mapping[str, Any]) -> None:
         write(f"{side}: {metrics['name']}\n")
     write(f"{counted(result['data']['kept'])}, in {result['precision']} on {result['device']}\n\n")
     rows = [["", *columns]]
-    for name in (name for name in result["model"] if name not in ("name", "samples")):
+    # The reward's figures repeat the metrics, but for their weighted sum.
+    hidden = ("name", "samples", "labels", "confusion", "reward/")
+    for name in (name for name in result["model"] if not name.startswith(hidden)):
         label = _LABELS.get(result["kind"], {}).get(name, name if "/" in name else name.replace("_", " "))
         rows.append([label, *(_cell(metrics, name) for metrics in columns.values())])
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    for label, *cells in rows:
-        write("  ".join([label.ljust(first), *map(str.rjust, cells, widths)]) + "\n")
+    write_table(rows)
+    if labels := result["model"].get("labels"):
+        rows = [["label", "precision", "recall", "F1", "records"]]
+        for label, own in labels.items():
+            rows.append([label, *(f"{own[name]:.4f}" for name in ("precision", "recall", "f1")), f"{own['count']:,}"])
+        write("\n")
+        write_table(rows)
+        confusion = result["model"]["confusion"]
+        header = ["answer \\ reply", *next(iter(confusion.values()))]
+        write("\n")
+        write_table([header, *([answer, *map(str, row.values())] for answer, row in confusion.items())])
 
 
 def _cell(metrics: Mapping[str, Any], name: str) -> str:

@@ -3,15 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress, islice
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from tunefork._commands.eval.labels import label_metrics
 from tunefork._config import TrainSettings
-from tunefork._core.sequences import Example, TokenSequence
+from tunefork._core.sequences import Example, Score, TokenSequence
+from tunefork._data.templates.responses import parse_response
 from tunefork._objectives.base import Batch, BatchItem, Forward, Objective, StepContext
 from tunefork._objectives.preference import CachedReferenceObjective, ranking_sums, side_of, target_count
-from tunefork._objectives.rollout import Episode, evaluate_rollout
+from tunefork._objectives.rollout import Episode, Rollout
+from tunefork._training.task_metrics import mean_scores
 
 
 class GeneratedRewards(Objective[TrainSettings, Episode]):
@@ -19,8 +23,22 @@ class GeneratedRewards(Objective[TrainSettings, Episode]):
 
     loss_weights: Mapping[str, float] = {}
 
+    def __init__(self, settings: TrainSettings) -> None:
+        super().__init__(settings)
+        self._scored: list[tuple[str, Score]] = []
+
     def prepare(self, examples: Sequence[Example], context: StepContext, step: int) -> Batch[Episode]:
-        return evaluate_rollout(examples, context)
+        rollout = Rollout.generate(examples, context, step=0)
+        for example, scores in zip(examples, rollout.scores, strict=True):
+            answer = parse_response(example.question.answer or "").final if example.question else ""
+            self._scored += [(answer.strip(), score) for score in scores]
+        return rollout.as_evaluation()
+
+    def take_metrics(self) -> dict[str, Any]:
+        """Of the replies since the last call."""
+        scored, self._scored = self._scored, []
+        replies = [(answer, score.response.final.strip()) for answer, score in scored if score.response]
+        return mean_scores(score for _, score in scored) | label_metrics(replies)
 
     def loss_sums(self, forward: Forward, items: Sequence[Episode]) -> Mapping[str, Tensor]:
         return {}

@@ -42,7 +42,9 @@ class EvalPlan:
 def plan_evaluation(asked: EvalSettings) -> EvalPlan:
     training = training_of(asked.model, asked.base)
     asked = inherit_reading(asked, "prompts" if asked.reward else None)
-    given = _inherited(asked, training) | asked.model_dump(exclude_unset=True, exclude_none=True)
+    given = _inherited(asked, training) | asked.model_dump(
+        exclude_unset=True, exclude_none=True, exclude={"checkpoint"}
+    )
     if asked.reward:
         sampling = read_settings(
             _SamplingSettings, given | {"group_size": asked.group_size, "temperature": asked.temperature}
@@ -95,7 +97,7 @@ def _kind_of(source: DataSource, settings: TrainSettings) -> Kind:
             return "labels" if isinstance(record, Conversation) and record.label is not None else "replies"
     if is_unanswered:
         raise RefusedError(
-            f"{source.name} has prompts and no replies. Add --reward to score generated ones, "
+            f"{source.name} has prompts and no replies. Add --metric (or --reward) to score generated ones, "
             "or if a column holds the replies, name it with --columns completion=NAME."
         )
     raise RefusedError(f"No row of {source.name} can be used. Leave out --skip-bad-rows to see why.")

@@ -4,14 +4,13 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tunefork._commands.common.settings import InferenceSettings, ReplySettings
+from tunefork._commands.common.settings import CheckpointSettings, InferenceSettings, MetricSettings, ReplySettings
 from tunefork._config import flag
 from tunefork._config.settings import RecordSettings
 from tunefork._config.types import comma_separated
-from tunefork._generation.settings import BUILT_IN_USAGE, RewardNames
 
 
-class EvalSettings(InferenceSettings, ReplySettings, RecordSettings):
+class EvalSettings(InferenceSettings, ReplySettings, MetricSettings, CheckpointSettings, RecordSettings):
     """Data and rewards"""
 
     max_length: int | None = Field(None, ge=2)
@@ -20,9 +19,6 @@ class EvalSettings(InferenceSettings, ReplySettings, RecordSettings):
     """Split plain text into windows of this many tokens. Default: as in training."""
     micro_tokens: int | None = Field(None, ge=1)
     """Tokens in one micro-batch; changes speed and memory only. Default: from the device."""
-    reward: RewardNames | None = Field(
-        None, description=f"Generate replies and score them by {BUILT_IN_USAGE}, FILE.py:FUNCTION or a reward model."
-    )
     reward_weights: Annotated[list[float] | None, BeforeValidator(comma_separated)] = None
     """What each reward is multiplied by, as in 1,0.5. Default: 1 each."""
     group_size: int = Field(1, ge=1)
@@ -32,7 +28,7 @@ class EvalSettings(InferenceSettings, ReplySettings, RecordSettings):
     def _generating_has_a_reward(self) -> Self:
         for name in (*ReplySettings.model_fields, "reward_weights", "group_size"):
             if not self.reward and getattr(self, name) != EvalSettings.model_fields[name].default:
-                raise ValueError(f"{flag(name)} is for generated replies, which need a --reward: add one")
+                raise ValueError(f"{flag(name)} is for generated replies, which need a --metric or --reward: add one")
         if self.group_size > 1 and not self.temperature:
             raise ValueError("--group-size would repeat the likeliest reply: add a --temperature, such as 1")
         return self

@@ -11,6 +11,7 @@ from tunefork._commands.export.trained import Trained
 from tunefork._config import flag
 from tunefork._core.terminal import printable
 from tunefork._models.source import published_auto_class
+from tunefork._models.structure import has_score_head
 from tunefork._runs.folder import Run
 
 _COUNTS = ("rows", "kept", "cut", "dropped", "skipped", "held_out", "tokens", "trained_tokens")
@@ -43,28 +44,35 @@ def describe_model(trained: Trained, run: Run | None) -> dict[str, Any]:
         "base": base if is_on_hub else Path(base).name,
         "is_on_hub": is_on_hub,
         "adapter": adapter,
+        "compared": "scores" if has_score_head(model) else "logits",
+        "served_base": trained.source.base,
+        "prompt_template": run.config.get("prompt_template") if run else None,
     }
 
 
 def write_card(folder: Path, model: dict[str, Any], run: Run | None, result: dict[str, Any]) -> None:
     is_reward_model = result["compared"] == "scores"
     header = {
-        "library_name": "transformers",
+        "library_name": {"adapter": "peft"}.get(result["format"], result["format"]),
         "pipeline_tag": "text-classification" if is_reward_model else "text-generation",
         **({"base_model": model["base"]} if model["is_on_hub"] else {}),
         "tags": ["tunefork"],
     }
     kind = "reward" if is_reward_model else "language"
     loader = "AutoModelForSequenceClassification" if is_reward_model else model["auto_class"]
-    facts = [f"Base model: {_code(model['base'])}", f"Adapter: {model['adapter']}", f"Weights: {result['dtype']}"]
+    loading = {"gguf": "llama.cpp and Ollama load it", "adapter": "peft loads it on its base model"}
+    stored = result.get("quantize", result["dtype"])
+    facts = [f"Base model: {_code(model['base'])}", f"Adapter: {model['adapter']}", f"Weights: {stored}"]
     sections = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# {_code(Path(result['out']).name)}",
-        f"A {kind} model exported by tunefork. transformers' `{loader}` loads it.",
+        f"A {kind} model exported by tunefork. "
+        + loading.get(result["format"], f"transformers' `{loader}` loads it")
+        + ".",
         _list(facts),
         *(["## Training", _list(_training(run, result["step"]))] if run else []),
         "## Agreement with the trained model",
-        "These files were loaded again and compared with the trained model on a fixed text, both computing in fp32.",
+        "The weights were compared with the trained model on a fixed text, both computing in fp32.",
         _list(describe_gap(result)),
     ]
     (folder / "README.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")

@@ -1,101 +1,138 @@
 """Merge, write, load again, and compare with the model that was trained."""
 
 import gc
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-from transformers.pytorch_utils import Conv1D
-
+from tunefork._commands.common.checkpoints import choose_step
+from tunefork._commands.common.origin import training_of
 from tunefork._commands.common.provenance import has_other_base
 from tunefork._commands.export.card import describe_model, write_card
-from tunefork._commands.export.checkpoint import choose_step, load_checkpoint
+from tunefork._commands.export.display import serving_commands
 from tunefork._commands.export.folders import writing_export
-from tunefork._commands.export.measuring import (
-    Gap,
-    PinnedRouting,
-    fixed_tokens,
-    outputs,
-    outputs_if_rounded,
-    outputs_without_adapter,
-)
+from tunefork._commands.export.merging import FP32, judge, measure, merge, upcast_for
 from tunefork._commands.export.settings import ExportSettings
-from tunefork._commands.export.trained import Trained, load_finished
-from tunefork._commands.export.transformers_format import reload_model, size_of_weights, write_model
-from tunefork._commands.export.upcast import Upcast, merged_as
-from tunefork._core.choices import ASKED_FOR, Choice
+from tunefork._commands.export.trained import Trained, load_checkpoint, load_finished, reload_model
+from tunefork._config import ModelSettings
 from tunefork._core.errors import RefusedError, RunFailedError
-from tunefork._core.terminal import say, warn
-from tunefork._devices import Device, Precision, choose_device, return_freed_memory
-from tunefork._kernels.nf4 import rounded_as_nf4
+from tunefork._core.terminal import say
+from tunefork._devices import Device, choose_device, return_freed_memory
 from tunefork._models.loading import quiet_transformers
-from tunefork._models.quantization.quantize import quantised_layers
-from tunefork._models.structure import expert_stacks, has_score_head
-from tunefork._runs.folder import Run, run_of_model
-
-_FP32 = Precision("fp32")
-_ALWAYS_ROUNDING = 1e-4
-# The trial of rounding is one draw, and the export is another.
-_TIMES_THE_TRIAL = 4
-# In fp32 the arithmetic rounds as much as the weights do, and a merged model does other arithmetic.
-_TIMES_THE_TRIAL_IN_FP32 = 32
-# A gap of more than this share of the adapter's effect blurs the update.
-_BLURRING_SHARE = 0.1
+from tunefork._models.saving import save_model
+from tunefork._models.source import mark_as_quantised, open_model_source
+from tunefork._models.structure import has_score_head
+from tunefork._runs.folder import Run, model_step, run_of_model
 
 
 @dataclass(frozen=True)
-class _Expected:
-    """All that is measured before the merge."""
-
-    tokens: Tensor
-    outputs: Tensor
-    routing: PinnedRouting
-    # None without an adapter.
-    effect: Gap | None
-    precision: Choice[Precision]
-    limit: float
+class _Job:
+    origin: Path
+    settings: ExportSettings
+    device: Device
+    folder: Path
+    # A format loads the model itself, so that it can also let go of it.
+    load: Callable[[], Trained]
 
 
 def export(origin: Path, settings: ExportSettings) -> dict[str, Any]:
     run = _find_run(origin, settings)
     step = choose_step(run, settings.checkpoint) if run else None
     device = choose_device(settings.device).value
+
+    description: dict[str, Any] = {}
+
+    def load() -> Trained:
+        if run and step is not None:
+            trained = load_checkpoint(run, step, settings, device)
+        else:
+            trained = load_finished(origin, settings, device)
+            if run and has_other_base(run.info, trained.source):
+                raise RefusedError(
+                    f"The base model {trained.source.base} has changed since the run. Put the original back."
+                )
+        description.update(describe_model(trained, run))
+        return trained
+
     with device.in_use(), quiet_transformers(), writing_export(settings.out) as folder:
         try:
-            if run and step is not None:
-                trained = load_checkpoint(run, step, settings, device)
-            else:
-                trained = load_finished(origin, settings, device)
-                if run and has_other_base(run.info, trained.source):
-                    raise RefusedError(
-                        f"The base model {trained.source.base} has changed since the run. Put the original back."
-                    )
-            source, description = trained.source, describe_model(trained, run)
-            is_reward_model = has_score_head(trained.model)
-            expected = _merge_and_save(trained, settings, device, folder)
+            measured = _FORMATS[settings.format](_Job(origin, settings, device, folder, load))
         except RuntimeError as error:
             if device.is_host or not device.is_out_of_memory(error):
                 raise
             raise RunFailedError(f"{device} has no room for even one layer. Pass --device cpu.") from error
-        # The one model must be gone before the other loads, and its modules refer to each other.
-        del trained
-        gc.collect()
-        return_freed_memory()
-        say("Loading the export to check it.")
-        exported = reload_model(folder, source, is_reward_model)
-        with expected.routing:
-            gap = Gap.between(outputs(exported, expected.tokens), expected.outputs)
-        del exported  # It maps the files, which are about to be renamed.
+        weights = [*folder.glob("*.safetensors"), *folder.glob("*.gguf")]
+        for path in weights:
+            # safetensors lets only the owner read its files, and a server may run as another user.
+            path.chmod(folder.stat().st_mode & 0o666)
         result = {
             "out": str(settings.out),
-            "step": step or (run.info["steps"] if run else None),
-            "bytes": size_of_weights(folder),
-            "compared": "scores" if is_reward_model else "logits",
-            **_judge(gap, expected),
+            "format": settings.format,
+            "step": step or (model_step(run) if run else None),
+            "bytes": sum(path.stat().st_size for path in weights),
+            "compared": description["compared"],
+            **measured,
         }
         write_card(folder, description, run, result)
-    return result
+    return result | {
+        "serve": serving_commands(result, description["served_base"]),
+        "prompt_template": description["prompt_template"],
+    }
+
+
+def _as_transformers(job: _Job) -> dict[str, Any]:
+    trained = job.load()
+    source, is_reward_model = trained.source, has_score_head(trained.model)
+    model, expected = merge(trained, job.settings, job.device)
+    save_model(model, source, trained.stop_ids, job.folder)
+    del trained, model
+    _free_model()
+    return judge(reload_model(job.folder, source, is_reward_model), expected)
+
+
+def _as_adapter(job: _Job) -> dict[str, Any]:
+    trained = job.load()
+    if not hasattr(trained.model, "peft_config"):
+        raise RefusedError(f"{job.origin} trained every weight, and has no adapter. Leave out --format adapter.")
+    expected = measure(trained, upcast_for(trained), "fp32")
+    save_model(trained.model, trained.source, trained.stop_ids, job.folder)
+    if trained.is_quantised:
+        mark_as_quantised(job.folder, trained.is_legacy)
+    del trained
+    _free_model()
+    again = load_finished(job.folder, job.settings.model_copy(update={"base": None}), job.device)
+    return judge(again.model, expected, upcast_for(again))
+
+
+def _as_gguf(job: _Job) -> dict[str, Any]:
+    from tunefork._commands.export.gguf.writing import GgufExport
+
+    settings, training = job.settings, training_of(str(job.origin), job.settings.base)
+    plan = partial(GgufExport, trained=training.settings if training else None, origin=job.origin)
+    planned = None
+    if settings.checkpoint is None:  # A checkpoint's tokenizer is known only with its weights.
+        named = ModelSettings(model=str(job.origin), base=settings.base, trust_remote_code=settings.trust_remote_code)
+        planned = plan(open_model_source(named), ())
+    trained = job.load()
+    planned = planned or plan(trained.source, trained.stop_ids)
+    # Merging in bf16 would round twice.
+    dtype = "fp32" if trained.stored == FP32 else "fp16"
+    model, expected = merge(trained, settings.model_copy(update={"dtype": dtype}), job.device)
+    return judge(model, expected, in_fp32="--format transformers") | planned.write(
+        model, job.folder, settings.quantize or "f16"
+    )
+
+
+_FORMATS = {"transformers": _as_transformers, "adapter": _as_adapter, "gguf": _as_gguf}
+
+
+def _free_model() -> None:
+    """The one model must be gone before the other loads, and its modules refer to each other."""
+    gc.collect()
+    return_freed_memory()
+    say("Loading the export to check it.")
 
 
 def _find_run(origin: Path, settings: ExportSettings) -> Run | None:
@@ -107,82 +144,3 @@ def _find_run(origin: Path, settings: ExportSettings) -> Run | None:
     if settings.checkpoint is not None:
         raise RefusedError(f"{origin} is an adapter, and only a run has checkpoints. Leave out --checkpoint.")
     return None
-
-
-def _merge_and_save(trained: Trained, settings: ExportSettings, device: Device, folder: Path) -> _Expected:
-    upcast = _upcast_for(trained)
-    expected = _measure(trained, upcast, settings)
-    say(f"Merging on {device}, and writing in {expected.precision.value}.")
-    model = merged_as(expected.precision.value.dtype, trained.model, upcast, device)
-    write_model(model, trained, folder)
-    return expected
-
-
-def _upcast_for(trained: Trained) -> Upcast:
-    """A QLoRA adapter has learned to suit the rounded weights, so those are what it is merged into."""
-    if not trained.is_quantised:
-        return Tensor.float
-    layers = [trained.model.get_submodule(name) for name in quantised_layers(trained.model, trained.is_legacy)]
-    is_transposed = {layer.weight: isinstance(layer, Conv1D) for layer in layers}
-    if not trained.is_legacy:
-        is_transposed |= {getattr(module, name): False for module, name in expert_stacks(trained.model).values()}
-
-    def upcast(weight: Tensor) -> Tensor:
-        fp32 = weight.float()
-        if weight not in is_transposed:
-            return fp32
-        return rounded_as_nf4(fp32.T).T.contiguous() if is_transposed[weight] else rounded_as_nf4(fp32)
-
-    return upcast
-
-
-def _measure(trained: Trained, upcast: Upcast, settings: ExportSettings) -> _Expected:
-    model, tokens = trained.model, fixed_tokens(trained.model, trained.source)
-    routing = PinnedRouting()
-    with routing:
-        wanted = outputs(model, tokens, upcast)
-    if not wanted.isfinite().all():
-        raise RunFailedError("The trained model's outputs are not finite. Export an earlier --checkpoint.")
-    has_adapter = hasattr(model, "peft_config")
-    effect = Gap.between(outputs_without_adapter(model, tokens, upcast), wanted) if has_adapter else None
-
-    def trial(precision: Precision) -> Gap:
-        with routing:
-            return Gap.between(outputs_if_rounded(model, tokens, upcast, precision.dtype), wanted)
-
-    if settings.dtype == "auto":
-        precision = Choice(trained.stored, f"as the {'base' if has_adapter else 'trained'} model is stored")
-    else:
-        precision = Choice(Precision(settings.dtype), ASKED_FOR)
-    rounding = trial(precision.value)
-    may_upcast = settings.dtype == "auto" and precision.value != _FP32
-    if may_upcast and effect and not rounding.rms <= _BLURRING_SHARE * effect.rms:
-        reason = f"rounding to {precision.value} would cost over {_BLURRING_SHARE:.0%} of the adapter's effect"
-        precision, rounding = Choice(_FP32, reason), trial(_FP32)
-    times = _TIMES_THE_TRIAL_IN_FP32 if precision.value == _FP32 else _TIMES_THE_TRIAL
-    limit = max(_ALWAYS_ROUNDING, times * rounding.largest)
-    return _Expected(tokens, wanted, routing, effect, precision, limit)
-
-
-def _judge(gap: Gap, expected: _Expected) -> dict[str, Any]:
-    precision, effect = expected.precision.value, expected.effect
-    # Written so that a gap which is not a number fails.
-    if not gap.largest <= expected.limit < float("inf"):
-        way_out = "Try --device cpu" if precision == _FP32 else "Try --dtype fp32"
-        raise RunFailedError(
-            f"The export's outputs differ from the trained model's by {gap.largest:.2e}, and rounding to {precision} "
-            f"explains at most {expected.limit:.2e}. Nothing was written. {way_out}, or use the run as it is."
-        )
-    share = gap.rms / effect.rms if effect and effect.rms else None
-    if share and share > _BLURRING_SHARE and precision != _FP32:
-        warn(f"Rounding to {precision} costs {share:.0%} of the adapter's effect. --dtype fp32 keeps all of it.")
-    return {
-        "dtype": precision.name,
-        "dtype_reason": expected.precision.reason,
-        "tokens": expected.tokens.numel(),
-        "gap": gap.largest,
-        "limit": expected.limit,
-        "rms_gap": gap.rms,
-        "rms_effect": effect.rms if effect else None,
-        "share_of_effect": share,
-    }

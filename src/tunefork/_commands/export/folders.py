@@ -2,22 +2,24 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from tunefork._commands.export.settings import ExportSettings
 from tunefork._core.errors import RefusedError, RunFailedError, first_line
-from tunefork._core.files import atomic_write, recover_from_kill
+from tunefork._core.files import atomic_write, recover_from_kill, sole_writer
 from tunefork._runs.folder import ENTRIES, holds_run
 
 # What an export consists of, in any format. `--overwrite` replaces no other file.
 _MODEL_FILE = re.compile(
     r"README\.md|chat_template\.jinja|(\w+_)?config\.json|model.*\.safetensors(\.index\.json)?"
     r"|tokenizer\.\w+|(special_tokens_map|added_tokens|vocab)\.json|(merges|vocab)\.txt|spiece\.model"
-    r"|LICENSE(\.txt)?|NOTICE"
+    r"|LICENSE(\.txt)?|NOTICE|model\.gguf|Modelfile|adapter_model\.safetensors|base_quantization\.json"
 )
+
+
+def is_model_file(name: str) -> bool:
+    return bool(_MODEL_FILE.fullmatch(name))
 
 
 def refuse_unfit_out(settings: ExportSettings, origin: Path) -> None:
@@ -29,7 +31,7 @@ def refuse_unfit_out(settings: ExportSettings, origin: Path) -> None:
     if holds_run(out) or any(holds_run(path.parent) and path.name in ENTRIES for path in (out, *out.parents)):
         raise RefusedError(f"{out} belongs to a run, which an export would damage. Choose another --out.")
     held = sorted(out.iterdir()) if out.is_dir() else []
-    if stranger := next((path for path in held if not path.is_file() or not _MODEL_FILE.fullmatch(path.name)), None):
+    if stranger := next((path for path in held if not path.is_file() or not is_model_file(path.name)), None):
         raise RefusedError(f"{out} holds {stranger.name}, which is no part of an export. Choose another --out.")
     if held and not settings.overwrite:
         raise RefusedError(f"{out} is not empty. Choose another --out, or pass --overwrite to replace its model.")
@@ -45,29 +47,10 @@ def writing_export(out: Path) -> Iterator[Path]:
     """An empty folder, which becomes `out` if the block ends well. Until then `out` stays as it is."""
     out = out.resolve()
     try:
-        with _holding(out):
+        with sole_writer(out):
             recover_from_kill(out)
             with atomic_write(out) as folder:
                 folder.mkdir()
                 yield folder
     except OSError as error:
         raise RunFailedError(f"Cannot write the export to {out}: {first_line(error)}") from None
-
-
-@contextmanager
-def _holding(out: Path) -> Iterator[None]:
-    path = out.with_name(f".{out.name}.lock")
-    lock = FileLock(path)
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise RefusedError(f"Another export is writing {out}. Wait for it, or choose another --out.") from None
-    except OSError as error:
-        raise RefusedError(f"Cannot write to {out.parent}: {error.strerror}. Choose another --out.") from None
-    try:
-        yield
-    finally:
-        with suppress(OSError):  # Windows cannot remove an open file, and filelock does it there.
-            path.unlink()
-        lock.release()

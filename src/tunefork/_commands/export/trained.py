@@ -6,18 +6,27 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
+from transformers import AutoModelForSequenceClassification
 
+from tunefork._commands.common.rebuilding import rebuild
 from tunefork._commands.export.folders import refuse_replacing
 from tunefork._commands.export.settings import ExportSettings
 from tunefork._commands.export.upcast import upcast_all_but_matrices_in_blocks
-from tunefork._config import ModelSettings
+from tunefork._config import ADAPTERS, ModelSettings
 from tunefork._core.errors import RefusedError
 from tunefork._devices import Cpu, Device, Precision
 from tunefork._models.adapters.saved import with_saved_adapter
 from tunefork._models.adapters.tokens import make_room_for_tokens
-from tunefork._models.loading import ModelFiles
+from tunefork._models.loading import ModelFiles, own_attention
 from tunefork._models.quantization.prequantized import scheme_of
-from tunefork._models.source import ModelSource, defining_files, open_model_source, refusing_unreadable
+from tunefork._models.source import (
+    ModelSource,
+    defining_files,
+    open_model_source,
+    published_auto_class,
+    refusing_unreadable,
+)
+from tunefork._runs.folder import Run
 
 _HALF = {"BF16": Precision("bf16"), "F16": Precision("fp16")}
 
@@ -51,9 +60,28 @@ def load_finished(folder: Path, settings: ExportSettings, device: Device) -> Tra
     return Trained(model.eval(), source, stored, source.stop_ids, source.quantize == "nf4", source.is_legacy)
 
 
+def load_checkpoint(run: Run, step: int, settings: ExportSettings, device: Device) -> Trained:
+    def holding(source: ModelSource) -> Precision:
+        refuse_replacing_base(settings, source)
+        return stored_precision(source, settings)
+
+    if not ADAPTERS[adapter := run.config["adapter"]].is_mergeable:
+        raise unmergeable(run.path, adapter.upper())
+    model, spec = rebuild(run, step, settings.base, settings.trust_remote_code, device, holding)
+    is_quantised = run.config["quantize"] == "nf4"
+    return Trained(model, spec.source, spec.precision, spec.data.stop_ids, is_quantised, spec.notes["legacy_layers"])
+
+
+def reload_model(folder: Path, source: ModelSource, is_reward_model: bool) -> Any:
+    """With transformers alone, as a user would."""
+    kind: Any = AutoModelForSequenceClassification if is_reward_model else published_auto_class(source.config)
+    attention = own_attention(source.config, Cpu())
+    return kind.from_pretrained(folder, attn_implementation=attention, trust_remote_code=source.trust_remote_code)
+
+
 def unmergeable(folder: Path, kind: object) -> RefusedError:
     return RefusedError(
-        f"{folder} holds a {kind} adapter, which cannot be merged into the weights: only LoRA, DoRA and EVA can. "
+        f"{folder} holds a {kind} adapter, which cannot be merged or exported: only LoRA, DoRA and EVA can. "
         "Use it as it is, with `tunefork chat` or peft's AutoPeftModelForCausalLM, or train with --adapter lora."
     )
 

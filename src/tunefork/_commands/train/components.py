@@ -19,7 +19,7 @@ from tunefork._distributed.fsdp import Fsdp
 from tunefork._distributed.parallel import Ddp, Parallel
 from tunefork._generation.rewards import RewardSet
 from tunefork._generation.rewards.models import load_reward_models
-from tunefork._generation.rollout_generator import RolloutGenerator
+from tunefork._generation.rollout_generator import RolloutGenerator, SamplingOptions
 from tunefork._generation.settings import RolloutSettings
 from tunefork._models.adapters.building import begin_trainable_model, load_trainable_model, policy_of
 from tunefork._models.adapters.scalar_heads import new_value_head
@@ -32,6 +32,7 @@ from tunefork._models.quantization.modules import nf4_weights
 from tunefork._models.reference import Reference
 from tunefork._models.structure import is_experts
 from tunefork._objectives.base import Objective
+from tunefork._training.task_metrics import TaskMetrics
 from tunefork._training.workload import Workload
 
 
@@ -42,6 +43,7 @@ class TrainingComponents:
     reference: Reference | None
     generator: RolloutGenerator | None
     choices: Choices
+    task_metrics: TaskMetrics | None
 
 
 def build_components(
@@ -86,6 +88,14 @@ def build_components(
         generator = RolloutGenerator(policy, parallel, rewards, settings, inputs.source, inputs.dataset.stop_ids)
         paths["shared_decoding"] = generator.sampler.choose_path(workload.text, settings.plain, start.joined)
         choices["joined_weights"] = Choice(generator.sampler.joins, "as shared_decoding says")
+    task_metrics = None
+    if inputs.metrics and inputs.metric_prompts:
+        load_reward_models(inputs.metrics, inputs.reward_models, device, precision, ranks, settings.plain)
+        greedy, stop_ids = SamplingOptions(settings.metric_tokens), inputs.dataset.stop_ids
+        replying = RolloutGenerator(policy, parallel, inputs.metrics, greedy, inputs.source, stop_ids)
+        paths.setdefault("shared_decoding", replying.sampler.choose_path(workload.text, settings.plain, start.joined))
+        choices.setdefault("joined_weights", Choice(replying.sampler.joins, "as shared_decoding says"))
+        task_metrics = TaskMetrics(replying, inputs.metric_prompts)
     if not settings.plain:
         say_which_are_off(paths.items())
     choices["fused_layer_count"] = count_fused_layers(policy)
@@ -95,7 +105,7 @@ def build_components(
     # Last, since DDP would take the checks' passes for training.
     if ranks.size > 1 and not is_sharded(settings, ranks.size):
         parallel = Ddp(policy, ranks, Precision(settings.reduce_precision).dtype)
-    return TrainingComponents(policy, parallel, reference, generator, choices)
+    return TrainingComponents(policy, parallel, reference, generator, choices, task_metrics)
 
 
 def _place_policy(output: OutputKind, spec: ModelSpec) -> tuple[Policy, Parallel]:

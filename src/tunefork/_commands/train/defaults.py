@@ -21,6 +21,9 @@ def fill_in_defaults(method: str, settings: TrainSettings, inputs: Inputs) -> tu
         "warmup": Choice(schedule.warmup, f"3% of {schedule.steps:,} steps"),
         "max_length": Choice(inputs.source.context_length, "the model's context length"),
     }
+    if settings.patience:
+        every = max(1, min(schedule.steps_per_epoch, schedule.steps // 10))
+        defaults["eval_every"] = Choice(every, "--patience needs it: a tenth of the run, or an epoch if that is less")
     choices = {name: choice for name, choice in defaults.items() if getattr(settings, name) is None}
     if inputs.source.commit and settings.revision != inputs.source.commit:
         choices["revision"] = Choice(inputs.source.commit, f"the commit of {settings.revision or 'main'} at the start")

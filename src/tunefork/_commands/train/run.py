@@ -63,7 +63,9 @@ def train(
         writer = open_folder(settings, hardware, resume, stack)
         budget = _budget_of(policy, ranks, choices, settings, writer)
         schedule = Schedule(settings, len(inputs.dataset))
-        checkpoint_manager = CheckpointManager(writer.run, schedule, objective, optimizer, parallel, budget)
+        checkpoint_manager = CheckpointManager(
+            writer.run, schedule, objective, optimizer, parallel, budget, start.info.get("extended_from") or 0
+        )
         if start.checkpoint:
             checkpoint_manager.restore(start.checkpoint, device)
         stack.enter_context(listening_for_stop())
@@ -72,7 +74,7 @@ def train(
         start.info["choices"] = provenance.describe_choices(choices)
         data, tokenizer = inputs.dataset, inputs.source.tokenizer
         logger = logging_run(writer, settings, data, tokenizer, start.info, start.steps_done, schedule.steps)
-        Loop(
+        last_step = Loop(
             objective=objective,
             context=PolicyStepContext(runner, components.reference, components.generator),
             runner=runner,
@@ -82,9 +84,14 @@ def train(
             eval_data=inputs.eval_dataset,
             checkpoint_manager=checkpoint_manager,
             log=stack.enter_context(logger),
+            task_metrics=components.task_metrics,
         ).run(start.steps_done)
 
+        model_step = checkpoint_manager.finish(last_step, device)
+        # While an earlier model stands, so does its step.
+        writer.update(**{} if start.info.get("extended_from") else {"model_step": model_step})
         _finish(components, optimizer, settings, inputs, writer)
+        writer.update(model_step=model_step, extended_from=None)
         # A rank that no longer listened would die of a signal, and take rank 0 with it in the middle of the save.
         ranks.barrier()
     return writer.run

@@ -9,7 +9,7 @@ from tunefork._commands.common.inputs import Inputs
 from tunefork._commands.common.provenance import Info
 from tunefork._config import TrainSettings
 from tunefork._core.terminal import say
-from tunefork._runs.folder import CHECKPOINTS, Run, choose_folder, holding
+from tunefork._runs.folder import CHECKPOINTS, FINAL_CHECKPOINT, Run, choose_folder, holding, model_step
 from tunefork._runs.writer import RunWriter
 from tunefork._training.checkpoints import Checkpoint, CheckpointStore
 
@@ -44,7 +44,12 @@ def resumed_start(new: Start, settings: TrainSettings, new_reward: bool, stack: 
     provenance.refuse_changed_inputs(earlier, info, settings)
     if not new_reward:
         provenance.refuse_changed_reward_models(earlier, info)
-    checkpoint = CheckpointStore(settings.out / CHECKPOINTS).latest()
+    store, run = CheckpointStore(settings.out / CHECKPOINTS), Run(settings.out)
+    store.take_over(settings.out / FINAL_CHECKPOINT)
+    checkpoint = store.latest()
+    if run.model_path.is_dir():  # The run had finished, and trains on.
+        last = earlier.get("extended_from") or max(line["step"] for line in run.metrics)
+        info = info | {"extended_from": last, "model_step": model_step(run)}
     step = checkpoint.state["step"] if checkpoint else 0
     say(f"Going on after step {step}." if step else "The run has no whole checkpoint, so it starts again.")
     return Start(

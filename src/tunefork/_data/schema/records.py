@@ -58,6 +58,8 @@ class Prompt:
     sft_hint: str
     """The --columns option that would name a reply."""
     tool_calls: list[dict[str, Any]] | None = None
+    row: dict[str, Any] | None = None
+    """Every column, as the file has it."""
 
 
 Record = Document | Conversation | Pair | Prompt

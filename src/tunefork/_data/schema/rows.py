@@ -56,6 +56,7 @@ class RowReader:
 
     def record(self, place: Place, values: Values) -> Record:
         """Columns that cannot be told apart refuse the file; all else is a `BadRecordError`."""
+        row = dict(values)
         names = self._reach_into(values)
         if self.layout is None:
             with refusing_at(place):
@@ -67,6 +68,8 @@ class RowReader:
         self._read_cells(place, values, layout)
         read = read_prompt if self._chooser.as_prompts or layout.shape is PROMPT else read_record
         record = read(place, values, layout)
+        if isinstance(record, Prompt):
+            record = replace(record, row=row)
         if self._reading.is_legacy:
             return record
         if layout.shape is PROMPT and isinstance(record, Prompt) and record.conversation.prefill:

@@ -6,6 +6,7 @@ excerpts, and the sum of the additions is used only if it equals the real render
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice, pairwise
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from tunefork._data.templates.encoding import Encoder, continues
 from tunefork._data.templates.rendering import QUESTION
 from tunefork._data.templates.turns import TurnWriter, answered
 
-_FEWEST_REPLIES, _REPLIES_IN_EXCERPT = 12, 4
+_FEWEST_REPLIES, _REPLIES_IN_EXCERPT, _EXCERPTS_AT_ONCE = 12, 3, 128
 
 
 def is_long(record: Document | Conversation) -> bool:
@@ -36,16 +37,12 @@ def long_sequences(record: Conversation, writer: TurnWriter, encoder: Encoder) -
     # Replies that go on from each other, and what each but the first adds.
     chains: list[tuple[list[int], list[TokenSequence]]] = [([replies[0]], [])]
     try:
-        for start in range(0, len(replies) - 1, _REPLIES_IN_EXCERPT):
-            first, *rest = replies[start : start + _REPLIES_IN_EXCERPT + 1]
-            excerpt = [QUESTION, *record.messages[first : rest[-1] + 1]]
-            sequences = encode(excerpt, [index - first + 1 for index in (first, *rest)])
-            for index, earlier, later in zip(rest, sequences, sequences[1:], strict=False):
-                if continues(later, earlier):
-                    chains[-1][0].append(index)
-                    chains[-1][1].append(TokenSequence(later.ids[len(earlier) :], later.trained[len(earlier) :]))
-                else:
-                    chains.append(([index], []))
+        for index, earlier, later in _neighbours(record, replies, writer, encoder):
+            if continues(later, earlier):
+                chains[-1][0].append(index)
+                chains[-1][1].append(TokenSequence(later.ids[len(earlier) :], later.trained[len(earlier) :]))
+            else:
+                chains.append(([index], []))
     except BadRecordError:
         # The template may object to the excerpt alone.
         chains = [([index], []) for index in replies]
@@ -56,3 +53,19 @@ def long_sequences(record: Conversation, writer: TurnWriter, encoder: Encoder) -
             yield TokenSequence(ids, np.concatenate([part.trained for part in parts]))
         else:
             yield from encode(record.messages, indices)
+
+
+def _neighbours(
+    record: Conversation, replies: list[int], writer: TurnWriter, encoder: Encoder
+) -> Iterator[tuple[int, TokenSequence, TokenSequence]]:
+    """Each reply but the first, with the sequences that an excerpt gives the reply before and itself."""
+    groups = [replies[at : at + _REPLIES_IN_EXCERPT + 1] for at in range(0, len(replies) - 1, _REPLIES_IN_EXCERPT)]
+    for start in range(0, len(groups), _EXCERPTS_AT_ONCE):
+        some, turns = groups[start : start + _EXCERPTS_AT_ONCE], []
+        for group in some:
+            messages = [QUESTION, *record.messages[group[0] : group[-1] + 1]]
+            turns += writer.turns(replace(record, messages=messages, replies=[at - group[0] + 1 for at in group]))
+        sequences = iter(encoder.sequences(turns))
+        for group in some:
+            for index, pair in zip(group[1:], pairwise(islice(sequences, len(group))), strict=True):
+                yield index, *pair

@@ -76,7 +76,7 @@ class Renderer:
         self._sources = {has_tools: preamble + self.source(has_tools) for has_tools in (False, True)}
 
     def __call__(self, messages: list[Message], tools: Tools = None, ask: bool = False) -> str:
-        source = _with_fixed_date(self.source(tools is not None))
+        source = with_fixed_date(self.source(tools is not None))
         try:
             texts, _ = self._render(
                 [messages], tools=tools, chat_template=source, add_generation_prompt=ask, **self._arguments
@@ -94,5 +94,5 @@ class Renderer:
 
 
 @cache
-def _with_fixed_date(source: str) -> str:
+def with_fixed_date(source: str) -> str:
     return _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[2])), source)

@@ -105,6 +105,25 @@ class ToolPreamble:
         )
 
 
+def for_llama_cpp(source: str) -> str:
+    """A template that may have the preamble, in the part of Jinja that llama.cpp knows."""
+    for usual, plain in {
+        "dict(message.items() | rejectattr('0', 'eq', 'tool_calls') | list)": "message",
+        "dict(rest, content=tunefork.text)": "{'role': rest.role, 'content': tunefork.text}",
+        "dict(messages[0], content=messages[0].content ~ '\\n\\n' ~ tunefork_list)": (
+            "{'role': messages[0].role, 'content': messages[0].content ~ '\\n\\n' ~ tunefork_list}"
+        ),
+        "(tools | map('tojson') | join('\\n'))": "tunefork_tools.text[1:]",
+        "{%- set tunefork_list =": (
+            "{%- set tunefork_tools = namespace(text='') %}{%- for tool in tools %}"
+            "{%- set tunefork_tools.text = tunefork_tools.text ~ '\\n' ~ (tool | tojson) %}{%- endfor %}"
+            "{%- set tunefork_list ="
+        ),
+    }.items():
+        source = source.replace(usual, plain)
+    return source
+
+
 def preamble_for(render: Renderer) -> ToolPreamble:
     if render.source() != render.source(has_tools=True):
         return ToolPreamble()  # The model ships a template for tools.

@@ -10,6 +10,7 @@ from collections.abc import Collection, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
+from tunefork._config.rewards import BUILT_IN_USAGE
 from tunefork._core.errors import RefusedError
 from tunefork._core.sequences import Question, Response
 from tunefork._core.terminal import warn
@@ -20,7 +21,6 @@ from tunefork._data.templates.turns import TurnWriter
 from tunefork._generation.rewards.base import Reward, Sample
 from tunefork._generation.rewards.math_checker import refuse_without_library, same_mathematics
 from tunefork._generation.rewards.numbers import after_mark, final_number
-from tunefork._generation.settings import BUILT_IN_USAGE
 
 
 class AgainstAnswer(Reward):

@@ -12,8 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from tunefork._config.rewards import IN_THIS_PROCESS
 from tunefork._core.errors import RefusedError, did_you_mean, first_line
-from tunefork._generation.settings import IN_THIS_PROCESS
 
 _MAIN_GUARD = re.compile(rb"""^if\b.*__name__\s*==\s*["']__main__["']""", re.MULTILINE)
 

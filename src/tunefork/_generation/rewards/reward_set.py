@@ -7,6 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol, TypeVar
 
+from tunefork._config.rewards import BUILT_IN_REWARDS, BUILT_IN_USAGE, FUNCTION_IN_FILE
 from tunefork._core.errors import PreparationError, RefusedError, did_you_mean
 from tunefork._core.sequences import Question, Response, Score
 from tunefork._core.stopping import Interrupted, interruptible
@@ -14,7 +15,6 @@ from tunefork._generation.rewards.base import Reward, Sample, checked_scores
 from tunefork._generation.rewards.built_in import open_built_in
 from tunefork._generation.rewards.functions import Function
 from tunefork._generation.rewards.importing import function_in, given_function, import_file
-from tunefork._generation.settings import BUILT_IN_REWARDS, BUILT_IN_USAGE, FUNCTION_IN_FILE
 
 # A reward model's score of each text as the reply to its question. Every rank must call it.
 Scorer = Callable[[Sequence[Question], Sequence[str]], list[float]]
@@ -72,13 +72,13 @@ class RewardSet:
         samples = [Sample(*each) for each in zip(questions, responses, ids, strict=True)]
         columns = {label: _shared_scores(reward, samples, ranks) for label, reward in self._rewards.items()}
         return [
-            self._weigh(response.text, {label: column[number] for label, column in columns.items()})
+            self._weigh(response, {label: column[number] for label, column in columns.items()})
             for number, response in enumerate(responses)
         ]
 
-    def _weigh(self, text: str, scores: dict[str, float | None]) -> Score:
+    def _weigh(self, response: Response, scores: dict[str, float | None]) -> Score:
         terms = [self._weights[label] * value for label, value in scores.items() if value is not None]
-        return Score(text, sum(terms) if terms else None, scores)
+        return Score(response.text, sum(terms) if terms else None, scores, response)
 
 
 def open_rewards(names: Sequence[str], weights: Sequence[float] | None = None) -> RewardSet:

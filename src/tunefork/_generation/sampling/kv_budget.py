@@ -28,7 +28,8 @@ class KvBudget:
         self._max_new_tokens = max_new_tokens
         self._sharers = ranks.local_size if self._device.is_host else 1
         # A row keeps a whole completion's keys and values, so fewer are taken than a training pass takes tokens.
-        self._most_rows = self._device.saturating_tokens // 10
+        # A CPU takes more of them, since it lets a batch of long replies thin out.
+        self.most_rows = self._device.saturating_tokens // (5 if self._device.is_host else 10)
         self._free: int | None = None
         self._taken = 0
         self._has_asked = self._has_run_out = False
@@ -66,12 +67,12 @@ class KvBudget:
                 self._device.empty_cache()
 
     def fits(self, batch: Sequence[SampleGroup], shares_prompts: bool) -> bool:
-        is_few_enough = sum(map(len, batch)) <= self._most_rows
+        is_few_enough = sum(map(len, batch)) <= self.most_rows
         return is_few_enough and not self._exceeds(_USABLE_SHARE, batch, shares_prompts)
 
     def halve(self, batch: Sequence[SampleGroup]) -> None:
         """After this decode batch ran out of memory."""
-        self._most_rows, self._has_run_out = sum(map(len, batch)) // 2, True
+        self.most_rows, self._has_run_out = sum(map(len, batch)) // 2, True
         self._device.empty_cache()
 
     def _is_tight(self, groups: Sequence[SampleGroup], shares_prompts: bool) -> bool:

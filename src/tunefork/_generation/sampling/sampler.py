@@ -95,6 +95,11 @@ class Sampler:
         return self._sample([SampleGroup(prompt, key, 0, range(1))], on_token)[0, 0]
 
     @property
+    def most_rows(self) -> int:
+        """Of a decode batch, where memory allows."""
+        return self._kv_budget.most_rows
+
+    @property
     def _shares_prompts(self) -> bool:
         return issubclass(self._decoder, FastDecoder)
 

@@ -40,6 +40,7 @@ class Record(Stretch):
     status: str
     method: str | None = None
     error: str | None = None
+    model_step: int | None = None
     data: dict[str, Any] | None = None
     eval_data: dict[str, Any] | None = None
     earlier_stretches: list[Stretch] = []
@@ -52,6 +53,7 @@ class Sample:
     prompt: Any
     completion: Any
     scores: dict[str, float]
+    answer: Any = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ class ShownRun:
     train: Log
     held_out: Log
     samples: list[Sample]
+    # Held-out replies to the same prompts, before training and from the run's model or its latest evaluation.
+    before_and_after: list[tuple[Sample, Sample]]
 
 
 def read_runs(paths: Sequence[Path]) -> list[ShownRun]:
@@ -88,9 +92,12 @@ def _read_run(path: Path, name: str) -> ShownRun:
     with refusing_damage(path, METRICS):
         lines = _read_metrics(path / METRICS)
     with refusing_damage(path, SAMPLES):
-        samples = _latest_samples(path / SAMPLES)
+        first, last = (_samples_at_one_end(path / SAMPLES, is_tail) for is_tail in (False, True))
+        pairs = _before_and_after(first, last, record.model_step if record.status == "finished" else None)
+        shown = [line for line in last if not (pairs and line.get("split") == "eval")]
+        samples = [_sample(line) for line in reversed(shown[-_SAMPLES_SHOWN:])]
     train, held_out = (Log([line for line in lines if line["split"] == split]) for split in ("train", "eval"))
-    return ShownRun(name, path.resolve(), record, settings, train, held_out, samples)
+    return ShownRun(name, path.resolve(), record, settings, train, held_out, samples, pairs)
 
 
 def _read_metrics(file: Path) -> list[dict[str, Any]]:
@@ -118,19 +125,32 @@ def _parse(text: bytes) -> Any:
         return json.loads(text)
 
 
-def _latest_samples(file: Path) -> list[Sample]:
-    """The newest first. Only the file's end is read, since a long run's samples can be huge."""
+def _samples_at_one_end(file: Path, is_tail: bool) -> list[dict[str, Any]]:
+    """A long run's samples can be huge."""
     if not file.exists():
         return []
     with file.open("rb") as stream:
-        start = stream.seek(max(0, stream.seek(0, os.SEEK_END) - _SAMPLES_TAIL_BYTES))
-        whole_lines = stream.read().split(b"\n")[1 if start else 0 : -1]
-    return [_sample(_mapping(json.loads(line))) for line in reversed(whole_lines[-_SAMPLES_SHOWN:])]
+        start = stream.seek(max(0, stream.seek(0, os.SEEK_END) - _SAMPLES_TAIL_BYTES) if is_tail else 0)
+        whole_lines = stream.read(_SAMPLES_TAIL_BYTES).split(b"\n")[1 if start else 0 : -1]
+    return [_mapping(_parse(line)) for line in whole_lines]
+
+
+def _before_and_after(
+    first: list[dict[str, Any]], last: list[dict[str, Any]], step: int | None
+) -> list[tuple[Sample, Sample]]:
+    def by_prompt(lines: list[dict[str, Any]], step: Any) -> dict[str, Sample]:
+        held_out = (line for line in reversed(lines) if (line.get("split"), line.get("step")) == ("eval", step))
+        return dict(reversed({repr(line.get("prompt")): _sample(line) for line in held_out}.items()))
+
+    steps = [line["step"] for line in last if line.get("split") == "eval" and line.get("step")]
+    after = by_prompt(last, step if step in steps else steps[-1]) if steps else {}
+    return [(sample, after[prompt]) for prompt, sample in by_prompt(first, 0).items() if prompt in after]
 
 
 def _sample(line: dict[str, Any]) -> Sample:
     scores = {name: value for name, value in line.items() if name != "step" and is_number(value)}
-    return Sample(line.get("step"), line.get("split"), line.get("prompt", ""), line.get("completion", ""), scores)
+    texts = line.get("prompt", ""), line.get("completion", "")
+    return Sample(line.get("step"), line.get("split"), *texts, scores, line.get("answer"))
 
 
 def _mapping(content: Any) -> dict[Any, Any]:

@@ -70,10 +70,14 @@ def _learning(run: ShownRun) -> Iterator[Figure]:
         latest = loss.values[-max(1, int(len(loss) * _LATEST_SHARE)) :]
         note = f"mean of the last {len(latest):,}" if len(latest) > 1 else f"at step {loss.steps[-1]:,.0f}"
         yield Figure("Training loss", formats.figure(latest.mean()), note)
-    name = "reward" if "reward" in run.held_out.names else "loss"
-    if held := run.held_out[name].known():
-        note = f"at step {held.steps[-1]:,.0f}" + (f", from {formats.figure(held.values[0])}" if len(held) > 1 else "")
-        yield Figure(f"Held-out {name}", formats.figure(held.values[-1]), note)
+    metrics = [name for name in run.held_out.names if name.startswith("metric/")]
+    for name in ("reward" if "reward" in run.held_out.names else "loss", *metrics):
+        if held := run.held_out[name].known():
+            # With --patience, the run's model may be an earlier one.
+            is_of_model = (held.steps == run.record.model_step) & (run.record.status == "finished")
+            at = int(is_of_model.argmax()) if is_of_model.any() else -1
+            note = f"at step {held.steps[at]:,.0f}" + f", from {formats.figure(held.values[0])}" * (len(held) > 1)
+            yield Figure(f"Held-out {name.removeprefix('metric/')}", formats.figure(held.values[at]), note)
 
 
 def _costs(run: ShownRun) -> Iterator[Figure]:

@@ -1,4 +1,4 @@
-"""Showing a run's progress: a bar on a terminal, and a line now and then in a log."""
+"""Showing progress: a bar on a terminal, and a line now and then in a log."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -13,14 +13,13 @@ from tunefork._core.terminal import say, stderr
 _SECONDS_BETWEEN_LINES = 10
 
 
-class ProgressDisplay:
-    def __init__(self, steps: int) -> None:
-        self._steps = steps
-        self._recent: deque[Mapping[str, Any]] = deque(maxlen=20)
+class _Display:
+    def __init__(self, total: int) -> None:
+        self._total = total
         self._next_line_at = 0.0
         columns = BarColumn(bar_width=16), MofNCompleteColumn(), TextColumn("{task.description}")
         self._bar = Progress(*columns, console=stderr, disable=not stderr.is_terminal, redirect_stdout=False)
-        self._task = self._bar.add_task("starting", total=steps)
+        self._task = self._bar.add_task("starting", total=total)
 
     def __enter__(self) -> Self:
         if not self._bar.disable:
@@ -31,16 +30,37 @@ class ProgressDisplay:
         if not self._bar.disable:
             self._bar.stop()
 
+    def _update(self, unit: str, done: int, description: str) -> None:
+        self._bar.update(self._task, completed=done, description=description)
+        if self._bar.disable and (done == self._total or monotonic() >= self._next_line_at):
+            say(f"{unit} {done}/{self._total}  {description}")
+            self._next_line_at = monotonic() + _SECONDS_BETWEEN_LINES
+
+
+class RecordProgress(_Display):
+    def __init__(self, done: int, records: int) -> None:
+        super().__init__(records)
+        self._done, self._done_before, self._began = done, done, monotonic()
+
+    def advance(self, records: int) -> None:
+        self._done += records
+        rate = (self._done - self._done_before) / (monotonic() - self._began)
+        left = timedelta(seconds=round((self._total - self._done) / rate))
+        self._update("record", self._done, f"{rate:,.1f} records/s  {left} left")
+
+
+class ProgressDisplay(_Display):
+    def __init__(self, steps: int) -> None:
+        super().__init__(steps)
+        self._recent: deque[Mapping[str, Any]] = deque(maxlen=20)
+
     def show(self, metrics: Mapping[str, Any]) -> None:
         step = metrics["step"]
         if metrics["split"] == "eval":
             say(f"held-out {', '.join(_headlines(metrics))} " + (f"after step {step}" if step else "before training"))
             return
         self._recent.append(metrics)
-        self._bar.update(self._task, completed=step, description=self._describe(metrics))
-        if self._bar.disable and (step == self._steps or monotonic() >= self._next_line_at):
-            say(f"step {step}/{self._steps}  {self._describe(metrics)}")
-            self._next_line_at = monotonic() + _SECONDS_BETWEEN_LINES
+        self._update("step", step, self._describe(metrics))
 
     def _describe(self, metrics: Mapping[str, Any]) -> str:
         seconds = sum(each["seconds"] for each in self._recent)
@@ -50,9 +70,10 @@ class ProgressDisplay:
         ]
         if "peak_memory_bytes" in metrics:
             parts.append(f"{metrics['peak_memory_bytes'] / 1e9:.1f} GB")
-        left = seconds / len(self._recent) * (self._steps - metrics["step"])
+        left = seconds / len(self._recent) * (self._total - metrics["step"])
         return "  ".join([*parts, f"{timedelta(seconds=round(left))} left"])
 
 
 def _headlines(metrics: Mapping[str, Any]) -> list[str]:
-    return [f"{name} {metrics[name]:.4f}" for name in ("loss", "accuracy", "reward") if name in metrics]
+    names = [name for name in metrics if name in ("loss", "accuracy", "reward") or name.startswith("metric/")]
+    return [f"{name.removeprefix('metric/')} {metrics[name]:.4f}" for name in names]

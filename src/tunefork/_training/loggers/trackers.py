@@ -1,6 +1,8 @@
-"""Sending metrics to Weights & Biases and TensorBoard, through their own clients."""
+"""Sending metrics to Weights & Biases, TensorBoard and MLflow, through their own clients."""
 
 import os
+import re
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -58,7 +60,37 @@ class _TensorBoard:
         self._writer.close()
 
 
-_CLIENTS: dict[str, Callable[..., _Client]] = {"wandb": _Wandb, "tensorboard": _TensorBoard}
+class _Mlflow:
+    """Its store is MLFLOW_TRACKING_URI, or else its own default, which `mlflow ui` opens."""
+
+    def __init__(self, folder: Path, run_id: str, name: str, config: Mapping[str, Any], steps_done: int) -> None:
+        from mlflow import MlflowClient
+        from mlflow.entities import Param
+
+        self._client = client = MlflowClient()
+        title = os.environ.get("MLFLOW_EXPERIMENT_NAME", "tunefork")
+        found = client.get_experiment_by_name(title)
+        experiment = found.experiment_id if found else client.create_experiment(title)
+        if earlier := client.search_runs([experiment], f"tags.tunefork_id = '{run_id}'"):
+            self._id = earlier[0].info.run_id
+            client.update_run(self._id, status="RUNNING")
+            return
+        self._id = client.create_run(experiment, tags={"tunefork_id": run_id}, run_name=name).info.run_id
+        # Only once, since MLflow lets no parameter change.
+        client.log_batch(self._id, params=[Param(key, str(value)[:500]) for key, value in config.items()])
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        from mlflow.entities import Metric
+
+        now = round(time.time() * 1000)
+        metrics = [Metric(re.sub(r"[^\w./-]", "_", name), value, now, step) for name, value in values.items()]
+        self._client.log_batch(self._id, metrics=metrics)
+
+    def close(self, has_failed: bool) -> None:
+        self._client.set_terminated(self._id, "FAILED" if has_failed else "FINISHED")
+
+
+_CLIENTS: dict[str, Callable[..., _Client]] = {"wandb": _Wandb, "tensorboard": _TensorBoard, "mlflow": _Mlflow}
 
 
 def refuse_absent_trackers(names: Sequence[str]) -> None:

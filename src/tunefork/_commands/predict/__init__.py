@@ -1,0 +1,1 @@
+"""`predict`: a model's reply to each record of a file."""

@@ -1,0 +1,37 @@
+"""How rewards and metrics are named in settings."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field, PlainSerializer
+
+from tunefork._config.types import as_list, plain_if_single
+
+# Each name, and how it is written. `_generation/rewards/built_in.py` has the code.
+BUILT_IN_REWARDS = {name: name for name in ("number", "exact", "math", "tool_call")} | {"pattern": "pattern:REGEX"}
+BUILT_IN_USAGE = ", ".join(BUILT_IN_REWARDS.values())
+FUNCTION_IN_FILE = re.compile(r"(?P<file>.+\.py):(?P<function>[^/\\]+)")
+# Begins the name of a function that only the process which was given it can call.
+IN_THIS_PROCESS = "python:"
+
+
+def _absolute_reward(given: object) -> object:
+    if not isinstance(given, str | os.PathLike):
+        return given
+    name = os.fspath(given)
+    if not name or name.partition(":")[0] in BUILT_IN_REWARDS or name.startswith(IN_THIS_PROCESS):
+        return name
+    if match := FUNCTION_IN_FILE.fullmatch(name):
+        return f"{Path(match['file']).expanduser().absolute()}:{match['function']}"
+    path = Path(name).expanduser().absolute()
+    return str(path) if path.exists() else name
+
+
+RewardNames = Annotated[
+    list[Annotated[str, Field(min_length=1), BeforeValidator(_absolute_reward)]],
+    Field(min_length=1),
+    BeforeValidator(as_list),
+    PlainSerializer(plain_if_single),
+]

@@ -1,0 +1,74 @@
+"""`sweep`: its points are ordinary runs, and it goes on past those that fail."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import warm
+from oracles import column, stopping_after
+
+import tunefork
+from tunefork._data import tokenising
+
+LEARNING = {"steps": 4, "eval_share": 0.3, "device": "cpu", "precision": "fp32"}
+
+
+def test_the_best_point_is_found_and_bad_ones_are_shown(llama, records, sft, tmp_path, command, monkeypatch):
+    monkeypatch.setenv("TUNEFORK_CACHE", str(tmp_path / "cache"))
+    fill, filled = tokenising.Tokeniser._fill, []
+    monkeypatch.setattr(tokenising.Tokeniser, "_fill", lambda *given: filled.append(1) or fill(*given))
+    flags, out = [f"--{name.replace('_', '-')}={value}" for name, value in LEARNING.items()], tmp_path / "sweep"
+    grid = "--grid", "lr=1e-5,1e-2,1e30", "targets=down_proj,absent"
+    status, table, _ = command("sweep", "sft", "--model", llama, "--data", records, *flags, *grid, "--out", out)
+    result = json.loads((out / "sweep.json").read_text())
+    statuses = [point["status"] for point in result["points"]]
+    assert statuses == ["finished", "failed", "finished", "failed", "diverged", "failed"]
+    assert (status, result["best"], len(filled)) == (0, "lr-0.01_targets-down_proj", 1)
+    assert "names no linear layer" in table
+    assert result["points"][2]["score"] == column(sft(lr=1e-2, targets="down_proj", **LEARNING), "loss", "eval")[-1]
+    assert (out / "report.html").read_text().count("<h1>") == 3
+    assert tunefork.chat(out, "Why?", max_new_tokens=3) == tunefork.chat(out / result["best"], "Why?", max_new_tokens=3)
+
+
+def test_a_stopped_sweep_goes_on_and_another_is_refused(llama, records, tmp_path):
+    options = {"model": llama, "data": records, "out": tmp_path / "sweep", **LEARNING}
+    with stopping_after(2):
+        tunefork.sweep("sft", grid={"rank": [2]}, **options)
+    result = tunefork.sweep("sft", grid="rank=2,4", **options)
+    assert [point["status"] for point in result["points"]] == ["finished"] * 2
+    assert tunefork.Run(tmp_path / "sweep" / "rank-2").info["earlier_stretches"][0]["until_step"] == 2
+    with pytest.raises(tunefork.RefusedError, match="differs in its seed"):
+        tunefork.sweep("sft", grid="rank=2,4", seed=1, **options)
+
+
+def test_no_run_of_other_data_or_settings_is_ranked_beside_new_ones(llama, records, tmp_path):
+    data = shutil.copy(records, tmp_path)
+    options = {"model": llama, "data": data, "out": tmp_path / "sweep", **LEARNING}
+    for grid in ("rank=2,4", "rank=2"):
+        tunefork.sweep("sft", grid=grid, **options)
+    Path(data).write_text(records.read_text().replace("red", "blue"))
+    with pytest.raises(tunefork.RefusedError, match="data's contents"):
+        tunefork.sweep("sft", grid="rank=2,4", **options)
+    tunefork.sweep("sft", grid="rank=2", overwrite=True, **options)
+    assert [path.name for path in (tmp_path / "sweep").glob("rank*")] == ["rank-2"]
+
+
+@pytest.mark.parametrize(
+    ("grid", "message"),
+    [("lrr=1", "Did you mean lr"), ("lr", "with its values"), ("lr=1e-4,0.0001", "twice"), ("rank=0", "--rank cannot")],
+)
+def test_a_bad_grid_is_refused_before_any_run(llama, records, tmp_path, grid, message):
+    with pytest.raises(tunefork.RefusedError, match=message):
+        tunefork.sweep("sft", grid=grid, model=llama, data=records, out=tmp_path / "sweep")
+
+
+@pytest.mark.slow
+def test_each_free_device_takes_a_point(llama, records, tmp_path):
+    words = [f"--model={llama}", f"--data={records}", "--steps=1", "--precision=fp32", f"--out={tmp_path}", "--json"]
+    command = [warm.python(), "-m", "tunefork", "sweep", "sft", *words, "--devices=0,1", "--grid", "rank=2,4"]
+    done = subprocess.run(command, env=os.environ | {"TORCH_SIM": "sim"}, capture_output=True, text=True)
+    assert [point["status"] for point in json.loads(done.stdout)["points"]] == ["finished"] * 2, done.stderr
+    assert [f"SIM_VISIBLE_DEVICES={index}" in done.stderr for index in (0, 1)] == [True, True]
