@@ -42,6 +42,8 @@ lint: setup
 
 docs: setup
 	$(BIN)/python docs/options.py > docs/options.md
+	$(BIN)/python docs/stub.py > src/tunefork/__init__.pyi
+	$(BIN)/python docs/keywords.py
 
 demo: setup
 	$(BIN)/python examples/demo.py

@@ -14,6 +14,7 @@ from tunefork._api import (
     export,
     grpo,
     kto,
+    migrate,
     ppo,
     predict,
     preview,
@@ -23,10 +24,10 @@ from tunefork._api import (
     sft,
     sweep,
 )
+from tunefork._commands.common.run_object import Run
 from tunefork._core.errors import RefusedError, RunFailedError, RunStoppedError, TuneforkError
 from tunefork._core.files import ensure_home
 from tunefork._distributed.launch import reserve_devices, visibility_mask
-from tunefork._runs.folder import Run
 
 if TYPE_CHECKING:
     from tunefork._training.tracer import Tracer
@@ -48,6 +49,7 @@ __all__ = [
     "export",
     "grpo",
     "kto",
+    "migrate",
     "ppo",
     "predict",
     "preview",

@@ -8,21 +8,23 @@ from typing import Any, Literal, Protocol, overload
 
 from tunefork._commands.chat.settings import ChatSettings
 from tunefork._commands.common.checkpoints import at_checkpoint
+from tunefork._commands.common.objects import by_name
 from tunefork._commands.common.readings import inherit_reading
+from tunefork._commands.common.run_object import Run
 from tunefork._commands.doctor.settings import DoctorSettings
 from tunefork._commands.eval.settings import EvalSettings
 from tunefork._commands.export import ExportSettings, export_run
 from tunefork._commands.predict.settings import PredictSettings
 from tunefork._commands.preview.settings import PreviewSettings
-from tunefork._commands.resume import resume_run
+from tunefork._commands.resume import ResumeSettings, resume_run
 from tunefork._commands.sweep.grid import Grid
 from tunefork._commands.train.command import launch_training
+from tunefork._commands.train.ending import say_what_changed
+from tunefork._config import TrainSettings
 from tunefork._config.reading import read_settings
-from tunefork._config.settings import REWARD_SETTINGS, SOURCE_SETTINGS
+from tunefork._config.signatures import with_keywords_of
 from tunefork._distributed.launch import launch
-from tunefork._generation.rewards import forget_functions_in_files, name_functions
 from tunefork._objectives.methods import METHODS, find_method, refuse_incompatible, training_options
-from tunefork._runs.folder import Run
 
 FilePath = str | os.PathLike[str]
 ConfigFile = FilePath | None
@@ -39,11 +41,11 @@ def trainer(method: str) -> Trainer:
     """The Python function of one of the `METHODS`."""
 
     def train(*, config: ConfigFile = None, **settings: Any) -> Any:
-        parsed = read_settings(METHODS[method].settings, _by_name(settings), config)
+        parsed = read_settings(METHODS[method].settings, by_name(settings, trains=True), config)
         refuse_incompatible(method, parsed)
         parsed = inherit_reading(parsed, METHODS[method].takes)
         if not parsed.dry_run:
-            return launch_training(method, parsed)
+            return say_what_changed(Run(launch_training(method, parsed).path))
         from tunefork._commands.train.dry_run.plan import plan_run
 
         return plan_run(method, parsed)
@@ -51,33 +53,23 @@ def trainer(method: str) -> Trainer:
     train.__name__ = train.__qualname__ = method
     train.__doc__ = f"""{METHODS[method].summary} Returns the finished `Run`, or with `dry_run` the plan.
 
-    Takes the options of `tunefork {method}` as keywords, such as `model`, `data`, `out` and `batch_size`.
-    `data` and `eval_data` may also be a list of dicts or a `datasets.Dataset`, or a list of several sources.
+    Takes the options of `tunefork {method}` as keywords. `model` and `tokenizer` may also be loaded ones, `adapter` a
+    `LoraConfig`, and `data` a list of dicts, a `datasets.Dataset`, a table of pandas or Arrow, or several of them.
     Raises `RefusedError` for a request that cannot be served, and `RunFailedError` for a run that fails.
     """
-    return train
+    return with_keywords_of(METHODS[method].settings)(train)
 
 
 sft, dpo, kto, reward, grpo, ppo = map(trainer, ("sft", "dpo", "kto", "reward", "grpo", "ppo"))
 
 
+@with_keywords_of(ResumeSettings)
 def resume(run: FilePath, **settings: Any) -> Run:
     """Go on from a run's last whole checkpoint. Takes the hardware options, and `epochs` to train a finished run on."""
-    return resume_run(Path(run), _by_name(settings))
+    return say_what_changed(Run(resume_run(Path(run), by_name(settings)).path))
 
 
-def _by_name(settings: dict[str, Any]) -> dict[str, Any]:
-    """Records in memory become a file, and functions their names, which other ranks and a resumed run can use."""
-    from tunefork._data.in_memory import source_names
-
-    forget_functions_in_files()
-    namers: dict[str, Any] = {
-        **dict.fromkeys(SOURCE_SETTINGS, source_names),
-        **dict.fromkeys(REWARD_SETTINGS, name_functions),
-    }
-    return {name: namers[name](value) if name in namers else value for name, value in settings.items()}
-
-
+@with_keywords_of(PreviewSettings)
 def preview(*, method: str | None = None, config: ConfigFile = None, **settings: Any) -> list[dict[str, Any]]:
     """Show what would be trained, by `method` if one is named.
 
@@ -86,10 +78,11 @@ def preview(*, method: str | None = None, config: ConfigFile = None, **settings:
     """
     from tunefork._commands.preview.command import preview_sequences
 
-    parsed = read_settings(PreviewSettings, _by_name(settings), config, training_options())
+    parsed = read_settings(PreviewSettings, by_name(settings), config, training_options())
     return preview_sequences(parsed, find_method(method).takes if method else None)
 
 
+@with_keywords_of(EvalSettings)
 def eval(model: FilePath, **settings: Any) -> dict[str, Any]:
     """Measure a model or a run on `data`, beside its base. Returns what `--json` prints.
 
@@ -97,7 +90,7 @@ def eval(model: FilePath, **settings: Any) -> dict[str, Any]:
     """
     from tunefork._commands.eval.plan import plan_evaluation
 
-    parsed = read_settings(EvalSettings, {**_by_name(settings), "model": model})
+    parsed = read_settings(EvalSettings, by_name({**settings, "model": model}))
     with at_checkpoint(parsed) as asked:
         plan = plan_evaluation(asked)
 
@@ -107,9 +100,10 @@ def eval(model: FilePath, **settings: Any) -> dict[str, Any]:
         return evaluate_model(asked, plan, parsed.model + step)
 
 
+@with_keywords_of(PredictSettings)
 def predict(model: FilePath, **settings: Any) -> dict[str, Any]:
     """Write a model's or a run's reply to each record of `data` into the file `out`. Returns what `--json` prints."""
-    parsed = read_settings(PredictSettings, {**_by_name(settings), "model": model})
+    parsed = read_settings(PredictSettings, by_name({**settings, "model": model}))
 
     from tunefork._commands.predict.command import predict_rank
 
@@ -118,6 +112,7 @@ def predict(model: FilePath, **settings: Any) -> dict[str, Any]:
         return launch(predict_rank, request, asked, asked.device)
 
 
+@with_keywords_of(TrainSettings, is_open=True)
 def sweep(method: str, *, grid: Grid, config: ConfigFile = None, **settings: Any) -> dict[str, Any]:
     """Train one run for each point of the `grid`, such as `{"lr": [1e-4, 3e-4]}`, in the folder `out`.
 
@@ -125,12 +120,13 @@ def sweep(method: str, *, grid: Grid, config: ConfigFile = None, **settings: Any
     """
     from tunefork._commands.sweep.command import run_sweep
 
-    return run_sweep(method, grid, _by_name(settings), config)
+    return run_sweep(method, grid, by_name(settings, trains=True), config)
 
 
+@with_keywords_of(ChatSettings)
 def chat(model: FilePath, prompt: str | Sequence[dict[str, Any]], **settings: Any) -> str:
     """A model's or a run's reply to a text or to a list of messages. Takes the options of `tunefork chat`."""
-    parsed = read_settings(ChatSettings, {**settings, "model": model})
+    parsed = read_settings(ChatSettings, by_name({**settings, "model": model}))
 
     from tunefork._commands.chat.command import answer
 
@@ -138,6 +134,7 @@ def chat(model: FilePath, prompt: str | Sequence[dict[str, Any]], **settings: An
         return answer(asked, prompt)
 
 
+@with_keywords_of(ExportSettings)
 def export(run: FilePath, **settings: Any) -> dict[str, Any]:
     """Write a run into `out`, merged, as GGUF or as its adapter, and check it. Returns what `--json` prints."""
     return export_run(Path(run), read_settings(ExportSettings, settings))
@@ -150,6 +147,7 @@ def devices() -> dict[str, Any]:
     return describe_devices()
 
 
+@with_keywords_of(DoctorSettings)
 def doctor(*, config: ConfigFile = None, **settings: Any) -> dict[str, Any]:
     """Test a device against the CPU. Returns what `--json` prints; `["ok"]` is the verdict."""
     parsed = read_settings(DoctorSettings, settings, config, training_options())
@@ -189,3 +187,14 @@ def audit(*paths: FilePath) -> dict[str, Any]:
     from tunefork._commands.audit import audit_paths
 
     return audit_paths([Path(path) for path in paths])
+
+
+def migrate(file: FilePath, method: str | None = None, world_size: int = 1) -> dict[str, Any]:
+    """Translate a TRL, axolotl or LLaMA-Factory config that ran on `world_size` devices.
+
+    Returns the `peer`, the `method`, its `settings` and their `yaml`. Each key of the file is in `translated`, with
+    the settings that it became, or in `needless` or `unsupported`, with the reason. `notes` says what else differs.
+    """
+    from tunefork._commands.migrate.command import migrate_file
+
+    return migrate_file(Path(file), method, world_size)

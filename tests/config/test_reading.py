@@ -25,3 +25,12 @@ def test_an_unknown_setting_is_refused_in_a_file_and_in_python(llama, records, t
         tunefork.sft(model="m", data="d", epoch=2)
     with pytest.raises(tunefork.RefusedError, match="--data is required"):
         tunefork.sft(model="m")
+
+
+def test_a_file_gets_an_answer_that_it_can_hold_and_a_word_near_nothing_gets_none(tmp_path):
+    config = tmp_path / "mine.yaml"
+    config.write_text("peft_config: lora\n")
+    with pytest.raises(tunefork.RefusedError, match=r"Did you mean adapter\?"):
+        tunefork.sft(config=config)
+    with pytest.raises(tunefork.RefusedError, match=r"^Unknown setting 'zebra'\.$"):
+        tunefork.sft(zebra=1)

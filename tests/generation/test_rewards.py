@@ -1,6 +1,7 @@
 """Built-in rewards, users' functions, and what is said when they cannot serve."""
 
 import asyncio
+import re
 import runpy
 import sys
 from functools import partial
@@ -11,18 +12,20 @@ import numpy as np
 import pytest
 import torch
 
+from tunefork._config import functions
+from tunefork._config.functions import name_functions
 from tunefork._config.reading import read_settings
 from tunefork._core.errors import PreparationError, RefusedError
 from tunefork._core.sequences import Question
 from tunefork._data.templates.responses import parse_response
 from tunefork._distributed.ranks import ALONE
-from tunefork._generation.rewards import importing, name_functions, open_rewards
+from tunefork._generation.rewards import open_rewards
 from tunefork._objectives.grpo.settings import GrpoSettings
 
 
 @pytest.fixture(autouse=True)
 def _fresh_process(monkeypatch, tmp_path):
-    monkeypatch.setattr(importing, "_given", {})
+    monkeypatch.setattr(functions, "_given", {})
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.chdir(tmp_path)
 
@@ -166,7 +169,7 @@ def test_only_a_guarded_script_is_offered_to_other_processes(has_guard, tmp_path
     script = tmp_path / "script.py"
     script.write_text(f"def mine(): return [5]\n{start}name = name_functions(mine)\n")
     name = runpy.run_path(str(script), {"name_functions": name_functions}, "__main__")["name"]
-    assert name == (f"{script}:mine" if has_guard else "python:mine")
+    assert re.fullmatch(f"{re.escape(str(script))}:mine" if has_guard else r"python:\w{8}:mine", name)
     script.unlink()
     assert scores(name, ["a"]) == [5]
 

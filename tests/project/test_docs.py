@@ -7,7 +7,9 @@ import shlex
 import shutil
 from pathlib import Path
 
+import nbformat
 import pytest
+from nbclient import NotebookClient
 from tiny import save_tiny_model, tiny_tokenizer, uneven_pairs, uneven_records, write_jsonl
 
 from tunefork._cli import main
@@ -203,3 +205,21 @@ def test_relative_links_resolve(page):
 
 def test_the_readme_lists_every_page():
     assert [page for page in DOCS if f"({page})" not in text_of("README.md")] == []
+
+
+def test_the_type_stub_is_current():
+    stub = runpy.run_path(str(ROOT / "docs/stub.py"))["stub"]()
+    assert text_of("src/tunefork/__init__.pyi") == stub, "run `make docs`"
+
+
+@pytest.mark.slow
+def test_the_notebook_runs_and_shows_its_progress_in_place_and_its_report(stand_ins, tmp_path):
+    shutil.copytree(stand_ins / "HuggingFaceTB", tmp_path / "HuggingFaceTB")
+    shutil.copy(ROOT / "examples" / "lighthouse.jsonl", tmp_path)
+    notebook = nbformat.read(ROOT / "examples" / "notebook.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+    shown = [each.get("data", {}).get("text/html", "") for cell in notebook.cells for each in cell.get("outputs", ())]
+    assert [html.partition("></progress>")[0] for html in shown if "<progress" in html] == [
+        '<progress value="18" max="18"'
+    ]
+    assert sum("Held-out loss" in html for html in shown if html.startswith("<iframe")) == 1

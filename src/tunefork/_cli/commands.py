@@ -18,7 +18,7 @@ from tunefork._commands.preview.settings import PreviewSettings
 from tunefork._commands.resume import ResumeSettings
 from tunefork._config.reading import read_settings
 from tunefork._core.streams import forgiving
-from tunefork._core.terminal import printable, say, stdout
+from tunefork._core.terminal import printable, say, stdout, warn, write
 from tunefork._objectives.methods import METHODS, training_options
 from tunefork._runs.folder import Run
 
@@ -134,6 +134,15 @@ def _audit(as_json: bool, paths: list[str]) -> int:
     return int(bool(report["findings"] or report["unreadable"]))
 
 
+def _migrate(file: str, method: str | None, world_size: int) -> int:
+    """Print a TRL, axolotl or LLaMA-Factory config as tunefork's YAML."""
+    result = _api.migrate(file, method, world_size)
+    write(result["yaml"])
+    for key, reason in result["unsupported"].items():
+        warn(f"{key} is unsupported: {reason}.")
+    return 0
+
+
 def _show(result: dict[str, Any], as_json: bool, print_for_people: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
     if as_json:
         stdout.print(json.dumps(result, indent=2))
@@ -155,6 +164,11 @@ _PROMPT: _Arguments = {"--prompt": {"metavar": "TEXT", "help": "Answer this and 
 _GRID: _Arguments = {
     "method": {"choices": list(METHODS), "help": "Give it first, and --help shows its options too."},
     "--grid": {"nargs": "+", "action": "extend", "required": True, "help": "As in lr=1e-4,3e-4 rank=8,16."},
+}
+_PEER_CONFIG: _Arguments = {
+    "file": {"help": "The other trainer's YAML file."},
+    "--method": {"help": "For TRL, whose configs do not name it; also orpo or cpo. Default: guessed from the file."},
+    "--world-size": {"type": int, "default": 1, "metavar": "N", "help": "The devices that it ran on. Default: 1."},
 }
 _MODEL_AND_DATA = "--model MODEL --data DATA"
 
@@ -181,5 +195,6 @@ COMMANDS = {
         _compare, "A B", arguments={"a": {"help": "A run's folder."}, "b": {"help": "Another."}, **_JSON, **_REPORT}
     ),
     "report": Command(_report, "DIR...", arguments={"runs": {"nargs": "+", "help": "Runs' folders."}, **_OUT}),
+    "migrate": Command(_migrate, "FILE", arguments=_PEER_CONFIG),
     "audit": Command(_audit, "PATH...", arguments={"paths": {"nargs": "+", "help": "Files or folders."}, **_JSON}),
 }

@@ -68,7 +68,8 @@ def _refuse_unknown(word: str, command: Command) -> NoReturn:
     option = word.partition("=")[0]
     if (name := option.lstrip("-")) in command.arguments:
         raise RefusedError(f"Give the {name} without {option}: the command takes {command.usage}.")
-    known = [*command.arguments, *map(flag, command.settings.model_fields if command.settings else ())]
+    settings = command.settings.model_fields if command.settings else ()
+    known = [*command.arguments, *(flag(name) for name in settings if name not in command.arguments)]
     raise RefusedError(f"Unknown option {option}.{nearest_setting(option, known, flag)}")
 
 
@@ -84,7 +85,7 @@ def _add_settings(
             for name in names:
                 options = _describe(kind.model_fields[name])
                 is_per_source = name in PER_SOURCE_SETTINGS and "data" in kind.model_fields
-                if is_per_source or name in (*SOURCE_SETTINGS, *REWARD_SETTINGS, "template_args"):
+                if is_per_source or name in (*SOURCE_SETTINGS, *REWARD_SETTINGS, "callbacks", "template_args"):
                     options |= {"action": "extend", "nargs": sources_take}
                 # Flags that are not given stay absent, so that a config file's values show through.
                 group.add_argument(flag(name), default=argparse.SUPPRESS, **options)

@@ -38,6 +38,14 @@ class MovedFiles(Settings):
     """Where the chat template now is."""
     reward: list[str] | None = None
     """Where the rewards now are, or mended ones."""
+    tokenizer: ModelName | None = None
+    """Where the tokenizer now is."""
+    callbacks: list[str] | None = None
+    """Where the callbacks now are, or others."""
+    loss: str | None = None
+    """Where your own loss now is."""
+    optimizer: str | None = None
+    """Where your own optimizer now is."""
     eval_metric: list[str] | None = None
     """Where the metrics now are, or mended ones."""
 
@@ -68,7 +76,11 @@ def _read_resumed_settings(
     kind: type[TrainSettings], run: Run, given: Mapping[str, Any], has_ranks: bool
 ) -> TrainSettings:
     """A run's own settings, with the hardware and the paths that are `given`. It `has_ranks` under torchrun."""
-    if fixed := [name for name in given if name in kind.model_fields.keys() - ResumeSettings.model_fields]:
+    fixed = [name for name in given if name in kind.model_fields.keys() - ResumeSettings.model_fields]
+    # Only a function can take the place of a function.
+    named = given.keys() & {"loss", "optimizer"}
+    fixed += [name for name in named if not all(":" in str(each.get(name)) for each in (given, run.config))]
+    if fixed:
         raise RefusedError(
             f"{flag(fixed[0])} cannot change when a run is resumed. Start a new run from its config.yaml."
         )

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from tunefork._config.base import Settings, flag
-from tunefork._config.types import comma_separated
+from tunefork._config.types import comma_separated, number_pairs
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,11 @@ class AdapterKind:
     saves_frozen_weights: bool = False
 
 
-_LORA_OPTIONS = ("rslora", "targets", "train_tokens")
+_LORA_OPTIONS = ("rslora", "targets", "train_tokens", "lora_dropout", "modules_to_save")
+_PATTERNS = ("rank_pattern", "alpha_pattern")
 ADAPTERS = {
-    "lora": AdapterKind(_LORA_OPTIONS, adapts_experts=True),
-    "dora": AdapterKind(_LORA_OPTIONS),
+    "lora": AdapterKind(_LORA_OPTIONS + _PATTERNS, adapts_experts=True),
+    "dora": AdapterKind(_LORA_OPTIONS + _PATTERNS),
     "eva": AdapterKind(
         (*_LORA_OPTIONS, "eva_batches"),
         why_no_fsdp="reads activations from the whole model on every rank, before any could be sharded. "
@@ -62,7 +63,16 @@ class AdapterSettings(Settings):
     rslora: bool = False
     """Scale by alpha over the square root of the rank, which suits high ranks."""
     targets: Annotated[list[str] | None, BeforeValidator(comma_separated)] = Field(None, min_length=1)
-    """Adapt only the layers with these parts in their names, as in q_proj,v_proj or experts. Default: all."""
+    """Adapt only the layers with these parts in their names, as in q_proj,v_proj or experts. re:REGEX matches a whole
+    name, and peft takes that library's usual ones. Default: all."""
+    lora_dropout: float = Field(0, ge=0, lt=1)
+    """The share of each LoRA's input features that a step drops."""
+    rank_pattern: Annotated[dict[str, PositiveInt] | None, BeforeValidator(number_pairs)] = None
+    """Other ranks for the layers whose names end in these, as in q_proj=8,v_proj=32."""
+    alpha_pattern: Annotated[dict[str, PositiveFloat] | None, BeforeValidator(number_pairs)] = None
+    """Other alphas, in the same way."""
+    modules_to_save: Annotated[list[str] | None, BeforeValidator(comma_separated)] = None
+    """Modules that train whole beside the adapter, as in lm_head,norm."""
     train_tokens: Annotated[list[str] | None, BeforeValidator(comma_separated)] = None
     """Tokens whose embeddings train beside the adapter, or none. Default: the markers that the model never learned."""
     quantize: Literal["none", "nf4"] = "none"

@@ -3,14 +3,17 @@
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
 
-from tunefork._config import Settings, flag
-from tunefork._core.errors import RefusedError, did_you_mean
+from tunefork._config import Settings, TrainSettings, flag
+from tunefork._config.adapters import ADAPTERS
+from tunefork._config.peers import answer_keyword
+from tunefork._core.errors import RefusedError
 
 S = TypeVar("S", bound=Settings)
 
@@ -29,6 +32,15 @@ def read_settings(
     for name, rival in _REPLACES.items():
         if given.get(name) is not None:
             stored.pop(rival, None)
+    # A run's config.yaml has every setting, also the defaults that followed from its loss and its adapter.
+    if issubclass(kind, TrainSettings) and {"schedule", "keep_last", "save_minutes", "shots"} <= stored.keys():
+        for choice in ("loss", "adapter"):
+            if given.get(choice, stored.get(choice)) != stored.get(choice):
+                defaults = kind.defaults_under(stored, choice).items()
+                stored = {name: value for name, value in stored.items() if (name, value) not in defaults}
+        if (adapter := given.get("adapter")) in ADAPTERS:
+            others = {name for each in ADAPTERS.values() for name in each.options} - {*ADAPTERS[adapter].options}
+            stored = {name: value for name, value in stored.items() if name not in others}
     if "model" in stored and given.get("model", stored["model"]) != stored["model"]:
         # They say where the other model is.
         stored = {name: value for name, value in stored.items() if name not in ("revision", "base")}
@@ -77,33 +89,21 @@ for _kind in ("int", "float"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_number)
 
 
-# What other trainers call our settings: no spelling is near enough to find these.
-_NAMES_ELSEWHERE = {
-    "learning_rate": "lr",
-    "output_dir": "out",
-    "max_steps": "steps",
-    "lr_scheduler_type": "schedule",
-    "gradient_checkpointing": "recompute",
-    "gradient_accumulation_steps": "batch_size",
-    "lora_r": "rank",
-    "loss_type": "loss",
-    "num_generations": "group_size",
-    "num_iterations": "updates_per_rollout",
-    "max_completion_length": "max_new_tokens",
-    "reward_funcs": "reward",
-}
-
-
-def nearest_setting(word: str, known: Iterable[str], spell: Callable[[str], str] = str) -> str:
-    """A sentence that offers the setting most likely meant by the unknown `word`."""
-    name = word.lstrip("-").replace("-", "_")
-    return did_you_mean(spell(_NAMES_ELSEWHERE.get(name, name)), known)
+def nearest_setting(word: str, known: Iterable[str], spell: Callable[[str], str] = str, in_python: bool = False) -> str:
+    """A sentence on what the unknown `word` is here, if it is another trainer's or is near one of the `known`."""
+    name = _setting_name(word.lstrip("-"))
+    spellings = {_setting_name(each.lstrip("-")): each for each in known}
+    if answer := answer_keyword(name, spellings, lambda setting: spellings.get(setting) or spell(setting), in_python):
+        return answer
+    nearest = get_close_matches(name, spellings, n=1, cutoff=0.75)
+    return f" Did you mean {spellings[nearest[0]]}?" if nearest else ""
 
 
 def refuse_unknown(known: Collection[str], values: Mapping[str, Any], where: str) -> None:
+    """`where` is empty for Python's keywords."""
     for name in values:
         if name not in known:
-            raise RefusedError(f"Unknown setting {name!r}{where}.{nearest_setting(name, known)}")
+            raise RefusedError(f"Unknown setting {name!r}{where}.{nearest_setting(name, known, in_python=not where)}")
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

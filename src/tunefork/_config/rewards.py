@@ -1,4 +1,4 @@
-"""How rewards and metrics are named in settings."""
+"""How rewards, metrics and users' functions are named in settings."""
 
 import os
 import re
@@ -35,3 +35,20 @@ RewardNames = Annotated[
     BeforeValidator(as_list),
     PlainSerializer(plain_if_single),
 ]
+
+
+def function_or(*words: str) -> BeforeValidator:
+    """For a setting that is one of the `words`, or names a function of the user's."""
+
+    def read(given: object) -> object:
+        name = str(given)
+        if name in words or name.startswith(IN_THIS_PROCESS):
+            return name
+        if not FUNCTION_IN_FILE.fullmatch(name):
+            raise ValueError(f"expected {', '.join([*words, 'FILE.py:FUNCTION'])} or, in Python, a function")
+        return _absolute_reward(name)
+
+    return BeforeValidator(read)
+
+
+FunctionNames = Annotated[list[Annotated[str, function_or()]], BeforeValidator(as_list)]

@@ -1,13 +1,14 @@
 """The settings that all training methods share. A method's or a command's own are beside its code."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, ByteSize, Field, model_validator
 
-from tunefork._config.adapters import AdapterSettings
+from tunefork._config.adapters import ADAPTERS, AdapterSettings
 from tunefork._config.base import Settings, flag
 from tunefork._config.kernels import Kernels
-from tunefork._config.rewards import RewardNames
+from tunefork._config.rewards import FunctionNames, RewardNames, function_or
 from tunefork._config.types import (
     AbsolutePath,
     Columns,
@@ -17,12 +18,15 @@ from tunefork._config.types import (
     PromptTemplates,
     Sources,
     TemplateArgs,
+    Warmup,
     Weights,
     comma_separated,
 )
 
 SOURCE_SETTINGS = ("data", "eval_data")
 REWARD_SETTINGS = ("reward", "metric", "eval_metric")
+# In Python these take functions too.
+FUNCTION_SETTINGS = (*REWARD_SETTINGS, "callbacks", "loss", "optimizer")
 PER_SOURCE_SETTINGS = ("columns", "prompt_template", "encoding")
 PrecisionName = Literal["fp32", "bf16", "fp16"]
 ScheduleName = Literal["cosine", "linear", "constant"]
@@ -37,6 +41,8 @@ class ModelSettings(Settings):
     """The branch, tag or commit of a model on the hub. A run records the commit, and keeps to it."""
     base: ModelName | None = None
     """Where the base model of a run or an adapter now is, if it has moved."""
+    tokenizer: ModelName | None = None
+    """A hub name or folder whose tokenizer takes the place of the model's own."""
     chat_template: AbsolutePath | None = None
     """A Jinja file to use in place of the model's own chat template."""
     template_args: TemplateArgs = None
@@ -135,10 +141,20 @@ class LearningSettings(OrderSettings):
     """Peak learning rate. Default: the method's own, which is lower without an adapter."""
     schedule: ScheduleName = "cosine"
     """How the learning rate falls after the warm-up."""
-    warmup: int | None = Field(None, ge=0)
-    """Steps over which the learning rate rises from 0. Default: 3 in every 100."""
+    warmup: Warmup = None
+    """Steps over which the learning rate rises from 0, or below 1 a share of all steps. Default: 3 in every 100."""
+    lr_floor: float = Field(0, ge=0, le=1)
+    """The share of --lr that the schedule ends at."""
+    optimizer: Annotated[str, function_or("adamw", "adamw8bit", "muon")] = "adamw"
+    """adamw, adamw8bit, muon, or FILE.py:FUNCTION, which makes an optimizer of `parameters` and `lr`."""
+    adam_beta1: float = Field(0.9, ge=0, lt=1)
+    """AdamW's decay of the mean gradient."""
+    adam_beta2: float = Field(0.999, ge=0, lt=1)
+    """AdamW's decay of the mean squared gradient."""
+    adam_epsilon: float = Field(1e-8, gt=0)
+    """What AdamW adds to its divisor."""
     weight_decay: float = Field(0, ge=0)
-    """AdamW's weight decay, on matrices only."""
+    """Weight decay, on matrices only."""
     max_grad_norm: float = Field(1, ge=0)
     """Clip the gradient to this norm; 0 turns clipping off."""
 
@@ -227,6 +243,8 @@ class KeepingSettings(Settings):
     """Checkpoints to keep, beside the one with the best evaluation."""
     track: Annotated[list[Literal["wandb", "tensorboard", "mlflow"]], BeforeValidator(comma_separated)] = Field([])
     """Also send the metrics to these trackers, as in wandb,tensorboard,mlflow."""
+    callbacks: FunctionNames | None = None
+    """Each FILE.py:FUNCTION gets every line of metrics.jsonl, and ends the run by returning "stop"."""
     dry_run: bool = Field(False, exclude=True)
     """Show the steps, tokens and memory that the run would take, and train nothing."""
     memory: Annotated[ByteSize, Field(ge=10**6)] | None = Field(None, exclude=True)
@@ -247,6 +265,24 @@ class TrainSettings(
     def build_objective(self) -> Any:
         """The method's `Objective`. Each method imports it in here, so that `--help` loads no torch."""
         raise NotImplementedError
+
+    @classmethod
+    def defaults_under(cls, stored: Mapping[str, Any], choice: str) -> dict[str, Any]:
+        """The defaults that follow from the `stored` value of the setting `choice`."""
+        if choice != "adapter" or (adapter := stored.get("adapter")) not in ADAPTERS:
+            return {}
+        return {"lr": ADAPTERS[adapter].lr or cls.default_lrs[adapter == "none"]}
+
+    @model_validator(mode="after")
+    def _options_suit_the_optimizer(self) -> Self:
+        if self.optimizer != "adamw" and self.parallel == "fsdp":
+            raise ValueError(f"--optimizer {self.optimizer} needs whole weights, which FSDP shards: use --parallel ddp")
+        for name in ("adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay") if ":" in self.optimizer else ():
+            if getattr(self, name) != TrainSettings.model_fields[name].default:
+                raise ValueError(
+                    f"{flag(name)} does not reach your own optimizer: set it in the function that makes it"
+                )
+        return self
 
     @property
     def steps_per_batch(self) -> int:

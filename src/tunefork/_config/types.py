@@ -116,10 +116,20 @@ def column_pairs(value: object) -> object:
     return dict(pairs)
 
 
+def number_pairs(value: object) -> object:
+    return dict(pair.strip().rpartition("=")[::2] for pair in value.split(",")) if isinstance(value, str) else value
+
+
 def comma_separated(value: object) -> object:
     if isinstance(value, str):
         return [word.strip() for word in value.split(",") if word.strip()]
     return [value] if isinstance(value, int | float) else value
+
+
+def _steps_or_share(warmup: float | None) -> float | None:
+    if warmup and warmup >= 1 and warmup != int(warmup):
+        raise ValueError("expected a whole number of steps, or a share below 1")
+    return warmup if warmup is None or 0 < warmup < 1 else int(warmup)
 
 
 def _device_list(value: object) -> object:
@@ -145,3 +155,4 @@ PromptTemplates = Annotated[str | list[str | None] | None, _per_source(_prompt_t
 PromptTemplate = Annotated[str | None, BeforeValidator(_prompt_template)]
 TemplateArgs = Annotated[dict[str, JsonValue] | None, BeforeValidator(read_template_args)]
 DeviceIndices = Annotated[list[Annotated[int, Field(ge=0)]] | None, BeforeValidator(_device_list)]
+Warmup = Annotated[Annotated[int | float, Field(ge=0)] | None, AfterValidator(_steps_or_share)]

@@ -38,8 +38,8 @@ class RunStoppedError(TuneforkError):
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence, with a leading space, that offers the nearest known word; empty if there is none."""
-    nearest = get_close_matches(word, list(known), n=1, cutoff=0.0)
+    """A sentence, with a leading space, that offers the nearest known word; empty if none is near."""
+    nearest = get_close_matches(word, list(known), n=1, cutoff=0.55)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 

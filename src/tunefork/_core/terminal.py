@@ -1,6 +1,7 @@
 """Writing to the terminal, where users' text must stay text."""
 
 import re
+from time import monotonic
 
 from rich.console import Console
 
@@ -9,6 +10,9 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 
 class _Console(Console):
+    said_at = 0.0
+    has_passing_line = False
+
     def on_broken_pipe(self) -> None:
         """rich would end the program."""
         raise BrokenPipeError
@@ -30,7 +34,24 @@ def fit_for_stdout(text: str) -> str:
 
 def say(message: str, style: str | None = None) -> None:
     """Tell the user of progress or trouble."""
+    erase_passing_line()
     stderr.print(printable(message), style=style)
+    stderr.said_at = monotonic()
+
+
+def say_in_passing(message: str) -> None:
+    """On a terminal, the next message takes its place."""
+    if not stderr.is_terminal:
+        say(message)
+    elif not stderr.quiet:
+        print(message, end="\r", file=stderr.file, flush=True)
+        stderr.said_at, stderr.has_passing_line = monotonic(), True
+
+
+def erase_passing_line() -> None:
+    if stderr.has_passing_line:
+        stderr.has_passing_line = False
+        stderr.file.write("\x1b[2K")
 
 
 def warn(message: str) -> None:

@@ -4,6 +4,8 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from datetime import date, time
+from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,11 +26,36 @@ def source_names(data: Any) -> Any:
 
 
 def _name(source: Any) -> Any:
+    source = _rows_of_table(source)
     if isinstance(source, str | bytes | os.PathLike) or not isinstance(source, Iterable):
         return source
     # A write that fails starts again elsewhere, and a generator would then lack its first records.
     records = list(source) if isinstance(source, Iterator) else source
     return kept_under("records", partial(spill, records))
+
+
+def _rows_of_table(source: Any) -> Any:
+    """A table of pandas, Arrow or Polars would iterate over its columns."""
+    if hasattr(source, "to_pylist"):
+        return [without_padding(row) for row in source.to_pylist()]
+    if hasattr(source, "to_dicts"):
+        return [without_padding(row) for row in source.to_dicts()]
+    if not hasattr(source, "itertuples"):
+        return source
+    if not source.columns.is_unique:
+        raise RefusedError("The data frame has two columns of one name. Keep one.")
+    return [
+        without_padding(_with_lists(row))
+        for row in source.astype(object).where(source.notna(), None).to_dict("records")
+    ]
+
+
+def _with_lists(value: Any) -> Any:
+    """A frame that came from Arrow or Parquet holds its lists as arrays."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {key: _with_lists(item) for key, item in value.items()}
+    return list(map(_with_lists, value)) if isinstance(value, list) else value
 
 
 def spill(records: Iterable[Mapping[str, Any]], folder: Path) -> Path:
@@ -64,4 +91,6 @@ def _json_line(record: object, number: int) -> bytes:
 def _plain_value(value: Any) -> Any:
     if hasattr(value, "tolist"):  # NumPy's numbers and arrays, as a data frame gives them.
         return value.tolist()
+    if isinstance(value, date | time | Decimal):
+        return str(value)
     raise TypeError(f"it has {kind_of(value)}. Turn that into text, or remove its column.")

@@ -16,6 +16,7 @@ from tunefork._data.forms import FORMS, Options, Written
 from tunefork._data.problems import BadRecordError, BadRow, Place
 from tunefork._data.schema.records import Conversation, Document, Record, sides_of
 from tunefork._data.sources import DataSource
+from tunefork._data.templates.rendering import ChatTemplateError
 from tunefork._data.templates.turns import Turn
 
 if TYPE_CHECKING:
@@ -110,6 +111,8 @@ class _Pass:
                 for side, _ in sides if all(turns) and not self._source.reading.is_legacy else ():
                     self._form.writer.refuse_losses(side)
             except BadRecordError as error:
+                if isinstance(error, ChatTemplateError) and error.is_absent and not self._options.skip_bad_rows:
+                    raise RefusedError(str(BadRow(record.place, str(error)))) from None
                 self._reject(BadRow(record.place, str(error)))
                 continue
             if any(self._form.writer.spells_marker(side) for side, _ in sides):

@@ -18,6 +18,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from tunefork._core.errors import RunFailedError
 from tunefork._devices import Cpu
 from tunefork._models.adapters.token_rows import rows_of
+from tunefork._models.adapters.whole_modules import add_to_saved_adapter
 from tunefork._models.loading import ModelFiles
 from tunefork._models.quantization.prequantized import scheme_of
 from tunefork._models.source import CARRIED_FILES, PROCESSOR_FILES, ModelSource, defining_files, mark_if_quantised
@@ -46,6 +47,7 @@ def save_model(
         if is_adapter := isinstance(model, PeftModel):
             model.active_peft_config.revision = source.base_files.commit
             model.save_pretrained(folder, **({"save_embedding_layers": False} if has_rows else {}))
+            add_to_saved_adapter(model, folder)
         else:
             if not is_reward_model:
                 _name_stop_tokens(model.config, source, stop_ids)

@@ -114,6 +114,8 @@ def open_model_source(settings: ModelSettings) -> ModelSource:
     with refusing_unreadable(name):
         config = AutoConfig.from_pretrained(base, **base_files.options, **trust)
         own = files if _read_json(files, "tokenizer_config.json") else base_files
+        if settings.tokenizer:
+            own = open_repository(settings.tokenizer)
         # Now, since transformers would pass over a failure, and one at the end of a run would cost its model.
         for filename in ("tokenizer_config.json", *_TOKENIZER_FILES):
             own.file(filename)

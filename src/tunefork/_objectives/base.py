@@ -80,6 +80,9 @@ class Objective(ABC, Generic[S, Item]):
 
     output: ClassVar[OutputKind] = OutputKind.TOKENS
     loss_weights: Mapping[str, float]
+    runs_users_code = False
+    failure: str | None = None
+    """What that code has raised. The ranks finish their micro-batches together, and the loop then saves and stops."""
 
     def __init__(self, settings: S) -> None:
         self.settings = settings

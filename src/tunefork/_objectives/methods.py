@@ -46,5 +46,9 @@ def training_options() -> list[str]:
 def refuse_incompatible(method: str, settings: TrainSettings) -> None:
     if settings.eval_metric and METHODS[method].takes == "whole_pairs":
         raise RefusedError(f"--eval-metric scores generated replies, and {method} trains a model that writes none.")
+    if settings.lora_dropout and settings.new_tokens:
+        raise RefusedError(
+            f"With lora_dropout, {method} would train another model than the one that sampled. Set it to 0."
+        )
     if reason := why_incompatible(method, settings.adapter, settings.quantize, settings.parallel):
         raise RefusedError(reason)

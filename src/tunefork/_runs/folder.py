@@ -33,7 +33,7 @@ BEGINNING = ".beginning"
 ENTRIES = (MODEL_FOLDER, CHECKPOINTS, FINAL_CHECKPOINT, TRACE, REPORT, SAMPLES, TRACKERS, CONFIG, METRICS, RECORD)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Run:
     """A run's folder. Every property reads the files as they are now."""
 
@@ -41,6 +41,12 @@ class Run:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", Path(self.path))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Run) and other.path == self.path
+
+    def __hash__(self) -> int:
+        return hash(self.path)
 
     def __fspath__(self) -> str:
         return str(self.path)

@@ -105,11 +105,7 @@ class RunWriter:
     def _append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
         with self._explaining(), (self.run.path / name).open("a", encoding="utf-8") as file:
             for line in lines:
-                # JSON has no NaN, and a zero would pass for a real value.
-                print(
-                    json.dumps({key: None if _is_not_finite(value) else value for key, value in line.items()}),
-                    file=file,
-                )
+                print(as_json_line(line), file=file)
 
     def _write(self, name: str, text: str) -> None:
         with atomic_write(self.run.path / name) as partial:
@@ -121,6 +117,11 @@ class RunWriter:
             yield
         except OSError as error:
             raise RunFailedError(f"Cannot write to {self.run.path}: {error.strerror or error}.") from None
+
+
+def as_json_line(line: Mapping[str, Any]) -> str:
+    """JSON has no NaN, and a zero would pass for a real value."""
+    return json.dumps({key: None if _is_not_finite(value) else value for key, value in line.items()})
 
 
 def _is_not_finite(value: Any) -> bool:

@@ -24,7 +24,7 @@ from tunefork._training.micro_batching import TrainingTokenBudget
 from tunefork._training.optimizer import Counters, Optimizer
 from tunefork._training.schedule import Schedule
 
-_OBJECTIVE = "objective."
+_OBJECTIVE, _OPTIMIZER = "objective.", "optimizer."
 
 
 class CheckpointManager:
@@ -59,9 +59,10 @@ class CheckpointManager:
         self._read_tensors(checkpoint, device)
         self._optimizer.counters = Counters(**checkpoint.state["optimizer"])
         self._best, self._saved_step = checkpoint.state["best"], checkpoint.state["step"]
-        names = [name for name in checkpoint.state["tensors"] if name.startswith(_OBJECTIVE) and self._ranks.is_first]
-        state = self._ranks.broadcast_object({name.removeprefix(_OBJECTIVE): checkpoint.read(name) for name in names})
-        self._objective.restore(state)
+        for prefix, owner in ((_OBJECTIVE, self._objective), (_OPTIMIZER, self._optimizer.rule)):
+            names = [name for name in checkpoint.state["tensors"] if name.startswith(prefix) and self._ranks.is_first]
+            state = {name.removeprefix(prefix): checkpoint.read(name) for name in names}
+            owner.restore(self._ranks.broadcast_object(state))
 
     def _read_tensors(self, checkpoint: Checkpoint, device: Device) -> None:
         for name, weight, part in self._optimizer.tensors():
@@ -123,7 +124,7 @@ class CheckpointManager:
 
     def _has_room(self) -> bool:
         """The model matters more, and is written next."""
-        size = sum(4 * weight.numel() for _, weight, _ in self._optimizer.tensors())
+        size = sum(12 * each.numel() for name, each, _ in self._optimizer.tensors() if name.startswith("weight."))
         if not (has_room := shutil.disk_usage(self._run.path).free > 2 * size):
             warn("The disk has no room for a final checkpoint, so `resume --epochs` would repeat some steps.")
         return has_room
@@ -147,7 +148,8 @@ class CheckpointManager:
             flush_to_disk(self._run.path / METRICS)
             budget = {"micro_tokens": self._budget.micro_tokens, "recompute": self._budget.recompute}
             state = {"optimizer": asdict(self._optimizer.counters), "best": self._best, "budget": budget}
-            remembered = ((_OBJECTIVE + name, tensor) for name, tensor in self._objective.state().items())
+            states = {_OBJECTIVE: self._objective.state(), _OPTIMIZER: self._optimizer.rule.state()}
+            remembered = ((prefix + name, each) for prefix, own in states.items() for name, each in own.items())
             (store or self._store).save(step, chain(tensors, remembered), state, self._parallel.file_size)
             self._store.prune(self._settings.keep_last, self._best["step"] if self._best else None)
         else:

@@ -10,9 +10,11 @@ import torch
 from tunefork._core.errors import PreparationError, RunFailedError
 from tunefork._core.terminal import warn
 from tunefork._data import Dataset
+from tunefork._distributed.ranks import ALONE
 from tunefork._objectives.base import Batch, BatchItem, Objective, StepContext
 from tunefork._training.checkpoint_manager import CheckpointManager
 from tunefork._training.evaluation import evaluate
+from tunefork._training.loggers.callbacks import Callbacks
 from tunefork._training.metrics import MetricAccumulator, Metrics, mean_metrics
 from tunefork._training.micro_batching import MicroBatch, MicroBatchRunner
 from tunefork._training.optimizer import Optimizer
@@ -34,6 +36,7 @@ class Loop:
     checkpoint_manager: CheckpointManager
     log: Callable[[Metrics], None]
     task_metrics: Callable[[], Metrics] | None = None
+    callbacks: Callbacks = field(default_factory=lambda: Callbacks([], ALONE))
     _batch: Batch[BatchItem] | None = field(init=False, default=None)
     _steps_done: int = field(init=False)
 
@@ -43,13 +46,20 @@ class Loop:
         try:
             if not self.checkpoint_manager.has_evaluated(steps_done):
                 self.checkpoint_manager.note_evaluation(steps_done, self._evaluate_if_due(steps_done))
-            for step in range(steps_done + 1, self.schedule.steps + 1):
-                if self.checkpoint_manager.is_out_of_patience:
-                    break
-                self._step(step)
+            while not self._has_ended():
+                self._step(self._steps_done + 1)
+            # A run that a callback has ended is evaluated as one that took all its steps.
+            if self.eval_data and not self.checkpoint_manager.has_evaluated(step := self._steps_done):
+                self.checkpoint_manager.note_evaluation(step, self._evaluate(step, self.eval_data))
         except PreparationError as error:
             self.checkpoint_manager.save_and_fail(self._steps_done, error)
         return self._steps_done
+
+    def _has_ended(self) -> bool:
+        if self._batch is not None and not self.schedule.ends_batch(self._steps_done):
+            return False
+        is_asked = self.callbacks.end_the_run()
+        return is_asked or self._steps_done >= self.schedule.steps or self.checkpoint_manager.is_out_of_patience
 
     def _step(self, step: int) -> None:
         meter, optimizer = self.runner.meter, self.optimizer
@@ -65,9 +75,11 @@ class Loop:
         batch = self._batch
 
         # Forward, backward and reduce. There is a second attempt, with smaller micro-batches, only if memory runs out.
-        for attempt in self.runner.attempts(batch.items, Purpose.TRAINING):
-            with attempt as micro_batches:
-                sums, grad_norm, loss_scale = self._forward_backward(micro_batches, batch.counts)
+        with optimizer.dropout.in_place(step):
+            for attempt in self.runner.attempts(batch.items, Purpose.TRAINING):
+                with attempt as micro_batches:
+                    sums, grad_norm, loss_scale = self._forward_backward(micro_batches, batch.counts)
+        self._raise_if_loss_failed()
         metrics: Metrics = mean_metrics(self.objective.loss_weights, {**sums, **batch.precomputed}, batch.counts)
         metrics |= {"grad_norm": grad_norm, "lr": self.schedule.lr(step)}
 
@@ -83,7 +95,7 @@ class Loop:
 
         # Log.
         samples = batch.samples if starts_batch else ()
-        self.log({"step": step, "split": "train", **metrics, "samples": samples, **meter.read()})
+        self._log({"step": step, "split": "train", **metrics, "samples": samples, **meter.read()})
         self._steps_done = step
         self._fail_after_repeated_skips(step)
 
@@ -111,6 +123,8 @@ class Loop:
                         loss.backward()
                 accumulator.add(sums, is_counted=not micro_batch.is_filler)
 
+            self.optimizer.dropout.mask_gradients()
+
             # Reduce. DDP or FSDP has summed the gradients by now, which leaves the sums and the norm.
             # Where several ranks hold the same gradients, one of them answers for the norm.
             accumulator.add(
@@ -124,16 +138,26 @@ class Loop:
         return totals, math.sqrt(squared_norm) / loss_scale, loss_scale
 
     def _evaluate_if_due(self, step: int) -> Metrics | None:
-        """Logs the held-out metrics, and gives them."""
-        if not self.eval_data or not self.schedule.evaluates_after(step):
-            return None
+        return self._evaluate(step, self.eval_data) if self.eval_data and self.schedule.evaluates_after(step) else None
+
+    def _evaluate(self, step: int, data: Dataset) -> Metrics:
         self.runner.meter.restart()
-        metrics = evaluate(self.objective, self.context, self.runner, self.eval_data)
+        metrics = evaluate(self.objective, self.context, self.runner, data)
+        self._raise_if_loss_failed()
         if self.task_metrics:
             with self.runner.meter.phase("sampling"):
                 metrics |= self.task_metrics()
-        self.log({"step": step, "split": "eval", **metrics, **self.runner.meter.read()})
+        self._log({"step": step, "split": "eval", **metrics, **self.runner.meter.read()})
         return metrics
+
+    def _log(self, line: Metrics) -> None:
+        self.log(line)
+        self.callbacks({name: value for name, value in line.items() if name != "samples"})
+
+    def _raise_if_loss_failed(self) -> None:
+        objective = self.objective
+        if objective.runs_users_code and (failure := self.runner.parallel.ranks.any_reason(objective.failure)):
+            raise PreparationError(failure)
 
     def _fail_after_repeated_skips(self, step: int) -> None:
         if skips := self.optimizer.counters.skips_in_a_row:

@@ -1,22 +1,20 @@
-"""AdamW with clipping and loss scaling, on this rank's part of each weight."""
+"""Clipping and loss scaling around an update, on this rank's part of each weight."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
 
 from tunefork._config import TrainSettings
-from tunefork._core.private_api import fused_adamw, scale_in_place
-from tunefork._devices import Capability, Device, Precision
+from tunefork._core.private_api import scale_in_place
+from tunefork._devices import Device, Precision
 from tunefork._distributed.ranks import local_part, strided_sample
+from tunefork._training.dropout import LoraDropout
+from tunefork._training.update_rules import update_rule
 
 _FIRST_LOSS_SCALE, _HIGHEST_LOSS_SCALE = 2.0**16, 2.0**24
 _UPDATES_BEFORE_DOUBLING = 500
 _SAMPLE_SIZE = 2**14
-ADAMW_OPTIONS = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
 
 
 @dataclass
@@ -38,11 +36,9 @@ class Optimizer:
         self._weights = weights
         self._settings = settings
         self._scales_loss = precision.needs_loss_scaling
-        self._is_fused = not settings.plain and not device.lacks(Capability.FUSED_ADAMW)
+        self.rule = update_rule(weights, settings, device)
+        self.dropout = LoraDropout(weights, settings.lora_dropout, settings.seed)
         self._grad_factor = 1.0
-        # Made now, so that memory runs out in a micro-batch, which can be done again, and not in an update.
-        self._exp_avg = {name: torch.zeros_like(local_part(weight)) for name, weight in weights.items()}
-        self._exp_avg_sq = {name: torch.zeros_like(mean) for name, mean in self._exp_avg.items()}
         # A resumed run does not find EVA's first A again, so no run counts how far that has moved.
         known = [name for name in weights if settings.adapter != "eva" or ".lora_A." not in name]
         self._first_values = [(weights[name], _sample(weights[name]).clone()) for name in known]
@@ -51,8 +47,8 @@ class Optimizer:
         """All that a checkpoint holds: each name, the weight that it belongs to, and this rank's part."""
         for name, weight in self._weights.items():
             yield f"weight.{name}", weight, local_part(weight)
-            yield f"exp_avg.{name}", weight, self._exp_avg[name]
-            yield f"exp_avg_sq.{name}", weight, self._exp_avg_sq[name]
+            for kind, moment in self.rule.moments(name):
+                yield f"{kind}.{name}", weight, moment
 
     def loss_scales(self) -> list[float]:
         """Scales to try on one batch, until one does not overflow. Skipping the batch would change the run."""
@@ -72,16 +68,14 @@ class Optimizer:
         """The gradients are `loss_scale` times too large, and their true norm is `norm`."""
         limit = self._settings.max_grad_norm
         factor = (min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / loss_scale
-        if self._is_fused:
+        if self.rule.scales_gradients:
             self._grad_factor = factor  # The kernel applies it.
         elif factor != 1 and (gradients := self._gradients()):
             scale_in_place(gradients, factor)
 
     def step(self, lr: float, loss_scale: float) -> None:
         """`loss_scale` is the one that did not overflow, which the next step begins with."""
-        held = {name: weight for name, weight in self._weights.items() if self._exp_avg[name].numel()}
-        self._adamw([name for name in held if held[name].ndim > 1], lr, self._settings.weight_decay)
-        self._adamw([name for name in held if held[name].ndim <= 1], lr, 0.0)
+        self.rule.step(lr, self.counters.updates, self._grad_factor)
         self._grad_factor = 1.0
         self.counters.updates += 1
         self.counters.skips_in_a_row = 0
@@ -102,20 +96,6 @@ class Optimizer:
     def _gradients(self) -> list[Tensor]:
         parts = (local_part(weight.grad) for weight in self._weights.values() if weight.grad is not None)
         return [part for part in parts if part.numel()]
-
-    def _adamw(self, names: list[str], lr: float, weight_decay: float) -> None:
-        if not names:
-            return
-        weights = [self._weights[name] for name in names]
-        parts = [local_part(weight) for weight in weights]
-        # A weight that this batch did not reach has a zero gradient, as it would have under DDP.
-        gradients = [local_part(torch.zeros_like(each) if each.grad is None else each.grad) for each in weights]
-        state = parts, gradients, [self._exp_avg[name] for name in names], [self._exp_avg_sq[name] for name in names]
-        options: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay, **ADAMW_OPTIONS}
-        if self._is_fused:
-            fused_adamw(state, self.counters.updates + 1, self._grad_factor, **options)
-        else:
-            adamw(*state, [], list(torch.full((len(names),), float(self.counters.updates)).unbind()), **options)
 
     def _keep_scale(self, scale: float) -> None:
         counters = self.counters

@@ -32,7 +32,9 @@ class Schedule:
 
     @property
     def warmup(self) -> int:
-        return self.steps * 3 // 100 if self.settings.warmup is None else self.settings.warmup
+        if (given := self.settings.warmup) is None:
+            return self.steps * 3 // 100
+        return math.ceil(round(given * self.steps, 9)) if given < 1 else int(given)
 
     @property
     def peak_lr(self) -> float:
@@ -66,7 +68,8 @@ class Schedule:
             return self.peak_lr * done / self.warmup
         progress = (done - self.warmup) / (self.steps - self.warmup)
         shares = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1.0}
-        return self.peak_lr * shares[self.settings.schedule]
+        floor = self.settings.lr_floor
+        return self.peak_lr * (floor + (1 - floor) * shares[self.settings.schedule])
 
 
 @lru_cache(maxsize=1)

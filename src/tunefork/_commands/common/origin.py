@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tunefork._config import ModelSettings, TrainSettings
 from tunefork._config.reading import read_settings, read_yaml
 from tunefork._config.rewards import FUNCTION_IN_FILE
+from tunefork._config.settings import FUNCTION_SETTINGS
 from tunefork._core.errors import RefusedError
 from tunefork._core.terminal import warn
 from tunefork._objectives.methods import METHODS
@@ -32,7 +33,7 @@ def stored_settings(run: Run, base: str | None = None) -> dict[str, Any]:
         return relocated(name, run)
 
     stored: dict[str, Any] = {"data_rules": 1} | read_yaml(run.path / CONFIG)
-    for name in ("model", "base", "data", "eval_data", "chat_template", "reward", "eval_metric"):
+    for name in ("model", "base", "data", "eval_data", "chat_template", "tokenizer", *FUNCTION_SETTINGS):
         if value := stored.get(name):
             stored[name] = list(map(moved, value)) if isinstance(value, list) else moved(value)
     if base and base != stored.get("model"):

@@ -115,6 +115,8 @@ def refuse_unlike_ranks(settings: TrainSettings, inputs: Inputs, ranks: Ranks) -
     """Each host reads its own flags and files, and a difference would repeat or lose records without a sign."""
     of_the_method = type(settings).model_fields.keys() - TrainSettings.model_fields.keys() - {"reward"}
     own = {flag(name): getattr(settings, name) for name in (*_THE_SAME_ON_ALL_RANKS, *sorted(of_the_method))}
+    # A function's file may be elsewhere on another host.
+    own = {name: value.rpartition(".py:")[2] if isinstance(value, str) else value for name, value in own.items()}
     own["the data"] = inputs.dataset.fingerprint
     own["the held-out data"] = inputs.eval_dataset and inputs.eval_dataset.fingerprint
     first, *others = ranks.all_gather_object(own)

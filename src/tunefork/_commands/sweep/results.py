@@ -41,7 +41,7 @@ def outcome_of(folder: Path, varied: Mapping[str, Any], failure: str | None) -> 
     rise = _latest_mean(steps, "loss") > _DIVERGED_ABOVE * (steps[0]["loss"] or 0) and "reward" not in steps[0]
     is_worse = not (after.get("loss") or 0) <= (before["loss"] or 0)
     # Weights that have run away can saturate a layer, and so leave the loss finite.
-    has_run_away = not info.get("update_norm", 0) < _LARGEST_UPDATE or steps[-1].get("skipped")
+    has_run_away = not float(info.get("update_norm", 0)) < _LARGEST_UPDATE or steps[-1].get("skipped")
     has_diverged = score is None or not math.isfinite(score) or has_run_away or (rise and is_worse)
     score = score if score is not None and math.isfinite(score) else None
     measured = {"measure": name, "is_held_out": step in evaluations, "before": before.get(name), "step": step}

@@ -5,6 +5,7 @@ from typing import Any
 
 from tunefork._commands.common.inputs import read_inputs_and_rewards
 from tunefork._config import TrainSettings
+from tunefork._core.heartbeat import heartbeat
 from tunefork._core.streams import forgiving
 from tunefork._distributed.launch import is_first_rank, launch
 from tunefork._objectives.methods import METHODS
@@ -12,6 +13,7 @@ from tunefork._runs.folder import Run, choose_folder
 
 
 @forgiving("stdout", "stderr")
+@heartbeat()
 def launch_training(method: str, settings: TrainSettings, resume: bool = False, new_reward: bool = False) -> Run:
     """Run `train_rank` in this process, or in one new process for each rank."""
     given = {**settings.model_dump(mode="json", exclude_unset=True), "overwrite": settings.overwrite}
@@ -20,6 +22,7 @@ def launch_training(method: str, settings: TrainSettings, resume: bool = False, 
 
 
 @forgiving("stdout", "stderr")
+@heartbeat()
 def train_rank(request: dict[str, Any]) -> Path:
     """Gives the run's folder."""
     method = request["method"]

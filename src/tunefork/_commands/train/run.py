@@ -25,6 +25,7 @@ from tunefork._objectives.methods import METHODS
 from tunefork._runs.folder import Run, resume_command
 from tunefork._runs.writer import RunWriter
 from tunefork._training.checkpoint_manager import CheckpointManager
+from tunefork._training.loggers.callbacks import Callbacks
 from tunefork._training.loggers.run_logger import logging_run
 from tunefork._training.loggers.trackers import refuse_absent_trackers
 from tunefork._training.loop import Loop
@@ -33,6 +34,7 @@ from tunefork._training.optimizer import Optimizer
 from tunefork._training.schedule import Schedule
 from tunefork._training.step_context import PolicyStepContext
 from tunefork._training.throughput import ThroughputMeter
+from tunefork._training.update_rules import refuse_absent_optimizer
 from tunefork._training.workload import Workload
 
 
@@ -44,6 +46,8 @@ def train(
     with take_hardware(settings) as hardware, ExitStack() as stack:
         device, ranks = hardware.device, hardware.ranks
         settings, choices = fill_in_defaults(method, settings, inputs)
+        refuse_absent_optimizer(settings, device, ranks.size)
+        callbacks = Callbacks(settings.callbacks or [], ranks)
         provenance.refuse_unlike_ranks(settings, inputs, ranks)
         start = new_start(method, settings, inputs, hardware)
         if resume:
@@ -85,6 +89,7 @@ def train(
             checkpoint_manager=checkpoint_manager,
             log=stack.enter_context(logger),
             task_metrics=components.task_metrics,
+            callbacks=callbacks,
         ).run(start.steps_done)
 
         model_step = checkpoint_manager.finish(last_step, device)
@@ -119,6 +124,8 @@ def _finish(
     moved = parallel.ranks.all_gather_object(optimizer.squared_update_norm() if parallel.is_first_replica else 0)
     writer.update(update_norm=math.sqrt(sum(moved)))
     policy.patches.use([])
+    if settings.lora_dropout:
+        policy.model.active_peft_config.lora_dropout = settings.lora_dropout
     save = partial(save_model, policy.model, inputs.source, inputs.dataset.stop_ids)
     if settings.adapter != "none":
         gather_to_cpu(policy, parallel, everything=ADAPTERS[settings.adapter].saves_frozen_weights)

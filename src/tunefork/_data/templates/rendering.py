@@ -42,7 +42,7 @@ class ChatTemplateError(BadRecordError):
     """The chat template cannot write a record. `cause` goes on from "the chat template"; None says there is none."""
 
     def __init__(self, cause: str | None) -> None:
-        self._cause = cause
+        self._cause, self.is_absent = cause, cause is None
         super().__init__(self.explain())
 
     def explain(self, subject: str = "record", option: str = "--chat-template FILE") -> str:

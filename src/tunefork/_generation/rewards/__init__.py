@@ -1,6 +1,5 @@
 """What scores a completion: built-in checks, users' functions and reward models."""
 
-from tunefork._generation.rewards.importing import forget_functions_in_files, name_functions
 from tunefork._generation.rewards.reward_set import RewardSet, Scorer, open_rewards
 
-__all__ = ["RewardSet", "Scorer", "forget_functions_in_files", "name_functions", "open_rewards"]
+__all__ = ["RewardSet", "Scorer", "open_rewards"]

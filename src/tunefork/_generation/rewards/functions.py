@@ -10,11 +10,11 @@ from copy import deepcopy
 from itertools import groupby
 from typing import Any
 
+from tunefork._config.functions import describe_error, source_of
 from tunefork._core.errors import PreparationError, RefusedError, did_you_mean
 from tunefork._core.sequences import Question
 from tunefork._core.stopping import is_stop
 from tunefork._generation.rewards.base import Reward, Sample, checked_scores
-from tunefork._generation.rewards.importing import describe_error, source_of
 
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "parsed")
 # By process, since a fork cannot use its parent's. A lock or a client belongs to the first loop that uses it.

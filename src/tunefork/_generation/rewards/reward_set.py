@@ -7,6 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol, TypeVar
 
+from tunefork._config.functions import function_in, given_function, import_file
 from tunefork._config.rewards import BUILT_IN_REWARDS, BUILT_IN_USAGE, FUNCTION_IN_FILE
 from tunefork._core.errors import PreparationError, RefusedError, did_you_mean
 from tunefork._core.sequences import Question, Response, Score
@@ -14,7 +15,6 @@ from tunefork._core.stopping import Interrupted, interruptible
 from tunefork._generation.rewards.base import Reward, Sample, checked_scores
 from tunefork._generation.rewards.built_in import open_built_in
 from tunefork._generation.rewards.functions import Function
-from tunefork._generation.rewards.importing import function_in, given_function, import_file
 
 # A reward model's score of each text as the reply to its question. Every rank must call it.
 Scorer = Callable[[Sequence[Question], Sequence[str]], list[float]]

@@ -19,6 +19,7 @@ from tunefork._models.adapters.saved import changes_its_base, with_saved_adapter
 from tunefork._models.adapters.scalar_heads import prepare_score_layer
 from tunefork._models.adapters.spec import ModelSpec
 from tunefork._models.adapters.tokens import make_room_for_tokens, trainable_tokens
+from tunefork._models.adapters.whole_modules import ends_with, unfreeze, untie_if_trained, unwrap, whole_modules
 from tunefork._models.loading import ModelFiles
 from tunefork._models.policy import Policy
 from tunefork._models.quantization.quantize import quantise
@@ -58,7 +59,8 @@ def begin_trainable_model(spec: ModelSpec, defers_layers: bool) -> tuple[Any, Ca
         backbone_of(model).requires_grad_()
         (model.score if spec.score_head else model.get_output_embeddings()).requires_grad_()
     elif source.adapter:
-        model = with_saved_adapter(model, source.adapter_folder, device, spec.empty)
+        model = with_saved_adapter(model, source.adapter_folder, device, spec.empty, trains=True)
+        unwrap(model)
     else:
         model = _with_new_adapter(model, spec)
     spec.notes["adapted_share"] = 1.0 if is_full else adapted_share(model)
@@ -66,6 +68,9 @@ def begin_trainable_model(spec: ModelSpec, defers_layers: bool) -> tuple[Any, Ca
 
     def finish(module: nn.Module) -> None:
         files.read_layer(module)
+        for each in set(module.modules()) - finished if settings.modules_to_save else ():
+            for weight in each.parameters(recurse=False):
+                weight.data = weight.data.float() if weight.requires_grad else weight.data
         if settings.quantize == "nf4":
             quantise(model, device, legacy, inside=module)
         if defers_layers:
@@ -81,12 +86,23 @@ def _with_new_adapter(model: Any, spec: ModelSpec) -> Any:
     settings = spec.settings
     if settings.adapter == "cpt":
         return with_cpt(model, spec)
-    config = lora_config(
-        model, settings, spec.notes["legacy_layers"], trainable_token_indices=trainable_tokens(model, spec)
-    )
+    endings = settings.modules_to_save or []
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    unties_head = head in whole_modules(model, endings).values() and head.weight is embedding.weight
+    trains_an_end = untie_if_trained(model, endings, is_quantised=settings.quantize == "nf4")
+    rows = trainable_tokens(model, spec)
+    if unties_head and rows:
+        # At loading, peft would give a tied head the embedding's trained rows.
+        endings = [*endings, *(name for name, each in model.named_modules() if each is embedding)]
+    if trains_an_end and rows:
+        rows = {name: ids for name, ids in rows.items() if not ends_with(name, endings)} or None
+    config = lora_config(model, settings, spec.notes["legacy_layers"], trainable_token_indices=rows)
     if settings.adapter == "eva":
-        return with_eva(model, config, spec)
-    return with_lora(model, config, spec.device, settings.seed)
+        model = with_eva(model, config, spec)
+    else:
+        model = with_lora(model, config, spec.device, settings.seed)
+    unfreeze(model, endings)
+    return model
 
 
 def load_frozen_model(source: ModelSource, device: Device, precision: Precision) -> Any:

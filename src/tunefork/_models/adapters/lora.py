@@ -9,13 +9,15 @@ import torch
 from peft import LoraConfig, get_peft_model
 from peft.tuners import lora
 from peft.tuners.lora.variants import DoraLinearVariant
+from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from tunefork._config import ADAPTERS, AdapterSettings
+from tunefork._config import ADAPTERS, AdapterSettings, flag
 from tunefork._core.errors import RefusedError, did_you_mean
 from tunefork._core.private_api import peft_without_bitsandbytes
 from tunefork._devices import Device
+from tunefork._models.adapters.whole_modules import whole_modules
 from tunefork._models.moving import temporarily_on
 from tunefork._models.structure import (
     expert_stacks,
@@ -31,7 +33,14 @@ def lora_config(model: Any, settings: AdapterSettings, legacy: bool = False, **o
     """Routers stay frozen. With `legacy`, the targets are the first release's."""
     layers = [name for name in linear_layers(model, legacy) if legacy or not _is_router(model, name)]
     stacks = list(expert_stacks(model)) if not legacy and ADAPTERS[settings.adapter].adapts_experts else []
-    targets = _chosen(layers + stacks, settings.targets)
+    whole = whole_modules(model, settings.modules_to_save or [])
+    layers = [name for name in layers if not any(f"{name}.".startswith(f"{outer}.") for outer in whole)]
+    targets = _chosen(layers + stacks, _wanted(model, settings.targets))
+    on_experts = _for_experts(model, [name for name in stacks if name in targets], settings)
+    for option in ("rank_pattern", "alpha_pattern"):
+        on_experts[option] = _checked_pattern(option, getattr(settings, option) or {}, targets) | on_experts.get(
+            option, {}
+        )
     return LoraConfig(
         task_type=task_of(model),
         target_modules=[name for name in layers if name in targets],
@@ -40,9 +49,32 @@ def lora_config(model: Any, settings: AdapterSettings, legacy: bool = False, **o
         use_rslora=settings.rslora,
         use_dora=settings.adapter == "dora",
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        **_for_experts(model, [name for name in stacks if name in targets], settings),
+        **on_experts,
         **others,
     )
+
+
+def _wanted(model: Any, targets: list[str] | None) -> list[str] | None:
+    if targets != ["peft"]:
+        return targets
+    family = model.config.get_text_config().model_type
+    if family not in TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:
+        raise RefusedError(f"peft has no usual layers for {family}. Name them in --targets or target_modules.")
+    return list(TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING[family])
+
+
+def _checked_pattern(option: str, pattern: dict[str, Any], targets: set[str]) -> dict[str, Any]:
+    for key in pattern:
+        if not any(_matches(rf"(.*\.)?({key})", name) for name in targets):
+            raise RefusedError(f"{flag(option)} has {key}, which ends the name of no layer that is adapted.")
+    return {key: _plain_number(value) for key, value in pattern.items()}
+
+
+def _matches(expression: str, name: str) -> bool:
+    try:
+        return bool(re.fullmatch(expression, name))
+    except re.error as error:
+        raise RefusedError(f"{expression} is no regular expression: {error}.") from None
 
 
 def _for_experts(model: Any, stacks: list[str], settings: AdapterSettings) -> dict[str, Any]:
@@ -119,6 +151,8 @@ def _chosen(names: list[str], wanted: list[str] | None) -> set[str]:
     """The names that have one of the `wanted` among their parts; by default all."""
 
     def has(name: str, word: str) -> bool:
+        if word.startswith("re:"):
+            return _matches(word.removeprefix("re:"), name)
         # Experts hold these two projections as one weight.
         spellings = [name.replace("experts.gate_up_proj", f"experts.{half}") for half in ("gate_proj", "up_proj")]
         return any(f".{word}." in f".{each}." for each in (name, *spellings))

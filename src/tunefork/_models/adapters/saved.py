@@ -17,6 +17,7 @@ from tunefork._config import TrainSettings, flag
 from tunefork._core.errors import RefusedError
 from tunefork._devices import Device
 from tunefork._models.adapters.lora import task_of, with_lora
+from tunefork._models.adapters.whole_modules import saved_copies
 from tunefork._models.source import ModelSource, refusing_unreadable
 from tunefork._models.structure import expert_stacks, is_experts, is_multimodal, text_only_name
 
@@ -42,7 +43,7 @@ def inherited_settings(source: ModelSource, settings: TrainSettings) -> dict[str
         "alpha": stored["lora_alpha"],
         "rslora": bool(stored.get("use_rslora")),
         "targets": None,
-        "train_tokens": None,
+        **dict.fromkeys(("train_tokens", "rank_pattern", "alpha_pattern", "modules_to_save")),
     }
     if source.quantize != "none":
         inherited["quantize"] = source.quantize
@@ -62,11 +63,13 @@ def changes_its_base(source: ModelSource) -> bool:
     return isinstance(begun_by, str) and begun_by not in ("gaussian", "eva")
 
 
-def with_saved_adapter(model: Any, folder: str, device: Device, empty: bool = False) -> Any:
+def with_saved_adapter(model: Any, folder: str, device: Device, empty: bool = False, trains: bool = False) -> Any:
     """A language model's adapter also fits the reward model that is made from it."""
     with refusing_unreadable(folder):
         config = PeftConfig.from_pretrained(folder)
         config.inference_mode, config.task_type = False, task_of(model)
+        if isinstance(config, LoraConfig):
+            config.lora_dropout = 0.0  # A run has its own, which the fused layers need not know of.
         saved = load_peft_weights(folder, device="cpu")
         if is_lora := isinstance(config, LoraConfig):
             saved = _for_published_class(model, config, saved)
@@ -76,7 +79,10 @@ def with_saved_adapter(model: Any, folder: str, device: Device, empty: bool = Fa
         absent = _absent_layers(model, rows) if isinstance(rows, dict) else []
         if absent:
             config.trainable_token_indices = {key: ids for key, ids in (rows or {}).items() if key not in absent}
+        absent += _absent_layers(model, {*(config.modules_to_save or ())} & {"lm_head"}) if is_lora else []
         model = with_lora(model, config, device, seed=0) if is_lora else get_peft_model(model, config)
+        for copy in saved_copies(model).values() if trains else ():
+            copy.float()
         if empty:
             return model
         own = get_peft_model_state_dict(model, save_embedding_layers=False if rows else "auto")
@@ -114,6 +120,6 @@ def _for_published_class(model: Any, config: LoraConfig, saved: dict[str, Tensor
 
 
 def _absent_layers(model: Any, keys: Iterable[str]) -> list[str]:
-    """A reward model has no head for an adapter's trained tokens."""
+    """A reward model has no head for an adapter's trained tokens, or to train whole."""
     names = [name for name, _ in model.named_modules()]
     return [key for key in keys if not any(name.endswith(key) for name in names)]

@@ -1,7 +1,7 @@
 """The settings of `dpo`."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, ValidationInfo, field_validator, model_validator
 
@@ -67,6 +67,13 @@ class DpoSettings(TrainSettings):
         from tunefork._objectives.dpo.objective import Dpo
 
         return Dpo(self)
+
+    @classmethod
+    def defaults_under(cls, stored: Mapping[str, Any], choice: str) -> dict[str, Any]:
+        if choice != "loss":
+            return super().defaults_under(stored, choice)
+        mix = str(stored.get("loss"))
+        return {name: own if loss in mix else usual for name, (loss, own, usual) in _DEFAULTS_BY_LOSS.items()}
 
     @property
     def is_reference_free(self) -> bool:

@@ -3,12 +3,14 @@
 from collections import deque
 from collections.abc import Mapping
 from datetime import timedelta
+from html import escape
 from time import monotonic
 from typing import Any, Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from tunefork._core.terminal import say, stderr
+from tunefork._core.heartbeat import end_heartbeat
+from tunefork._core.terminal import erase_passing_line, say, stderr
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -16,13 +18,18 @@ _SECONDS_BETWEEN_LINES = 10
 class _Display:
     def __init__(self, total: int) -> None:
         self._total = total
+        self._cell: Any = None
         self._next_line_at = 0.0
         columns = BarColumn(bar_width=16), MofNCompleteColumn(), TextColumn("{task.description}")
-        self._bar = Progress(*columns, console=stderr, disable=not stderr.is_terminal, redirect_stdout=False)
+        self._bar = Progress(
+            *columns, console=stderr, disable=not stderr.is_terminal or stderr.is_jupyter, redirect_stdout=False
+        )
         self._task = self._bar.add_task("starting", total=total)
 
     def __enter__(self) -> Self:
         if not self._bar.disable:
+            end_heartbeat()
+            erase_passing_line()
             self._bar.start()
         return self
 
@@ -31,10 +38,23 @@ class _Display:
             self._bar.stop()
 
     def _update(self, unit: str, done: int, description: str) -> None:
+        end_heartbeat()
         self._bar.update(self._task, completed=done, description=description)
-        if self._bar.disable and (done == self._total or monotonic() >= self._next_line_at):
+        if stderr.is_jupyter:
+            self._show_in_notebook(done, f"{unit} {done}/{self._total}  {description}")
+        elif self._bar.disable and (done == self._total or monotonic() >= self._next_line_at):
             say(f"{unit} {done}/{self._total}  {description}")
             self._next_line_at = monotonic() + _SECONDS_BETWEEN_LINES
+
+    def _show_in_notebook(self, done: int, text: str) -> None:
+        """rich would need ipywidgets for this."""
+        from IPython.display import display
+
+        html = f'<progress value="{done}" max="{self._total}"></progress> {escape(text)}'
+        if self._cell is None:
+            self._cell = display({"text/plain": text, "text/html": html}, raw=True, display_id=True)
+        else:
+            self._cell.update({"text/plain": text, "text/html": html}, raw=True)
 
 
 class RecordProgress(_Display):

@@ -10,7 +10,7 @@ from tunefork._commands.doctor.probes.trial import Trial, on_host
 from tunefork._core.private_api import fused_adamw as fused_adamw_kernel
 from tunefork._core.private_api import scale_in_place
 from tunefork._devices import Capability
-from tunefork._training.optimizer import ADAMW_OPTIONS
+from tunefork._training.update_rules import ADAMW_OPTIONS
 
 _STEPS = 3
 

@@ -1,4 +1,4 @@
-"""From a function to a name that settings can hold, and back."""
+"""From a user's function to a name that settings can hold, and back."""
 
 import inspect
 import re
@@ -8,9 +8,11 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from itertools import count, takewhile
+from numbers import Number
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
+from zlib import crc32
 
 from tunefork._config.rewards import IN_THIS_PROCESS
 from tunefork._core.errors import RefusedError, did_you_mean, first_line
@@ -23,7 +25,7 @@ _is_importing = ContextVar("is_importing", default=False)
 
 
 def name_functions(value: Any) -> Any:
-    """A `reward=` argument, with a name in the place of each callable."""
+    """An argument such as `reward=`, with a name in the place of each callable."""
     if _is_importing.get():
         raise RefusedError('it starts a run when it is imported. Put that under `if __name__ == "__main__":`')
     if isinstance(value, list | tuple):
@@ -43,21 +45,35 @@ def forget_functions_in_files() -> None:
         del _given[name]
 
 
-def given_function(name: str) -> Callable[..., Any] | None:
+def open_function(name: str, option: str) -> Callable[..., Any]:
+    """For a name that the setting `option` holds."""
+    if (function := given_function(name, option)) is not None:
+        return function
+    file, _, own_name = name.rpartition(":")
+    return function_in(import_file(file, option), own_name)
+
+
+def describe_failure(what: str, name: str, error: BaseException) -> str:
+    file, _, own_name = name.rpartition(":")
+    source = source_of(_given[name])[0] if name in _given else file
+    return f"The {what} {own_name} failed: {describe_error(error, source)}."
+
+
+def given_function(name: str, option: str = "reward") -> Callable[..., Any] | None:
     if name.startswith(IN_THIS_PROCESS) and name not in _given:
         raise RefusedError(
-            f"The reward {name} was a function in another Python process, and this one cannot import it: it is a "
+            f"The {option} {name} was a function in another Python process, and this one cannot import it: it is a "
             "lambda, a closure or an object, or it is in a notebook or in a script without a main guard. "
-            "Define it at the top level of a file, and give that function, or --reward FILE.py:FUNCTION."
+            f"Define it at the top level of a file, and give that function, or --{option} FILE.py:FUNCTION."
         )
     return _given.get(name)
 
 
-def import_file(file: str) -> ModuleType:
+def import_file(file: str, option: str = "reward") -> ModuleType:
     """Run the file anew, so that a mended one is seen. It can import the modules beside it, and its package."""
     path, script = Path(file), sys.modules["__main__"]
     if not path.is_file():
-        raise RefusedError(f"The reward's file {path} does not exist. Give its place in --reward FILE.py:FUNCTION.")
+        raise RefusedError(f"The {option}'s file {path} does not exist. Give its place in --{option} FILE.py:FUNCTION.")
     if Path(getattr(script, "__file__", "")).resolve() == path.resolve():
         return script
     module = ModuleType(f"tunefork_reward_{path.stem}")
@@ -72,7 +88,7 @@ def import_file(file: str) -> ModuleType:
     try:
         exec(compile(path.read_bytes(), file, "exec"), vars(module))
     except (Exception, SystemExit) as error:  # noqa: BLE001 (a user's code may raise anything)
-        raise RefusedError(f"Cannot import the reward's file {path}: {describe_error(error, file)}.") from None
+        raise RefusedError(f"Cannot import the {option}'s file {path}: {describe_error(error, file)}.") from None
     finally:
         _is_importing.reset(token)
     return module
@@ -87,9 +103,13 @@ def function_in(module: ModuleType, name: str) -> Callable[..., Any]:
 
 def source_of(function: Any) -> tuple[str | None, int | None]:
     """The file and the line that define a callable, where it has them."""
-    inner = inspect.unwrap(function.func if isinstance(function, partial) else function)
-    code = getattr(inner, "__code__", None) or getattr(type(inner).__call__, "__code__", None)
+    code = _code_of(function)
     return (code.co_filename, code.co_firstlineno) if code else (None, None)
+
+
+def _code_of(function: Any) -> CodeType | None:
+    inner = inspect.unwrap(function.func if isinstance(function, partial) else function)
+    return getattr(inner, "__code__", None) or getattr(type(inner).__call__, "__code__", None)
 
 
 def describe_error(error: BaseException, file: str | None) -> str:
@@ -111,6 +131,11 @@ def _importable_name(function: Any) -> str | None:
 
 def _unused_name(function: Any) -> str:
     inner = function.func if isinstance(function, partial) else function
-    stem = IN_THIS_PROCESS + getattr(inner, "__name__", type(inner).__name__).strip("<>")
+    # With a digest of its code, so that another process's function of the same name is not taken for it.
+    code = _code_of(function)
+    parts = code and (code.co_code, code.co_names, [each for each in code.co_consts if isinstance(each, str | Number)])
+    stem = f"{IN_THIS_PROCESS}{crc32(repr(parts).encode()):08x}:" + getattr(
+        inner, "__name__", type(inner).__name__
+    ).strip("<>")
     names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
     return next(name for name in names if _given.get(name, function) is function)

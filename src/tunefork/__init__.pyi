@@ -1,0 +1,977 @@
+# Written by `make docs` from the settings in the code. Edit those, not this file.
+# ruff: noqa: E501, I001
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, Protocol, overload
+
+import torch
+
+from tunefork._commands.sweep.grid import Grid
+from tunefork._core.errors import RefusedError as RefusedError
+from tunefork._commands.common.run_object import Run as Run
+from tunefork._core.errors import RunFailedError as RunFailedError
+from tunefork._core.errors import RunStoppedError as RunStoppedError
+from tunefork._training.tracer import Tracer as Tracer
+from tunefork._core.errors import TuneforkError as TuneforkError
+from tunefork._api import audit as audit
+from tunefork._api import compare as compare
+from tunefork._api import devices as devices
+from tunefork._api import migrate as migrate
+from tunefork._api import report as report
+from tunefork._distributed.launch.reservations import reserve_devices as reserve_devices
+from tunefork import rewards as rewards
+from tunefork._distributed.launch.reservations import visibility_mask as visibility_mask
+
+__all__ = [
+    "RefusedError",
+    "Run",
+    "RunFailedError",
+    "RunStoppedError",
+    "Tracer",
+    "TuneforkError",
+    "audit",
+    "chat",
+    "compare",
+    "devices",
+    "doctor",
+    "dpo",
+    "eval",
+    "export",
+    "grpo",
+    "kto",
+    "migrate",
+    "ppo",
+    "predict",
+    "preview",
+    "report",
+    "reserve_devices",
+    "resume",
+    "reward",
+    "rewards",
+    "sft",
+    "sweep",
+    "visibility_mask",
+]
+
+class SavesItself(Protocol):
+    """As transformers' tokenizers and peft's configs do."""
+
+    @property
+    def save_pretrained(self) -> Any: ...
+
+class HasRows(Protocol):
+    """As a `datasets.Dataset` and an Arrow table do."""
+
+    def __len__(self) -> int: ...
+
+def chat(
+    model: str | os.PathLike[str] | torch.nn.Module,
+    prompt: str | Sequence[dict[str, Any]],
+    *,
+    revision: str | None = None,
+    base: str | os.PathLike[str] | None = None,
+    tokenizer: str | os.PathLike[str] | SavesItself | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    trust_remote_code: bool = False,
+    checkpoint: int | str | None = None,
+    max_new_tokens: int = 256,
+    temperature: float = 0,
+    seed: int = 0,
+    device: str = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
+    plain: bool = False,
+    system: str | None = None,
+    prompt_template: str | None = None,
+) -> str:
+    """A model's or a run's reply to a text or to a list of messages. Takes the options of `tunefork chat`."""
+
+def doctor(
+    *,
+    config: str | os.PathLike[str] | None = None,
+    nproc: int | None = None,
+    devices: str | int | Sequence[int | None] | None = None,
+    nodes: int = 1,
+    node_rank: int | None = None,
+    rendezvous: str | None = None,
+    device: str = "auto",
+    model: str | os.PathLike[str] | torch.nn.Module | None = None,
+    trust_remote_code: bool = False,
+    time_limit: float | None = None,
+    compile: bool = False,
+) -> dict[str, Any]:
+    """Test a device against the CPU. Returns what `--json` prints; `["ok"]` is the verdict."""
+
+@overload
+def dpo(
+    *,
+    config: str | os.PathLike[str] | None = None,
+    model: str | os.PathLike[str] | torch.nn.Module | None = None,
+    revision: str | None = None,
+    base: str | os.PathLike[str] | None = None,
+    tokenizer: str | os.PathLike[str] | SavesItself | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    trust_remote_code: bool = False,
+    data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
+    prompt_template: str | str | Sequence[str | None] | None = None,
+    system: str | None = None,
+    encoding: str | str | Sequence[str | None] | None = None,
+    skip_bad_rows: bool = False,
+    weights: str | float | Sequence[float | None] | None = None,
+    eval_data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    eval_share: float | None = None,
+    max_length: int | None = None,
+    window: int | None = None,
+    data_rules: int = 2,
+    batch_size: int = 8,
+    seed: int = 0,
+    shuffle: bool = True,
+    epochs: float = 1,
+    steps: int | None = None,
+    lr: float | None = None,
+    schedule: Literal["cosine", "linear", "constant"] = "cosine",
+    warmup: int | float | None = None,
+    lr_floor: float = 0,
+    optimizer: str | Callable[[list[torch.nn.Parameter], float], torch.optim.Optimizer] = "adamw",
+    adam_beta1: float = 0.9,
+    adam_beta2: float = 0.999,
+    adam_epsilon: float = 1e-08,
+    weight_decay: float = 0,
+    max_grad_norm: float = 1,
+    adapter: Literal["lora", "dora", "eva", "cpt", "none"] | SavesItself = "lora",
+    rank: int = 16,
+    alpha: float = 32,
+    rslora: bool = False,
+    targets: str | Sequence[str | None] | None = None,
+    lora_dropout: float = 0,
+    rank_pattern: str | Sequence[str] | Mapping[str, int] | None = None,
+    alpha_pattern: str | Sequence[str] | Mapping[str, float] | None = None,
+    modules_to_save: str | Sequence[str | None] | None = None,
+    train_tokens: str | Sequence[str | None] | None = None,
+    quantize: Literal["none", "nf4"] = "none",
+    eva_batches: int = 16,
+    shots: int = 4,
+    device: str = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
+    micro_tokens: int | None = None,
+    recompute: bool | None = None,
+    kernels: str | Mapping[str, str] = "auto",
+    plain: bool = False,
+    nproc: int | None = None,
+    devices: str | int | Sequence[int | None] | None = None,
+    nodes: int = 1,
+    node_rank: int | None = None,
+    rendezvous: str | None = None,
+    parallel: Literal["ddp", "fsdp"] = "ddp",
+    shard_size: int | None = None,
+    offload: bool = False,
+    reduce_precision: Literal["fp32", "bf16"] = "fp32",
+    eval_every: int | None = None,
+    eval_metric: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    eval_max_new_tokens: int | None = None,
+    patience: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    save_every: int | None = None,
+    save_minutes: float = 15,
+    keep_last: int = 2,
+    track: str
+    | Literal["wandb", "tensorboard", "mlflow"]
+    | Sequence[Literal["wandb", "tensorboard", "mlflow"] | None] = [],
+    callbacks: str
+    | Callable[[dict[str, Any]], object]
+    | Sequence[str | Callable[[dict[str, Any]], object]]
+    | None = None,
+    dry_run: Literal[False] = False,
+    memory: int | str | None = None,
+    profile: bool = False,
+    overwrite: bool = False,
+    loss: str | Sequence[str] | Mapping[str, float] = "sigmoid",
+    beta: float | None = None,
+    label_smoothing: float | None = None,
+    simpo_margin: float | None = None,
+) -> Run:
+    """Tune a model on pairs of a chosen and a rejected reply. Returns the finished `Run`, or with `dry_run` the plan."""
+
+@overload
+def dpo(*, dry_run: Literal[True], **settings: Any) -> dict[str, Any]: ...
+def eval(
+    model: str | os.PathLike[str] | torch.nn.Module,
+    *,
+    revision: str | None = None,
+    base: str | os.PathLike[str] | None = None,
+    tokenizer: str | os.PathLike[str] | SavesItself | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    trust_remote_code: bool = False,
+    data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
+    prompt_template: str | str | Sequence[str | None] | None = None,
+    system: str | None = None,
+    encoding: str | str | Sequence[str | None] | None = None,
+    skip_bad_rows: bool = False,
+    checkpoint: int | str | None = None,
+    metric: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    reward: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    max_new_tokens: int = 256,
+    temperature: float = 0,
+    seed: int = 0,
+    device: str = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
+    plain: bool = False,
+    max_length: int | None = None,
+    window: int | None = None,
+    micro_tokens: int | None = None,
+    reward_weights: str | float | Sequence[float | None] | None = None,
+    group_size: int = 1,
+) -> dict[str, Any]:
+    """Measure a model or a run on `data`, beside its base. Returns what `--json` prints."""
+
+def export(
+    run: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    format: Literal["transformers", "gguf", "adapter"] = "transformers",
+    quantize: Literal["f16", "q8_0", "q4_k_m"] | None = None,
+    push: str | None = None,
+    public: bool = False,
+    overwrite: bool = False,
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
+    checkpoint: int | str | None = None,
+    base: str | os.PathLike[str] | None = None,
+    device: str = "auto",
+    trust_remote_code: bool = False,
+) -> dict[str, Any]:
+    """Write a run into `out`, merged, as GGUF or as its adapter, and check it. Returns what `--json` prints."""
+
+@overload
+def grpo(
+    *,
+    config: str | os.PathLike[str] | None = None,
+    model: str | os.PathLike[str] | torch.nn.Module | None = None,
+    revision: str | None = None,
+    base: str | os.PathLike[str] | None = None,
+    tokenizer: str | os.PathLike[str] | SavesItself | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    trust_remote_code: bool = False,
+    data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
+    prompt_template: str | str | Sequence[str | None] | None = None,
+    system: str | None = None,
+    encoding: str | str | Sequence[str | None] | None = None,
+    skip_bad_rows: bool = False,
+    weights: str | float | Sequence[float | None] | None = None,
+    eval_data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    eval_share: float | None = None,
+    max_length: int | None = None,
+    window: int | None = None,
+    data_rules: int = 2,
+    batch_size: int = 8,
+    seed: int = 0,
+    shuffle: bool = True,
+    epochs: float = 1,
+    steps: int | None = None,
+    lr: float | None = None,
+    schedule: Literal["cosine", "linear", "constant"] = "cosine",
+    warmup: int | float | None = None,
+    lr_floor: float = 0,
+    optimizer: str | Callable[[list[torch.nn.Parameter], float], torch.optim.Optimizer] = "adamw",
+    adam_beta1: float = 0.9,
+    adam_beta2: float = 0.999,
+    adam_epsilon: float = 1e-08,
+    weight_decay: float = 0,
+    max_grad_norm: float = 1,
+    adapter: Literal["lora", "dora", "eva", "cpt", "none"] | SavesItself = "lora",
+    rank: int = 16,
+    alpha: float = 32,
+    rslora: bool = False,
+    targets: str | Sequence[str | None] | None = None,
+    lora_dropout: float = 0,
+    rank_pattern: str | Sequence[str] | Mapping[str, int] | None = None,
+    alpha_pattern: str | Sequence[str] | Mapping[str, float] | None = None,
+    modules_to_save: str | Sequence[str | None] | None = None,
+    train_tokens: str | Sequence[str | None] | None = None,
+    quantize: Literal["none", "nf4"] = "none",
+    eva_batches: int = 16,
+    shots: int = 4,
+    device: str = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
+    micro_tokens: int | None = None,
+    recompute: bool | None = None,
+    kernels: str | Mapping[str, str] = "auto",
+    plain: bool = False,
+    nproc: int | None = None,
+    devices: str | int | Sequence[int | None] | None = None,
+    nodes: int = 1,
+    node_rank: int | None = None,
+    rendezvous: str | None = None,
+    parallel: Literal["ddp", "fsdp"] = "ddp",
+    shard_size: int | None = None,
+    offload: bool = False,
+    reduce_precision: Literal["fp32", "bf16"] = "fp32",
+    eval_every: int | None = None,
+    eval_metric: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    eval_max_new_tokens: int | None = None,
+    patience: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    save_every: int | None = None,
+    save_minutes: float = 15,
+    keep_last: int = 2,
+    track: str
+    | Literal["wandb", "tensorboard", "mlflow"]
+    | Sequence[Literal["wandb", "tensorboard", "mlflow"] | None] = [],
+    callbacks: str
+    | Callable[[dict[str, Any]], object]
+    | Sequence[str | Callable[[dict[str, Any]], object]]
+    | None = None,
+    dry_run: Literal[False] = False,
+    memory: int | str | None = None,
+    profile: bool = False,
+    overwrite: bool = False,
+    reward: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    reward_weights: str | float | Sequence[float | None] | None = None,
+    group_size: int = 8,
+    max_new_tokens: int = 256,
+    temperature: float = 1,
+    updates_per_rollout: int = 1,
+    clip: float = 0.2,
+    loss: Literal["grpo", "dr_grpo", "dapo"] = "dapo",
+    advantage: Literal["normalised", "centred", "leave_one_out"] = "normalised",
+    ratio: Literal["token", "sequence"] = "token",
+    clip_high: float | None = None,
+    beta: float = 0,
+) -> Run:
+    """Reinforce the better rewarded of a model's own replies to each prompt. Returns the finished `Run`, or with `dry_run` the plan."""
+
+@overload
+def grpo(*, dry_run: Literal[True], **settings: Any) -> dict[str, Any]: ...
+@overload
+def kto(
+    *,
+    config: str | os.PathLike[str] | None = None,
+    model: str | os.PathLike[str] | torch.nn.Module | None = None,
+    revision: str | None = None,
+    base: str | os.PathLike[str] | None = None,
+    tokenizer: str | os.PathLike[str] | SavesItself | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    trust_remote_code: bool = False,
+    data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
+    prompt_template: str | str | Sequence[str | None] | None = None,
+    system: str | None = None,
+    encoding: str | str | Sequence[str | None] | None = None,
+    skip_bad_rows: bool = False,
+    weights: str | float | Sequence[float | None] | None = None,
+    eval_data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    eval_share: float | None = None,
+    max_length: int | None = None,
+    window: int | None = None,
+    data_rules: int = 2,
+    batch_size: int = 8,
+    seed: int = 0,
+    shuffle: bool = True,
+    epochs: float = 1,
+    steps: int | None = None,
+    lr: float | None = None,
+    schedule: Literal["cosine", "linear", "constant"] = "cosine",
+    warmup: int | float | None = None,
+    lr_floor: float = 0,
+    optimizer: str | Callable[[list[torch.nn.Parameter], float], torch.optim.Optimizer] = "adamw",
+    adam_beta1: float = 0.9,
+    adam_beta2: float = 0.999,
+    adam_epsilon: float = 1e-08,
+    weight_decay: float = 0,
+    max_grad_norm: float = 1,
+    adapter: Literal["lora", "dora", "eva", "cpt", "none"] | SavesItself = "lora",
+    rank: int = 16,
+    alpha: float = 32,
+    rslora: bool = False,
+    targets: str | Sequence[str | None] | None = None,
+    lora_dropout: float = 0,
+    rank_pattern: str | Sequence[str] | Mapping[str, int] | None = None,
+    alpha_pattern: str | Sequence[str] | Mapping[str, float] | None = None,
+    modules_to_save: str | Sequence[str | None] | None = None,
+    train_tokens: str | Sequence[str | None] | None = None,
+    quantize: Literal["none", "nf4"] = "none",
+    eva_batches: int = 16,
+    shots: int = 4,
+    device: str = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
+    micro_tokens: int | None = None,
+    recompute: bool | None = None,
+    kernels: str | Mapping[str, str] = "auto",
+    plain: bool = False,
+    nproc: int | None = None,
+    devices: str | int | Sequence[int | None] | None = None,
+    nodes: int = 1,
+    node_rank: int | None = None,
+    rendezvous: str | None = None,
+    parallel: Literal["ddp", "fsdp"] = "ddp",
+    shard_size: int | None = None,
+    offload: bool = False,
+    reduce_precision: Literal["fp32", "bf16"] = "fp32",
+    eval_every: int | None = None,
+    eval_metric: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    eval_max_new_tokens: int | None = None,
+    patience: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    save_every: int | None = None,
+    save_minutes: float = 15,
+    keep_last: int = 2,
+    track: str
+    | Literal["wandb", "tensorboard", "mlflow"]
+    | Sequence[Literal["wandb", "tensorboard", "mlflow"] | None] = [],
+    callbacks: str
+    | Callable[[dict[str, Any]], object]
+    | Sequence[str | Callable[[dict[str, Any]], object]]
+    | None = None,
+    dry_run: Literal[False] = False,
+    memory: int | str | None = None,
+    profile: bool = False,
+    overwrite: bool = False,
+    beta: float = 0.1,
+    good_weight: float = 1,
+    bad_weight: float = 1,
+) -> Run:
+    """Tune a model on replies labelled good or bad. Returns the finished `Run`, or with `dry_run` the plan."""
+
+@overload
+def kto(*, dry_run: Literal[True], **settings: Any) -> dict[str, Any]: ...
+@overload
+def ppo(
+    *,
+    config: str | os.PathLike[str] | None = None,
+    model: str | os.PathLike[str] | torch.nn.Module | None = None,
+    revision: str | None = None,
+    base: str | os.PathLike[str] | None = None,
+    tokenizer: str | os.PathLike[str] | SavesItself | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    trust_remote_code: bool = False,
+    data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
+    prompt_template: str | str | Sequence[str | None] | None = None,
+    system: str | None = None,
+    encoding: str | str | Sequence[str | None] | None = None,
+    skip_bad_rows: bool = False,
+    weights: str | float | Sequence[float | None] | None = None,
+    eval_data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    eval_share: float | None = None,
+    max_length: int | None = None,
+    window: int | None = None,
+    data_rules: int = 2,
+    batch_size: int = 8,
+    seed: int = 0,
+    shuffle: bool = True,
+    epochs: float = 1,
+    steps: int | None = None,
+    lr: float | None = None,
+    schedule: Literal["cosine", "linear", "constant"] = "cosine",
+    warmup: int | float | None = None,
+    lr_floor: float = 0,
+    optimizer: str | Callable[[list[torch.nn.Parameter], float], torch.optim.Optimizer] = "adamw",
+    adam_beta1: float = 0.9,
+    adam_beta2: float = 0.999,
+    adam_epsilon: float = 1e-08,
+    weight_decay: float = 0,
+    max_grad_norm: float = 1,
+    adapter: Literal["lora", "dora", "eva", "cpt", "none"] | SavesItself = "lora",
+    rank: int = 16,
+    alpha: float = 32,
+    rslora: bool = False,
+    targets: str | Sequence[str | None] | None = None,
+    lora_dropout: float = 0,
+    rank_pattern: str | Sequence[str] | Mapping[str, int] | None = None,
+    alpha_pattern: str | Sequence[str] | Mapping[str, float] | None = None,
+    modules_to_save: str | Sequence[str | None] | None = None,
+    train_tokens: str | Sequence[str | None] | None = None,
+    quantize: Literal["none", "nf4"] = "none",
+    eva_batches: int = 16,
+    shots: int = 4,
+    device: str = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
+    micro_tokens: int | None = None,
+    recompute: bool | None = None,
+    kernels: str | Mapping[str, str] = "auto",
+    plain: bool = False,
+    nproc: int | None = None,
+    devices: str | int | Sequence[int | None] | None = None,
+    nodes: int = 1,
+    node_rank: int | None = None,
+    rendezvous: str | None = None,
+    parallel: Literal["ddp", "fsdp"] = "ddp",
+    shard_size: int | None = None,
+    offload: bool = False,
+    reduce_precision: Literal["fp32", "bf16"] = "fp32",
+    eval_every: int | None = None,
+    eval_metric: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    eval_max_new_tokens: int | None = None,
+    patience: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    save_every: int | None = None,
+    save_minutes: float = 15,
+    keep_last: int = 2,
+    track: str
+    | Literal["wandb", "tensorboard", "mlflow"]
+    | Sequence[Literal["wandb", "tensorboard", "mlflow"] | None] = [],
+    callbacks: str
+    | Callable[[dict[str, Any]], object]
+    | Sequence[str | Callable[[dict[str, Any]], object]]
+    | None = None,
+    dry_run: Literal[False] = False,
+    memory: int | str | None = None,
+    profile: bool = False,
+    overwrite: bool = False,
+    reward: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    reward_weights: str | float | Sequence[float | None] | None = None,
+    group_size: int = 1,
+    max_new_tokens: int = 256,
+    temperature: float = 1,
+    updates_per_rollout: int = 4,
+    clip: float = 0.2,
+    beta: float = 0.05,
+    value_clip: float = 0.2,
+    value_weight: float = 0.1,
+    gamma: float = 1,
+    gae_lambda: float = 0.95,
+) -> Run:
+    """Reinforce a model's own replies against a value head. Returns the finished `Run`, or with `dry_run` the plan."""
+
+@overload
+def ppo(*, dry_run: Literal[True], **settings: Any) -> dict[str, Any]: ...
+def predict(
+    model: str | os.PathLike[str] | torch.nn.Module,
+    *,
+    revision: str | None = None,
+    base: str | os.PathLike[str] | None = None,
+    tokenizer: str | os.PathLike[str] | SavesItself | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    trust_remote_code: bool = False,
+    data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
+    prompt_template: str | str | Sequence[str | None] | None = None,
+    system: str | None = None,
+    encoding: str | str | Sequence[str | None] | None = None,
+    skip_bad_rows: bool = False,
+    checkpoint: int | str | None = None,
+    metric: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    reward: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    max_new_tokens: int = 256,
+    temperature: float = 0,
+    seed: int = 0,
+    device: str = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
+    plain: bool = False,
+    nproc: int | None = None,
+    devices: str | int | Sequence[int | None] | None = None,
+    nodes: int = 1,
+    node_rank: int | None = None,
+    rendezvous: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    max_length: int | None = None,
+) -> dict[str, Any]:
+    """Write a model's or a run's reply to each record of `data` into the file `out`. Returns what `--json` prints."""
+
+def preview(
+    *,
+    method: str | None = None,
+    config: str | os.PathLike[str] | None = None,
+    model: str | os.PathLike[str] | torch.nn.Module | None = None,
+    revision: str | None = None,
+    base: str | os.PathLike[str] | None = None,
+    tokenizer: str | os.PathLike[str] | SavesItself | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    trust_remote_code: bool = False,
+    data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
+    prompt_template: str | str | Sequence[str | None] | None = None,
+    system: str | None = None,
+    encoding: str | str | Sequence[str | None] | None = None,
+    skip_bad_rows: bool = False,
+    weights: str | float | Sequence[float | None] | None = None,
+    eval_data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    eval_share: float | None = None,
+    max_length: int | None = None,
+    window: int | None = None,
+    data_rules: int = 2,
+    batch_size: int = 8,
+    seed: int = 0,
+    shuffle: bool = True,
+    max_new_tokens: int = 256,
+) -> list[dict[str, Any]]:
+    """Show what would be trained, by `method` if one is named."""
+
+def resume(
+    run: str | os.PathLike[str],
+    *,
+    device: str = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
+    micro_tokens: int | None = None,
+    recompute: bool | None = None,
+    kernels: str | Mapping[str, str] = "auto",
+    plain: bool = False,
+    nproc: int | None = None,
+    devices: str | int | Sequence[int | None] | None = None,
+    nodes: int = 1,
+    node_rank: int | None = None,
+    rendezvous: str | None = None,
+    parallel: Literal["ddp", "fsdp"] = "ddp",
+    shard_size: int | None = None,
+    offload: bool = False,
+    reduce_precision: Literal["fp32", "bf16"] = "fp32",
+    model: str | os.PathLike[str] | torch.nn.Module | None = None,
+    base: str | os.PathLike[str] | None = None,
+    data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    eval_data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    reward: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    tokenizer: str | os.PathLike[str] | SavesItself | None = None,
+    callbacks: str
+    | Callable[[dict[str, Any]], object]
+    | Sequence[str | Callable[[dict[str, Any]], object]]
+    | None = None,
+    loss: str | Callable[[torch.Tensor], torch.Tensor] | None = None,
+    optimizer: str | Callable[[list[torch.nn.Parameter], float], torch.optim.Optimizer] | None = None,
+    eval_metric: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    epochs: float | None = None,
+) -> Run:
+    """Go on from a run's last whole checkpoint. Takes the hardware options, and `epochs` to train a finished run on."""
+
+@overload
+def reward(
+    *,
+    config: str | os.PathLike[str] | None = None,
+    model: str | os.PathLike[str] | torch.nn.Module | None = None,
+    revision: str | None = None,
+    base: str | os.PathLike[str] | None = None,
+    tokenizer: str | os.PathLike[str] | SavesItself | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    trust_remote_code: bool = False,
+    data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
+    prompt_template: str | str | Sequence[str | None] | None = None,
+    system: str | None = None,
+    encoding: str | str | Sequence[str | None] | None = None,
+    skip_bad_rows: bool = False,
+    weights: str | float | Sequence[float | None] | None = None,
+    eval_data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    eval_share: float | None = None,
+    max_length: int | None = None,
+    window: int | None = None,
+    data_rules: int = 2,
+    batch_size: int = 8,
+    seed: int = 0,
+    shuffle: bool = True,
+    epochs: float = 1,
+    steps: int | None = None,
+    lr: float | None = None,
+    schedule: Literal["cosine", "linear", "constant"] = "cosine",
+    warmup: int | float | None = None,
+    lr_floor: float = 0,
+    optimizer: str | Callable[[list[torch.nn.Parameter], float], torch.optim.Optimizer] = "adamw",
+    adam_beta1: float = 0.9,
+    adam_beta2: float = 0.999,
+    adam_epsilon: float = 1e-08,
+    weight_decay: float = 0,
+    max_grad_norm: float = 1,
+    adapter: Literal["lora", "dora", "eva", "cpt", "none"] | SavesItself = "lora",
+    rank: int = 16,
+    alpha: float = 32,
+    rslora: bool = False,
+    targets: str | Sequence[str | None] | None = None,
+    lora_dropout: float = 0,
+    rank_pattern: str | Sequence[str] | Mapping[str, int] | None = None,
+    alpha_pattern: str | Sequence[str] | Mapping[str, float] | None = None,
+    modules_to_save: str | Sequence[str | None] | None = None,
+    train_tokens: str | Sequence[str | None] | None = None,
+    quantize: Literal["none", "nf4"] = "none",
+    eva_batches: int = 16,
+    shots: int = 4,
+    device: str = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
+    micro_tokens: int | None = None,
+    recompute: bool | None = None,
+    kernels: str | Mapping[str, str] = "auto",
+    plain: bool = False,
+    nproc: int | None = None,
+    devices: str | int | Sequence[int | None] | None = None,
+    nodes: int = 1,
+    node_rank: int | None = None,
+    rendezvous: str | None = None,
+    parallel: Literal["ddp", "fsdp"] = "ddp",
+    shard_size: int | None = None,
+    offload: bool = False,
+    reduce_precision: Literal["fp32", "bf16"] = "fp32",
+    eval_every: int | None = None,
+    eval_metric: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    eval_max_new_tokens: int | None = None,
+    patience: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    save_every: int | None = None,
+    save_minutes: float = 15,
+    keep_last: int = 2,
+    track: str
+    | Literal["wandb", "tensorboard", "mlflow"]
+    | Sequence[Literal["wandb", "tensorboard", "mlflow"] | None] = [],
+    callbacks: str
+    | Callable[[dict[str, Any]], object]
+    | Sequence[str | Callable[[dict[str, Any]], object]]
+    | None = None,
+    dry_run: Literal[False] = False,
+    memory: int | str | None = None,
+    profile: bool = False,
+    overwrite: bool = False,
+    centering: float = 0,
+) -> Run:
+    """Train a model to score replies, from pairs. Returns the finished `Run`, or with `dry_run` the plan."""
+
+@overload
+def reward(*, dry_run: Literal[True], **settings: Any) -> dict[str, Any]: ...
+@overload
+def sft(
+    *,
+    config: str | os.PathLike[str] | None = None,
+    model: str | os.PathLike[str] | torch.nn.Module | None = None,
+    revision: str | None = None,
+    base: str | os.PathLike[str] | None = None,
+    tokenizer: str | os.PathLike[str] | SavesItself | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    trust_remote_code: bool = False,
+    data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
+    prompt_template: str | str | Sequence[str | None] | None = None,
+    system: str | None = None,
+    encoding: str | str | Sequence[str | None] | None = None,
+    skip_bad_rows: bool = False,
+    weights: str | float | Sequence[float | None] | None = None,
+    eval_data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    eval_share: float | None = None,
+    max_length: int | None = None,
+    window: int | None = None,
+    data_rules: int = 2,
+    batch_size: int = 8,
+    seed: int = 0,
+    shuffle: bool = True,
+    epochs: float = 1,
+    steps: int | None = None,
+    lr: float | None = None,
+    schedule: Literal["cosine", "linear", "constant"] = "cosine",
+    warmup: int | float | None = None,
+    lr_floor: float = 0,
+    optimizer: str | Callable[[list[torch.nn.Parameter], float], torch.optim.Optimizer] = "adamw",
+    adam_beta1: float = 0.9,
+    adam_beta2: float = 0.999,
+    adam_epsilon: float = 1e-08,
+    weight_decay: float = 0,
+    max_grad_norm: float = 1,
+    adapter: Literal["lora", "dora", "eva", "cpt", "none"] | SavesItself = "lora",
+    rank: int = 16,
+    alpha: float = 32,
+    rslora: bool = False,
+    targets: str | Sequence[str | None] | None = None,
+    lora_dropout: float = 0,
+    rank_pattern: str | Sequence[str] | Mapping[str, int] | None = None,
+    alpha_pattern: str | Sequence[str] | Mapping[str, float] | None = None,
+    modules_to_save: str | Sequence[str | None] | None = None,
+    train_tokens: str | Sequence[str | None] | None = None,
+    quantize: Literal["none", "nf4"] = "none",
+    eva_batches: int = 16,
+    shots: int = 4,
+    device: str = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
+    micro_tokens: int | None = None,
+    recompute: bool | None = None,
+    kernels: str | Mapping[str, str] = "auto",
+    plain: bool = False,
+    nproc: int | None = None,
+    devices: str | int | Sequence[int | None] | None = None,
+    nodes: int = 1,
+    node_rank: int | None = None,
+    rendezvous: str | None = None,
+    parallel: Literal["ddp", "fsdp"] = "ddp",
+    shard_size: int | None = None,
+    offload: bool = False,
+    reduce_precision: Literal["fp32", "bf16"] = "fp32",
+    eval_every: int | None = None,
+    eval_metric: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    eval_max_new_tokens: int | None = None,
+    patience: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    save_every: int | None = None,
+    save_minutes: float = 15,
+    keep_last: int = 2,
+    track: str
+    | Literal["wandb", "tensorboard", "mlflow"]
+    | Sequence[Literal["wandb", "tensorboard", "mlflow"] | None] = [],
+    callbacks: str
+    | Callable[[dict[str, Any]], object]
+    | Sequence[str | Callable[[dict[str, Any]], object]]
+    | None = None,
+    dry_run: Literal[False] = False,
+    memory: int | str | None = None,
+    profile: bool = False,
+    overwrite: bool = False,
+    loss: str | Callable[[torch.Tensor], torch.Tensor] = "nll",
+) -> Run:
+    """Fine-tune a model on example replies. Returns the finished `Run`, or with `dry_run` the plan."""
+
+@overload
+def sft(*, dry_run: Literal[True], **settings: Any) -> dict[str, Any]: ...
+def sweep(
+    method: str,
+    *,
+    grid: Grid,
+    config: str | os.PathLike[str] | None = None,
+    model: str | os.PathLike[str] | torch.nn.Module | None = None,
+    revision: str | None = None,
+    base: str | os.PathLike[str] | None = None,
+    tokenizer: str | os.PathLike[str] | SavesItself | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    trust_remote_code: bool = False,
+    data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
+    prompt_template: str | str | Sequence[str | None] | None = None,
+    system: str | None = None,
+    encoding: str | str | Sequence[str | None] | None = None,
+    skip_bad_rows: bool = False,
+    weights: str | float | Sequence[float | None] | None = None,
+    eval_data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    eval_share: float | None = None,
+    max_length: int | None = None,
+    window: int | None = None,
+    data_rules: int = 2,
+    batch_size: int = 8,
+    seed: int = 0,
+    shuffle: bool = True,
+    epochs: float = 1,
+    steps: int | None = None,
+    lr: float | None = None,
+    schedule: Literal["cosine", "linear", "constant"] = "cosine",
+    warmup: int | float | None = None,
+    lr_floor: float = 0,
+    optimizer: str | Callable[[list[torch.nn.Parameter], float], torch.optim.Optimizer] = "adamw",
+    adam_beta1: float = 0.9,
+    adam_beta2: float = 0.999,
+    adam_epsilon: float = 1e-08,
+    weight_decay: float = 0,
+    max_grad_norm: float = 1,
+    adapter: Literal["lora", "dora", "eva", "cpt", "none"] | SavesItself = "lora",
+    rank: int = 16,
+    alpha: float = 32,
+    rslora: bool = False,
+    targets: str | Sequence[str | None] | None = None,
+    lora_dropout: float = 0,
+    rank_pattern: str | Sequence[str] | Mapping[str, int] | None = None,
+    alpha_pattern: str | Sequence[str] | Mapping[str, float] | None = None,
+    modules_to_save: str | Sequence[str | None] | None = None,
+    train_tokens: str | Sequence[str | None] | None = None,
+    quantize: Literal["none", "nf4"] = "none",
+    eva_batches: int = 16,
+    shots: int = 4,
+    device: str = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
+    micro_tokens: int | None = None,
+    recompute: bool | None = None,
+    kernels: str | Mapping[str, str] = "auto",
+    plain: bool = False,
+    nproc: int | None = None,
+    devices: str | int | Sequence[int | None] | None = None,
+    nodes: int = 1,
+    node_rank: int | None = None,
+    rendezvous: str | None = None,
+    parallel: Literal["ddp", "fsdp"] = "ddp",
+    shard_size: int | None = None,
+    offload: bool = False,
+    reduce_precision: Literal["fp32", "bf16"] = "fp32",
+    eval_every: int | None = None,
+    eval_metric: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    eval_max_new_tokens: int | None = None,
+    patience: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    save_every: int | None = None,
+    save_minutes: float = 15,
+    keep_last: int = 2,
+    track: str
+    | Literal["wandb", "tensorboard", "mlflow"]
+    | Sequence[Literal["wandb", "tensorboard", "mlflow"] | None] = [],
+    callbacks: str
+    | Callable[[dict[str, Any]], object]
+    | Sequence[str | Callable[[dict[str, Any]], object]]
+    | None = None,
+    dry_run: bool = False,
+    memory: int | str | None = None,
+    profile: bool = False,
+    overwrite: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Train one run for each point of the `grid`, such as `{"lr": [1e-4, 3e-4]}`, in the folder `out`."""

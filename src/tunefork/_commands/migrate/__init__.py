@@ -1,0 +1,1 @@
+"""`migrate`: a TRL, axolotl or LLaMA-Factory config as tunefork's settings."""

@@ -1,0 +1,131 @@
+"""A model or a tokenizer that is given in Python as an object. It becomes a folder, as records become a file.
+
+The caller's objects are only read. So the run can start other ranks, and be resumed, without them.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel
+from safetensors import safe_open
+from transformers import AutoTokenizer, PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from tunefork._config import ModelSettings
+from tunefork._core.errors import RefusedError
+from tunefork._core.files import cache_folder, file_digest, partial_beside, publish
+from tunefork._core.terminal import say, warn
+from tunefork._models.loading import quiet_transformers
+from tunefork._models.source import defining_files, open_model_source
+from tunefork._models.structure import decoder_layers, layer_configs
+
+# They say how a model was loaded, and nothing of what it computes.
+_HOW_IT_WAS_LOADED = {"dtype", "_name_or_path", "use_cache", "transformers_version", "pad_token_id", "architectures"}
+
+
+def tokenizer_folder(tokenizer: Any) -> str:
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # A processor holds one.
+    if not hasattr(tokenizer, "convert_tokens_to_ids"):
+        raise RefusedError(f"tokenizer= takes a transformers tokenizer, a folder or a hub name: {tokenizer!r:.80}")
+    return _stored(tokenizer.save_pretrained)
+
+
+def model_settings(model: Any, tokenizer: str | None, trusts: bool) -> dict[str, Any]:
+    """The settings that name it: by where it came from if it is still what is there, and else by a copy."""
+    whole = model.get_base_model() if isinstance(model, PeftModel) else model
+    if not isinstance(whole, PreTrainedModel):
+        raise RefusedError(f"model= takes a transformers or peft model, a folder or a hub name: {model!r:.80}")
+    if getattr(whole.config, "quantization_config", None) or any(each.is_meta for each in whole.parameters()):
+        raise RefusedError("The loaded model is quantised or offloaded. Give its name, with quantize='nf4' for QLoRA.")
+    origin = _unchanged_origin(whole, trusts)
+    if not origin and not tokenizer:
+        raise RefusedError("A model that is not as it was loaded needs its tokenizer: add tokenizer=.")
+    if not isinstance(model, PeftModel):
+        if len({each.requires_grad for each in model.parameters()}) > 1:
+            warn("The loaded model's frozen weights have no effect: `adapter` and `targets` say what trains.")
+        return origin or {"model": _copy_of(whole, tokenizer or "")}
+    if not origin or len(model.peft_config) > 1:
+        raise RefusedError("The peft model has several adapters or a changed base. Give `model.merge_and_unload()`.")
+    dropout = getattr(model.active_peft_config, "lora_dropout", 0)
+    return {"model": _stored(lambda folder: _save_adapter(model, origin, folder))} | (
+        {"lora_dropout": dropout} if dropout else {}
+    )
+
+
+def _save_adapter(model: Any, origin: dict[str, Any], folder: Path) -> None:
+    model.save_pretrained(folder)
+    for path in (folder / model.active_adapter).glob("*"):  # Only the adapter named "default" is saved at the top.
+        path.rename(folder / path.name)
+    config = PeftConfig.from_pretrained(str(folder))
+    config.base_model_name_or_path, config.revision = origin["model"], origin["revision"]
+    config.save_pretrained(str(folder))
+
+
+def _copy_of(model: Any, tokenizer: str) -> str:
+    def save(folder: Path) -> None:
+        model.save_pretrained(folder)
+        AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+
+    name = _stored(save)
+    say(f"The loaded model was copied to {name}, which an adapter needs as its base. `tunefork export` merges the two.")
+    return name
+
+
+def _unchanged_origin(model: Any, trusts: bool) -> dict[str, Any] | None:
+    name = model.name_or_path
+    revision = None if Path(name).is_dir() else getattr(model.config, "_commit_hash", None)
+    if not name or not (revision or Path(name).is_dir()):
+        return None
+    try:
+        source = open_model_source(ModelSettings(model=name, revision=revision, trust_remote_code=trusts))
+        files = [path for path in defining_files(source) if path.suffix == ".safetensors"]
+    except RefusedError:
+        return None  # It is gone, or has no tokenizer.
+    if source.adapter or len(decoder_layers(model)) < len(layer_configs(source.config)):
+        return None
+    if _description(model.config) != _description(source.config):
+        return None
+    own = {
+        name: each for name, each in model.state_dict().items() if not re.search(r"\.(lora_|modules_to_save\.)", name)
+    }
+    state = {re.sub(r"\.(base_layer|original_module)", "", name): each for name, each in own.items()}
+    tensors = revert_weight_conversion(model, state)
+    unseen, matched = set(tensors), set()
+    for path in files:
+        with safe_open(path, "pt") as file:
+            for key in unseen & set(file.keys()):
+                if not torch.equal(tensors[key].cpu(), file.get_tensor(key).to(tensors[key].dtype)):
+                    return None
+                matched.add(tensors[key].data_ptr())
+    # A tied weight is stored once.
+    is_whole = all(each.data_ptr() in matched for each in tensors.values())
+    return {"model": source.base, "revision": revision} if is_whole else None
+
+
+def _description(config: Any) -> dict[str, Any]:
+    def cleaned(values: dict[str, Any]) -> dict[str, Any]:
+        kept = (name for name in values if name not in _HOW_IT_WAS_LOADED)
+        return {name: cleaned(values[name]) if isinstance(values[name], dict) else values[name] for name in kept}
+
+    return cleaned(config.to_dict())
+
+
+def _stored(save: Callable[[Path], object]) -> str:
+    """Under a name that its contents decide."""
+    folder = cache_folder().absolute() / "models"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with partial_beside(folder / "model") as unnamed, quiet_transformers():
+            save(unnamed)
+            digests = "".join(file_digest(path) for path in sorted(unnamed.rglob("*")) if path.is_file())
+            if not (path := folder / hashlib.sha256(digests.encode()).hexdigest()[:16]).exists():
+                publish(unnamed, path)
+    except OSError as error:
+        raise RefusedError(
+            f"Cannot write to {folder}: {error.strerror}. Set TUNEFORK_CACHE to a folder with room."
+        ) from None
+    return str(path)
