@@ -9,6 +9,9 @@ If the two did not do the same work, the exit status is 1:
   dpo   24 pairs, 8 a step, the sigmoid loss. The losses must agree step by step.
   grpo  8 prompts, 4 a step, 8 completions of up to 64 tokens for each. Each side draws its own, so their tokens must
         agree in number within 15 percent, and speed is compared for each completion token.
+  tools    As grpo, in episodes of up to 3 turns and 128 tokens with the tool of examples/calculator.py. It needs a
+           --model that calls the tool, and the --data for it: both come from that example.
+  distill  As sft, with the forward KL from a --teacher as the loss.
 
 Training time is the sum of the steps' wall times, with sampling and reference passes, and without loading, tokenising
 or saving. Peak memory is the process's resident set on a CPU, and the allocator's peak on an accelerator.
@@ -35,7 +38,7 @@ from benchmarks.workload import Workload
 def _workload(args: argparse.Namespace, folder: Path) -> Workload:
     flags = data_flags(args)
     work = Workload(folder, args.method, args.model, flags, args.adapter, args.precision, args.device, args.threads)
-    work = replace(work, tunes_trl_allocator=not args.untuned_allocator, kernels=args.kernels)
+    work = replace(work, tunes_trl_allocator=not args.untuned_allocator, kernels=args.kernels, teacher=args.teacher)
     if args.data:
         return work.prepared(first_records(args.data, args.rows))
     return work.prepared(generated_records(work.method.generated(args.length), args.rows))

@@ -53,6 +53,7 @@ def _parser(description: str) -> argparse.ArgumentParser:
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
         help=f"a name, a folder or, with no download, {_RANDOM_MODELS} (default: %(default)s)",
     )
+    add("--teacher", help="for distill (default: HuggingFaceTB/SmolLM2-360M-Instruct)")
     add("--rows", type=_positive, help="records to generate, or to take from the top of the file (default: as above)")
     add("--repeats", type=_positive, default=3, help="default: %(default)s")
     add("--adapter", choices=("lora", "none"), default="lora", help="default: %(default)s")
@@ -77,6 +78,9 @@ def read_arguments(words: list[str], description: str) -> argparse.Namespace:
     method = METHODS[args.method]
     args.rows = args.rows or method.rows
     args.length = args.length or _DEFAULT_LENGTH
+    if args.teacher and args.method != "distill":
+        parser.error("--teacher is for distill")
+    args.teacher = args.teacher or ("HuggingFaceTB/SmolLM2-360M-Instruct" if args.method == "distill" else "")
     if method.samples and args.rows % method.batch_size:
         parser.error(f"--rows must be a multiple of {method.batch_size}: TRL would drop the rest")
     try:

@@ -1,7 +1,7 @@
 """What differs between the training methods, apart from TRL's trainers in `children/trl_trainers.py`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,8 @@ GROUP_SIZE = 8
 NEW_TOKENS = 64
 # A mean over each completion, then over the completions: TRL's default changes with its generation batch.
 GRPO_LOSS = "grpo"
+TOOLS = Path(__file__).parents[1] / "examples" / "calculator.py"
+EPISODE_TOKENS, MAX_TURNS = 128, 3
 
 # Changes to TRL's settings, each going further than the one before.
 Ladder = list[dict[str, Any]]
@@ -33,6 +35,8 @@ class Method:
     samples: bool = False
     loss_slack: float = 0
     """An absolute gap between two losses that rounding explains."""
+    has_tools: bool = False
+    """Then the command is grpo."""
 
     def trl_settings(self, text: str) -> TrlSettings:
         rungs = [rung for ladder in self.ladders for rung in ladder]
@@ -102,3 +106,11 @@ METHODS = {
         samples=True,
     ),
 }
+METHODS["tools"] = replace(
+    METHODS["grpo"],
+    flags=[*METHODS["grpo"].flags, "--max-new-tokens", EPISODE_TOKENS, "--max-turns", MAX_TURNS],
+    has_tools=True,
+)
+METHODS["distill"] = replace(
+    METHODS["sft"], ladders=[*_FLASH_ATTENTION, [{"chunked_loss": True}], _micro_batches(2, 4, 8, grouped=True)]
+)

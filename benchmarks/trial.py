@@ -63,10 +63,10 @@ def loss_disagreement(trial: Trial, reference: Trial, precision: str, slack: flo
     return None
 
 
-def rollout_disagreement(trial: Trial, reference: Trial) -> str | None:
-    """Each side draws its own completions, so only the prompts can be equal."""
+def rollout_disagreement(trial: Trial, reference: Trial, has_tools: bool = False) -> str | None:
+    """Each side draws its own completions, so only the prompts can be equal. Tools add their results to those."""
     prompts, expected = ([step["tokens"] - step["trained_tokens"] for step in run.steps] for run in (trial, reference))
-    if prompts != expected:
+    if prompts != expected and not has_tools:
         return f"trained after {prompts} prompt tokens, tunefork {expected}"
     if not math.isclose(trial.trained_tokens, reference.trained_tokens, rel_tol=ROLLOUT_MARGIN):
         return f"trained {trial.trained_tokens} completion tokens, tunefork {reference.trained_tokens}"

@@ -18,6 +18,8 @@ class TrlSettings:
     """Completions sampled at once, if not the whole step's. Prompts are padded to the longest of them."""
     static_cache: bool = False
     continuous_batching: bool = False
+    chunked_loss: bool = False
+    """Give GKDTrainer the loss of DistillationTrainer, which itself learns only on policy."""
     flash_attention: bool = False
     liger: bool = False
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from benchmarks import shapes
 from benchmarks.flops import ModelShape, keys_in_sight, useful_flops
-from benchmarks.methods import METHODS, Method
+from benchmarks.methods import METHODS, TOOLS, Method
 from benchmarks.process import BenchmarkError, Child, run_module
 from benchmarks.trial import Trial, loss_disagreement, rollout_disagreement
 from benchmarks.trl_settings import TrlSettings
@@ -45,10 +45,16 @@ class Workload:
     most_steps: int | None = None
     tunes_trl_allocator: bool = True
     kernels: str = "auto"
+    teacher: str = ""
 
     @property
     def method(self) -> Method:
         return METHODS[self.method_name]
+
+    @property
+    def command(self) -> list[Any]:
+        """tunefork's, with the flags that `preview` needs too."""
+        return ["grpo", "--tools", TOOLS] if self.method.has_tools else [self.method_name]
 
     @property
     def lr(self) -> float:
@@ -124,7 +130,8 @@ class Workload:
         length = ["--steps", self.most_steps] if self.most_steps else ["--epochs", 1]
         learning = ["--lr", self.lr, "--batch-size", self.method.batch_size, *length, *self.method.flags]
         flags = "--data", self.records, *self.data_flags, *learning, "--kernels", self.kernels
-        child = self._train(self.method_name, out, *flags)
+        command, *own = self.command + (["--teacher", self.teacher] if self.teacher else [])
+        child = self._train(command, out, *own, *flags)
         return Trial.read(child, out / "metrics.jsonl", self.device_type)
 
     def run_trl(self, settings: TrlSettings | None) -> Trial:
@@ -140,7 +147,7 @@ class Workload:
         if trial.failure:
             return trial
         if self.method.samples:
-            return replace(trial, disagreement=rollout_disagreement(trial, reference))
+            return replace(trial, disagreement=rollout_disagreement(trial, reference, self.method.has_tools))
         return replace(trial, disagreement=loss_disagreement(trial, reference, self.precision, self.method.loss_slack))
 
     def useful_flops(self, trial: Trial) -> int:
@@ -160,7 +167,7 @@ class Workload:
 
     def _tokenise(self, rows: int) -> None:
         preview = self._tunefork(
-            "preview", "--method", self.method_name, "--data", self.records, *self.data_flags, "--json"
+            "preview", "--method", *self.command, "--data", self.records, *self.data_flags, "--json"
         )
         (self.folder / "tokens.jsonl").write_text(preview.stdout)
         each = self.method.sequences_per_row

@@ -15,8 +15,9 @@ run, counted = Loop.run, {}
 
 def counted_run(loop, steps_done):
     before = simulator.operator_calls(), simulator.float64_operations()
-    run(loop, steps_done)
+    last_step = run(loop, steps_done)
     counted.update(operators=simulator.operator_calls() - before[0], float64=simulator.float64_operations() - before[1])
+    return last_step
 
 
 Loop.run = counted_run

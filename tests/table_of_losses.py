@@ -53,7 +53,7 @@ def train_table_of_losses():
             schedule=Schedule(settings, 2),
             data=data,
             eval_data=None,
-            checkpoint_manager=MagicMock(),
+            checkpoint_manager=MagicMock(is_out_of_patience=False),
             log=lines.append,
         ).run()
     (line,) = lines

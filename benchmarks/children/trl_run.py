@@ -65,6 +65,7 @@ def _trainer(work: Workload, settings: TrlSettings, log: StepLog) -> Trainer:
         processing_class=AutoTokenizer.from_pretrained(work.model),
         # Given a model that has its adapter already, TRL would run a copy of the adapter in each reference pass.
         peft_config=adapter and replace(PeftConfig.from_pretrained(adapter), inference_mode=False),
+        **{"teacher": work.teacher} if work.teacher else {},
     )
     if adapter:
         set_peft_model_state_dict(trainer.model, load_peft_weights(str(adapter), device="cpu"))

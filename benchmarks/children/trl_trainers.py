@@ -2,13 +2,20 @@
 
 import json
 import sys
+from runpy import run_path
 from typing import Any, cast
 
+import torch
 from datasets import Dataset
+from transformers import AutoModelForCausalLM
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from trl.chat_template_utils import qwen3_template
+from trl.experimental.gkd import GKDConfig, GKDTrainer
+from trl.trainer.distillation_trainer import _chunked_divergence_loss
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from benchmarks.children.trl_metrics import StepLog
-from benchmarks.methods import DPO_BETA, GROUP_SIZE, GRPO_LOSS, NEW_TOKENS
+from benchmarks.methods import DPO_BETA, EPISODE_TOKENS, GROUP_SIZE, GRPO_LOSS, MAX_TURNS, NEW_TOKENS, TOOLS
 from benchmarks.reward import place_in_group
 from benchmarks.trl_settings import TrlSettings
 from benchmarks.workload import Row
@@ -77,7 +84,9 @@ class Grpo(Logged, GRPOTrainer):
 
     def __init__(self, step_log: StepLog, args: GRPOConfig, train_dataset: Dataset, **arguments: Any) -> None:
         # Left to itself, continuous batching fills half of the free memory with its cache.
-        longest = max(len(json.loads(prompt)) for prompt in train_dataset["prompt"]) + NEW_TOKENS
+        longest = max(map(len, self._tokenize_prompts(train_dataset["prompt"])[0])) + cast(
+            int, args.max_completion_length
+        )
         pages = cast(int, args.generation_batch_size) * (longest // _PAGE + 2)
         args.transformers_continuous_batching_config = {
             "page_size": _PAGE,
@@ -111,9 +120,72 @@ class Grpo(Logged, GRPOTrainer):
         return [json.loads(prompt) for prompt in prompts], None, {}
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Any:
-        trained = inputs["completion_mask"].sum()
-        self.step_log.counts.update(trained_tokens=trained, tokens=trained + inputs["prompt_mask"].sum())
+        trained = (inputs["completion_mask"] * inputs.get("tool_mask", 1)).sum()
+        tokens = inputs["completion_mask"].sum() + inputs["prompt_mask"].sum()
+        self.step_log.counts.update(trained_tokens=trained, tokens=tokens)
         return super()._compute_loss(model, inputs)
+
+
+class GrpoWithTools(Grpo):
+    def __init__(self, step_log: StepLog, processing_class: Any, **arguments: Any) -> None:
+        processing_class.response_template = qwen3_template  # JSON between <tool_call> tags.
+        super().__init__(
+            step_log, processing_class=processing_class, tools=[run_path(str(TOOLS))["calculate"]], **arguments
+        )
+
+    @staticmethod
+    def configured(settings: TrlSettings, **common: Any) -> GRPOConfig:
+        config = Grpo.configured(settings, **common, max_tool_calling_iterations=MAX_TURNS - 1)
+        config.max_completion_length = EPISODE_TOKENS
+        return config
+
+    @staticmethod
+    def record(row: Row) -> dict[str, Any]:
+        return {"prompt": [{"role": "user", "content": json.dumps(row[0]["ids"])}]}
+
+    def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], None, dict]:
+        return super()._tokenize_prompts([messages[0]["content"] for messages in prompts])
+
+
+class Distill(Logged, GKDTrainer):
+    record = staticmethod(Sft.record)
+
+    def __init__(
+        self, step_log: StepLog, model: Any, args: Any, processing_class: Any, teacher: str, **arguments: Any
+    ) -> None:
+        arguments |= {"model": model, "args": args, "processing_class": processing_class}
+        collator = DataCollatorForLanguageModeling(processing_class.pad_token_id)
+        frozen = AutoModelForCausalLM.from_pretrained(teacher, dtype=model.dtype)
+        super().__init__(step_log, teacher_model=frozen, data_collator=collator, **arguments)
+
+    @staticmethod
+    def configured(settings: TrlSettings, **common: Any) -> GKDConfig:
+        config = GKDConfig(**common, **_AS_GIVEN, lmbda=0.0, beta=0.0, temperature=1.0)
+        vars(config)["chunked_loss"] = settings.chunked_loss
+        return config
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list, Any]:
+        batches, trained_tokens = super().get_batch_samples(*args, **kwargs)
+        self.step_log.counts["trained_tokens"] += trained_tokens
+        return batches, trained_tokens
+
+    def compute_loss(
+        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        if not vars(self.args)["chunked_loss"]:
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        given, is_target = (
+            {name: inputs[name] for name in ("input_ids", "attention_mask")},
+            inputs["labels"][:, 1:] != _IGNORED,
+        )
+        models: list[Any] = [model, self.teacher_model]
+        with torch.no_grad():
+            theirs = models[1].get_decoder()(**given, use_cache=False).last_hidden_state[:, :-1][is_target]
+        ours = model.get_decoder()(**given, use_cache=False).last_hidden_state[:, :-1][is_target]
+        heads = [each.get_output_embeddings().weight for each in models]
+        return _chunked_divergence_loss(
+            ours, theirs, heads[0], heads[1], is_target[is_target], 0.0, num_items_in_batch
+        )[0]
 
 
 def _prompt_and_reply(sequence: dict[str, Any]) -> tuple[list[int], list[int]]:
@@ -122,4 +194,4 @@ def _prompt_and_reply(sequence: dict[str, Any]) -> tuple[list[int], list[int]]:
     return sequence["ids"][: targets[0]], sequence["ids"][targets[0] : targets[-1] + 1]
 
 
-TRAINERS: dict[str, type[Sft | Dpo | Grpo]] = {"sft": Sft, "dpo": Dpo, "grpo": Grpo}
+TRAINERS: dict[str, Any] = {"sft": Sft, "dpo": Dpo, "grpo": Grpo, "tools": GrpoWithTools, "distill": Distill}

@@ -34,6 +34,7 @@ __all__ = [
     "chat",
     "compare",
     "devices",
+    "distill",
     "doctor",
     "dpo",
     "eval",
@@ -79,6 +80,13 @@ def chat(
     max_new_tokens: int = 256,
     temperature: float = 0,
     seed: int = 0,
+    tools: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    max_turns: int = 8,
+    tool_timeout: float = 30,
     device: str = "auto",
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
     plain: bool = False,
@@ -87,6 +95,120 @@ def chat(
 ) -> str:
     """A model's or a run's reply to a text or to a list of messages. Takes the options of `tunefork chat`."""
 
+@overload
+def distill(
+    *,
+    config: str | os.PathLike[str] | None = None,
+    model: str | os.PathLike[str] | torch.nn.Module | None = None,
+    revision: str | None = None,
+    base: str | os.PathLike[str] | None = None,
+    tokenizer: str | os.PathLike[str] | SavesItself | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    trust_remote_code: bool = False,
+    tools: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    max_turns: int = 8,
+    tool_timeout: float = 30,
+    data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
+    prompt_template: str | str | Sequence[str | None] | None = None,
+    system: str | None = None,
+    encoding: str | str | Sequence[str | None] | None = None,
+    skip_bad_rows: bool = False,
+    weights: str | float | Sequence[float | None] | None = None,
+    eval_data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    eval_share: float | None = None,
+    max_length: int | None = None,
+    window: int | None = None,
+    data_rules: int = 2,
+    batch_size: int = 8,
+    seed: int = 0,
+    shuffle: bool = True,
+    epochs: float = 1,
+    steps: int | None = None,
+    lr: float | None = None,
+    schedule: Literal["cosine", "linear", "constant"] = "cosine",
+    warmup: int | float | None = None,
+    lr_floor: float = 0,
+    optimizer: str | Callable[[list[torch.nn.Parameter], float], torch.optim.Optimizer] = "adamw",
+    adam_beta1: float = 0.9,
+    adam_beta2: float = 0.999,
+    adam_epsilon: float = 1e-08,
+    weight_decay: float = 0,
+    max_grad_norm: float = 1,
+    adapter: Literal["lora", "dora", "eva", "cpt", "none"] | SavesItself = "lora",
+    rank: int = 16,
+    alpha: float = 32,
+    rslora: bool = False,
+    targets: str | Sequence[str | None] | None = None,
+    lora_dropout: float = 0,
+    rank_pattern: str | Sequence[str] | Mapping[str, int] | None = None,
+    alpha_pattern: str | Sequence[str] | Mapping[str, float] | None = None,
+    modules_to_save: str | Sequence[str | None] | None = None,
+    train_tokens: str | Sequence[str | None] | None = None,
+    quantize: Literal["none", "nf4"] = "none",
+    eva_batches: int = 16,
+    shots: int = 4,
+    device: str = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
+    micro_tokens: int | None = None,
+    recompute: bool | None = None,
+    kernels: str | Mapping[str, str] = "auto",
+    plain: bool = False,
+    nproc: int | None = None,
+    devices: str | int | Sequence[int | None] | None = None,
+    nodes: int = 1,
+    node_rank: int | None = None,
+    rendezvous: str | None = None,
+    parallel: Literal["ddp", "fsdp"] = "ddp",
+    shard_size: int | None = None,
+    offload: bool = False,
+    reduce_precision: Literal["fp32", "bf16"] = "fp32",
+    eval_every: int | None = None,
+    eval_metric: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    eval_max_new_tokens: int | None = None,
+    patience: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    save_every: int | None = None,
+    save_minutes: float = 15,
+    keep_last: int = 2,
+    track: str
+    | Literal["wandb", "tensorboard", "mlflow"]
+    | Sequence[Literal["wandb", "tensorboard", "mlflow"] | None] = [],
+    callbacks: str
+    | Callable[[dict[str, Any]], object]
+    | Sequence[str | Callable[[dict[str, Any]], object]]
+    | None = None,
+    dry_run: Literal[False] = False,
+    memory: int | str | None = None,
+    profile: bool = False,
+    overwrite: bool = False,
+    sampler: str | None = None,
+    sampler_folder: str | os.PathLike[str] | None = None,
+    sampler_timeout: float = 600,
+    teacher: str | os.PathLike[str] | None = None,
+    teacher_revision: str | None = None,
+    teacher_quantize: Literal["none", "nf4"] = "none",
+    on_policy: bool = False,
+    loss: Literal["forward_kl", "reverse_kl", "jsd"] | None = None,
+    jsd_beta: float = 0.5,
+    temperature: float = 1,
+    ce_share: float = 0,
+    group_size: int = 1,
+    max_new_tokens: int = 256,
+) -> Run:
+    """Teach a model the distribution of another. Returns the finished `Run`, or with `dry_run` the plan."""
+
+@overload
+def distill(*, dry_run: Literal[True], **settings: Any) -> dict[str, Any]: ...
 def doctor(
     *,
     config: str | os.PathLike[str] | None = None,
@@ -114,6 +236,13 @@ def dpo(
     chat_template: str | os.PathLike[str] | None = None,
     template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
     trust_remote_code: bool = False,
+    tools: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    max_turns: int = 8,
+    tool_timeout: float = 30,
     data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
     columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
     prompt_template: str | str | Sequence[str | None] | None = None,
@@ -210,6 +339,13 @@ def eval(
     chat_template: str | os.PathLike[str] | None = None,
     template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
     trust_remote_code: bool = False,
+    tools: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    max_turns: int = 8,
+    tool_timeout: float = 30,
     data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
     columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
     prompt_template: str | str | Sequence[str | None] | None = None,
@@ -269,6 +405,13 @@ def grpo(
     chat_template: str | os.PathLike[str] | None = None,
     template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
     trust_remote_code: bool = False,
+    tools: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    max_turns: int = 8,
+    tool_timeout: float = 30,
     data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
     columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
     prompt_template: str | str | Sequence[str | None] | None = None,
@@ -358,6 +501,9 @@ def grpo(
     temperature: float = 1,
     updates_per_rollout: int = 1,
     clip: float = 0.2,
+    sampler: str | None = None,
+    sampler_folder: str | os.PathLike[str] | None = None,
+    sampler_timeout: float = 600,
     loss: Literal["grpo", "dr_grpo", "dapo"] = "dapo",
     advantage: Literal["normalised", "centred", "leave_one_out"] = "normalised",
     ratio: Literal["token", "sequence"] = "token",
@@ -379,6 +525,13 @@ def kto(
     chat_template: str | os.PathLike[str] | None = None,
     template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
     trust_remote_code: bool = False,
+    tools: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    max_turns: int = 8,
+    tool_timeout: float = 30,
     data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
     columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
     prompt_template: str | str | Sequence[str | None] | None = None,
@@ -476,6 +629,13 @@ def ppo(
     chat_template: str | os.PathLike[str] | None = None,
     template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
     trust_remote_code: bool = False,
+    tools: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    max_turns: int = 8,
+    tool_timeout: float = 30,
     data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
     columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
     prompt_template: str | str | Sequence[str | None] | None = None,
@@ -584,6 +744,13 @@ def predict(
     chat_template: str | os.PathLike[str] | None = None,
     template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
     trust_remote_code: bool = False,
+    tools: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    max_turns: int = 8,
+    tool_timeout: float = 30,
     data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
     columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
     prompt_template: str | str | Sequence[str | None] | None = None,
@@ -629,6 +796,13 @@ def preview(
     chat_template: str | os.PathLike[str] | None = None,
     template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
     trust_remote_code: bool = False,
+    tools: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    max_turns: int = 8,
+    tool_timeout: float = 30,
     data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
     columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
     prompt_template: str | str | Sequence[str | None] | None = None,
@@ -688,6 +862,15 @@ def resume(
     | Callable[..., Any]
     | Sequence[str | os.PathLike[str] | Callable[..., Any]]
     | None = None,
+    tools: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    teacher: str | os.PathLike[str] | None = None,
+    sampler: str | None = None,
+    sampler_folder: str | os.PathLike[str] | None = None,
+    sampler_timeout: float | None = None,
     epochs: float | None = None,
 ) -> Run:
     """Go on from a run's last whole checkpoint. Takes the hardware options, and `epochs` to train a finished run on."""
@@ -703,6 +886,13 @@ def reward(
     chat_template: str | os.PathLike[str] | None = None,
     template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
     trust_remote_code: bool = False,
+    tools: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    max_turns: int = 8,
+    tool_timeout: float = 30,
     data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
     columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
     prompt_template: str | str | Sequence[str | None] | None = None,
@@ -798,6 +988,13 @@ def sft(
     chat_template: str | os.PathLike[str] | None = None,
     template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
     trust_remote_code: bool = False,
+    tools: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    max_turns: int = 8,
+    tool_timeout: float = 30,
     data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
     columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
     prompt_template: str | str | Sequence[str | None] | None = None,
@@ -894,6 +1091,13 @@ def sweep(
     chat_template: str | os.PathLike[str] | None = None,
     template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
     trust_remote_code: bool = False,
+    tools: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    max_turns: int = 8,
+    tool_timeout: float = 30,
     data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
     columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
     prompt_template: str | str | Sequence[str | None] | None = None,

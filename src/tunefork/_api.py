@@ -43,9 +43,9 @@ def trainer(method: str) -> Trainer:
     def train(*, config: ConfigFile = None, **settings: Any) -> Any:
         parsed = read_settings(METHODS[method].settings, by_name(settings, trains=True), config)
         refuse_incompatible(method, parsed)
-        parsed = inherit_reading(parsed, METHODS[method].takes)
+        parsed = inherit_reading(parsed, METHODS[method].takes_under(parsed))
         if not parsed.dry_run:
-            return say_what_changed(Run(launch_training(method, parsed).path))
+            return say_what_changed(Run(launch_training(method, parsed).path), parsed.node_rank)
         from tunefork._commands.train.dry_run.plan import plan_run
 
         return plan_run(method, parsed)
@@ -60,13 +60,13 @@ def trainer(method: str) -> Trainer:
     return with_keywords_of(METHODS[method].settings)(train)
 
 
-sft, dpo, kto, reward, grpo, ppo = map(trainer, ("sft", "dpo", "kto", "reward", "grpo", "ppo"))
+sft, dpo, kto, reward, grpo, ppo, distill = map(trainer, ("sft", "dpo", "kto", "reward", "grpo", "ppo", "distill"))
 
 
 @with_keywords_of(ResumeSettings)
 def resume(run: FilePath, **settings: Any) -> Run:
     """Go on from a run's last whole checkpoint. Takes the hardware options, and `epochs` to train a finished run on."""
-    return say_what_changed(Run(resume_run(Path(run), by_name(settings)).path))
+    return say_what_changed(Run(resume_run(Path(run), by_name(settings)).path), int(settings.get("node_rank") or 0))
 
 
 @with_keywords_of(PreviewSettings)

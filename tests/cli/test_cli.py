@@ -50,7 +50,7 @@ def test_the_run_folder_holds_what_is_promised(command, tmp_path):
     assert run.path.parent == tmp_path / "runs"
     assert "step 3/3" in err
     assert "tokens/s" in err
-    assert set(run.config) == set(TrainSettings.model_fields) - {"overwrite", "dry_run", "memory"}
+    assert set(run.config) == {*TrainSettings.model_fields, "loss"} - {"overwrite", "dry_run", "memory"}
     assert (run.config["lr"], run.config["shuffle"]) == (2e-4, False)
     assert (run.info["format"], run.info["status"], run.info["device"]["type"]) == (1, "finished", "cpu")
     assert run.info["data"]["rows"] == 13

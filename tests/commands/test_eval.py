@@ -172,9 +172,9 @@ def test_one_model_is_held_at_a_time_and_a_micro_batch_shrinks_to_fit(tuned, mon
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"data": [{"prompt": "Why?"}]}, "Add --reward"),
+        ({"data": [{"prompt": "Why?"}]}, "Add --metric"),
         ({"data": [RECORDS, PAIRS]}, "one kind at a time"),
-        ({"data": RECORDS, "temperature": 1}, "need a --reward"),
+        ({"data": RECORDS, "temperature": 1}, "need a --metric"),
         ({"data": RECORDS, "reward": "exact", "group_size": 2}, "add a --temperature"),
         ({"data": [{"prompt": "Why?", "completion": None}, *RECORDS]}, "--skip-bad-rows"),
     ],

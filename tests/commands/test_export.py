@@ -180,7 +180,7 @@ def test_a_wrong_merge_fails_and_leaves_nothing(dtype, factor, llama, tmp_path_f
 
 def test_the_first_model_is_gone_before_the_second_loads(run, tmp_path, monkeypatch):
     saved, alive = [], []
-    save, reload = command.write_model, command.reload_model
+    save, reload = command.save_model, command.reload_model
 
     def watched_save(model, *arguments):
         saved.extend(weakref.ref(weight) for weight in model.parameters())
@@ -190,7 +190,7 @@ def test_the_first_model_is_gone_before_the_second_loads(run, tmp_path, monkeypa
         alive.extend(weight() is not None for weight in saved)
         return reload(*arguments)
 
-    monkeypatch.setattr(command, "write_model", watched_save)
+    monkeypatch.setattr(command, "save_model", watched_save)
     monkeypatch.setattr(command, "reload_model", watched_reload)
     export(run, tmp_path / "out")
     assert set(alive) == {False}

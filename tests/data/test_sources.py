@@ -1,4 +1,3 @@
-import datetime
 import gzip
 import json
 import re
@@ -132,7 +131,7 @@ def test_python_objects_are_spilled_under_a_name_from_their_contents(tmp_path):
 
 @pytest.mark.parametrize(
     ("records", "cause"),
-    [([{"day": datetime.date.min}], "Record 1 .* type date"), (["a"], "is text"), ({"train": []}, "one split")],
+    [([{"kinds": {1, 2}}], "Record 1 .* type set"), (["a"], "is text"), ({"train": []}, "one split")],
 )
 def test_what_json_cannot_hold_is_refused_and_leaves_nothing(tmp_path, records, cause):
     with pytest.raises(RefusedError, match=cause):

@@ -42,7 +42,7 @@ def test_two_hosts_equal_one(start, sft, tmp_path):
         alone, untrained = sft(steps=4), sft(steps=1, lr=1e-30)
         (status, _, err), (other_status, _, other_err) = map(finish, launchers)
     assert (status, other_status) == (0, 0), err + other_err
-    assert other_err.count("\n") == 1, other_err
+    assert other_err[other_err.index("Joining") :].count("\n") == 1, other_err
     assert not any((tmp_path / "host1").iterdir())
     assert_same_training(Run(tmp_path / "host0" / "run"), alone, saved_weights(untrained))
 

@@ -177,7 +177,7 @@ def test_prompts_read_in_several_micro_batches_give_the_same_completions(monkeyp
 
 @pytest.mark.parametrize("size", [1, 2, 5, 16])
 def test_ranks_share_the_samples_evenly(size):
-    shares = [own_share(REQUESTS, Ranks(rank, size)) for rank in range(size)]
+    shares = [own_share(REQUESTS, Ranks(rank, size), {}, {}) for rank in range(size)]
     taken = [(group.request, sample) for share in shares for group in share for sample in group.samples]
     assert taken == [(index, sample) for index, request in enumerate(REQUESTS) for sample in range(request.count)]
     assert np.ptp([sum(map(len, share)) for share in shares]) <= 1

@@ -104,6 +104,16 @@ def test_both_trainers_take_the_same_steps(benchmark_here, capsys, flags, record
     assert f"{best.each('loss')[-1]:.6f}" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("settings", ["micro-batch=4,grouped", "micro-batch=1,chunked-loss"])
+def test_both_trainers_distil_with_the_same_loss(benchmark_here, tmp_path_factory, settings):
+    teacher = save_tiny_model(tmp_path_factory.mktemp("teacher"), "qwen2")
+    flags = f"distill --rows 16 --teacher {teacher} --no-defaults --trl-best {settings}"
+    ours, theirs = first_round(benchmark_here(flags, uneven_records(16)))
+    assert theirs.each("loss") + theirs.each("grad_norm") == pytest.approx(
+        ours.each("loss") + ours.each("grad_norm"), rel=1e-4
+    )
+
+
 def test_both_trainers_learn_from_as_many_completions(benchmark_here):
     prompts = [{"prompt": record["prompt"]} for record in uneven_records(8)]
     flags = "grpo --no-defaults --trl-best micro-batch=8,generation-batch=16"

@@ -34,9 +34,10 @@ FOREIGN_FLAGS = {
     "--gpus-per-node",
     "--logdir",
     "--temp",
+    *("--enable-lora", "--max-lora-rank", "--logprobs-mode", "--generation-config"),
 }
 
-INSTRUCT_MODELS = ["MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+INSTRUCT_MODELS = ["MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 BASE_MODEL = "HuggingFaceTB/SmolLM2-135M"
 _SUMS = [{"question": f"What is {row} + 1?", "answer": f"#### {row + 1}"} for row in range(8)]
 DATA = {
@@ -46,7 +47,7 @@ DATA = {
     ),
     **dict.fromkeys(["instruction-data.json", "alpaca_format_instructions.json"], uneven_records(12)),
     **dict.fromkeys(["pairs.jsonl", "politeness_preferences.json"], uneven_pairs(8)),
-    **dict.fromkeys(["gsm8k_train.jsonl", "maths.jsonl"], _SUMS),
+    **dict.fromkeys(["gsm8k_train.jsonl", "maths.jsonl", "questions.jsonl", "held-out.jsonl"], _SUMS),
     "labelled.jsonl": [record | {"label": row % 2 == 0} for row, record in enumerate(uneven_records(8))],
     "prompts.jsonl": [{"prompt": record["prompt"]} for record in uneven_records(8)],
 }
@@ -86,7 +87,11 @@ def shortened(arguments):
     caps = ["--device", "cpu"] if kind and "device" in kind.model_fields else []
     if name in METHODS:
         caps += ["--steps", "2", "--batch-size", "2"]
-    if name in ("grpo", "ppo", "chat", "predict") or (name == "eval" and "--metric" in arguments):
+    if (
+        name in ("grpo", "ppo", "chat", "predict")
+        or (name == "eval" and "--metric" in arguments)
+        or "--on-policy" in arguments
+    ):
         caps += ["--max-new-tokens", "4"]
     if "nf4" in arguments:
         caps += ["--plain"]  # Spares the child process that probes bitsandbytes.
@@ -105,7 +110,7 @@ def stand_ins(tmp_path_factory):
     """A folder with tiny models, data and runs under the names that the manual uses. A folder outranks a hub name."""
     folder = tmp_path_factory.mktemp("manual")
     for name in [*INSTRUCT_MODELS, BASE_MODEL]:
-        save_tiny_model(folder / name)
+        save_tiny_model(folder / name, max_position_embeddings=1024)
     tiny_tokenizer(chat_template=None).save_pretrained(folder / BASE_MODEL)
     (folder / BASE_MODEL / "chat_template.jinja").unlink(missing_ok=True)
     for name, records in DATA.items():
@@ -115,6 +120,7 @@ def stand_ins(tmp_path_factory):
     for name in ("reviews-train.tsv", "reviews-test.tsv"):
         (folder / name).write_text("".join(f"Review {row}.\t{row % 2}\n" for row in range(10)))
     (folder / "other.py").write_text("def mended(completions):\n    return [len(text) for text in completions]\n")
+    (folder / "tools.py").write_text(re.search(r"```python\n(.*?)```", text_of("docs/guides/tools.md"), re.S)[1])
     (folder / "run.yaml").write_text("model: MODEL\ndata: train.jsonl\n")
     shutil.copytree(ROOT / "examples", folder / "examples")
     with pytest.MonkeyPatch.context() as patch:

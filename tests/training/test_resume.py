@@ -196,7 +196,7 @@ def test_running_out_of_memory_lowers_the_budget_then_recomputes_then_gives_up(s
 
         with monkeypatch.context() as patch:
             patch.setattr(Policy, "forward", limited)
-            run_loop(loop, steps_done)
+            return run_loop(loop, steps_done)
 
     unlimited, start = sft(), saved_weights(sft(lr=0, steps=1))
     monkeypatch.setattr(Loop, "run", limited_run)

@@ -85,7 +85,7 @@ def _add_settings(
             for name in names:
                 options = _describe(kind.model_fields[name])
                 is_per_source = name in PER_SOURCE_SETTINGS and "data" in kind.model_fields
-                if is_per_source or name in (*SOURCE_SETTINGS, *REWARD_SETTINGS, "callbacks", "template_args"):
+                if is_per_source or name in (*SOURCE_SETTINGS, *REWARD_SETTINGS, "callbacks", "tools", "template_args"):
                     options |= {"action": "extend", "nargs": sources_take}
                 # Flags that are not given stay absent, so that a config file's values show through.
                 group.add_argument(flag(name), default=argparse.SUPPRESS, **options)

@@ -48,6 +48,16 @@ class MovedFiles(Settings):
     """Where your own optimizer now is."""
     eval_metric: list[str] | None = None
     """Where the metrics now are, or mended ones."""
+    tools: list[str] | None = None
+    """Where the tools now are, or mended ones with the same schemas."""
+    teacher: ModelName | None = None
+    """Where the teacher now is."""
+    sampler: str | None = None
+    """Where the vLLM server now is."""
+    sampler_folder: AbsolutePath | None = None
+    """Where to put the adapter for it."""
+    sampler_timeout: float | None = None
+    """How long to wait for it."""
 
 
 class Extension(Settings):
@@ -64,6 +74,7 @@ class ResumeSettings(Extension, MovedFiles, ParallelSettings, HardwareSettings):
 # A stored setting that belongs with one that is given anew is forgotten.
 _FORGOTTEN_WITH = {
     "model": ("revision",),
+    "teacher": ("teacher_revision",),
     "epochs": ("steps",),
     "device": ("devices", "offload"),
     "nproc": ("devices", "shard_size"),

@@ -94,6 +94,18 @@ def import_file(file: str, option: str = "reward") -> ModuleType:
     return module
 
 
+class Importer:
+    """Imports each of a job's files once, so that its tools and its rewards share their state."""
+
+    def __init__(self) -> None:
+        self._modules: dict[str, ModuleType] = {}
+
+    def __call__(self, file: str, option: str = "reward") -> ModuleType:
+        if file not in self._modules:
+            self._modules[file] = import_file(file, option)
+        return self._modules[file]
+
+
 def function_in(module: ModuleType, name: str) -> Callable[..., Any]:
     functions = {key: value for key, value in vars(module).items() if callable(value)}
     if name not in functions:

@@ -52,3 +52,19 @@ def function_or(*words: str) -> BeforeValidator:
 
 
 FunctionNames = Annotated[list[Annotated[str, function_or()]], BeforeValidator(as_list)]
+
+
+def _tool_name(given: object) -> object:
+    if str(given).endswith(".py"):
+        return str(Path(str(given)).expanduser().absolute())
+    if not (str(given).startswith(IN_THIS_PROCESS) or FUNCTION_IN_FILE.fullmatch(str(given))):
+        raise ValueError("expected FILE.py, FILE.py:NAME or, in Python, functions or a class")
+    return _absolute_reward(given)
+
+
+ToolNames = Annotated[
+    list[Annotated[str, BeforeValidator(_tool_name)]],
+    Field(min_length=1),
+    BeforeValidator(as_list),
+    PlainSerializer(plain_if_single),
+]

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, ByteSize, Field, model_validator
 from tunefork._config.adapters import ADAPTERS, AdapterSettings
 from tunefork._config.base import Settings, flag
 from tunefork._config.kernels import Kernels
-from tunefork._config.rewards import FunctionNames, RewardNames, function_or
+from tunefork._config.rewards import FunctionNames, RewardNames, ToolNames, function_or
 from tunefork._config.types import (
     AbsolutePath,
     Columns,
@@ -26,7 +26,7 @@ from tunefork._config.types import (
 SOURCE_SETTINGS = ("data", "eval_data")
 REWARD_SETTINGS = ("reward", "metric", "eval_metric")
 # In Python these take functions too.
-FUNCTION_SETTINGS = (*REWARD_SETTINGS, "callbacks", "loss", "optimizer")
+FUNCTION_SETTINGS = (*REWARD_SETTINGS, "callbacks", "loss", "optimizer", "tools")
 PER_SOURCE_SETTINGS = ("columns", "prompt_template", "encoding")
 PrecisionName = Literal["fp32", "bf16", "fp16"]
 ScheduleName = Literal["cosine", "linear", "constant"]
@@ -51,7 +51,25 @@ class ModelSettings(Settings):
     """Let the model's repository run its own Python code."""
 
 
-class RecordSettings(ModelSettings):
+class ToolSettings(Settings):
+    """Tools"""
+
+    tools: ToolNames | None = None
+    """FILE.py, or FILE.py:NAME. Its public functions are listed in each prompt, and run when a reply calls them."""
+    max_turns: int = Field(8, ge=1)
+    """The most replies in an episode with tools. The last one's calls are not run."""
+    tool_timeout: float = Field(30, gt=0, le=86400)
+    """Seconds after which a call is answered with an error."""
+
+    @model_validator(mode="after")
+    def _limits_have_tools(self) -> Self:
+        for name in () if self.tools else ("max_turns", "tool_timeout"):
+            if getattr(self, name) != ToolSettings.model_fields[name].default:
+                raise ValueError(f"{flag(name)} needs --tools FILE.py")
+        return self
+
+
+class RecordSettings(ToolSettings, ModelSettings):
     """Records; the defaults are those of the run that made the model, where they fit"""
 
     data: Sources
@@ -293,6 +311,10 @@ class TrainSettings(
     def new_tokens(self) -> int:
         """The most that the method adds to a record."""
         return 0
+
+    @property
+    def completions_per_prompt(self) -> int:
+        return 1
 
     @model_validator(mode="after")
     def _memory_is_for_a_plan(self) -> Self:

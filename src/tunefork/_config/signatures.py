@@ -21,10 +21,10 @@ _WORDS = "str | Sequence[str]"
 _GIVEN_AS = {
     "model": f"{_PATH} | torch.nn.Module",
     "tokenizer": f"{_PATH} | SavesItself",
-    "base": _PATH,
+    **dict.fromkeys(("base", "teacher"), _PATH),
     "adapter": "Literal['lora', 'dora', 'eva', 'cpt', 'none'] | SavesItself",
     **dict.fromkeys(("data", "eval_data"), f"{_PATH} | Iterable[Any] | HasRows"),
-    **dict.fromkeys(("reward", "metric", "eval_metric"), _FUNCTIONS),
+    **dict.fromkeys(("reward", "metric", "eval_metric", "tools"), _FUNCTIONS),
     "callbacks": f"{_CALLBACK} | Sequence[{_CALLBACK}]",
     "optimizer": "str | Callable[[list[torch.nn.Parameter], float], torch.optim.Optimizer]",
     "columns": "str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None]",

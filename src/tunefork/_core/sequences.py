@@ -47,6 +47,7 @@ class Question:
     """The start of the reply, which the prompt holds after `messages`."""
     tool_calls: list[dict[str, Any]] | None = None
     """The record's own calls, each a `name` and its `arguments`."""
+    template_args: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -84,14 +85,38 @@ class Example:
 
 
 @dataclass(frozen=True, eq=False)
+class Transcript:
+    """An episode with tools."""
+
+    sequences: tuple[TokenSequence, ...]
+    """One, and another wherever the template has rewritten earlier turns. Only sampled tokens are targets."""
+    asked: list[dict[str, Any]]
+    """The prompt, with what the environment has added."""
+    messages: list[dict[str, Any]]
+    """The replies and the tools' results."""
+    response: Response
+    """The last reply, with all the episode's calls. It has no answer if the episode ended on a call."""
+    text: str
+    """For people to read."""
+    counts: Mapping[str, int]
+    """Its `turns`, `tool_calls` and `failed_calls`."""
+    environment: Any = None
+    """On rank 0, what holds the `instance` with the tools' state."""
+
+
+@dataclass(frozen=True, eq=False)
 class Completion:
-    """What the sampler wrote after a prompt."""
+    """What the sampler wrote after a prompt, or in all the turns of an episode."""
 
     ids: NDArray[np.int32]
     logprobs: NDArray[np.float32]
     """Of each token, at the temperature that it was drawn with. The losses take their own from a training forward."""
     has_stopped: bool
     """Its last token is a stop token; otherwise it was cut off."""
+    transcript: Transcript | None = None
+
+    def sequences_after(self, prompt: NDArray[np.int32]) -> tuple[TokenSequence, ...]:
+        return self.transcript.sequences if self.transcript else (self.after(prompt),)
 
     def after(self, prompt: NDArray[np.int32]) -> TokenSequence:
         ids = np.concatenate([prompt, self.ids])

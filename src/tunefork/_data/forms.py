@@ -156,7 +156,7 @@ class Prompts(Form):
         prompt = asked.messages if record.text is None else record.text
         if asked.prefill:
             prompt = [*asked.messages, {"role": "assistant", "content": asked.prefill}]
-        rest = asked.tools, asked.plain_prompt, asked.prefill, record.tool_calls
+        rest = asked.tools, asked.plain_prompt, asked.prefill, record.tool_calls, asked.template_args
         question = Question(prompt, asked.messages, record.answer, record.columns, place, *rest)
         return [Entry(Example(record.place.row, tuple(sides[0]), question=question))]
 

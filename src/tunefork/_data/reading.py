@@ -15,6 +15,8 @@ class Reading:
     encoding: str | None = None
     system: str | None = None
     template_args: Mapping[str, Any] | None = None
+    tools: list[dict[str, Any]] | None = None
+    """Their schemas take the place of any that a record has."""
     needs_answer: bool = False
     """A reward compares with it, so a record that has only a prompt column ends that with its answer."""
     is_legacy: bool = False

@@ -2,16 +2,34 @@
 
 from collections.abc import Collection, Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+import numpy as np
+
+from tunefork._core.choices import Choice
 from tunefork._core.sequences import Completion, Example, Question, Response, Score
 from tunefork._data.templates.responses import ResponseParser
+from tunefork._data.templates.tool_turns import ToolTurns
 from tunefork._distributed.parallel import Parallel
 from tunefork._generation.rewards import RewardSet
 from tunefork._generation.sampling import Sampler, SamplingRequest
-from tunefork._generation.settings import RolloutSettings
+from tunefork._generation.sampling.server import ServerSampler
+from tunefork._generation.settings import ServerSettings
+from tunefork._generation.tools.episodes import EpisodeRunner
+from tunefork._generation.tools.toolbox import Toolbox
 from tunefork._models.policy import Policy
 from tunefork._models.source import ModelSource
+
+
+class Sampling(Protocol):
+    @property
+    def max_new_tokens(self) -> int: ...
+    @property
+    def temperature(self) -> float: ...
+    @property
+    def seed(self) -> int: ...
+    @property
+    def group_size(self) -> int: ...
 
 
 class SamplingOptions(NamedTuple):
@@ -29,15 +47,32 @@ class RolloutGenerator:
         policy: Policy,
         parallel: Parallel,
         rewards: RewardSet,
-        settings: RolloutSettings | SamplingOptions,
+        settings: Sampling,
         source: ModelSource,
         stop_ids: Collection[int],
+        toolbox: Toolbox | None = None,
     ) -> None:
         """The `rewards` have their models loaded. `stop_ids` are the data's, beside the model's own."""
         stops = {*source.stop_ids, *stop_ids}
+        self._episodes = self._server = None
+        if toolbox:
+            turns = ToolTurns(source.tokenizer, source.stop_ids)
+            self._episodes = EpisodeRunner(toolbox, source.tokenizer, turns, parallel.ranks)
+            stops.add(turns.stop_of_call(toolbox.schemas))
+        if isinstance(settings, ServerSettings) and settings.sampler:
+            self._server = ServerSampler(policy, parallel, stops, settings.temperature, settings)
         self.sampler = Sampler(policy, parallel, stops, settings.max_new_tokens, settings.temperature)
         self._rewards, self._settings = rewards, settings
         self._parser, self._ranks = ResponseParser(source.tokenizer), parallel.ranks
+
+    def choose_paths(
+        self, text_ids: np.ndarray, plain_only: bool, joined: bool | None = None
+    ) -> dict[str, Choice[bool]]:
+        """All ranks call it, once the policy's own fast paths are chosen."""
+        if self._server:
+            return {"sampler": self._server.check(text_ids)}
+        paths = {"shared_decoding": self.sampler.choose_path(text_ids, plain_only, joined)}
+        return paths | ({"kept_turns": self.sampler.choose_keeping(text_ids)} if self._episodes else {})
 
     def sample(self, examples: Sequence[Example], step: int) -> list[list[Completion]]:
         rows = [example.row for example in examples]
@@ -47,16 +82,23 @@ class RolloutGenerator:
             SamplingRequest(example.sequences[0].ids, key, self._settings.group_size)
             for example, key in zip(examples, keys, strict=True)
         ]
-        return self.sampler(requests)
+        sampler = self._server or self.sampler
+        with sampler.with_one_policy():
+            if not self._episodes:
+                return sampler(requests)
+            return self._episodes(sampler, requests, list(map(_question, examples)), self._settings.max_new_tokens)
 
     def score(self, examples: Sequence[Example], completions: Sequence[Sequence[Completion]]) -> list[list[Score]]:
         questions = [_question(example) for example, group in zip(examples, completions, strict=True) for _ in group]
         responses = [each for pair in zip(examples, completions, strict=True) for each in self.responses(*pair)]
         ids = [each.ids.tolist() for group in completions for each in group]
-        scores = iter(self._rewards.score(questions, responses, ids, self._ranks))
+        transcripts = [each.transcript for group in completions for each in group]
+        scores = iter(self._rewards.score(questions, responses, ids, self._ranks, transcripts))
         return [list(islice(scores, len(group))) for group in completions]
 
     def responses(self, example: Example, completions: Sequence[Completion]) -> list[Response]:
+        if self._episodes:
+            return [each.transcript.response for each in completions if each.transcript]
         question, prompt = _question(example), self._parser.decode(example.sequences[0].ids.tolist())
         texts = (self._parser.decode(each.ids[: len(each.ids) - each.has_stopped].tolist()) for each in completions)
         return [self._parser(text, prompt, question.prefill, question.tools) for text in texts]

@@ -1,12 +1,13 @@
-"""The settings of sampling and of rewards, which `grpo`, `ppo` and `eval` share."""
+"""The settings of sampling and of rewards, which several methods and `eval` share."""
 
 from typing import Annotated, Self
+from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from tunefork._config import TrainSettings
+from tunefork._config import TrainSettings, flag
 from tunefork._config.rewards import BUILT_IN_USAGE, RewardNames
-from tunefork._config.types import comma_separated
+from tunefork._config.types import AbsolutePath, comma_separated
 
 
 class RolloutSettings(TrainSettings):
@@ -36,6 +37,10 @@ class RolloutSettings(TrainSettings):
     def new_tokens(self) -> int:
         return self.max_new_tokens
 
+    @property
+    def completions_per_prompt(self) -> int:
+        return self.group_size
+
     @model_validator(mode="after")
     def _weights_suit_the_rewards(self) -> Self:
         weights = self.reward_weights
@@ -45,4 +50,36 @@ class RolloutSettings(TrainSettings):
             )
         if weights is not None and not any(weights):
             raise ValueError("--reward-weights are all 0, which leaves nothing to learn from")
+        return self
+
+
+class ServerSettings(TrainSettings):
+    """Sampling on a vLLM server"""
+
+    sampler: str | None = None
+    """The URL of a vLLM server that draws the rollouts, as in http://localhost:8000. Default: this process does."""
+    sampler_folder: AbsolutePath | None = None
+    """Where the adapter is put for the server, which must see it under the same path. Default: a temporary folder."""
+    sampler_timeout: float = Field(600, gt=0, le=86400)
+    """A request is tried again after half of these seconds. With no answer in all of them, the run saves and stops."""
+
+    @field_validator("sampler")
+    @classmethod
+    def _is_url(cls, url: str | None) -> str | None:
+        parts = urlsplit(url or "")
+        if url is not None and (parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0):
+            raise ValueError("expected a URL, as in http://localhost:8000")
+        if parts.username or parts.password:
+            raise ValueError("config.yaml would keep the URL's password: give the server's key in VLLM_API_KEY")
+        return url and url.rstrip("/").removesuffix("/v1")
+
+    @model_validator(mode="after")
+    def _server_can_hold_the_model(self) -> Self:
+        for name in () if self.sampler else ("sampler_folder", "sampler_timeout"):
+            if getattr(self, name) != ServerSettings.model_fields[name].default:
+                raise ValueError(f"{flag(name)} needs --sampler URL")
+        for name in ("adapter", "quantize", "modules_to_save", "rank_pattern", "alpha_pattern") if self.sampler else ():
+            if getattr(self, name) != ServerSettings.model_fields[name].default:
+                value = f" {getattr(self, name)}" if name in ("adapter", "quantize") else ""
+                raise ValueError(f"--sampler serves a plain LoRA on an unquantised base, and not {flag(name)}{value}")
         return self

@@ -23,6 +23,12 @@ class Scaling(NamedTuple):
             logits.div_(self.cap).tanh_().mul_(self.cap)
         return logits if self.temperature == 1 else logits.div_(self.temperature)
 
+    def through_cap(self, logit_grad: Tensor, logits: Tensor, factors: Tensor | None) -> Tensor:
+        """A derivative by the `logits` as one by what went into the cap, times any `factors`. It writes into both."""
+        if self.cap:
+            logit_grad *= 1 - logits.mul_(self.temperature / self.cap).square_()
+        return logit_grad if factors is None else logit_grad.mul_(factors)
+
     @property
     def grad_factor(self) -> float:
         return -self.scale / self.temperature
@@ -41,9 +47,7 @@ def _with_logit_grad(raw: Tensor, targets: Tensor, scaling: Scaling, factors: Te
     every = logits.log_softmax(dim=1)
     logprobs = every.gather(1, targets[:, None])
     logit_grad = every.exp_().scatter_(1, targets[:, None], logprobs.expm1())
-    if scaling.cap:
-        logit_grad *= 1 - logits.mul_(scaling.temperature / scaling.cap).square_()
-    return logprobs[:, 0], (logit_grad if factors is None else logit_grad.mul_(factors)).to(raw.dtype)
+    return logprobs[:, 0], scaling.through_cap(logit_grad, logits, factors).to(raw.dtype)
 
 
 SOFTMAX = Kernel(_logprobs, _with_logit_grad)

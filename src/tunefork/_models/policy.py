@@ -35,6 +35,11 @@ class OutputKind(StrEnum):
     TOKENS_AND_VALUES = "two columns: its log-probability, and the value of the state before it"
 
 
+# In place of the log-probabilities: from one call's sequences, a function that runs them and gives
+# `Policy.target_states`, and their targets, to a row for each target.
+Readout = Callable[[Sequence[TokenSequence], Callable[[], Tensor], Tensor], Tensor]
+
+
 class Policy(nn.Module):
     """The one root module. Only it is called, so that whatever wraps it sees every pass."""
 
@@ -105,14 +110,17 @@ class Policy(nn.Module):
         """What counts against the token budget. Folded, the mixers keep activations for every copy of a node."""
         return sum(map(len, sequences)) if self.patches.folds else count_nodes(sequences)
 
-    def forward(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> Tensor:
+    def forward(
+        self, sequences: Sequence[TokenSequence], temperature: float = 1.0, read: Readout | None = None
+    ) -> Tensor:
         """One `OutputKind` for every target, sequence after sequence: (targets,), or (targets, 2) with values."""
         if self.patches.is_flat and not self._rope_thresholds:
-            return self._forward_once(sequences, temperature)
+            return self._forward_once(sequences, temperature, read)
         calls = self._calls(sequences)
         idle = self.max_calls_over_ranks(len(calls)) - len(calls)
         outputs = [
-            self._forward_once([sequences[index] for index in call], temperature) for call in calls + calls[:1] * idle
+            self._forward_once([sequences[index] for index in call], temperature, read)
+            for call in calls + calls[:1] * idle
         ]
         by_sequence: dict[int, Tensor] = {}
         for call, output in zip(calls, outputs, strict=False):
@@ -139,27 +147,33 @@ class Policy(nn.Module):
         """For the sampler. FSDP gathers the root's weights around this, as around `forward`."""
         work()
 
-    def _forward_once(self, sequences: Sequence[TokenSequence], temperature: float) -> Tensor:
+    def _forward_once(self, sequences: Sequence[TokenSequence], temperature: float, read: Readout | None) -> Tensor:
         """One call to the backbone. Without the forest, it takes one sequence."""
         targets = self._upload(np.concatenate([sequence.ids[sequence.trained] for sequence in sequences]))
         with self.precision.autocast(self.device):
+            if read:
+                return read(sequences, partial(self.target_states, sequences), targets)
             if self.is_reward_model:
                 return _scalars(self.output_layer, self._hidden(sequences))
             if FastPath.HEAD in self.fast_paths:
                 hidden = self._hidden(sequences)
                 logprobs = self.chunked_head.at_temperature(temperature)(self.output_layer, hidden, targets)
             else:
-                logprobs, hidden = self._own_forward(sequences[0], targets, temperature)
+                logits, hidden = self._own_forward(sequences[0])
+                logprobs = (logits / temperature).log_softmax(dim=1).gather(1, targets[:, None])[:, 0]
         return logprobs if self.value_head is None else torch.stack([logprobs, _scalars(self.value_head, hidden)], 1)
 
-    def _own_forward(self, sequence: TokenSequence, targets: Tensor, temperature: float) -> tuple[Tensor, Any]:
-        """The model's own forward and logits. Also gives the hidden states, if a value head needs them."""
+    def target_states(self, sequences: Sequence[TokenSequence]) -> Tensor:
+        """For each target, what the chunked head would read, or without that path the model's own logits."""
+        return self._hidden(sequences) if FastPath.HEAD in self.fast_paths else self._own_forward(sequences[0])[0]
+
+    def _own_forward(self, sequence: TokenSequence) -> tuple[Tensor, Any]:
+        """The model's own logits for the targets, in fp32. Also gives the hidden states, if a value head needs them."""
         wants_hidden, places = self.value_head is not None, self._upload(self._output_positions(sequence))
         ids = self._upload(sequence.ids)[None]
         output = self.model(input_ids=ids, use_cache=False, output_hidden_states=wants_hidden)
-        logprobs = (output.logits[0].index_select(0, places).float() / temperature).log_softmax(dim=1)
         hidden = output.hidden_states[-1][0].index_select(0, places) if wants_hidden else None
-        return logprobs.gather(1, targets[:, None])[:, 0], hidden
+        return output.logits[0].index_select(0, places).float(), hidden
 
     def _hidden(self, sequences: Sequence[TokenSequence]) -> Tensor:
         """The last hidden states that the targets are read from: (targets, hidden size)."""

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from tunefork._config import TrainSettings
 from tunefork._core.sequences import Completion, Example, Score, TokenSequence
-from tunefork._models.policy import OutputKind
+from tunefork._models.policy import OutputKind, Readout
+from tunefork._models.teacher import Teacher
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +21,10 @@ class BatchItem:
     """
 
     sequences: Sequence[TokenSequence]
+
+    @property
+    def target_count(self) -> int:
+        return sum(sequence.target_count for sequence in self.sequences)
 
 
 S = TypeVar("S", bound=TrainSettings)
@@ -44,7 +49,9 @@ class Batch(Generic[Item]):
 
 
 class Forward(Protocol):
-    def __call__(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> Tensor:
+    def __call__(
+        self, sequences: Sequence[TokenSequence], temperature: float = 1.0, read: Readout | None = None
+    ) -> Tensor:
         """`Policy.forward`, or DDP around it: the objective's `output` at each target, sequence after sequence."""
 
 
@@ -80,6 +87,8 @@ class Objective(ABC, Generic[S, Item]):
 
     output: ClassVar[OutputKind] = OutputKind.TOKENS
     loss_weights: Mapping[str, float]
+    # Given to a method whose settings name one, before its first step.
+    teacher: Teacher | None = None
     runs_users_code = False
     failure: str | None = None
     """What that code has raised. The ranks finish their micro-batches together, and the loop then saves and stops."""

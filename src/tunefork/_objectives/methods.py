@@ -6,6 +6,7 @@ from tunefork._config import TrainSettings
 from tunefork._config.adapters import why_incompatible
 from tunefork._core.errors import RefusedError
 from tunefork._core.sequences import Takes
+from tunefork._objectives.distill.settings import DistillSettings
 from tunefork._objectives.dpo.settings import DpoSettings
 from tunefork._objectives.grpo.settings import GrpoSettings
 from tunefork._objectives.kto.settings import KtoSettings
@@ -21,6 +22,10 @@ class Method:
     settings: type[TrainSettings]
     takes: Takes
 
+    def takes_under(self, settings: TrainSettings) -> Takes:
+        """A method that samples needs only the prompts."""
+        return "prompts" if settings.new_tokens else self.takes
+
 
 METHODS = {
     "sft": Method("Fine-tune a model on example replies.", SftSettings, "replies"),
@@ -29,6 +34,7 @@ METHODS = {
     "reward": Method("Train a model to score replies, from pairs.", RewardSettings, "whole_pairs"),
     "grpo": Method("Reinforce the better rewarded of a model's own replies to each prompt.", GrpoSettings, "prompts"),
     "ppo": Method("Reinforce a model's own replies against a value head.", PpoSettings, "prompts"),
+    "distill": Method("Teach a model the distribution of another.", DistillSettings, "replies"),
 }
 
 
@@ -46,6 +52,8 @@ def training_options() -> list[str]:
 def refuse_incompatible(method: str, settings: TrainSettings) -> None:
     if settings.eval_metric and METHODS[method].takes == "whole_pairs":
         raise RefusedError(f"--eval-metric scores generated replies, and {method} trains a model that writes none.")
+    if settings.tools and method == "ppo":
+        raise RefusedError("ppo does not run episodes with --tools. Use grpo.")
     if settings.lora_dropout and settings.new_tokens:
         raise RefusedError(
             f"With lora_dropout, {method} would train another model than the one that sampled. Set it to 0."

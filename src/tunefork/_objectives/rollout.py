@@ -1,4 +1,4 @@
-"""What GRPO and PPO share: sampled and scored completions, their metrics, and the clipped surrogate loss."""
+"""What the methods that sample share: sampled and scored completions, their metrics, and the clipped surrogate loss."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +19,7 @@ from tunefork._objectives.ppo.settings import PpoSettings
 _PROMPTS_SHOWN = 2
 _COMPLETIONS_SHOWN = 4
 _ROLLOUTS_BEFORE_WARNING = 3
+_LARGEST_WEIGHT = 2.0
 
 S = TypeVar("S", bound=GrpoSettings | PpoSettings)
 
@@ -60,7 +61,7 @@ class Rollout:
     def items(self) -> list[BatchItem]:
         """One for each completion, prompt after prompt."""
         return [
-            BatchItem([completion.after(example.sequences[0].ids)])
+            BatchItem(completion.sequences_after(example.sequences[0].ids))
             for example, completions in zip(self.examples, self.completions, strict=True)
             for completion in completions
         ]
@@ -97,17 +98,20 @@ class Rollout:
         for completions, scores in zip(self.completions, self.scores, strict=True):
             for completion, score in zip(completions, scores, strict=True):
                 yield from _rewards_by_name(score).items()
-                yield "no_reward", score.reward is None
+                yield "no_reward", score.reward is None if score.by_reward else None
+                yield from completion.transcript.counts.items() if completion.transcript else ()
                 yield "completion_length", len(completion.ids)
                 yield "cut_off", not completion.has_stopped
             rewards = [each.reward for each in scores if each.reward is not None]
             yield "reward_spread", stdev(rewards) if len(rewards) > 1 else None
 
     def _samples(self) -> Iterator[dict[str, Any]]:
-        for example, scores in zip(self.examples[:_PROMPTS_SHOWN], self.scores, strict=False):
+        for example, completions, scores in zip(
+            self.examples[:_PROMPTS_SHOWN], self.completions, self.scores, strict=False
+        ):
             assert example.question is not None
-            for score in scores[:_COMPLETIONS_SHOWN]:
-                yield {"prompt": example.question.prompt, "completion": score.text, **_rewards_by_name(score)}
+            for each, score in zip(completions, scores[:_COMPLETIONS_SHOWN], strict=False):
+                yield {"prompt": example.question.prompt, **shown(each, score), **_rewards_by_name(score)}
 
 
 class RolloutObjective(Objective[S, Episode]):
@@ -133,7 +137,15 @@ class RolloutObjective(Objective[S, Episode]):
         return Rollout.generate(examples, context, step=0).as_evaluation()
 
 
+def shown(completion: Completion, score: Score) -> dict[str, Any]:
+    """For samples.jsonl."""
+    episode = completion.transcript
+    return {"completion": episode.text, **episode.counts} if episode else {"completion": score.text}
+
+
 def _rewards_by_name(score: Score) -> dict[str, float | None]:
+    if not score.by_reward:
+        return {}
     parts = score.by_reward if len(score.by_reward) > 1 else {}
     return {"reward": score.reward, **{f"reward/{name}": value for name, value in parts.items()}}
 
@@ -146,3 +158,15 @@ def clipped_surrogate(log_ratios: Tensor, advantages: Tensor, low: float, high: 
     ratios = log_ratios.exp()
     free, clipped = ratios * advantages, ratios.clamp(1 - low, 1 + high) * advantages
     return -torch.minimum(free, clipped), clipped < free
+
+
+def truncated_weights(log_ratios: Tensor) -> tuple[Tensor, Tensor]:
+    """Importance weights for tokens that another engine drew, and how many were truncated (Ionides 2008)."""
+    ratios = log_ratios.detach().exp()
+    return ratios.clamp(max=_LARGEST_WEIGHT), (ratios > _LARGEST_WEIGHT).sum(dtype=torch.float32)
+
+
+def by_item(items: Sequence[BatchItem], by_sequence: Sequence[Tensor]) -> list[Tensor]:
+    """An episode's branches are joined."""
+    parts = iter(by_sequence)
+    return [torch.cat([next(parts) for _ in item.sequences]) for item in items]

@@ -38,7 +38,10 @@ class PolicyStepContext:
         with self.runner.meter.phase("sampling"):
             completions = self.generator.sample(examples, step)
         prompts = [example.sequences[0].ids for example in examples]
-        sampled = [[each.after(ids) for each in group] for ids, group in zip(prompts, completions, strict=True)]
+        sampled = [
+            [part for each in group for part in each.sequences_after(ids)]
+            for ids, group in zip(prompts, completions, strict=True)
+        ]
         self.runner.meter.count(sampled, Purpose.SAMPLING)
         return completions
 

@@ -9,6 +9,7 @@ from typing import Any
 from tunefork._core.sequences import Score
 from tunefork._data import Dataset
 from tunefork._generation.rollout_generator import RolloutGenerator
+from tunefork._objectives.rollout import shown
 from tunefork._training.metrics import Metrics
 
 _PROMPTS_AT_ONCE = 1024
@@ -22,14 +23,17 @@ class TaskMetrics:
 
     def __call__(self) -> Metrics:
         scores: list[Score] = []
+        samples: list[dict[str, Any]] = []
         for start in range(0, len(self.prompts), _PROMPTS_AT_ONCE):
             examples = [self.prompts[row] for row in range(len(self.prompts))[start : start + _PROMPTS_AT_ONCE]]
-            scores += [each for (each,) in self.generator.score(examples, self.generator.sample(examples, step=0))]
-        samples: list[dict[str, Any]] = []
-        for example, score in zip(self.prompts, scores[:_SAMPLES], strict=False):
-            assert example.question is not None
-            sample = {"prompt": example.question.prompt, "completion": score.text, "answer": example.question.answer}
-            samples.append(sample | mean_scores([score]))
+            completions = self.generator.sample(examples, step=0)
+            scores += [each for (each,) in self.generator.score(examples, completions)]
+            for example, (each,), score in zip(
+                examples[: _SAMPLES - len(samples)], completions, scores[start:], strict=False
+            ):
+                assert example.question is not None
+                sample = {"prompt": example.question.prompt, **shown(each, score), "answer": example.question.answer}
+                samples.append(sample | mean_scores([score]))
         return {**mean_scores(scores), "samples": samples}
 
 

@@ -9,7 +9,6 @@ from tunefork._config import TrainSettings
 from tunefork._core.forest import count_nodes, shared_lengths
 from tunefork._core.sequences import Example, Takes, TokenSequence
 from tunefork._data import Dataset
-from tunefork._generation.settings import RolloutSettings
 from tunefork._models.flops import FlopCounter
 from tunefork._models.memory.plan import Demand
 from tunefork._models.policy import Policy
@@ -29,9 +28,9 @@ class Workload:
 
     def items(self, example: Example) -> list[BatchItem]:
         """Stand-ins of the right sizes, with every completion as long as it can be."""
-        if isinstance(self.settings, RolloutSettings):
-            prompt, length = example.sequences[0].ids, self.settings.max_new_tokens
-            completed = [np.pad(prompt, (0, length), constant_values=n) for n in range(self.settings.group_size)]
+        if length := self.settings.new_tokens:
+            prompt, count = example.sequences[0].ids, self.settings.completions_per_prompt
+            completed = [np.pad(prompt, (0, length), constant_values=n) for n in range(count)]
             return [BatchItem([TokenSequence(ids, np.arange(len(ids)) >= len(prompt))]) for ids in completed]
         if self.takes in ("pairs", "whole_pairs"):
             return [BatchItem(example.sequences)]

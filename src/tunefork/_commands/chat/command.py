@@ -15,7 +15,8 @@ from tunefork._core.terminal import say, stderr, warn, write
 from tunefork._data.schema.messages import Message
 from tunefork._distributed.parallel import Parallel
 from tunefork._distributed.ranks import ALONE
-from tunefork._generation.sampling import Sampler
+from tunefork._generation.sampling import Sampler, SamplingRequest
+from tunefork._generation.tools.episodes import EpisodeRunner
 from tunefork._models.policy import Policy
 
 # For the start-up checks, which come before the user has written anything.
@@ -44,9 +45,10 @@ def converse(settings: ChatSettings) -> None:
         for line in _lines(is_live):
             messages = [*history, prompter.asking(line)]
             pieces: list[str] = []
+            episode: list[Message] = []
             try:
                 asked = prompter(messages)
-                session.reply(asked, pieces, shows=True)
+                episode = session.reply(asked, pieces, shows=True)
             except KeyboardInterrupt:
                 if not is_live:
                     raise
@@ -57,7 +59,7 @@ def converse(settings: ChatSettings) -> None:
                 history = []
                 continue
             if prompter.has_template:
-                history = [*messages, prompter.answered(asked, "".join(pieces))]
+                history = episode or [*messages, prompter.answered(asked, "".join(pieces))]
 
 
 def _lines(is_live: bool) -> Iterator[str]:
@@ -84,9 +86,15 @@ class _ChatSession:
         self._prompter, self._policy, self._probe = prompter, policy, probe
         self._samplers: dict[tuple[frozenset[int], int], Sampler] = {}
         self._turns = count()
+        self._environment: object = None
 
-    def reply(self, prompt: Prompt, pieces: list[str], shows: bool) -> None:
-        """Adds the text to `pieces` as it comes, so that an interrupted reply keeps what it had."""
+    def reply(self, prompt: Prompt, pieces: list[str], shows: bool) -> list[Message]:
+        """Adds the text to `pieces` as it comes, so that an interrupted reply keeps what it had.
+
+        With tools it gives the whole conversation.
+        """
+        if self._prompter.episodes:
+            return self._run_episode(self._prompter.episodes, prompt, pieces, shows)
         settings = self._prompter.settings
         detokenizer = Detokenizer(self._prompter.source.tokenizer, continues_text=not self._prompter.has_template)
 
@@ -108,6 +116,28 @@ class _ChatSession:
         if not completion.has_stopped:
             limit = "--max-new-tokens" if prompt.most_new_tokens == settings.max_new_tokens else "the model's context"
             warn(f"The reply was cut off after {prompt.most_new_tokens:,} tokens, by {limit}.")
+        return []
+
+    def _run_episode(self, run: EpisodeRunner, prompt: Prompt, pieces: list[str], shows: bool) -> list[Message]:
+        sampler = self._sampler(prompt)
+        request = SamplingRequest(prompt.ids, (self._prompter.settings.seed, next(self._turns)), 1)
+        with sampler.with_one_policy():
+            ((completion,),) = run(sampler, [request], [prompt.question], prompt.most_new_tokens, self._environment)
+        episode = completion.transcript
+        assert episode is not None
+        self._environment = episode.environment  # A conversation keeps its tools' state.
+        last = episode.response.text if episode.response.final else ""
+        pieces.append(last)
+        if shows:
+            if earlier := episode.text.removesuffix(last).rstrip():
+                say(earlier)
+            write(last + "\n")
+        if not completion.has_stopped:
+            warn("The episode was cut off by --max-turns, --max-new-tokens or the model's context.")
+        # Calls that were never run must not stand in the history.
+        earlier_turns = episode.messages[: -1 if episode.messages[-1]["role"] == "assistant" else None]
+        ending = episode.messages[-1] if episode.response.final else {"role": "assistant", "content": ""}
+        return [*episode.asked, *earlier_turns, ending]
 
     def _sampler(self, prompt: Prompt) -> Sampler:
         """One serves until the conversation nears the end of the context."""
@@ -115,6 +145,8 @@ class _ChatSession:
         if limits not in self._samplers:
             sampler = Sampler(policy, Parallel(policy, ALONE), *limits, settings.temperature)
             sampler.choose_path(self._probe, settings.plain)
+            if self._prompter.episodes:
+                sampler.choose_keeping(self._probe)
             self._samplers[limits] = sampler
         return self._samplers[limits]
 

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from tunefork._commands.chat.settings import ChatSettings
 from tunefork._commands.common.origin import training_of
 from tunefork._commands.common.provenance import check_moved_base
-from tunefork._commands.common.readings import open_sources
+from tunefork._commands.common.readings import note_absent_tools, open_sources
 from tunefork._config.types import template_parts
 from tunefork._core.errors import RefusedError
+from tunefork._core.sequences import Question
 from tunefork._core.terminal import say, warn
 from tunefork._data.problems import BadRecordError, BadRow, Place
 from tunefork._data.schema.messages import Message, read_messages, refuse_media
@@ -22,7 +23,11 @@ from tunefork._data.schema.records import Conversation, Document, sides_of
 from tunefork._data.templates.encoding import Encoder
 from tunefork._data.templates.rendering import ChatTemplateError
 from tunefork._data.templates.responses import ResponseParser
+from tunefork._data.templates.tool_turns import ToolTurns
 from tunefork._data.templates.turns import TurnWriter
+from tunefork._distributed.ranks import ALONE
+from tunefork._generation.tools.episodes import EpisodeRunner
+from tunefork._generation.tools.toolbox import open_toolbox, schemas_of
 from tunefork._models.source import open_model_source
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
@@ -38,6 +43,7 @@ class Prompt:
     stop_ids: frozenset[int]
     most_new_tokens: int
     text: str
+    question: Question
 
 
 class Prompter:
@@ -55,6 +61,13 @@ class Prompter:
         self._template_args, self._prompt_parts = self._setting("template_args"), self._prompt_template()
         self._writer = TurnWriter(self.source.tokenizer, self.source.stop_ids)
         self._encoder = Encoder(self.source.tokenizer)
+        self.toolbox, self.episodes, self._stop_ids = open_toolbox(settings), None, self.source.stop_ids
+        if self._training:
+            note_absent_tools(settings, self._training.settings)
+        if self.toolbox:
+            turns = ToolTurns(self.source.tokenizer, self.source.stop_ids)
+            self._stop_ids |= {turns.stop_of_call(self.toolbox.schemas)}
+            self.episodes = EpisodeRunner(self.toolbox, self.source.tokenizer, turns, ALONE)
 
     def _setting(self, name: str) -> Any:
         """As given, or else as in the run that made the model."""
@@ -92,7 +105,7 @@ class Prompter:
             prefill = messages.pop()["content"] if messages[-1]["role"] == "assistant" else ""
             is_one_question = [message["role"] for message in messages] == ["user"]
             plain = messages[0]["content"] + self._plain_ending if is_one_question and not self.has_template else None
-            asked = Conversation(Place(Path("prompt"), 0, 0), messages, [], None, plain)
+            asked = Conversation(Place(Path("prompt"), 0, 0), messages, [], schemas_of(self.toolbox), plain)
             asked = replace(asked, prefill=prefill, template_args=self._template_args)
             turn = self._writer.asking(asked)
             self._writer.refuse_losses(asked)
@@ -112,7 +125,10 @@ class Prompter:
                 "Begin a new one, or shorten the message."
             )
         most = min(most, context - length) if context else most
-        return Prompt(np.array(ids, np.int32), self.source.stop_ids | {turn.stop_id}, most, turn.prompt)
+        question = Question(
+            messages, messages, None, {}, "the prompt", asked.tools, plain, prefill, None, self._template_args
+        )
+        return Prompt(np.array(ids, np.int32), self._stop_ids | {turn.stop_id}, most, turn.prompt, question)
 
     def _messages(self, conversation: str | Sequence[Message]) -> list[Message]:
         given = [self.asking(conversation)] if isinstance(conversation, str) else conversation

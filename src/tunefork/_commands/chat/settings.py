@@ -1,10 +1,11 @@
 """The settings of `chat`."""
 
 from tunefork._commands.common.settings import CheckpointSettings, InferenceSettings, ReplySettings
+from tunefork._config.settings import ToolSettings
 from tunefork._config.types import PromptTemplate
 
 
-class ChatSettings(InferenceSettings, ReplySettings, CheckpointSettings):
+class ChatSettings(InferenceSettings, ToolSettings, ReplySettings, CheckpointSettings):
     """Conversation"""
 
     system: str | None = None

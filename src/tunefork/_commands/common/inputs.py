@@ -8,6 +8,7 @@ import numpy as np
 
 from tunefork._commands.common.readings import open_sources
 from tunefork._config import DataSettings, TrainSettings
+from tunefork._config.functions import Importer
 from tunefork._core.errors import RefusedError
 from tunefork._core.sequences import Question, Takes
 from tunefork._core.terminal import say, warn
@@ -17,11 +18,15 @@ from tunefork._data.schema.columns import listed
 from tunefork._data.schema.records import Document
 from tunefork._data.sources import DataSource
 from tunefork._data.suitability import lacks_reply, objection
+from tunefork._data.templates.rendering import Tools
 from tunefork._data.templates.scoring import ScoringEncoder
+from tunefork._data.templates.tool_turns import ToolTurns
 from tunefork._data.tokenising import refusal_of
 from tunefork._generation.rewards import RewardSet, open_rewards
 from tunefork._generation.rewards.built_in import refuse_unreadable_calls
-from tunefork._generation.settings import RolloutSettings
+from tunefork._generation.settings import RolloutSettings, ServerSettings
+from tunefork._generation.tools.toolbox import Toolbox, open_toolbox, schemas_of
+from tunefork._objectives.distill.settings import DistillSettings
 
 if TYPE_CHECKING:
     from tunefork._models.source import ModelSource
@@ -43,6 +48,8 @@ class Inputs:
     # --eval-metric, and the held-out records as its prompts.
     metrics: RewardSet | None = None
     metric_prompts: Dataset | None = None
+    toolbox: Toolbox | None = None
+    teacher: "ModelSource | None" = None
 
 
 def read_inputs(
@@ -50,9 +57,10 @@ def read_inputs(
     takes: Takes | None = "replies",
     new_tokens: int = 0,
     rewards_read: Callable[[str], bool] | None = None,
+    tools: Tools = None,
 ) -> Inputs:
     """Data of another kind than the job `takes` is refused; None takes any. A prompt leaves room for `new_tokens`."""
-    opened = open_sources(settings, takes)
+    opened = open_sources(settings, takes, tools)
     sources, eval_sources = opened[: len(settings.data)], opened[len(settings.data) :]
     takes = takes or _only_use(opened)
     for source in opened:
@@ -181,18 +189,42 @@ def _adopt_template(model: "ModelSource", dataset: Dataset) -> None:
 
 def read_inputs_and_rewards(settings: TrainSettings, takes: Takes) -> tuple[Inputs, RewardSet | None]:
     """All that can be read, and refused, before any weights load."""
-    rewards = open_rewards(settings.reward, settings.reward_weights) if isinstance(settings, RolloutSettings) else None
-    inputs = read_inputs(settings, takes, settings.new_tokens, rewards.reads_column if rewards else None)
+    importer, rewards = Importer(), None
+    toolbox = open_toolbox(settings, importer)
+    if isinstance(settings, RolloutSettings):
+        rewards = open_rewards(settings.reward, settings.reward_weights, importer)
+    inputs = read_inputs(
+        settings, takes, settings.new_tokens, rewards.reads_column if rewards else None, schemas_of(toolbox)
+    )
+    inputs = replace(inputs, toolbox=toolbox)
     if inputs.source.is_reward_model and takes != "whole_pairs":
         raise RefusedError(f"{settings.model} is a reward model, which writes no text. Give it as --reward instead.")
     if rewards:
         assert isinstance(settings, RolloutSettings)
         inputs = _with_checked(rewards, settings.reward, inputs, settings, inputs.dataset, inputs.eval_dataset)
     if settings.eval_metric:
-        metrics, prompts = open_rewards(settings.eval_metric), _held_out_prompts(settings, inputs)
+        metrics, prompts = open_rewards(settings.eval_metric, importer=importer), _held_out_prompts(settings, inputs)
         inputs = _with_checked(metrics, settings.eval_metric, inputs, settings, prompts)
         inputs = replace(inputs, metrics=metrics, metric_prompts=prompts)
+    if toolbox and (settings.new_tokens or settings.eval_metric):
+        ToolTurns(inputs.source.tokenizer, inputs.source.stop_ids).stop_of_call(toolbox.schemas)
+    if isinstance(settings, DistillSettings):
+        inputs = _with_teacher(inputs, settings)
+    if isinstance(settings, ServerSettings) and settings.sampler and not settings.dry_run:
+        from tunefork._generation.sampling.server import refuse_absent_server
+
+        longest = max(data.longest for data in (inputs.dataset, inputs.eval_dataset) if data)
+        refuse_absent_server(settings, longest + settings.new_tokens)
     return inputs, rewards
+
+
+def _with_teacher(inputs: Inputs, settings: DistillSettings) -> Inputs:
+    from tunefork._models.teacher import open_teacher, refuse_unfit_teacher
+
+    teacher = open_teacher(settings.teacher_settings, settings.teacher_quantize)
+    for data in filter(None, (inputs.dataset, inputs.eval_dataset)):
+        refuse_unfit_teacher(teacher, inputs.source, data, settings.new_tokens)
+    return replace(inputs, teacher=teacher)
 
 
 def _with_checked(
@@ -225,7 +257,7 @@ def check_questions(
 def _held_out_prompts(settings: TrainSettings, inputs: Inputs) -> Dataset:
     model, held, count = inputs.source, inputs.eval_dataset, len(settings.data)
     assert held is not None
-    opened = open_sources(settings, "prompts")
+    opened = open_sources(settings, "prompts", schemas_of(inputs.toolbox))
     sources = opened[count:] or opened[:count]
     for source in sources:
         if isinstance(first := next(source.records(as_prompts=True)), Document):

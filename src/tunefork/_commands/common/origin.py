@@ -33,7 +33,7 @@ def stored_settings(run: Run, base: str | None = None) -> dict[str, Any]:
         return relocated(name, run)
 
     stored: dict[str, Any] = {"data_rules": 1} | read_yaml(run.path / CONFIG)
-    for name in ("model", "base", "data", "eval_data", "chat_template", "tokenizer", *FUNCTION_SETTINGS):
+    for name in ("model", "base", "data", "eval_data", "chat_template", "tokenizer", "teacher", *FUNCTION_SETTINGS):
         if value := stored.get(name):
             stored[name] = list(map(moved, value)) if isinstance(value, list) else moved(value)
     if base and base != stored.get("model"):

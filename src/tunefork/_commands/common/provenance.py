@@ -33,6 +33,7 @@ _THE_SAME_ON_ALL_RANKS = (
     *("micro_tokens", "recompute", "plain", "parallel", "shard_size", "reduce_precision", "eval_every", "save_every"),
     *("patience", "eval_max_new_tokens"),
 )
+_PLACES = {"reward", "teacher", "sampler_folder"}
 _COARSEST_LAST = ("fp32", "fp16", "bf16")
 
 
@@ -47,7 +48,9 @@ def describe_inputs(method: str, settings: TrainSettings, inputs: Inputs) -> Inf
     if isinstance(settings, RolloutSettings):
         fingerprints = {name: model_fingerprint(source) for name, source in inputs.reward_models.items()}
         info["reward"] = {"names": settings.reward, "fingerprints": fingerprints}
-    return info
+    if inputs.teacher:
+        info["teacher"] = _describe_model(inputs.teacher)
+    return info | ({"tools": inputs.toolbox.schemas} if inputs.toolbox else {})
 
 
 def describe_hardware(hardware: Hardware, settings: TrainSettings) -> Info:
@@ -65,11 +68,18 @@ def describe_choices(choices: Choices) -> Info:
 
 
 def refuse_changed_inputs(earlier: Info, now: Info, settings: TrainSettings) -> None:
+    if earlier.get("tools") != now.get("tools"):
+        raise RefusedError(
+            "The names, arguments or docstrings of --tools are not those that this run began with, and they are part "
+            "of each prompt. Put them back, or start a new run."
+        )
     parts = {
         "data": f"The data in {', '.join(settings.data)}, as tokenised,",
         "eval_data": f"The held-out data in {', '.join(settings.eval_data or settings.data)}, as tokenised,",
         "model": f"The base model {settings.model}",
     }
+    if "teacher" in now:
+        parts["teacher"] = "The teacher"
     for key, what in parts.items():
         if (earlier[key] or {}).get("fingerprint") != (now[key] or {}).get("fingerprint"):
             raise RefusedError(f"{what} is not what this run began with. Put the original back, or start a new run.")
@@ -113,7 +123,7 @@ def _is_same_hardware(earlier: Info, now: Info) -> bool:
 
 def refuse_unlike_ranks(settings: TrainSettings, inputs: Inputs, ranks: Ranks) -> None:
     """Each host reads its own flags and files, and a difference would repeat or lose records without a sign."""
-    of_the_method = type(settings).model_fields.keys() - TrainSettings.model_fields.keys() - {"reward"}
+    of_the_method = type(settings).model_fields.keys() - TrainSettings.model_fields.keys() - _PLACES
     own = {flag(name): getattr(settings, name) for name in (*_THE_SAME_ON_ALL_RANKS, *sorted(of_the_method))}
     # A function's file may be elsewhere on another host.
     own = {name: value.rpartition(".py:")[2] if isinstance(value, str) else value for name, value in own.items()}

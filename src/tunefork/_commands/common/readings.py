@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 from tunefork._commands.common.origin import training_of
 from tunefork._config import flag
-from tunefork._config.settings import PER_SOURCE_SETTINGS, RecordSettings
+from tunefork._config.settings import PER_SOURCE_SETTINGS, RecordSettings, ToolSettings
 from tunefork._core.errors import RefusedError
 from tunefork._core.sequences import Takes
-from tunefork._core.terminal import say
+from tunefork._core.terminal import say, warn
 from tunefork._data.problems import BadRow
 from tunefork._data.reading import Reading
 from tunefork._data.sources import DataSource, open_data_source
@@ -21,9 +21,12 @@ S = TypeVar("S", bound=RecordSettings)
 _RECORDS_TRIED = 100
 
 
-def open_sources(settings: RecordSettings, takes: Takes | None) -> list[DataSource]:
-    """The data, and then the held-out data."""
-    return list(map(open_data_source, settings.sources, _readings(settings, takes)))
+def open_sources(
+    settings: RecordSettings, takes: Takes | None, tools: list[dict[str, Any]] | None = None
+) -> list[DataSource]:
+    """The data, and then the held-out data. `tools` are the schemas of --tools."""
+    readings = (replace(reading, tools=tools) for reading in _readings(settings, takes))
+    return list(map(open_data_source, settings.sources, readings))
 
 
 def inherit_reading(settings: S, takes: Takes | None) -> S:
@@ -31,6 +34,7 @@ def inherit_reading(settings: S, takes: Takes | None) -> S:
     if not (training := training_of(settings.model)):
         return settings
     trained = training.settings
+    note_absent_tools(settings, trained)
     found = {name: getattr(trained, name) for name in ("system", "template_args") if getattr(settings, name) is None}
     if open_names := [
         name for name in PER_SOURCE_SETTINGS if getattr(trained, name) and getattr(settings, name) is None
@@ -45,6 +49,12 @@ def inherit_reading(settings: S, takes: Takes | None) -> S:
     if found := {name: value for name, value in found.items() if value}:
         say(f"As in the run that made the model: {', '.join(map(flag, found))}.")
     return settings.model_copy(update=found)
+
+
+def note_absent_tools(settings: ToolSettings, trained: ToolSettings) -> None:
+    """They are not inherited, since a run's folder must not make its reader run code."""
+    if trained.tools and not settings.tools:
+        warn(f"The model was trained with tools. For its prompts to list them, add --tools {' '.join(trained.tools)}")
 
 
 def _readings(settings: RecordSettings, takes: Takes | None) -> Iterator[Reading]:

@@ -33,7 +33,7 @@ def rebuild(
     except (OSError, ValueError) as error:
         raise RefusedError(f"{folder} is damaged ({first_line(error)}). Choose another --checkpoint.") from None
     # The data decides the template, the stop tokens and which tokens' rows train.
-    inputs = read_inputs(settings, method.takes, settings.new_tokens)
+    inputs = read_inputs(settings, method.takes_under(settings), settings.new_tokens, tools=info.get("tools"))
     provenance.refuse_changed_inputs(info, provenance.describe_inputs(info["method"], settings, inputs), settings)
     precision = holding(inputs.source)
     spec = ModelSpec(

@@ -119,9 +119,15 @@ class _Evaluator:
             parallel.forward = ReadOnce(policy)
         if plan.rewards and isinstance(settings, RolloutSettings):
             generator = RolloutGenerator(
-                policy, parallel, plan.rewards, settings, plan.inputs.source, plan.inputs.dataset.stop_ids
+                policy,
+                parallel,
+                plan.rewards,
+                settings,
+                plan.inputs.source,
+                plan.inputs.dataset.stop_ids,
+                plan.inputs.toolbox,
             )
-            generator.sampler.choose_path(workload.text, settings.plain)
+            generator.choose_paths(workload.text, settings.plain)
         # Without gradients a micro-batch keeps little, so it begins at full size and shrinks if it must.
         memory = choose_plan(settings, workload.demand(policy), lambda _: sys.maxsize)
         budget = TokenBudget(policy, ALONE, memory.micro_tokens.value)

@@ -22,7 +22,14 @@ _LABELS = {
         "loss": "the run's own loss",
     },
     "scores": {"accuracy": "accuracy by score", "chosen_reward": "chosen score", "rejected_reward": "rejected score"},
-    "rewards": {"no_reward": "share with no reward", "completion_length": "tokens a reply", "cut_off": "share cut off"},
+    "rewards": {
+        "no_reward": "share with no reward",
+        "completion_length": "tokens a reply",
+        "cut_off": "share cut off",
+        "turns": "turns an episode",
+        "tool_calls": "calls an episode",
+        "failed_calls": "failed calls an episode",
+    },
 }
 
 

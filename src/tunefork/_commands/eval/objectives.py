@@ -12,6 +12,7 @@ from tunefork._commands.eval.labels import label_metrics
 from tunefork._config import TrainSettings
 from tunefork._core.sequences import Example, Score, TokenSequence
 from tunefork._data.templates.responses import parse_response
+from tunefork._models.policy import Readout
 from tunefork._objectives.base import Batch, BatchItem, Forward, Objective, StepContext
 from tunefork._objectives.preference import CachedReferenceObjective, ranking_sums, side_of, target_count
 from tunefork._objectives.rollout import Episode, Rollout
@@ -89,8 +90,10 @@ class ReadOnce:
         self._forward = forward
         self._read: dict[bytes, Tensor] = {}
 
-    def __call__(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> Tensor:
-        assert temperature == 1
+    def __call__(
+        self, sequences: Sequence[TokenSequence], temperature: float = 1.0, read: Readout | None = None
+    ) -> Tensor:
+        assert (temperature, read) == (1, None)
         keys = [each.ids.tobytes() + each.trained.tobytes() for each in sequences]
         if new := {key: each for key, each in zip(keys, sequences, strict=True) if key not in self._read}:
             values = self._forward(list(new.values())).cpu()

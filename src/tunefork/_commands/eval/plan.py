@@ -19,6 +19,7 @@ from tunefork._data.suitability import lacks_reply
 from tunefork._data.tokenising import refusal_of
 from tunefork._generation.rewards import RewardSet
 from tunefork._generation.settings import RolloutSettings
+from tunefork._generation.tools.toolbox import open_toolbox, schemas_of
 
 Kind = Literal["replies", "pairs", "labels", "scores", "rewards"]
 _HOLDS = {"replies": "replies or text", "pairs": "pairs", "labels": "labelled replies"}
@@ -61,14 +62,15 @@ def plan_evaluation(asked: EvalSettings) -> EvalPlan:
 
     from tunefork._models.source import open_model_source
 
+    tools = schemas_of(open_toolbox(settings))
     if not open_model_source(settings).is_reward_model:
-        return EvalPlan(kind, settings, read_inputs(settings, None), training)
+        return EvalPlan(kind, settings, read_inputs(settings, None, tools=tools), training)
     if kind != "pairs":
         raise RefusedError(
             f"{asked.model} is a reward model, which is evaluated on pairs, and the data holds {_HOLDS[kind]}. "
             "Give pairs, or name their columns with --columns chosen=NAME,rejected=NAME."
         )
-    return EvalPlan("scores", settings, read_inputs(settings, "whole_pairs"), training)
+    return EvalPlan("scores", settings, read_inputs(settings, "whole_pairs", tools=tools), training)
 
 
 def _inherited(asked: EvalSettings, training: Training | None) -> dict[str, Any]:

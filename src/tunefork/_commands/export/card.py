@@ -87,6 +87,14 @@ def _training(run: Run, step: int) -> list[str]:
         f"Data fingerprint: {_code(info['data']['fingerprint'])}",
         "Counts: " + ", ".join(f"{info['data'][name]:,} {name.replace('_', ' ')}" for name in _COUNTS),
     ]
+    if teacher := config.get("teacher"):
+        name, replies = (
+            Path(teacher).name if Path(teacher).is_absolute() else teacher,
+            "its own" if config["on_policy"] else "the data's",
+        )
+        lines.append(f"Teacher: {_code(name)}, on {replies} replies. The teacher's licence may bind this model too")
+    if tools := info.get("tools"):
+        lines.append(f"Prompted with the tools {', '.join(_code(each['function']['name']) for each in tools)}")
     # The model answers as it was trained only under the same prompt.
     for name in ("system", "prompt_template", "template_args"):
         lines += [f"Prompted with {flag(name)} {_code(str(config[name]))}"] if config.get(name) else []

@@ -42,6 +42,8 @@ def find_trainer(ledger: Ledger, file: Path, asked: str | None) -> str:
     if stated and asked and method_of(stated) != method_of(asked):
         raise RefusedError(f"{file} is a config for {stated}, not for {asked}. Leave out --method.")
     trainer = stated or asked or _guess(ledger, file)
+    if trainer in ("distill", "distillation", "gkd"):
+        raise RefusedError(f"migrate does not read configs for {trainer}. See `tunefork distill --help`.")
     if method_of(trainer) not in METHODS:
         raise RefusedError(f"There is no method {trainer!r} here: tunefork has {', '.join(METHODS)}.")
     return trainer

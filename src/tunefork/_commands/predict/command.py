@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import islice
@@ -20,6 +20,7 @@ from tunefork._commands.predict.output import Predictions, line_of
 from tunefork._commands.predict.prompts import PromptReader, Row
 from tunefork._commands.predict.settings import PredictSettings
 from tunefork._config import LaunchSettings
+from tunefork._config.functions import Importer
 from tunefork._config.rewards import FUNCTION_IN_FILE
 from tunefork._core.errors import RefusedError
 from tunefork._core.files import file_digest, sole_writer
@@ -29,12 +30,14 @@ from tunefork._data import Options
 from tunefork._data.account import counted
 from tunefork._data.cache.token_cache import tokenizer_digest
 from tunefork._data.sources import DataSource
+from tunefork._data.templates.tool_turns import ToolTurns
 from tunefork._distributed.launch import is_first_rank
 from tunefork._distributed.parallel import Parallel
 from tunefork._distributed.ranks import join_ranks, local_rank, world_size
 from tunefork._generation.rewards import RewardSet, open_rewards
 from tunefork._generation.rewards.models import load_reward_models, open_reward_model
 from tunefork._generation.rollout_generator import RolloutGenerator, SamplingOptions
+from tunefork._generation.tools.toolbox import Toolbox, open_toolbox, schemas_of
 from tunefork._models.source import ModelSource, defining_files, open_model_source
 from tunefork._training.loggers.progress import RecordProgress
 
@@ -56,13 +59,19 @@ class _Survey:
 @forgiving("stderr")
 def predict_rank(request: dict[str, Any]) -> dict[str, Any]:
     settings = PredictSettings.model_validate(request)
-    sources, rewards = open_sources(settings, "prompts"), open_rewards(settings.reward or [])
+    toolbox = open_toolbox(settings, importer := Importer())
+    sources, rewards = (
+        open_sources(settings, "prompts", schemas_of(toolbox)),
+        open_rewards(settings.reward or [], importer=importer),
+    )
     if any(path.resolve() == settings.out.resolve() for source in sources for path in source.paths):
         raise RefusedError(f"{settings.out} is part of the data. Choose another --out.")
     model = open_model_source(settings)
     check_moved_base(settings, model)
     if model.is_reward_model:
         raise RefusedError(f"{settings.model} is a reward model, which writes no text. Give it as --metric instead.")
+    if toolbox:
+        ToolTurns(model.tokenizer, model.stop_ids).stop_of_call(toolbox.schemas)
     longest = longest_prompt(settings.max_length, model.context_length, settings.max_new_tokens)
     reader = PromptReader(sources, model, Options(longest, skip_bad_rows=settings.skip_bad_rows, form="prompts"))
     judges = {name: open_reward_model(name, settings.trust_remote_code) for name in rewards.models}
@@ -78,7 +87,7 @@ def predict_rank(request: dict[str, Any]) -> dict[str, Any]:
         if out.count:
             say(f"{settings.out} already has {out.count:,} of the {counted(survey.records)}.")
         if out.count < survey.records or world_size() > 1:
-            _predict(settings, reader, model, rewards, judges, survey, out)
+            _predict(settings, reader, model, rewards, judges, toolbox, survey, out)
     return {"out": str(out.path), "records": survey.records, "unanswered": survey.unanswerable, "metrics": out.metrics}
 
 
@@ -101,10 +110,13 @@ def _survey(
     return survey
 
 
-def _identity(settings: PredictSettings, sources: Iterable[DataSource], model: ModelSource) -> str:
+def _identity(settings: PredictSettings, sources: list[DataSource], model: ModelSource) -> str:
     # Of the weights alone, since a config names paths.
     weights = [file_digest(path) for path in defining_files(model) if Path(path).suffix != ".json"]
-    parts = [weights, tokenizer_digest(model.tokenizer), [source.fingerprint() for source in sources]]
+    parts: list[Any] = [weights, tokenizer_digest(model.tokenizer), [source.fingerprint() for source in sources]]
+    files = (Path(name.partition(".py:")[0].removesuffix(".py") + ".py") for name in settings.tools or ())
+    parts += [file_digest(path) for path in files if path.is_file()]
+    parts += [source.reading.tools for source in sources if source.reading.tools]
     files = (FUNCTION_IN_FILE.fullmatch(name) for name in settings.reward or ())
     parts.append([file_digest(Path(match["file"])) for match in files if match])
     described = [parts, settings.model_dump(mode="json", exclude=_NO_PART_OF_IDENTITY, exclude_defaults=True)]
@@ -117,6 +129,7 @@ def _predict(
     model: ModelSource,
     rewards: RewardSet,
     judges: dict[str, ModelSource],
+    toolbox: Toolbox | None,
     survey: _Survey,
     out: Predictions,
 ) -> None:
@@ -125,14 +138,16 @@ def _predict(
         policy = frozen_policy(model, device, precision, text, settings.plain, ranks)
         load_reward_models(rewards, judges, device, precision, ranks, settings.plain)
         sampling = SamplingOptions(settings.max_new_tokens, settings.temperature, settings.seed)
-        generator = RolloutGenerator(policy, Parallel(policy, ranks), rewards, sampling, model, reader.form.stop_ids)
-        generator.sampler.choose_path(text, settings.plain)
+        generator = RolloutGenerator(
+            policy, Parallel(policy, ranks), rewards, sampling, model, reader.form.stop_ids, toolbox
+        )
+        generator.choose_paths(text, settings.plain)
         with RecordProgress(done, survey.records) as progress:
             for rows in _in_parts(islice(reader, done, None), generator.sampler.most_rows * ranks.size):
                 examples = [row.example for row in rows if row.example]
                 completions = generator.sample(examples, step=0) if examples else []
                 cut_off += sum(not each.has_stopped for (each,) in completions)
-                scores = iter(generator.score(examples, completions) if examples else [])
+                scores = zip(completions, generator.score(examples, completions) if examples else [], strict=True)
                 lines = [_line(row, scores) for row in rows]
                 if ranks.is_first:
                     out.append(lines)
@@ -152,5 +167,12 @@ def _in_parts(rows: Iterator[Row], decode_batch: int) -> Iterator[list[Row]]:
 def _line(row: Row, scores: Iterator[Any]) -> dict[str, Any]:
     if not row.example:
         return line_of(row.columns, prediction=None, error=row.problem)
-    (score,) = next(scores)
-    return line_of(row.columns, prediction=score.text, tool_calls=score.response.tool_calls, scores=score.by_reward)
+    (completion,), (score,) = next(scores)
+    episode = completion.transcript and completion.transcript.messages
+    return line_of(
+        row.columns,
+        prediction=score.text,
+        tool_calls=score.response.tool_calls,
+        episode=episode,
+        scores=score.by_reward,
+    )

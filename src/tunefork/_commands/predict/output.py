@@ -11,7 +11,7 @@ from typing import Any
 from tunefork._core.errors import RefusedError, RunFailedError
 from tunefork._core.files import atomic_write
 
-_OWN_KEYS = ("prediction", "tool_calls", "scores", "error")
+_OWN_KEYS = ("prediction", "tool_calls", "episode", "scores", "error")
 
 
 def line_of(columns: Mapping[str, Any], **own: Any) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from tunefork._core.sequences import Example, Question, Takes, TokenSequence
 from tunefork._core.terminal import fit_for_stdout, say, stdout
 from tunefork._data import Dataset
 from tunefork._data.schema.columns import listed
+from tunefork._generation.tools.toolbox import open_toolbox, schemas_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -48,7 +49,7 @@ def run_preview(settings: DataSettings, takes: Takes | None, as_json: bool, rows
 
 def _read(settings: DataSettings, takes: Takes | None) -> Inputs:
     new_tokens = settings.max_new_tokens if takes == "prompts" and isinstance(settings, PreviewSettings) else 0
-    return read_inputs(inherit_reading(settings, takes), takes, new_tokens)
+    return read_inputs(inherit_reading(settings, takes), takes, new_tokens, tools=schemas_of(open_toolbox(settings)))
 
 
 def print_preview(dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", rows: int) -> None:

@@ -45,11 +45,11 @@ def run_sweep(
     elif first.eval_share and "seed" in axes:
         warn("--seed also picks the --eval-share, so the points are judged on different records. Give --eval-data.")
     # Bad data is refused once, and every point finds the tokens in the cache.
-    read_inputs_and_rewards(first, find_method(method).takes)
+    read_inputs_and_rewards(first, takes := find_method(method).takes_under(first))
 
     shared = first.model_dump(mode="json", exclude=_MAY_CHANGE | axes.keys(), exclude_defaults=True)
     if "data" not in axes:
-        shared["data's contents"] = [source.fingerprint() for source in open_sources(first, find_method(method).takes)]
+        shared["data's contents"] = [source.fingerprint() for source in open_sources(first, takes)]
     failures: dict[str, str | None] = {}
 
     def record() -> dict[str, Any]:
@@ -87,7 +87,7 @@ def run_sweep(
 def _point(method: str, given: Mapping[str, Any], config: str | os.PathLike[str] | None) -> TrainSettings:
     settings = read_settings(find_method(method).settings, given, config)
     refuse_incompatible(method, settings)
-    return inherit_reading(settings, find_method(method).takes)
+    return inherit_reading(settings, find_method(method).takes_under(settings))
 
 
 def _take_folder(folder: Path, method: str, shared: Mapping[str, Any], names: list[str], overwrite: bool) -> list[str]:

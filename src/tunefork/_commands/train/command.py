@@ -29,7 +29,7 @@ def train_rank(request: dict[str, Any]) -> Path:
     settings = METHODS[method].settings.model_validate(request["settings"])
     if is_first_rank() and not request["resume"]:
         choose_folder(settings)  # Refuses a taken folder before anything slow.
-    inputs, rewards = read_inputs_and_rewards(settings, METHODS[method].takes)
+    inputs, rewards = read_inputs_and_rewards(settings, METHODS[method].takes_under(settings))
 
     from tunefork._commands.train.run import train
 

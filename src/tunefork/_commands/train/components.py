@@ -1,11 +1,12 @@
 """From settings to the policy, its parallelism, its reference and its sampler, on every rank."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
 from tunefork._commands.common.hardware import Choices, Hardware, is_sharded
+from tunefork._commands.common.inference import frozen_policy
 from tunefork._commands.common.inputs import Inputs
 from tunefork._commands.doctor.preflight import run_preflight
 from tunefork._commands.train.kernels import choose_kernels, refuse_absent_kernels
@@ -17,20 +18,20 @@ from tunefork._core.terminal import say
 from tunefork._devices import Precision, choose_peak_flops
 from tunefork._distributed.fsdp import Fsdp
 from tunefork._distributed.parallel import Ddp, Parallel
-from tunefork._generation.rewards import RewardSet
+from tunefork._generation.rewards import RewardSet, open_rewards
 from tunefork._generation.rewards.models import load_reward_models
-from tunefork._generation.rollout_generator import RolloutGenerator, SamplingOptions
-from tunefork._generation.settings import RolloutSettings
+from tunefork._generation.rollout_generator import RolloutGenerator, Sampling, SamplingOptions
 from tunefork._models.adapters.building import begin_trainable_model, load_trainable_model, policy_of
 from tunefork._models.adapters.scalar_heads import new_value_head
 from tunefork._models.adapters.spec import ModelSpec
 from tunefork._models.fast.check import choose_fast_paths, count_fused_layers, say_which_are_off
-from tunefork._models.memory.plan import place_reference, plan_memory
+from tunefork._models.memory.plan import TeacherCost, place_reference, plan_memory
 from tunefork._models.moving import move_to, receive_from_first_rank
 from tunefork._models.policy import OutputKind, Policy
 from tunefork._models.quantization.modules import nf4_weights
 from tunefork._models.reference import Reference
 from tunefork._models.structure import is_experts
+from tunefork._models.teacher import Teacher
 from tunefork._objectives.base import Objective
 from tunefork._training.task_metrics import TaskMetrics
 from tunefork._training.workload import Workload
@@ -81,26 +82,37 @@ def build_components(
     reference = generator = None
     if rewards:
         load_reward_models(rewards, inputs.reward_models, device, precision, ranks, settings.plain)
+    teacher_cost = None
+    if inputs.teacher:
+        say("Loading the teacher.")
+        objective.teacher = Teacher(
+            frozen_policy(inputs.teacher, device, precision, workload.text, settings.plain, ranks), policy
+        )
+        teacher_cost = TeacherCost.of(objective.teacher.policy.language_model, policy)
     if objective.needs_reference:
         choices["reference_on_host"] = on_host = place_reference(policy, settings, ranks)
         reference = Reference(policy.trainable().values(), on_host.value)
-    if rewards and isinstance(settings, RolloutSettings):
-        generator = RolloutGenerator(policy, parallel, rewards, settings, inputs.source, inputs.dataset.stop_ids)
-        paths["shared_decoding"] = generator.sampler.choose_path(workload.text, settings.plain, start.joined)
-        choices["joined_weights"] = Choice(generator.sampler.joins, "as shared_decoding says")
+    if settings.new_tokens:
+        sampling, rewards = cast(Sampling, settings), rewards or open_rewards([])
+        generator = RolloutGenerator(
+            policy, parallel, rewards, sampling, inputs.source, inputs.dataset.stop_ids, inputs.toolbox
+        )
+        paths |= generator.choose_paths(workload.text, settings.plain, start.joined)
+        if "shared_decoding" in paths:
+            choices["joined_weights"] = Choice(generator.sampler.joins, "as shared_decoding says")
     task_metrics = None
     if inputs.metrics and inputs.metric_prompts:
         load_reward_models(inputs.metrics, inputs.reward_models, device, precision, ranks, settings.plain)
         greedy, stop_ids = SamplingOptions(settings.metric_tokens), inputs.dataset.stop_ids
-        replying = RolloutGenerator(policy, parallel, inputs.metrics, greedy, inputs.source, stop_ids)
-        paths.setdefault("shared_decoding", replying.sampler.choose_path(workload.text, settings.plain, start.joined))
+        replying = RolloutGenerator(policy, parallel, inputs.metrics, greedy, inputs.source, stop_ids, inputs.toolbox)
+        paths = replying.choose_paths(workload.text, settings.plain, start.joined) | paths
         choices.setdefault("joined_weights", Choice(replying.sampler.joins, "as shared_decoding says"))
         task_metrics = TaskMetrics(replying, inputs.metric_prompts)
     if not settings.plain:
         say_which_are_off(paths.items())
     choices["fused_layer_count"] = count_fused_layers(policy)
     # Planned now, after everything that stays in memory has been allocated.
-    choices |= paths | vars(plan_memory(policy, settings, workload.demand(policy), ranks))
+    choices |= paths | vars(plan_memory(policy, settings, workload.demand(policy), ranks, teacher_cost))
     choices["peak_flops"] = choose_peak_flops(device, precision)
     # Last, since DDP would take the checks' passes for training.
     if ranks.size > 1 and not is_sharded(settings, ranks.size):

@@ -27,6 +27,8 @@ def fill_in_defaults(method: str, settings: TrainSettings, inputs: Inputs) -> tu
     choices = {name: choice for name, choice in defaults.items() if getattr(settings, name) is None}
     if inputs.source.commit and settings.revision != inputs.source.commit:
         choices["revision"] = Choice(inputs.source.commit, f"the commit of {settings.revision or 'main'} at the start")
+    if inputs.teacher and (commit := inputs.teacher.commit) and getattr(settings, "teacher_revision", None) != commit:
+        choices["teacher_revision"] = Choice(commit, "the teacher's commit at the start")
     for name, value in inherited_settings(inputs.source, settings).items():
         choices[name] = Choice(value, "that of the adapter which goes on training")
     if settings.adapter != "none" and (new := sorted(set(inputs.dataset.stop_ids) - inputs.source.stop_ids)):

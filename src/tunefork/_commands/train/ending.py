@@ -14,9 +14,9 @@ R = TypeVar("R", bound=Run)
 _LATEST_SHARE = 0.1
 
 
-def say_what_changed(run: R) -> R:
+def say_what_changed(run: R, node_rank: int | None = None) -> R:
     # Another host may not have the folder.
-    if not is_first_rank() or not holds_run(run.path) or (step := model_step(run)) is None:
+    if node_rank or not is_first_rank() or not holds_run(run.path) or (step := model_step(run)) is None:
         return run
     lines, folder = run.metrics, shlex.quote(str(run.path))
     steps = [line for line in lines if line["split"] == "train" and line["step"] <= step]

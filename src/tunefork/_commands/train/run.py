@@ -57,7 +57,7 @@ def train(
 
         with_resumed_budget = settings.model_copy(update={name: choice.value for name, choice in start.budget.items()})
         objective = settings.build_objective()
-        workload = Workload(inputs.dataset, with_resumed_budget, METHODS[method].takes)
+        workload = Workload(inputs.dataset, with_resumed_budget, METHODS[method].takes_under(settings))
         components = build_components(objective, workload, inputs, rewards, hardware, start)
         policy, parallel = components.policy, components.parallel
         choices |= hardware.choices | components.choices | start.budget

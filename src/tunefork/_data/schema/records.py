@@ -74,17 +74,20 @@ def sides_of(record: Record) -> list[tuple[Document | Conversation, bool | None]
     return [(record, record.label if isinstance(record, Conversation) else None)]
 
 
-def with_context(record: Record, system: str | None, template_args: Mapping[str, Any] | None) -> Record:
-    """With the `system` message unless it has its own, and with the arguments for the chat template."""
+def with_context(
+    record: Record, system: str | None, template_args: Mapping[str, Any] | None, tools: list[dict[str, Any]] | None
+) -> Record:
+    """With the `system` message unless it has its own, the arguments for the chat template, and any `tools`."""
 
     def changed(side: Conversation) -> Conversation:
         side = replace(side, template_args=template_args)
+        side = replace(side, tools=tools, plain_prompt=None) if tools else side
         if not system or any(message["role"] in ("system", "developer") for message in side.messages):
             return side
         messages = [{"role": "system", "content": system}, *side.messages]
         return replace(side, messages=messages, replies=[index + 1 for index in side.replies], plain_prompt=None)
 
-    if isinstance(record, Document) or not (system or template_args):
+    if isinstance(record, Document) or not (system or template_args or tools):
         return record
     if isinstance(record, Pair):
         return replace(record, chosen=changed(record.chosen), rejected=changed(record.rejected))

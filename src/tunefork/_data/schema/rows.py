@@ -82,7 +82,7 @@ class RowReader:
                 refuse_media(side.messages)
         if isinstance(record, Document) and self._reading.system:
             self._warn(f"{place.path} holds plain text, which takes no --system message.")
-        return with_context(record, self._reading.system, self._template_args(values))
+        return with_context(record, self._reading.system, self._template_args(values), self._reading.tools)
 
     def _reach_into(self, values: Values) -> tuple[str, ...]:
         """Adds a column for each path and for the template's prompt. Gives the columns that may play a role."""

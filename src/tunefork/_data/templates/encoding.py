@@ -35,15 +35,15 @@ class Encoder:
         ]
 
     def _sequence(self, turn: Turn, prompt: list[int], whole: list[int]) -> TokenSequence:
-        reply = whole[len(prompt) :] if _starts_with(whole, prompt) else self._continuation(turn.reply)
+        reply = whole[len(prompt) :] if _starts_with(whole, prompt) else self.continuation(turn.reply)
         if not turn.is_templated and not _starts_with(whole, self._opening_ids):
             prompt = self._opening_ids + prompt
         ids = np.array([*prompt, *reply, turn.stop_id], dtype=np.int32)
         return TokenSequence(ids, np.arange(len(ids)) >= max(len(prompt), 1))
 
-    def _continuation(self, reply: str) -> list[int]:
-        """The ids of a reply whose first token would fuse with the prompt's last."""
-        for anchor in _ANCHORS:
+    def continuation(self, reply: str, behind: str = "") -> list[int]:
+        """The ids of a text that follows other tokens, and must not fuse with the last of them."""
+        for anchor in filter(None, (behind, *_ANCHORS)):
             alone, joined = self._encode([anchor, anchor + reply])
             if _starts_with(joined, alone):
                 return joined[len(alone) :]

@@ -1,4 +1,4 @@
-"""Finds text in a record that looks like a special token or a role marker. It serves a warning, never the mask."""
+"""Finds text in a record that looks like a special token or a role marker. It never decides the mask."""
 
 import json
 import re
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _BARS = "[|\N{FULLWIDTH VERTICAL LINE}]"
 _TOKEN_SHAPE = re.compile(rf"<{_BARS}[^\s<>]{{1,60}}{_BARS}>")
+_TOOL_TAGS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 _TAG = re.compile(r"<[^\s<>]+>|\[/?[A-Z_]+\]")
 
 
@@ -26,6 +27,20 @@ class Markers:
         spellings -= {OPEN, CLOSE}
         others = sorted(text for text in spellings if text.strip() and not _TOKEN_SHAPE.fullmatch(text))
         self._pattern = re.compile("|".join([_TOKEN_SHAPE.pattern, *map(re.escape, others)]))
+        added = (token.content for token in tokenizer.added_tokens_decoder.values())
+        tags = {*filter(_TAG.fullmatch, added), *_TOOL_TAGS, OPEN, CLOSE}
+        self._any_tag = re.compile("|".join([self._pattern.pattern, *map(re.escape, sorted(tags))]))
+
+    def broken_up(self, text: str) -> str:
+        """With a space inside each marker, and each tag of a call, a result or a thought."""
+        pieces, start = [], 0
+        # The search goes on inside each match, since markers may overlap.
+        while match := self._any_tag.search(text, start):
+            first = match.end() - len(match[0].lstrip())
+            is_single = len(match[0].strip()) == 1
+            pieces += [text[start:first], "\N{REPLACEMENT CHARACTER}" if is_single else f"{text[first]} "]
+            start = first + 1
+        return "".join(pieces) + text[start:]
 
     def found_in(self, record: Document | Conversation) -> bool:
         if isinstance(record, Document):

@@ -42,6 +42,10 @@ class TurnWriter:
         self.chat_template: str | None = None
         """The template to save with the model, once a record has needed more than the tokenizer's own."""
 
+    @property
+    def has_template(self) -> bool:
+        return bool(self._tokenizer.chat_template)
+
     def _template(self, messages: list[Message], tools: Tools, arguments: Mapping[str, Any] | None) -> ChatTemplate:
         if (key := repr(arguments)) not in self._templates:
             if len(self._templates) >= _TEMPLATES_KEPT:

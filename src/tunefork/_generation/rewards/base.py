@@ -7,13 +7,14 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from tunefork._core.errors import PreparationError
-from tunefork._core.sequences import Question, Response
+from tunefork._core.sequences import Question, Response, Transcript
 
 
 class Sample(NamedTuple):
     question: Question
     response: Response
     ids: Sequence[int]
+    transcript: Transcript | None = None
 
     @property
     def text(self) -> str:

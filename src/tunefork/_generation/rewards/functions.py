@@ -16,7 +16,7 @@ from tunefork._core.sequences import Question
 from tunefork._core.stopping import is_stop
 from tunefork._generation.rewards.base import Reward, Sample, checked_scores
 
-_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "parsed")
+_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "parsed", "environments")
 # By process, since a fork cannot use its parent's. A lock or a client belongs to the first loop that uses it.
 _event_loops: dict[int, asyncio.AbstractEventLoop] = {}
 
@@ -63,10 +63,7 @@ class Function(Reward):
         columns = self._columns.union(*(question.columns for question in questions))
         given = {name: [question.columns.get(name) for question in questions] for name in sorted(columns)}
         given["prompts"] = [question.prompt for question in questions]
-        given["completions"] = [
-            response.text if isinstance(question.prompt, str) else [{"role": "assistant", "content": response.text}]
-            for question, response, _ in samples
-        ]
+        given["completions"] = list(map(_completion, samples))
         given["completion_ids"] = [[int(token) for token in sample.ids] for sample in samples]
         # Only on request: a function may pass its other keywords on, or treat them all as columns.
         if any(each.name == "parsed" for each in self._parameters):
@@ -74,7 +71,13 @@ class Function(Reward):
         if not any(each.kind is each.VAR_KEYWORD for each in self._parameters):
             given = {each.name: given[each.name] for each in self._parameters if each.name in given}
         # Copies, so that what a function does to them reaches no other completion, reward or step.
-        result = self._function(**{name: list(map(deepcopy, values)) for name, values in given.items()})
+        given = {name: list(map(deepcopy, values)) for name, values in given.items()}
+        held = [sample.transcript and sample.transcript.environment for sample in samples]
+        environments = [each and each.instance for each in held]
+        is_named = any(each.name == "environments" for each in self._parameters)
+        if is_named or (self.reads_column("environments") and any(each is not None for each in environments)):
+            given.setdefault("environments", environments)
+        result = self._function(**given)
         return _awaited(result) if inspect.isawaitable(result) else result
 
     def _explain(self, error: BaseException, samples: Sequence[Sample]) -> str:
@@ -91,6 +94,12 @@ class Function(Reward):
             f"The reward {self.label} failed on the records that begin with {samples[0].question.place}, "
             f"though on none of them alone: {describe_error(error, self._file)}."
         )
+
+
+def _completion(sample: Sample) -> str | list[dict[str, Any]]:
+    if sample.transcript:
+        return sample.transcript.messages
+    return sample.text if isinstance(sample.question.prompt, str) else [{"role": "assistant", "content": sample.text}]
 
 
 def _awaited(awaitable: Awaitable[Any]) -> Any:

@@ -1,33 +1,22 @@
 """A run's rewards together: opening them by name, and summing their scores with weights."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
-from functools import cache
+from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
-from tunefork._config.functions import function_in, given_function, import_file
+from tunefork._config.functions import Importer, function_in, given_function
 from tunefork._config.rewards import BUILT_IN_REWARDS, BUILT_IN_USAGE, FUNCTION_IN_FILE
-from tunefork._core.errors import PreparationError, RefusedError, did_you_mean
-from tunefork._core.sequences import Question, Response, Score
-from tunefork._core.stopping import Interrupted, interruptible
+from tunefork._core.errors import RefusedError, did_you_mean
+from tunefork._core.sequences import Question, Response, Score, Transcript
+from tunefork._generation.first_rank import Peers, as_first_rank_has_it, on_first_rank
 from tunefork._generation.rewards.base import Reward, Sample, checked_scores
 from tunefork._generation.rewards.built_in import open_built_in
 from tunefork._generation.rewards.functions import Function
 
 # A reward model's score of each text as the reply to its question. Every rank must call it.
 Scorer = Callable[[Sequence[Question], Sequence[str]], list[float]]
-T = TypeVar("T")
-
-
-class Peers(Protocol):
-    """As much of `Ranks` as is needed here, without torch."""
-
-    @property
-    def is_first(self) -> bool: ...
-
-    def broadcast_object(self, value: T) -> T: ...
 
 
 class Model(Reward):
@@ -66,10 +55,17 @@ class RewardSet:
         return any(reward.reads_column(name) for reward in self._rewards.values())
 
     def score(
-        self, questions: Sequence[Question], responses: Sequence[Response], ids: Sequence[Any], ranks: Peers
+        self,
+        questions: Sequence[Question],
+        responses: Sequence[Response],
+        ids: Sequence[Any],
+        ranks: Peers,
+        transcripts: Sequence[Transcript | None] = (),
     ) -> list[Score]:
         """One entry for each completion of the step. All ranks call this, and all return or raise the same."""
-        samples = [Sample(*each) for each in zip(questions, responses, ids, strict=True)]
+        samples = [
+            Sample(*each) for each in zip(questions, responses, ids, transcripts or [None] * len(ids), strict=True)
+        ]
         columns = {label: _shared_scores(reward, samples, ranks) for label, reward in self._rewards.items()}
         return [
             self._weigh(response, {label: column[number] for label, column in columns.items()})
@@ -81,9 +77,11 @@ class RewardSet:
         return Score(response.text, sum(terms) if terms else None, scores, response)
 
 
-def open_rewards(names: Sequence[str], weights: Sequence[float] | None = None) -> RewardSet:
+def open_rewards(
+    names: Sequence[str], weights: Sequence[float] | None = None, importer: Importer | None = None
+) -> RewardSet:
     """Imports users' files, each once. A reward model is only noted, until `load_models`."""
-    module_of = cache(import_file)
+    module_of = importer or Importer()
     return RewardSet([_open(name, module_of) for name in names], weights or [1.0] * len(names))
 
 
@@ -109,19 +107,6 @@ def _open(name: str, module_of: Callable[[str], ModuleType]) -> Reward:
 
 def _shared_scores(reward: Reward, samples: Sequence[Sample], ranks: Peers) -> list[float | None]:
     """A function sees the whole step once, so its answer does not depend on the number of ranks."""
-    scores: list[float | None] = []
-    failure: tuple[str, int] | None = None
-    is_model = isinstance(reward, Model)
-    if ranks.is_first or is_model:
-        try:
-            # A model's ranks must all get through its collectives.
-            with nullcontext() if is_model else interruptible():
-                scores = reward.scores(samples)
-        except PreparationError as error:
-            failure = str(error), 0
-        except Interrupted as stop:
-            failure = f"The reward {reward.label} had not answered." if stop.had_begun else "", stop.signal_number
-    scores, failure = ranks.broadcast_object((scores, failure))
-    if failure:
-        raise PreparationError(*failure)
-    return scores
+    if isinstance(reward, Model):  # Its ranks must all get through its collectives.
+        return as_first_rank_has_it(ranks, partial(reward.scores, samples))
+    return on_first_rank(ranks, partial(reward.scores, samples), f"The reward {reward.label} had not answered.")

@@ -1,6 +1,7 @@
 """The start-up check: the fast decoder is used only where it agrees with the reference decoder."""
 
 from collections.abc import Container
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from tunefork._core.errors import first_line
 from tunefork._distributed.parallel import Parallel
 from tunefork._generation.sampling.batching import SampleGroup
-from tunefork._generation.sampling.decoders import Decoder, PaddedDecoder, ReferenceDecoder
+from tunefork._generation.sampling.decoders import Decoder, FastDecoder, PaddedDecoder, ReferenceDecoder
 from tunefork._kernels.trials import relative_gap
 from tunefork._models.fast.attention import UnsupportedAttentionError
 from tunefork._models.fast.check import TOLERANCES, nonzero_lora_b
@@ -52,6 +53,29 @@ def disagreement(
     if _gap(repadded, fast, [3]) > max(TOLERANCES["fp32"][0], 2 * _gap(fast, plain, range(3))):
         return "the model does not ignore padding"
     return None
+
+
+def disagreement_on_kept_states(policy: Policy, parallel: Parallel, text: np.ndarray) -> str | None:
+    """All ranks call it. A prompt that goes on from a sample's states must give what it gives alone."""
+    ids = np.resize(text, 20).astype(np.int32)
+
+    def two_steps(decoder: Decoder, rows: int, token: int) -> Tensor:
+        first = decoder.start()
+        return torch.cat([first, decoder.advance(torch.full((rows,), token, device=first.device))]).log_softmax(1).cpu()
+
+    def gap() -> float:
+        earlier = FastDecoder(policy, [SampleGroup(ids[:9], (), 0, range(2))], 1, lambda: None)
+        two_steps(earlier, 2, int(ids[9]))
+        kept = earlier.states_of(1, ids[:9], ids[9:11])
+        later = [SampleGroup(prompt, (), 0, range(1)) for prompt in (ids, np.concatenate([ids[:5], ids[12:15]]))]
+        ways = [replace(each, earlier=kept) for each in later], later
+        found, expected = (two_steps(FastDecoder(policy, each, 1, lambda: None), 2, int(ids[0])) for each in ways)
+        return relative_gap(found, expected)
+
+    with torch.no_grad(), policy.precision.autocast(policy.device), policy.patches.weights_standing_still():
+        found = parallel.with_root_gathered(gap)
+    is_near = found <= TOLERANCES[policy.precision.name][0]
+    return None if is_near else f"its log-probabilities differ from those of a whole prefill by {found:.1e}"
 
 
 class _OtherPadding(PaddedDecoder):

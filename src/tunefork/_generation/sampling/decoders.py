@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from inspect import signature
 from itertools import count
 from typing import Any
@@ -17,7 +17,8 @@ from tunefork._core.forest import Indices, build_forest, count_nodes
 from tunefork._core.sequences import TokenSequence
 from tunefork._devices import upload
 from tunefork._generation.sampling.batching import SampleGroup
-from tunefork._generation.sampling.kv_cache import KvCache
+from tunefork._generation.sampling.kv_cache import KeptStates, KvCache
+from tunefork._kernels.attention.base import additive_mask
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.policy import Policy
 
@@ -68,6 +69,10 @@ class Decoder:
         """Their rows come after the others. Gives the logits after their prompts."""
         raise NotImplementedError
 
+    def states_of(self, row: int, prompt: np.ndarray, drawn: np.ndarray) -> KeptStates | None:
+        """Of a row that has just drawn its last token. None where a decoder could not go on from them."""
+        return None
+
     def _with_soft_prompts(self, groups: Sequence[SampleGroup]) -> list[SampleGroup]:
         return [replace(group, prompt=self._policy.with_soft_prompt(group.prompt)) for group in groups]
 
@@ -107,11 +112,18 @@ class FastDecoder(Decoder):
     def refill(self, groups: Sequence[SampleGroup]) -> Tensor:
         return self._begin(self._with_soft_prompts(groups))
 
+    def states_of(self, row: int, prompt: np.ndarray, drawn: np.ndarray) -> KeptStates:
+        ids = np.concatenate([self._policy.with_soft_prompt(prompt), drawn[:-1]])
+        return KeptStates(ids, self._cache.copy_of(row, len(drawn) - 1), self._policy.rope_regime(len(prompt)))
+
     def _begin(self, groups: Sequence[SampleGroup]) -> Tensor:
         sizes = [len(group) for group in groups]
         places = self._cache.add([len(group.prompt) for group in groups], sizes)
         prompts = [TokenSequence(group.prompt, np.zeros(len(group.prompt), dtype=bool)) for group in groups]
-        hidden = torch.cat([self._prefill(prompts[run], places[run]) for run in self._prefill_batches(prompts)])
+        if groups[0].earlier:
+            hidden = torch.cat([self._extend(groups[run], places[run]) for run in self._extension_batches(groups)])
+        else:
+            hidden = torch.cat([self._prefill(prompts[run], places[run]) for run in self._prefill_batches(prompts)])
         return self._logits(hidden).index_select(0, self._upload(np.repeat(np.arange(len(sizes)), sizes)))
 
     def _prefill_batches(self, prompts: Sequence[TokenSequence]) -> Iterator[slice]:
@@ -139,6 +151,49 @@ class FastDecoder(Decoder):
         self._before_forward()
         return self._policy.hidden_at(np.array([path[-1] for path in forest.paths]), forest, attend)
 
+    def _extension_batches(self, groups: Sequence[SampleGroup]) -> Iterator[slice]:
+        start = tokens = 0
+        for index, group in enumerate(groups):
+            tokens += (new := len(group.prompt) - _known(group))
+            if index > start and tokens > self._policy.device.saturating_tokens:
+                yield slice(start, index)
+                start, tokens = index, new
+        yield slice(start, len(groups))
+
+    def _extend(self, groups: Sequence[SampleGroup], places: Indices) -> Tensor:
+        """As `_prefill`, but only the tokens that follow each group's `earlier` states go through the model."""
+        device, layers = self._policy.device, count()
+        spans = [range(_known(group), len(group.prompt)) for group in groups]
+        lengths = list(map(len, spans))
+
+        @cache
+        def mask(span: range, window: int | None, sharing: int, dtype: torch.dtype) -> Tensor:
+            times = torch.arange(span.stop, device=device.torch)
+            ago = times[span.start :].repeat(sharing)[:, None] - times
+            visible = ((ago >= 0) & (ago < (window or span.stop)))[None, None]
+            return visible if device.needs_boolean_mask else additive_mask(visible, dtype)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+            layer, outputs = next(layers), []
+            parts = (each[0].to(value.dtype).split(lengths, 1) for each in (query, key, value))
+            for group, place, span, queries, *new in zip(groups, places, spans, *parts, strict=True):
+                assert group.earlier is not None
+                old = group.earlier.layers[layer]
+                keys, values = (torch.cat([a[:, : span.start], b], 1) for a, b in zip(old, new, strict=True))
+                self._cache.store_prompt(layer, int(place), keys, values)
+                # Query heads that share a key head become further queries of that head.
+                stacked = queries.reshape(1, len(keys), -1, queries.shape[2])
+                visible = mask(span, window, len(queries) // len(keys), value.dtype)
+                output = device.sdpa(stacked, keys[None], values[None], visible, scale=scale)
+                outputs.append(output.reshape(len(queries), len(span), -1).transpose(0, 1))
+            return torch.cat(outputs)[None]
+
+        ids = np.concatenate([group.prompt[span.start :] for group, span in zip(groups, spans, strict=True)])
+        inputs = {"input_ids": self._upload(ids)[None], "position_ids": self._upload(np.concatenate(spans))[None]}
+        self._before_forward()
+        hidden = self._policy.backbone(**inputs, use_cache=False, forest_attention=attend).last_hidden_state[0]
+        return hidden.index_select(0, self._upload(np.cumsum(lengths) - 1))
+
     def _step(self, tokens: Tensor) -> Tensor:
         self._before_forward()
         inputs = {"input_ids": tokens[None], "position_ids": self._cache.begin_step()[None]}
@@ -154,6 +209,10 @@ class FastDecoder(Decoder):
         weight, dtype = layer.weight.to(policy.precision.dtype), policy.precision.dtype
         weight = policy.device.prepared_for_few_rows(weight) if policy.patches.joins_weights else weight
         return weight, None if layer.bias is None else layer.bias.to(dtype)
+
+
+def _known(group: SampleGroup) -> int:
+    return group.earlier.length_shared_with(group.prompt) if group.earlier else 0
 
 
 class GraphDecoder(FastDecoder):
@@ -204,8 +263,8 @@ class ReferenceDecoder(Decoder):
 
     def _select(self, rows: Tensor) -> None:
         self._ids = self._ids.index_select(0, rows)
-        for cache in self._past.values():
-            cache.reorder_cache(rows)
+        for past in self._past.values():
+            past.reorder_cache(rows)
 
     def _forward(self, ids: Tensor, **inputs: Tensor) -> Tensor:
         model = self._policy.language_model

@@ -18,6 +18,8 @@ _USABLE_SHARE = 0.6
 # Work that needs less than this share of the free memory is not worth emptying the allocator's cache for.
 _TIGHT_SHARE = 0.25
 _COPIES_OF_LOGITS = 4
+# For the states that are kept between an episode's turns. Two turns' may exist at once.
+_KEPT_SHARE = 0.1
 # Of all the memory, and of what is free.
 _LARGEST_COPY = 0.25, 0.5
 
@@ -69,6 +71,10 @@ class KvBudget:
     def fits(self, batch: Sequence[SampleGroup], shares_prompts: bool) -> bool:
         is_few_enough = sum(map(len, batch)) <= self.most_rows
         return is_few_enough and not self._exceeds(_USABLE_SHARE, batch, shares_prompts)
+
+    def can_keep(self, tokens: int) -> bool:
+        room = (self._free or 0) / self._sharers - self._taken
+        return not self._has_run_out and (self._free is None or tokens * self._token_bytes <= _KEPT_SHARE * room)
 
     def halve(self, batch: Sequence[SampleGroup]) -> None:
         """After this decode batch ran out of memory."""

@@ -11,7 +11,8 @@ slots. That computes pairs in vain, but reads each entry once, and reading is wh
 Each group counts its own steps, so a new one can take the place of one that has finished.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
@@ -26,6 +27,21 @@ from tunefork._kernels.attention.base import additive_mask
 MAX_GROUP_SLOTS = 16
 # Attention's length grows by this many steps at a time. A graph must be captured anew for each length.
 _STEPS_AT_A_TIME, _STATIC_STEPS_AT_A_TIME = 8, 64
+
+
+@dataclass(frozen=True, eq=False)
+class KeptStates:
+    """The keys and values of a finished sample, which a later prompt that begins with its `ids` need not compute."""
+
+    ids: np.ndarray
+    # For each layer: keys and values, each (heads, tokens, size).
+    layers: list[list[Tensor]]
+    rope_regime: Hashable
+
+    def length_shared_with(self, prompt: np.ndarray) -> int:
+        """A prompt's last token must go through the model in any case."""
+        most = min(len(self.ids), len(prompt) - 1)
+        return int(np.append(self.ids[:most] == prompt[:most], False).argmin())
 
 
 class KvCache:
@@ -71,6 +87,20 @@ class KvCache:
         for held, part in zip(self._layers[layer], (key, value), strict=True):
             by_group = part[0].index_select(1, nodes).unflatten(1, (-1, self.prompt_width)).transpose(0, 1)
             held[:, :, : self.prompt_width].index_copy_(0, groups, by_group.to(held.dtype))
+
+    def store_prompt(self, layer: int, group: int, key: Tensor, value: Tensor) -> None:
+        """One group's, each (heads, tokens, size)."""
+        if layer == len(self._layers):
+            self._layers.append([self._allocate(part[None], value.dtype) for part in (key, value)])
+        for held, part in zip(self._layers[layer], (key, value), strict=True):
+            held[group, :, self.prompt_width - part.shape[1] : self.prompt_width] = part
+
+    def copy_of(self, row: int, steps: int) -> list[list[Tensor]]:
+        """A row's prompt and its first `steps` tokens, as `KeptStates.layers`."""
+        group = int(self._groups[row])
+        own = self.prompt_width + np.arange(steps) * self._slots_per_group + self._slots[row]
+        entries = self._upload(np.concatenate([np.arange(self._padding[group], self.prompt_width), own]))
+        return [[held[group].index_select(1, entries) for held in layer] for layer in self._layers]
 
     def keep(self, rows: Indices, may_pack: bool) -> None:
         """The other rows' slots stay empty, until half of all are and the cache is worth packing."""

@@ -1,7 +1,8 @@
 """Sharing requests out among the ranks, and decoding each rank's share one decode batch at a time."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -15,8 +16,14 @@ from tunefork._core.errors import RefusedError, RunFailedError
 from tunefork._core.sequences import Completion
 from tunefork._devices import Capability, upload
 from tunefork._distributed.parallel import Parallel
-from tunefork._generation.sampling.batching import SampleGroup, SamplingRequest, own_share, take_decode_batch
-from tunefork._generation.sampling.check import disagreement
+from tunefork._generation.sampling.batching import (
+    SampleGroup,
+    SampleName,
+    SamplingRequest,
+    own_share,
+    take_decode_batch,
+)
+from tunefork._generation.sampling.check import disagreement, disagreement_on_kept_states
 from tunefork._generation.sampling.decoders import (
     Decoder,
     FastDecoder,
@@ -27,7 +34,7 @@ from tunefork._generation.sampling.decoders import (
 )
 from tunefork._generation.sampling.gumbel import draw
 from tunefork._generation.sampling.kv_budget import KvBudget
-from tunefork._generation.sampling.kv_cache import MAX_GROUP_SLOTS
+from tunefork._generation.sampling.kv_cache import MAX_GROUP_SLOTS, KeptStates
 from tunefork._generation.sampling.rows import Drawn, NotFiniteError, Rows
 from tunefork._models.policy import Policy
 
@@ -51,6 +58,10 @@ class Sampler:
         self._decoder: type[Decoder] = ReferenceDecoder
         # Whether decoding reads a copy of the weights with the adapter joined to it.
         self.joins = False
+        self._keeps_states = False
+        # From the latest call, for the next turn: this rank's states, and the rank that holds each sample's.
+        self._kept: dict[SampleName, KeptStates] = {}
+        self._holders: dict[SampleName, int] = {}
 
     def choose_path(self, text_ids: np.ndarray, plain_only: bool = False, joined: bool | None = None) -> Choice[bool]:
         """All ranks call it, once the policy's own fast paths are chosen. A resumed run says whether it `joined`."""
@@ -81,12 +92,34 @@ class Sampler:
             notes.append(f"It replays no graph: {reason}" if reason else "It replays a graph for each token")
         return Choice(True, ". ".join(notes))
 
+    def choose_keeping(self, text_ids: np.ndarray) -> Choice[bool]:
+        """After `choose_path`: whether a later turn of an episode starts from the earlier turns' keys and values."""
+        reason: str | None = "only the fast decoder of the flat forest can"
+        if self._shares_prompts:
+            reason = self._parallel.ranks.any_reason(
+                disagreement_on_kept_states(self._policy, self._parallel, text_ids)
+            )
+        self._keeps_states = not reason
+        return Choice(not reason, reason or "it agrees with computing them again")
+
+    @contextmanager
+    def with_one_policy(self) -> Iterator[None]:
+        """Surrounds calls between which the weights stay the same."""
+        try:
+            yield
+        finally:
+            self._kept, self._holders = {}, {}
+
     def __call__(self, requests: Sequence[SamplingRequest]) -> list[list[Completion]]:
         """Every rank passes the same requests, and gets all the completions."""
         _refuse_empty([request.prompt for request in requests])
         ranks = self._parallel.ranks
-        shares = ranks.all_gather_object(self._sample(own_share(requests, ranks)))
-        drawn = {place: completion for share in shares for place, completion in share.items()}
+        groups, self._kept = own_share(requests, ranks, self._kept, self._holders), {}
+        shares = ranks.all_gather_object(
+            (self._sample(list(map(self._without_stale_states, groups))), list(self._kept))
+        )
+        self._holders = {name: rank for rank, (_, names) in enumerate(shares) for name in names}
+        drawn = {place: completion for share, _ in shares for place, completion in share.items()}
         return [[drawn[index, sample] for sample in range(request.count)] for index, request in enumerate(requests)]
 
     def stream(self, prompt: NDArray[np.int32], key: tuple[int, ...], on_token: Callable[[int], None]) -> Completion:
@@ -102,6 +135,11 @@ class Sampler:
     @property
     def _shares_prompts(self) -> bool:
         return issubclass(self._decoder, FastDecoder)
+
+    def _without_stale_states(self, group: SampleGroup) -> SampleGroup:
+        """Past a long-RoPE threshold, the earlier keys would be rotated by other angles."""
+        is_stale = group.earlier and group.earlier.rope_regime != self._policy.rope_regime(len(group.prompt))
+        return replace(group, earlier=None) if is_stale else group
 
     def _sample(self, groups: list[SampleGroup], on_token: _OnToken = None) -> Drawn:
         drawn: Drawn = {}
@@ -164,7 +202,9 @@ class Sampler:
     def _kind(self, group: SampleGroup) -> Hashable:
         """Groups can share a decode batch where this is the same."""
         length = len(group.prompt)
-        return length if self._decoder_for(group) is ReferenceDecoder else self._policy.rope_regime(length)
+        if self._decoder_for(group) is ReferenceDecoder:
+            return length
+        return self._policy.rope_regime(length), group.earlier is None
 
     def _decode(self, batch: list[SampleGroup], waiting: deque[SampleGroup], drawn: Drawn, on_token: _OnToken) -> None:
         """Finishes the batch, and those of the `waiting` groups that can take a finished one's place."""
@@ -179,15 +219,25 @@ class Sampler:
         with decoder.in_use():
             logits = [decoder.start()]
             while rows:
-                before = len(rows)
+                before = rows.samples
                 tokens, going = self._draw_until_wait(decoder, rows, _joined(logits), on_token)
-                if len(going) < before and (rows or has_follower()):
+                for row in np.setdiff1d(np.arange(len(before)), going).tolist() if self._keeps_states else ():
+                    group, sample = before[row]
+                    self._keep_states(decoder, row, group, sample, drawn)
+                if len(going) < len(before) and (rows or has_follower()):
                     decoder.keep(going, has_follower())
                     tokens = tokens.index_select(0, upload(going, tokens.device))
                 logits = [decoder.advance(tokens)] if rows else []
                 if followers := [waiting.popleft() for _ in range(decoder.room()) if has_follower()]:
                     rows.add(followers)
                     logits.append(decoder.refill(followers))
+
+    def _keep_states(self, decoder: Decoder, row: int, group: SampleGroup, sample: int, drawn: Drawn) -> None:
+        completion = drawn[group.request, sample]
+        tokens = sum(len(each.ids) for each in self._kept.values()) + len(group.prompt) + len(completion.ids)
+        is_wanted = group.may_be_followed and completion.has_stopped and self._kv_budget.can_keep(tokens)
+        if is_wanted and (states := decoder.states_of(row, group.prompt, completion.ids)):
+            self._kept[group.key, sample] = states
 
     def _draw_until_wait(
         self, decoder: Decoder, rows: Rows, logits: Tensor, on_token: _OnToken
@@ -229,7 +279,7 @@ def _still_waiting(groups: Sequence[SampleGroup], drawn: Drawn) -> deque[SampleG
     """The longest prompts first: those of like length waste the least padding, and a later one fits in their place."""
     left = (replace(group, samples=[n for n in group.samples if (group.request, n) not in drawn]) for group in groups)
     parts = [part for group in left for part in group.cut(MAX_GROUP_SLOTS)]
-    return deque(sorted(parts, key=lambda group: -len(group.prompt)))
+    return deque(sorted(parts, key=lambda group: (group.earlier is None, -len(group.prompt))))
 
 
 def _joined(logits: list[Tensor]) -> Tensor:

@@ -6,7 +6,7 @@ A run and a dry run follow the same rule. The run measures a short micro-batch, 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +27,8 @@ from tunefork._models.structure import mixer_chunk
 USABLE_SHARE = 0.75
 # The logits, their softmax and its gradient.
 _LOGIT_BYTES = 12
+# What one layer holds for a token while it runs, in hidden sizes.
+_LAYER_WIDTHS = 64
 
 
 class Demand(NamedTuple):
@@ -38,13 +40,35 @@ class Demand(NamedTuple):
     saturating: int
 
 
+class TeacherCost(NamedTuple):
+    """What a teacher adds to a micro-batch, beside its weights. It keeps nothing for a backward pass."""
+
+    per_token: int
+    # For each row of the head's chunk: its logits, and what the divergence makes of both models'.
+    per_row: int
+
+    @classmethod
+    def of(cls, teacher: Any, student: Policy) -> "TeacherCost":
+        config = teacher.config.get_text_config()
+        return cls(_LAYER_WIDTHS * config.hidden_size * student.precision.dtype.itemsize, 20 * config.vocab_size)
+
+    def at(self, tokens: int, student: Policy) -> int:
+        chunk = student.chunked_head.rows_at_once(len(student.output_layer.weight))
+        return max(
+            tokens * self.per_token,
+            (min(tokens, chunk) if FastPath.HEAD in student.fast_paths else tokens) * self.per_row,
+        )
+
+
 @dataclass(frozen=True)
 class MemoryPlan:
     micro_tokens: Choice[int]
     recompute: Choice[bool]
 
 
-def plan_memory(policy: Policy, settings: TrainSettings, demand: Demand, ranks: Ranks) -> MemoryPlan:
+def plan_memory(
+    policy: Policy, settings: TrainSettings, demand: Demand, ranks: Ranks, teacher: TeacherCost | None = None
+) -> MemoryPlan:
     """Leaves the policy recomputing or not, as planned."""
     frees = ranks.all_gather_object(free_for_each_rank(policy.device, ranks.local_size))
     reserved = FootprintEstimator(
@@ -56,7 +80,7 @@ def plan_memory(policy: Policy, settings: TrainSettings, demand: Demand, ranks: 
         if any(free is None for free in frees):
             return None
         room = min(free or 0 for free in frees) - reserved
-        return ranks.broadcast_object(fitting_tokens(policy, room, partial(_kept_bytes, policy)))
+        return ranks.broadcast_object(fitting_tokens(policy, room, partial(_kept_bytes, policy), teacher))
 
     return choose_plan(settings, demand, fitting)
 
@@ -103,7 +127,9 @@ def choose_plan(
     return MemoryPlan(micro_tokens, recompute)
 
 
-def fitting_tokens(policy: Policy, room: int, kept_by: Callable[[TokenSequence], int]) -> int:
+def fitting_tokens(
+    policy: Policy, room: int, kept_by: Callable[[TokenSequence], int], teacher: TeacherCost | None = None
+) -> int:
     """The longest micro-batch that `room` bytes hold. `kept_by` gives the activations that a forward pass saves."""
     # Two lengths tell the cost of a token from that of the weights' half-precision copies.
     # A mixer pads to whole chunks, so lengths inside one chunk would hide its cost.
@@ -116,8 +142,12 @@ def fitting_tokens(policy: Policy, room: int, kept_by: Callable[[TokenSequence],
         room * USABLE_SHARE - (short - few * per_token) - (8 * head_weight.numel() if head_weight.requires_grad else 0)
     )
     # One layer's gradients, and with recomputation its activations, exist beside all that is kept.
-    per_token += 64 * policy.language_model.config.get_text_config().hidden_size * policy.precision.dtype.itemsize
+    per_token += (
+        _LAYER_WIDTHS * policy.language_model.config.get_text_config().hidden_size * policy.precision.dtype.itemsize
+    )
     logits = _LOGIT_BYTES * len(head_weight)
+    if teacher:
+        per_token, logits = max(per_token, teacher.per_token), logits + teacher.per_row
     tokens = usable / (per_token + logits)
     if FastPath.HEAD in policy.fast_paths:
         # Past one chunk, the logits grow no more.

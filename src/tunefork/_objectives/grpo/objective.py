@@ -16,9 +16,11 @@ from tunefork._objectives.rollout import (
     Episode,
     Rollout,
     RolloutObjective,
+    by_item,
     clipped_surrogate,
     make_episodes,
     per_token_on,
+    truncated_weights,
 )
 
 
@@ -31,7 +33,7 @@ class Grpo(RolloutObjective[GrpoSettings]):
         items = rollout.items()  # One for each completion.
         advantages = group_advantages(rollout.rewards(), settings.advantage).flatten().tolist()
         self.note_signal(any(advantages))
-        all_lengths = [sequence.target_count for sequence in sequences_of(items)]
+        all_lengths = [item.target_count for item in items]
         divisors = {"grpo": len(items), "dr_grpo": len(items) * settings.max_new_tokens, "dapo": sum(all_lengths)}
         counts = {"policy_loss": divisors[settings.loss], "clipped": sum(all_lengths)}
 
@@ -39,6 +41,8 @@ class Grpo(RolloutObjective[GrpoSettings]):
         kept = [number for number, advantage in enumerate(advantages) if advantage or self.needs_reference] or [0]
         items, sampled = [items[number] for number in kept], rollout.sampled_logprobs()
         counts["sampler_gap"] = sum(all_lengths[number] for number in kept)
+        if settings.sampler:
+            counts["sampler_truncated"] = counts["sampler_gap"]
         per_token = {
             "sampled_logprobs": [sampled[number] for number in kept],
             "advantage": [torch.full([all_lengths[number]], advantages[number]) for number in kept],
@@ -46,9 +50,9 @@ class Grpo(RolloutObjective[GrpoSettings]):
         }
         if settings.updates_per_rollout > 1:
             # Not the sampler's: its cache rounds in another way, and the first ratios would not be 1.
-            per_token["old_logprobs"] = context.forward_no_grad(items, settings.temperature)
+            per_token["old_logprobs"] = by_item(items, context.forward_no_grad(items, settings.temperature))
         if self.needs_reference:
-            per_token["ref_logprobs"] = context.reference_forward(items, settings.temperature)
+            per_token["ref_logprobs"] = by_item(items, context.reference_forward(items, settings.temperature))
             counts["kl"] = sum(all_lengths)
         episodes = make_episodes(items, per_token)
         return rollout.batch(episodes, counts, {})
@@ -61,13 +65,16 @@ class Grpo(RolloutObjective[GrpoSettings]):
         old_logprobs = per_token.get("old_logprobs", logprobs.detach())
         token_log_ratios = log_ratios = logprobs - old_logprobs
         if settings.ratio == "sequence":
-            lengths = [sequence.target_count for sequence in sequences_of(items)]
+            lengths = [item.target_count for item in items]
             log_ratios = torch.cat([own.mean().expand_as(own) for own in log_ratios.split(lengths)])
         losses, is_clipped = clipped_surrogate(
             log_ratios, per_token["advantage"], settings.clip, settings.clip_high or settings.clip
         )
-        gaps = (old_logprobs - per_token["sampled_logprobs"]).abs()
-        sums = {"clipped": is_clipped.sum(dtype=torch.float32), "sampler_gap": gaps.sum()}
+        gaps = old_logprobs - per_token["sampled_logprobs"]
+        sums = {"clipped": is_clipped.sum(dtype=torch.float32), "sampler_gap": gaps.abs().sum()}
+        if settings.sampler:
+            weights, sums["sampler_truncated"] = truncated_weights(gaps)
+            losses = losses * weights
         if self.needs_reference:
             divergences = kl_estimate(logprobs, per_token["ref_logprobs"], token_log_ratios)
             losses = losses + settings.beta * divergences

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from tunefork._config import flag
-from tunefork._generation.settings import RolloutSettings
+from tunefork._generation.settings import RolloutSettings, ServerSettings
 
 if TYPE_CHECKING:
     from tunefork._objectives.grpo.objective import Grpo
 
 
-class GrpoSettings(RolloutSettings):
+class GrpoSettings(ServerSettings, RolloutSettings):
     """GRPO"""
 
     default_lrs: ClassVar[tuple[float, float]] = 2e-5, 2e-6

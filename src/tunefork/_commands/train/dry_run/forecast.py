@@ -14,14 +14,21 @@ from tunefork._core.sequences import TokenSequence
 from tunefork._data.templates.encoding import cut
 from tunefork._devices import Device, Precision
 from tunefork._distributed.ranks import Ranks
-from tunefork._generation.settings import RolloutSettings
 from tunefork._models.adapters.building import load_trainable_model, policy_of
 from tunefork._models.adapters.spec import ModelSpec
 from tunefork._models.loading import ModelFiles
 from tunefork._models.memory.fake_model import FakeModel, UntraceableError
 from tunefork._models.memory.footprint import Footprint, FootprintEstimator, MicroBatchBytes
-from tunefork._models.memory.plan import USABLE_SHARE, MemoryPlan, choose_plan, fitting_tokens, free_for_each_rank
+from tunefork._models.memory.plan import (
+    USABLE_SHARE,
+    MemoryPlan,
+    TeacherCost,
+    choose_plan,
+    fitting_tokens,
+    free_for_each_rank,
+)
 from tunefork._models.policy import OutputKind, Policy
+from tunefork._models.structure import decoder_layers
 from tunefork._objectives.base import BatchItem, sequences_of
 from tunefork._objectives.methods import Method
 from tunefork._training.micro_batching import TokenBudget
@@ -30,6 +37,8 @@ from tunefork._training.workload import Workload
 
 # The worst micro-batch is looked for in this many steps with the most tokens, and in one with the longest record.
 _HEAVY_STEPS = 32
+# Four bits, and a 64th of an fp32 scale.
+_NF4_BYTES = 0.5625
 
 
 @dataclass(frozen=True)
@@ -65,19 +74,21 @@ class Forecaster:
 
     def __init__(self, method: Method, settings: TrainSettings, inputs: Inputs, device: Device) -> None:
         self._objective = settings.build_objective()
-        self._workload = workload = Workload(inputs.dataset, settings, method.takes)
+        self._workload = workload = Workload(inputs.dataset, settings, method.takes_under(settings))
         self._inputs = inputs
         self._device = device
         sources = inputs.reward_models.values()
         models = (ModelFiles(each, torch.float32, device, score_head=True).load(empty=True) for each in sources)
         self._reward_weights = sum(weight.numel() for model in models for weight in model.parameters())
+        self._teacher = inputs.teacher and ModelFiles(inputs.teacher, torch.float32, device, False).load(empty=True)
         self._fake_models: dict[tuple[str, str], FakeModel] = {}
         self._traced: dict[Hashable, MicroBatchBytes] = {}
         data = inputs.dataset
         schedule = Schedule(settings, len(data))
         counts = np.stack([data.column(name) for name in ("tokens", "trained_tokens", "longest")], axis=1)
-        if isinstance(settings, RolloutSettings):  # With every completion as long as it can be.
-            counts = (counts.astype(np.int64) + settings.max_new_tokens) * [settings.group_size, settings.group_size, 1]
+        if settings.new_tokens:  # With every completion as long as it can be.
+            group = settings.completions_per_prompt
+            counts = (counts.astype(np.int64) + settings.new_tokens) * [group, group, 1]
         by_step = (counts[schedule.rows(step)] for step in range(1, schedule.steps + 1))
         tokens, trained, longest = np.array([(*step[:, :2].sum(0), step[:, 2].max()) for step in by_step]).T
         self.steps, self.tokens, self.trained_tokens = schedule.steps, int(tokens.sum()), int(trained.sum())
@@ -97,17 +108,19 @@ class Forecaster:
         offloaded = state.total if settings.offload else 0
         policy = fake_model.policy(precision, casts_all=estimator.is_sharded)
         trace_memory = partial(self._trace_memory, estimator, policy)
-        reward_bytes = self._reward_weights * precision.dtype.itemsize
+        frozen_bytes = self._reward_weights * precision.dtype.itemsize + self._teacher_bytes(precision)
+        teacher = TeacherCost.of(self._teacher, policy) if self._teacher else None
 
-        def peak(worst: MicroBatchBytes, accumulates: bool) -> Footprint:
+        def peak(worst: MicroBatchBytes, accumulates: bool, tokens: int = 0) -> Footprint:
             own = estimator.peak(worst, accumulates)
-            return replace(own, weights=own.weights + reward_bytes)
+            passing = teacher.at(tokens, policy) if teacher else 0
+            return replace(own, weights=own.weights + frozen_bytes, temporaries=own.temporaries + passing)
 
         def fitting(recompute: bool) -> int | None:
             if free is None:
                 return None
-            room = free - (0 if settings.offload else state.weights) - estimator.reserved() - reward_bytes
-            return fitting_tokens(policy, room, lambda sequence: trace_memory([sequence], recompute).kept)
+            room = free - (0 if settings.offload else state.weights) - estimator.reserved() - frozen_bytes
+            return fitting_tokens(policy, room, lambda sequence: trace_memory([sequence], recompute).kept, teacher)
 
         demand = self._workload.demand(policy)
         if settings.max_length != self._workload.settings.max_length:  # The advice tries shorter ones.
@@ -116,11 +129,19 @@ class Forecaster:
         try:
             plan = choose_plan(settings, demand, fitting)
             worst, accumulates = self._largest_micro_batch(policy, settings, ranks, plan.micro_tokens.value)
-            memory = peak(trace_memory(worst, plan.recompute.value), accumulates)
+            memory = peak(trace_memory(worst, plan.recompute.value), accumulates, policy.held_tokens(worst))
         except UntraceableError as error:
             least = peak(MicroBatchBytes(0, 0, 0, 0), accumulates=False)
             return Forecast(ranks, None, None, least, offloaded, free, problem=str(error))
         return Forecast(ranks, plan, policy.computed_tokens(worst), memory, offloaded, free)
+
+    def _teacher_bytes(self, precision: Precision) -> int:
+        if not (self._teacher and self._inputs.teacher):
+            return 0
+        layers = decoder_layers(self._teacher) if self._inputs.teacher.quantize == "nf4" else []
+        packed = sum(weight.numel() for layer in layers for weight in layer.parameters() if weight.ndim > 1)
+        whole = sum(weight.numel() for weight in self._teacher.parameters()) - packed
+        return round(packed * _NF4_BYTES) + whole * precision.dtype.itemsize
 
     def _fake_model(self, settings: TrainSettings) -> FakeModel:
         if (kind := (settings.adapter, settings.quantize)) not in self._fake_models:

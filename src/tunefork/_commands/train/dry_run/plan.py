@@ -18,7 +18,7 @@ _VERDICTS = {True: "It fits.", False: "It does not fit.", None: "Whether it fits
 
 
 def plan_run(method: str, settings: TrainSettings) -> dict[str, Any]:
-    inputs, _ = read_inputs_and_rewards(settings, METHODS[method].takes)
+    inputs, _ = read_inputs_and_rewards(settings, METHODS[method].takes_under(settings))
     device: Device
     if settings.memory:
         device = PlannedCard(settings.memory)

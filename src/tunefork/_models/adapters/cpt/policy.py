@@ -15,7 +15,7 @@ from torch import Tensor
 from tunefork._core.errors import RefusedError
 from tunefork._core.sequences import TokenSequence
 from tunefork._devices import Device, Precision
-from tunefork._models.policy import Policy
+from tunefork._models.policy import Policy, Readout
 
 # The types of the first example's tokens. Each further example adds `LABEL` to them, and 0 is for the rest.
 INPUT_TEMPLATE, INPUT, OUTPUT_TEMPLATE, LABEL = 1, 2, 3, 4
@@ -68,8 +68,8 @@ class CptPolicy(Policy):
     def _target_counts(self, sequences: Sequence[TokenSequence]) -> list[int]:
         return [self._joined(each).target_count for each in sequences]
 
-    def _forward_once(self, sequences: Sequence[TokenSequence], temperature: float) -> Tensor:
-        return super()._forward_once([self._joined(each) for each in sequences], temperature)
+    def _forward_once(self, sequences: Sequence[TokenSequence], temperature: float, read: Readout | None) -> Tensor:
+        return super()._forward_once([self._joined(each) for each in sequences], temperature, read)
 
     def _joined(self, sequence: TokenSequence) -> TokenSequence:
         ids, length = self.with_soft_prompt(sequence.ids), len(self.context_ids)
@@ -78,11 +78,10 @@ class CptPolicy(Policy):
             ids[:length], trained[:length] = self.labelled_context.ids, self.labelled_context.trained
         return TokenSequence(ids, trained)
 
-    def _own_forward(self, sequence: TokenSequence, targets: Tensor, temperature: float) -> tuple[Tensor, Any]:
+    def _own_forward(self, sequence: TokenSequence) -> tuple[Tensor, Any]:
         """Past peft's wrapper, which would put the context in front a second time."""
         logits = self.language_model(input_ids=self._upload(sequence.ids)[None], use_cache=False).logits[0]
-        logits = logits.index_select(0, self._upload(self._output_positions(sequence))).float()
-        return (logits / temperature).log_softmax(dim=1).gather(1, targets[:, None])[:, 0], None
+        return logits.index_select(0, self._upload(self._output_positions(sequence))).float(), None
 
     def _embed(self, ids: Tensor) -> Tensor:
         layer = self.language_model.get_input_embeddings()

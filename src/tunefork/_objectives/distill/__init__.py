@@ -1,0 +1,1 @@
+"""Distillation: learning a teacher's distribution."""
