@@ -18,7 +18,7 @@ __all__ = ["calculate"]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
-# SFT sees only these, which name their operation.
+# SFT sees these, and the first story for each operation. GRPO and the held-out problems have both stories.
 SUMS = {
     "+": "What is {} plus {}?",
     "-": "What is {} minus {}?",
@@ -60,11 +60,11 @@ def calculate(expression: str) -> str:
     return f"{value(ast.parse(expression.strip(), mode='eval').body):.10g}"
 
 
-def problem(chance: random.Random, is_story: bool) -> tuple[str, str]:
+def problem(chance: random.Random, is_shown: bool) -> tuple[str, str]:
     """A question, and the expression that answers it."""
     sign, first, second = chance.choice("+-*/"), chance.randint(120, 999), chance.randint(12, 99)
     first *= second if sign == "/" else 1
-    wording = chance.choice(STORIES[sign]) if is_story else SUMS[sign]
+    wording = chance.choice([SUMS[sign], STORIES[sign][0]] if is_shown else STORIES[sign])
     return wording.format(first, second), f"{first} {sign} {second}"
 
 
@@ -84,12 +84,12 @@ def main(seed: int, out: Path) -> None:
     chance = random.Random(0)
     stories = [
         {"prompt": question, "answer": calculate(sum_)}
-        for question, sum_ in dict(problem(chance, True) for _ in range(300)).items()
+        for question, sum_ in dict(problem(chance, is_shown=False) for _ in range(300)).items()
     ]
     files = {
         "test": stories[:64],
         "train": stories[64:],
-        "sft": [demonstration(*problem(chance, False)) for _ in range(160)],
+        "sft": [demonstration(*problem(chance, is_shown=True)) for _ in range(96)],
     }
     out.mkdir(parents=True, exist_ok=True)
     for name, records in files.items():
@@ -115,9 +115,10 @@ def main(seed: int, out: Path) -> None:
         tools=__file__,
         reward="number",
         max_new_tokens=96,
-        batch_size=4,
-        steps=12,
-        lr=3e-4,
+        batch_size=8,
+        group_size=4,
+        steps=10,
+        lr=5e-5,
         schedule="constant",
         seed=seed,
         out=out / "grpo",
