@@ -31,6 +31,7 @@ _DELTA = {
 }
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
 _MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+_PARTIAL_MROPE = {"rope_parameters": _MROPE["rope_parameters"] | {"partial_rotary_factor": 0.5}}
 _VIT = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _PATCHES = {"image_size": 28, "patch_size": 14}
 _QWEN_VIT = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 32}
@@ -81,13 +82,26 @@ FAMILIES = {
         _SLIDING | {"global_head_dim": 16, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCABULARY},
         {"vision_config": _VIT | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16}},
     ),
+    **{
+        family: (
+            f"{name}ForConditionalGeneration",
+            {"model_type": "llama"},
+            {"vision_config": _VIT | {"image_size": 28, "patch_size": 7}},
+        )
+        for family, name in (("idefics3", "Idefics3"), ("smolvlm", "SmolVLM"))
+    },
     "mistral3": ("Mistral3ForConditionalGeneration", _HEADS, {"vision_config": _VIT | _PATCHES | _HEADS}),
     "qwen3_vl": (
         "Qwen3VLForConditionalGeneration",
         _HEADS | _MROPE,
         {"vision_config": _QWEN_VIT | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16}},
     ),
-    "qwen3_5": ("Qwen3_5ForConditionalGeneration", _DELTA, {"vision_config": _QWEN_VIT}),
+    "qwen3_vl_moe": (
+        "Qwen3VLMoeForConditionalGeneration",
+        _HEADS | _MROPE | _EXPERTS,
+        {"vision_config": _QWEN_VIT | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16}},
+    ),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", _DELTA | _PARTIAL_MROPE, {"vision_config": _QWEN_VIT}),
     "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", _DELTA | _EXPERTS | _SHARED, {"vision_config": _QWEN_VIT}),
     "llama4": (
         "Llama4ForConditionalGeneration",
@@ -111,12 +125,12 @@ def published_class(family):
     return getattr(transformers, FAMILIES[family][0])
 
 
-def family_model(family, **changes):
-    """Weights are large, and norms and biases uneven, so that a fault shows."""
+def family_model(family, whole=None, **changes):
+    """Weights are large, and norms and biases uneven, so that a fault shows. `whole` changes a multimodal config."""
     _, text, *multimodal = FAMILIES[family]
     text = _TEXT | text | changes
     config = transformers.AutoConfig.for_model(
-        family, **({"text_config": text, **multimodal[0]} if multimodal else text)
+        family, **({"text_config": text, **multimodal[0], **(whole or {})} if multimodal else text)
     )
     torch.manual_seed(0)
     model = published_class(family)(config)

@@ -15,9 +15,9 @@ from tunefork._data.templates.turns import TurnWriter
 
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
 
-VISION, NO_SYSTEM = "is for a vision model", "does not accept a system message"
+NO_TOOLS, NO_SYSTEM = "has no form for tools", "does not accept a system message"
 OFF, LEFT_OUT = "with reasoning switched off", "leaves out the reply's reasoning"
-CAUSES = (VISION, NO_SYSTEM, OFF, LEFT_OUT)
+CAUSES = (NO_TOOLS, NO_SYSTEM, OFF, LEFT_OUT)
 
 DEEPSEEK = "<\uff5cend\u2581of\u2581sentence\uff5c>"
 END = "<|im_end|>"
@@ -30,7 +30,7 @@ MUSE = " to=user<|message|>{A}"
 # Names; what the model writes for an answer A; what it writes for reasoning R and then A; its stop token.
 # The first row that matches counts.
 FAMILIES = [
-    ("idefics|llava|smolvlm(_training)?$", VISION, VISION, None),
+    ("llava", " {A}", LEFT_OUT, "</s>"),
     ("gemma(_training)?$|mistral_v3", NO_SYSTEM, NO_SYSTEM, None),
     ("cohere2", "{A}<|END_RESPONSE|>", LEFT_OUT, "<|END_OF_TURN_TOKEN|>"),
     ("cohere", "{A}", LEFT_OUT, "<|END_OF_TURN_TOKEN|>"),
@@ -69,7 +69,7 @@ FAMILIES = [
     ("qwen3(_v2|_instruct_2507_v2)?(_training)?$", "<think>\n\n</think>\n\n{A}", WHOLE_BLOCK, END),
     ("qwen3_5_nothink", "{A}", OFF, END),
     ("qwen3_([568]|thinking)", EMPTY_REST, REST_OF_BLOCK, END),
-    ("smolvlm", " {A}", LEFT_OUT, "<end_of_utterance>"),
+    ("smolvlm|idefics", " {A}", LEFT_OUT, "<end_of_utterance>"),
     ("lfm2|olmo3|phi4|qwen|smollm2", "{A}", LEFT_OUT, END),
 ]
 # Stop tokens that cannot be read from the template alone, and that these models list.
@@ -101,6 +101,8 @@ def chat(kind):
 def expected(name, kind):
     """The form of a reply or the cause of a refusal, and the stop token."""
     plain, reasoned, stop = next(row[1:] for row in FAMILIES if re.match(row[0], name))
+    if kind == "tools" and re.match("idefics|llava|smolvlm(_training)?$", name):
+        return NO_TOOLS, stop
     if kind in ("plain", "tools"):
         return plain, stop
     # This one writes reasoning only beside tool calls.
@@ -109,13 +111,24 @@ def expected(name, kind):
     return reasoned, stop
 
 
+def as_read(tokenizer, messages):
+    """Some vision models' templates read only content that is a list of parts."""
+    if FIRST["content"] in tokenizer.apply_chat_template([FIRST], tokenize=False):
+        return messages
+    return [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+
+
 def trained_replies(tokenizer, writer, messages, tools):
     """Each reply's trained text, having checked that exactly its prompt stands before it."""
     record = conversation(messages, tools)
     texts = []
     for index, sequence in zip(record.replies, Encoder(tokenizer).sequences(writer.turns(record)), strict=True):
         prompt = tokenizer.apply_chat_template(
-            messages[:index], tools, chat_template=writer.chat_template, add_generation_prompt=True, return_dict=False
+            as_read(tokenizer, messages[:index]),
+            tools,
+            chat_template=writer.chat_template,
+            add_generation_prompt=True,
+            return_dict=False,
         )
         assert sequence.ids[: len(prompt)].tolist() == prompt
         assert sequence.trained.tolist() == [False] * len(prompt) + [True] * (len(sequence) - len(prompt))

@@ -87,6 +87,8 @@ def _add_settings(
                 is_per_source = name in PER_SOURCE_SETTINGS and "data" in kind.model_fields
                 if is_per_source or name in (*SOURCE_SETTINGS, *REWARD_SETTINGS, "callbacks", "tools", "template_args"):
                     options |= {"action": "extend", "nargs": sources_take}
+                elif name == "image":
+                    options |= {"action": "append"}
                 # Flags that are not given stay absent, so that a config file's values show through.
                 group.add_argument(flag(name), default=argparse.SUPPRESS, **options)
 

@@ -64,7 +64,7 @@ class AdapterSettings(Settings):
     """Scale by alpha over the square root of the rank, which suits high ranks."""
     targets: Annotated[list[str] | None, BeforeValidator(comma_separated)] = Field(None, min_length=1)
     """Adapt only the layers with these parts in their names, as in q_proj,v_proj or experts. re:REGEX matches a whole
-    name, and peft takes that library's usual ones. Default: all."""
+    name, and peft takes that library's usual ones. With images: text, projector, tower. Default: all of the text's."""
     lora_dropout: float = Field(0, ge=0, lt=1)
     """The share of each LoRA's input features that a step drops."""
     rank_pattern: Annotated[dict[str, PositiveInt] | None, BeforeValidator(number_pairs)] = None

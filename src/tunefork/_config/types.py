@@ -74,8 +74,8 @@ def template_parts(template: str) -> list[tuple[str, str | None]]:
 
 
 def _prompt_template(template: object) -> object:
-    if template and isinstance(template, str) and not any(name for _, name in template_parts(template)):
-        raise ValueError("it names no column, as 'Review: {text}' does")
+    if isinstance(template, str):
+        template_parts(template)
     return template
 
 

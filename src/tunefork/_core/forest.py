@@ -47,7 +47,7 @@ class Forest:
             return self
         tokens, positions, end = (
             np.pad(each, (0, spare), constant_values=value)
-            for each, value in ((self.tokens, self.tokens[0]), (self.positions, 0), (self.end, size))
+            for each, value in ((self.tokens, max(self.tokens[0], 0)), (self.positions, 0), (self.end, size))
         )
         return Forest(tokens, positions, end, [*self.runs, (len(self), size)], self.paths)
 
@@ -133,7 +133,7 @@ def shared_lengths(sequences: Sequence[TokenSequence]) -> list[int]:
 
 
 def _sort_key(sequence: TokenSequence) -> bytes:
-    return sequence.ids.astype(">u4").tobytes()
+    return sequence.ids.astype(">u8").tobytes()
 
 
 def _shared_length(one: TokenSequence, other: TokenSequence) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -13,8 +14,29 @@ Takes = Literal["replies", "pairs", "labels", "whole_pairs", "prompts"]
 
 
 @dataclass(frozen=True, eq=False)
+class Image:
+    """One image, as the model's processor has measured it."""
+
+    id: int
+    """What each of its tokens has in place of a token id: a negative number, from a digest of its bytes and `bound`."""
+    source: Path | bytes
+    bound: int
+    """--image-size, or 0 for the processor's own."""
+    width: int
+    height: int
+    tokens: int
+    patches: int
+    """What the tower makes of it."""
+    grid: tuple[int, ...]
+    """Frames, rows and columns of patches, where the model's positions have several axes; otherwise zeros."""
+
+
+@dataclass(frozen=True, eq=False)
 class TokenSequence:
-    """Tokens as the model sees them. `trained` is the loss mask: it marks the targets, so `trained[0]` is never set."""
+    """Tokens as the model sees them. `trained` is the loss mask: it marks the targets, so `trained[0]` is never set.
+
+    With an image the ids have 64 bits, and its tokens have `Image.id`. So two images never look like a shared prefix.
+    """
 
     ids: NDArray[np.int32]
     trained: NDArray[np.bool_]
@@ -25,6 +47,10 @@ class TokenSequence:
     @property
     def target_count(self) -> int:
         return int(self.trained.sum())
+
+
+def without_images(ids: NDArray[np.int32]) -> NDArray[np.int32]:
+    return ids[ids >= 0].astype(np.int32)
 
 
 @dataclass(frozen=True)

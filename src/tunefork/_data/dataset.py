@@ -122,6 +122,12 @@ class Dataset:
         return np.concatenate([part.column(name) for part in self.parts])
 
     @cached_property
+    def images(self) -> NDArray[Any]:
+        """A row of figures for each distinct image of the sources."""
+        rows = np.concatenate([part.store.images.rows for part in self.parts])
+        return rows[np.unique(rows["id"], return_index=True)[1]]
+
+    @cached_property
     def fingerprint(self) -> str:
         """Changes with what is trained, and not with how the files are spelled."""
         return hashlib.sha256(self.column("digest").astype("<u8").tobytes()).hexdigest()

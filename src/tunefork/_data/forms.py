@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from tunefork._core.errors import RefusedError
 from tunefork._core.sequences import Example, Question, TokenSequence
 from tunefork._data.account import Event
 from tunefork._data.cache.store import Entry
+from tunefork._data.images.processor import ImageProcessor
 from tunefork._data.problems import BadRecordError
+from tunefork._data.schema.images import says_something, sources_of, text_only
 from tunefork._data.schema.records import Conversation, Document, Pair, Prompt, Record, sides_of
 from tunefork._data.templates.encoding import Encoder, cut, merge
 from tunefork._data.templates.long_conversations import is_long, long_sequences
@@ -38,8 +41,14 @@ class Options:
 
 
 class Form(ABC):
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", stop_ids: Collection[int], options: Options) -> None:
-        self.writer, self._encoder = TurnWriter(tokenizer, stop_ids), Encoder(tokenizer)
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        stop_ids: Collection[int],
+        options: Options,
+        processor: ImageProcessor | None = None,
+    ) -> None:
+        self.writer, self._encoder = TurnWriter(tokenizer, stop_ids, processor), Encoder(tokenizer, processor)
         self._options = options
         self.stop_ids: set[int] = set()
         """What the replies of the examples so far end with."""
@@ -96,6 +105,8 @@ class Replies(Form):
 class WholePairs(Form):
     def write(self, side: Document | Conversation) -> list[Turn]:
         assert isinstance(side, Conversation)
+        if sources_of(side.messages):
+            raise RefusedError("A reward model cannot be trained on images. Use dpo, or add --columns images=none.")
         if not answered(side):
             return []
         return [self.writer.finished(side.messages, side.tools, side.plain_prompt, side.template_args)]
@@ -133,16 +144,15 @@ def _margin_of(record: Record) -> float:
 class Prompts(Form):
     def write(self, side: Document | Conversation) -> list[Turn]:
         assert isinstance(side, Conversation)
-        if not any(message["content"].strip() for message in side.messages):
+        if not any(map(says_something, side.messages)):
             return []
         turn = self.writer.asking(side)
         self.stop_ids.add(turn.stop_id)
         return [turn]
 
     def encode(self, turns: Sequence[Turn]) -> list[TokenSequence]:
-        return [
-            TokenSequence(np.array(ids, np.int32), np.zeros(len(ids), bool)) for ids in self._encoder.prompts(turns)
-        ]
+        prompts = map(self._encoder.as_array, turns, self._encoder.prompts(turns))
+        return [TokenSequence(ids, np.zeros(len(ids), bool)) for ids in prompts]
 
     def entries(self, record: Record, place: str, sides: Sides, note: Note) -> list[Entry]:
         assert isinstance(record, Prompt)
@@ -152,7 +162,7 @@ class Prompts(Form):
         if self._options.max_length and len(sides[0][0]) > self._options.max_length:
             note("long_prompt")
             return []
-        asked = record.conversation
+        asked = replace(record.conversation, messages=list(map(text_only, record.conversation.messages)))
         prompt = asked.messages if record.text is None else record.text
         if asked.prefill:
             prompt = [*asked.messages, {"role": "assistant", "content": asked.prefill}]

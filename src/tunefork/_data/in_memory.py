@@ -11,11 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from tunefork._core.errors import RefusedError, first_line
-from tunefork._core.files import partial_beside, publish
+from tunefork._core.files import atomic_write, partial_beside, publish
 from tunefork._data.cache.token_cache import kept_under
-from tunefork._data.problems import kind_of
+from tunefork._data.images.decoding import as_png, is_pillow_image
+from tunefork._data.problems import BadRecordError, kind_of
 from tunefork._data.readers.columnar import without_padding
-from tunefork._data.schema.columns import listed
+from tunefork._data.readers.hub import rows_of
+from tunefork._data.schema.columns import IMAGE_NAMES, listed, plain_name
+from tunefork._data.schema.images import IMAGE_PARTS
 
 
 def source_names(data: Any) -> Any:
@@ -70,8 +73,8 @@ def spill(records: Iterable[Mapping[str, Any]], folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     with partial_beside(folder / "records") as unnamed:
         with unnamed.open("wb") as file:
-            for number, record in enumerate(records, 1):
-                line = _json_line(without_padding(record) if is_arrow else record, number)
+            for number, record in enumerate(rows_of(records) if is_arrow else records, 1):
+                line = _json_line(without_padding(record) if is_arrow else record, number, folder)
                 digest.update(line)
                 file.write(line)
         path = folder / f"{digest.hexdigest()[:16]}.jsonl"
@@ -79,13 +82,36 @@ def spill(records: Iterable[Mapping[str, Any]], folder: Path) -> Path:
     return path
 
 
-def _json_line(record: object, number: int) -> bytes:
+def _json_line(record: object, number: int, folder: Path) -> bytes:
     if not isinstance(record, Mapping):
         raise RefusedError(f"Record {number} of the data is {kind_of(record)}, but must be a dict.")
     try:
-        return json.dumps(dict(record), default=_plain_value).encode() + b"\n"
+        return json.dumps(_with_image_files(dict(record), folder), default=_plain_value).encode() + b"\n"
+    except BadRecordError as error:
+        raise RefusedError(f"Record {number} of the data cannot be used: {error}") from None
     except (TypeError, ValueError, RecursionError) as error:
         raise RefusedError(f"Record {number} of the data cannot be held in JSON: {first_line(error)}") from None
+
+
+def _with_image_files(value: Any, folder: Path, is_image: bool = False) -> Any:
+    """Pixels and bytes are written beside the records. A relative path would otherwise be read from there too."""
+    if isinstance(value, dict):
+        is_image |= isinstance(kind := value.get("type"), str) and kind in IMAGE_PARTS
+        return {
+            key: _with_image_files(item, folder, is_image or plain_name(str(key)) in IMAGE_NAMES)
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_with_image_files(item, folder, is_image) for item in value]
+    if is_pillow_image(value) or (is_image and isinstance(value, bytes)):
+        content = value if isinstance(value, bytes) else as_png(value)
+        path = folder / f"{hashlib.sha256(content).hexdigest()[:32]}.image"
+        if not path.exists():
+            with atomic_write(path) as partial_file:
+                partial_file.write_bytes(content)
+        return str(path)
+    is_file = is_image and isinstance(value, str) and os.path.isfile(value)  # noqa: PTH113 (it takes any length)
+    return str(Path(value).absolute()) if is_file or isinstance(value, os.PathLike) else value
 
 
 def _plain_value(value: Any) -> Any:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunefork._config.types import template_parts
+from tunefork._data.schema.columns import IMAGE_ROLES, plain_name
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,21 @@ class Reading:
     """A reward compares with it, so a record that has only a prompt column ends that with its answer."""
     is_legacy: bool = False
     """By the first release's rules, so that a run which it began goes on with the same tokens."""
+    model_takes_images: bool | None = None
+    """None until the model has been opened."""
+
+    @property
+    def text_columns(self) -> dict[str, str]:
+        return {role: name for role, name in (self.columns or {}).items() if plain_name(role) not in IMAGE_ROLES}
+
+    @property
+    def image_column(self) -> str | None:
+        """As --columns names it. `none` leaves the images out."""
+        return next((name for role, name in (self.columns or {}).items() if plain_name(role) in IMAGE_ROLES), None)
+
+    @property
+    def named_columns(self) -> list[str]:
+        return [*self.text_columns.values(), *({self.image_column or "none"} - {"none"})]
 
     @property
     def template_fields(self) -> list[str]:
@@ -29,4 +45,4 @@ class Reading:
     @property
     def asked(self) -> list[str]:
         """Every column and path that the user has named."""
-        return [*(self.columns or {}).values(), *self.template_fields]
+        return [*self.named_columns, *self.template_fields]

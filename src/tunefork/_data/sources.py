@@ -5,6 +5,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ from tunefork._core.errors import RefusedError
 from tunefork._data.problems import BadRecordError, BadRow, Place
 from tunefork._data.readers.columnar import without_padding
 from tunefork._data.readers.files import FORMATS, TABLES, find_files, format_of, read_rows, suffix_of
-from tunefork._data.readers.hub import is_hub_name, load_from_hub
+from tunefork._data.readers.hub import is_hub_name, load_from_hub, rows_of
 from tunefork._data.readers.streams import Row, refusing_unreadable
 from tunefork._data.reading import Reading
 from tunefork._data.schema.columns import Layout, listed
+from tunefork._data.schema.images import IMAGE_SUFFIXES
 from tunefork._data.schema.records import Record
 from tunefork._data.schema.rows import RowReader
 
@@ -40,6 +42,9 @@ class DataSource(ABC):
     def _parts(self) -> Iterator[tuple[Path, str, Iterator[Row]]]:
         """Each file, its format and its rows."""
 
+    def read_for(self, model_takes_images: bool) -> None:
+        self.reading = replace(self.reading, model_takes_images=model_takes_images)
+
     def records(self, as_prompts: bool = False) -> Iterator[Record | BadRow]:
         """One item for each record, as it is read. `as_prompts` makes a prompt of every record but a document."""
         row = 0
@@ -62,6 +67,8 @@ class DataSource(ABC):
                 yield record
             self.unused_columns |= reader.unused
             self.margin_columns |= {reader.margin_column: None} if reader.margin_column else {}
+            if reader.lacks_named_images:
+                raise RefusedError(f"--columns names {self.reading.image_column!r}, and no record of {path} has it.")
             if row == first_row:
                 self._warn(f"{path} holds no records.")
         if not row:
@@ -83,7 +90,7 @@ class _Files(DataSource):
     def __init__(self, name: str, reading: Reading, paths: Sequence[Path], others: Sequence[Path] = ()) -> None:
         super().__init__(name, reading)
         self.paths = paths
-        if others:
+        if others := [path for path in others if path.suffix.lower() not in IMAGE_SUFFIXES]:
             self._warn(f"{name}: {len(others):,} left out as not data: {listed([path.name for path in others])}.")
         # With their folders, since splits are often told apart by those alone.
         root = os.path.commonpath([path.absolute().parent for path in paths])
@@ -114,7 +121,7 @@ class _Hub(DataSource):
         return hashlib.sha256(f"{self.name} {self._dataset._fingerprint}".encode()).hexdigest()  # noqa: SLF001
 
     def _parts(self) -> Iterator[tuple[Path, str, Iterator[Row]]]:
-        yield Path(self.name), "Arrow", ((0, without_padding(row)) for row in self._dataset)
+        yield Path(self.name), "Arrow", ((0, without_padding(row)) for row in rows_of(self._dataset))
 
 
 def open_data_source(name: str, reading: Reading | None = None) -> DataSource:

@@ -13,7 +13,9 @@ from tunefork._data.account import Account, counted
 from tunefork._data.cache.store import Store, StoreWriter
 from tunefork._data.cache.token_cache import cached_store, tokenizer_digest
 from tunefork._data.forms import FORMS, Options, Written
+from tunefork._data.images.processor import ImageProcessor
 from tunefork._data.problems import BadRecordError, BadRow, Place
+from tunefork._data.schema.images import ImageSource, says_something, sources_of
 from tunefork._data.schema.records import Conversation, Document, Record, sides_of
 from tunefork._data.sources import DataSource
 from tunefork._data.templates.rendering import ChatTemplateError
@@ -25,20 +27,33 @@ if TYPE_CHECKING:
 _RECORDS_PER_BATCH = 256
 # Ends a batch of long records early: the tokenizer holds over 100 bytes for each token.
 _CHARACTERS_PER_BATCH = 1 << 20
+_BYTES_LIKE_A_CHARACTER = 32
 _SECONDS_TO_FIRST_LINE, _SECONDS_BETWEEN_LINES = 2, 10
 
 
 class Tokeniser:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", stop_ids: Collection[int], options: Options) -> None:
-        self._arguments = tokenizer, stop_ids, options
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        stop_ids: Collection[int],
+        options: Options,
+        processor: ImageProcessor | None = None,
+    ) -> None:
+        self._arguments, self._processor = (tokenizer, stop_ids, options, processor), processor
         # Taken once and first, since a call can change a tokenizer's padding and truncation.
         self._identity = [tokenizer_digest(tokenizer), sorted(stop_ids), asdict(options)]
 
     def store(self, source: DataSource) -> Store:
         """The source's examples, from the cache if they are there."""
-        return cached_store(
-            [source.fingerprint(), asdict(source.reading), *self._identity], partial(self._fill, source)
-        )
+        source.read_for(model_takes_images=bool(self._processor))
+        identity = [source.fingerprint(), asdict(source.reading), *self._identity]
+        if self._processor:
+            # The same file names other images in another folder.
+            identity += [self._processor.identity, [path.absolute() for path in source.paths] or Path.cwd()]
+        store = cached_store(identity, partial(self._fill, source))
+        if self._processor and len(store.images):
+            self._processor.search_also(store.images.find)
+        return store
 
     def _fill(self, source: DataSource, folder: Path) -> None:
         _Pass(source, StoreWriter(folder), *self._arguments).run()
@@ -66,9 +81,10 @@ class _Pass:
         tokenizer: "PreTrainedTokenizerBase",
         stop_ids: Collection[int],
         options: Options,
+        processor: ImageProcessor | None,
     ) -> None:
         self._source, self._store, self._options = source, store, options
-        self._form = FORMS[options.form](tokenizer, stop_ids, options)
+        self._form = FORMS[options.form](tokenizer, stop_ids, options, processor)
         self._added_ids = set(tokenizer.added_tokens_decoder)
         self._name, self._file_name = short_name(source), Path(source.name).name
         self._account = Account(form=options.form, max_length=options.max_length, window=options.window)
@@ -85,7 +101,7 @@ class _Pass:
                 sides = [[next(encoded) if isinstance(each, Turn) else each for each in side] for side in turns]
                 place = self._where(record.place)
                 entries += self._form.entries(record, place, sides, partial(account.note, place=place))
-            self._store.add(entries)
+            self._store.add(entries, {image.id: image for turn in texts for image in turn.images})
             if (now := monotonic()) >= next_line_at:
                 say(f"tokenising {self._name}: {counted(account.rows)}, {account.rows / (now - started):,.0f} a second")
                 next_line_at = now + _SECONDS_BETWEEN_LINES
@@ -105,6 +121,7 @@ class _Pass:
                 self._reject(record)
                 continue
             sides = sides_of(record)
+            self._store.images.watch(source for side, _ in sides for source in _images_of(side))
             try:
                 turns = [self._form.write(side) for side, _ in sides]
                 self._form.check(record)
@@ -136,7 +153,11 @@ class _Pass:
 def _has_empty_question(side: Document | Conversation) -> bool:
     """As where a spreadsheet's merged cells were exported."""
     messages = side.messages if isinstance(side, Conversation) else []
-    return any(message["role"] == "user" and not message["content"].strip() for message in messages)
+    return any(message["role"] == "user" and not says_something(message) for message in messages)
+
+
+def _images_of(side: Document | Conversation) -> tuple[ImageSource, ...]:
+    return sources_of(side.messages) if isinstance(side, Conversation) else ()
 
 
 def _batches(records: Iterable[_Rendered]) -> Iterator[list[_Rendered]]:
@@ -144,6 +165,11 @@ def _batches(records: Iterable[_Rendered]) -> Iterator[list[_Rendered]]:
     for record in records:
         batch.append(record)
         characters += sum(len(turn) for side in record.turns for turn in side)
+        # The batch holds the bytes of the images that the data itself holds.
+        images = (image for side in record.turns for turn in side[-1:] for image in getattr(turn, "images", ()))
+        characters += sum(
+            len(image.source) // _BYTES_LIKE_A_CHARACTER for image in images if type(image.source) is bytes
+        )
         if len(batch) == _RECORDS_PER_BATCH or characters >= _CHARACTERS_PER_BATCH:
             yield batch
             batch, characters = [], 0

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from tunefork._core.choices import Choice
-from tunefork._core.sequences import Completion, Example, Question, Response, Score
+from tunefork._core.sequences import Completion, Example, Question, Response, Score, without_images
 from tunefork._data.templates.responses import ResponseParser
 from tunefork._data.templates.tool_turns import ToolTurns
 from tunefork._distributed.parallel import Parallel
@@ -99,7 +99,7 @@ class RolloutGenerator:
     def responses(self, example: Example, completions: Sequence[Completion]) -> list[Response]:
         if self._episodes:
             return [each.transcript.response for each in completions if each.transcript]
-        question, prompt = _question(example), self._parser.decode(example.sequences[0].ids.tolist())
+        question, prompt = _question(example), self._parser.decode(without_images(example.sequences[0].ids).tolist())
         texts = (self._parser.decode(each.ids[: len(each.ids) - each.has_stopped].tolist()) for each in completions)
         return [self._parser(text, prompt, question.prefill, question.tools) for text in texts]
 

@@ -67,14 +67,15 @@ class ModelFiles:
         self._unread: list[dict[str, nn.Parameter]] = []
 
     def load(self, empty: bool = False, defers_layers: bool = False) -> Any:
-        """The model without its towers. An `empty` one is on the meta device, and no weights are read.
+        """The model, without its towers unless there are images. An `empty` one is on the meta device.
 
         With `defers_layers`, a decoder layer's weights have a shape and no memory until `read_layer`.
         """
         if not (empty or defers_layers or is_multimodal(self._config)):
             return self._read(None)
         model = self._outline()
-        towers = [name for name in tower_names(model) if not _is_adapted(self._source, name)]
+        towers = [] if self._source.needs_tower else tower_names(model)
+        towers = [name for name in towers if not _is_adapted(self._source, name)]
         if not empty:
             deferred = _names_by_layer(model) if defers_layers else []
             left_out = {name for names in deferred for name in names}
@@ -193,7 +194,7 @@ def _give_placeholder(model: Any, name: str) -> nn.Parameter:
 
 
 def _is_adapted(source: ModelSource, tower: str) -> bool:
-    """Another tool's adapter may reach into a tower."""
+    """An adapter may reach into a tower."""
     if not source.adapter_files or not (path := source.adapter_files.file("adapter_model.safetensors")):
         return False
     with refusing_unreadable(source.adapter_files.name), safe_open(path, "pt") as file:

@@ -18,13 +18,16 @@ from tunefork._core.forest import Forest, build_forest, count_nodes
 from tunefork._core.sequences import TokenSequence
 from tunefork._devices import Device, Precision, upload
 from tunefork._kernels.attention import ForestAttention
+from tunefork._kernels.attention.images import BidirectionalImages
 from tunefork._kernels.candidates import Operator, kernel
 from tunefork._kernels.head import ChunkedHead
 from tunefork._models.adapters.token_rows import rows_of, without_rows
 from tunefork._models.fast.attention import WANTED_NODES, UnsupportedAttentionError, has_window, rope_thresholds
 from tunefork._models.fast.folding import Folding, batches_of_like_length
 from tunefork._models.fast.patches import FastPath, Patches
+from tunefork._models.source import ModelSource
 from tunefork._models.structure import decoder_layers, has_score_head, language_model_of
+from tunefork._models.vision import Vision
 
 
 class OutputKind(StrEnum):
@@ -51,6 +54,7 @@ class Policy(nn.Module):
         self.device = device
         self.precision = precision
         self.patches = Patches(model, device, precision.dtype)
+        self.vision: Vision | None = None
         self.attention_span = device.attention_span
         self._head = ChunkedHead.of(model.config, device, precision.dtype)
         self._rope_thresholds = rope_thresholds(model.config)
@@ -86,6 +90,14 @@ class Policy(nn.Module):
     @property
     def layers(self) -> list[nn.Module]:
         return decoder_layers(self.model)
+
+    def take_images(self, source: ModelSource) -> None:
+        if source.processor and source.needs_tower:
+            self.vision = Vision(self.model, source.processor, self.device)
+
+    def vision_for(self, ids: np.ndarray) -> Vision | None:
+        """None for text alone."""
+        return self.vision if self.vision and (ids < 0).any() else None
 
     def trainable(self) -> dict[str, nn.Parameter]:
         named = ((name.removeprefix("model."), weight) for name, weight in self.named_parameters())
@@ -170,8 +182,11 @@ class Policy(nn.Module):
     def _own_forward(self, sequence: TokenSequence) -> tuple[Tensor, Any]:
         """The model's own logits for the targets, in fp32. Also gives the hidden states, if a value head needs them."""
         wants_hidden, places = self.value_head is not None, self._upload(self._output_positions(sequence))
-        ids = self._upload(sequence.ids)[None]
-        output = self.model(input_ids=ids, use_cache=False, output_hidden_states=wants_hidden)
+        ids, options = sequence.ids[None], {"use_cache": False, "output_hidden_states": wants_hidden}
+        if vision := self.vision_for(ids):
+            output = vision(self.language_model, ids, **options)
+        else:
+            output = self.model(input_ids=self._upload(ids), **options)
         hidden = output.hidden_states[-1][0].index_select(0, places) if wants_hidden else None
         return output.logits[0].index_select(0, places).float(), hidden
 
@@ -200,11 +215,16 @@ class Policy(nn.Module):
         return hidden
 
     def attention_over(self, forest: Forest) -> ForestAttention:
-        return kernel(Operator.ATTENTION, self.device)(forest, self.device, self.attention_span)
+        causal = kernel(Operator.ATTENTION, self.device)(forest, self.device, self.attention_span)
+        vision = self.vision_for(forest.tokens)
+        is_causal = not vision or not vision.processor.family.is_bidirectional
+        return causal if is_causal else BidirectionalImages(causal, forest, self.device)
 
     def hidden_at(self, nodes: np.ndarray, forest: Forest, attend: Callable[..., Tensor]) -> Tensor:
         """The flat forest through the backbone. Gives the last hidden states of `nodes`: (nodes, hidden size)."""
-        arguments = {"position_ids": self._upload(forest.positions)[None], "forest_attention": attend}
+        vision = self.vision_for(forest.tokens)
+        positions = vision.positions_in(forest) if vision else forest.positions[None]
+        arguments = {"position_ids": self._upload(positions), "forest_attention": attend}
         if self.patches.narrows_last_layer:
             wanted, nodes = np.unique(nodes, return_inverse=True)
             arguments[WANTED_NODES] = self._upload(wanted)
@@ -216,6 +236,8 @@ class Policy(nn.Module):
 
     def _run_backbone(self, ids: np.ndarray, **arguments: Any) -> Tensor:
         """From (batch, tokens) to (batch, tokens, hidden size)."""
+        if vision := self.vision_for(ids):
+            return vision(vision.body, ids, use_cache=False, **arguments).last_hidden_state
         return self.backbone(input_ids=self._upload(ids), use_cache=False, **arguments).last_hidden_state
 
     def _upload(self, integers: np.ndarray) -> Tensor:

@@ -55,6 +55,8 @@ def save_model(
             _write_weights(_as_published(model, source, weights or weights_by_layer(model)), folder, file_size)
         mark_if_quantised(model, folder)
         source.tokenizer.save_pretrained(folder)
+        if source.processor:
+            source.processor.save(folder)
         for name in PROCESSOR_FILES + (() if is_adapter else CARRIED_FILES):
             if (path := source.base_files.file(name)) and not (folder / name).exists():
                 shutil.copyfile(path, folder / name)

@@ -1,7 +1,7 @@
 """Finding a model, and reading all of it but the weights."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,8 @@ from transformers import (
 
 from tunefork._config import ModelSettings
 from tunefork._core.errors import RefusedError, first_line
+from tunefork._data.images.families import FAMILIES, FAMILY_NAMES
+from tunefork._data.images.processor import IMAGE_SETTINGS, SETTINGS, ImageProcessor
 from tunefork._models.quantization.modules import nf4_weights
 from tunefork._models.quantization.prequantized import unpacking_of
 from tunefork._models.quantization.quantize import quantised_layers
@@ -29,7 +31,7 @@ from tunefork._runs.folder import MODEL_FOLDER, holds_run, relocated, run_and_st
 # Beside an adapter that was trained on a quantised base. peft would warn of such a key in its own config.
 _QUANTISATION_FILE = "base_quantization.json"
 # What a multimodal checkpoint needs beside its tokenizer.
-PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+PROCESSOR_FILES = (SETTINGS, IMAGE_SETTINGS, "video_preprocessor_config.json")
 # transformers does not save these again. Converters and servers read the first four.
 CARRIED_FILES = ("tokenizer.model", "spiece.model", "vocab.json", "merges.txt", "LICENSE", "LICENSE.txt", "NOTICE")
 _TOKENIZER_FILES = ("tokenizer.json", "chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
@@ -58,6 +60,13 @@ class ModelSource:
     # The adapter was trained on NF4 by the first release, which neither quantised nor adapted experts and the output
     # layers of linear attention. What that release began goes on with its choice of layers.
     is_legacy: bool = False
+    # None for a model whose images are not read.
+    processor: ImageProcessor | None = None
+
+    @property
+    def needs_tower(self) -> bool:
+        """Known once the data has been read."""
+        return bool(self.processor and self.processor.is_in_use)
 
     @property
     def base(self) -> str:
@@ -122,6 +131,7 @@ def open_model_source(settings: ModelSettings) -> ModelSource:
         for filename in (*CARRIED_FILES, *PROCESSOR_FILES):
             base_files.file(filename)
         tokenizer = AutoTokenizer.from_pretrained(own.name, **own.options, **trust)
+        processor = _open_processor(config, (files, base_files), own, tokenizer, settings)
         generation = _read_json(files, "generation_config.json")
         generation = generation or (_read_json(base_files, "generation_config.json") if adapter_config else {})
     quantize = quantisation.get("quantize", "none")
@@ -151,7 +161,25 @@ def open_model_source(settings: ModelSettings) -> ModelSource:
         trust_remote_code=settings.trust_remote_code,
         quantize=quantize,
         is_legacy=bool(quantisation) and "version" not in quantisation,
+        processor=processor,
     )
+
+
+def _open_processor(
+    config: Any, places: Sequence[Repository], tokenizer_files: Repository, tokenizer: Any, settings: ModelSettings
+) -> ImageProcessor | None:
+    """From the first of the `places` that has one: an adapter's own holds the --image-size that it was trained with."""
+    if config.model_type not in FAMILIES or published_auto_class(config) is not AutoModelForImageTextToText:
+        if settings.image_size:
+            raise RefusedError(f"--image-size needs a model whose images are read: {FAMILY_NAMES}.")
+        return None
+    # The processor's template, where it has one of its own, is the one that knows of images.
+    if getattr(settings, "data_rules", 2) > 1 and not tokenizer_files.file("chat_template.jinja"):
+        own_template = _read_json(tokenizer_files, "chat_template.json").get("chat_template")
+        tokenizer.chat_template = own_template or tokenizer.chat_template
+    found = [{name: _read_json(place, name) for name in (IMAGE_SETTINGS, SETTINGS)} for place in places]
+    files = found[0] if any(found[0].values()) else found[-1]
+    return ImageProcessor(config, files, tokenizer, settings.image_size, settings.fetch_images)
 
 
 def open_base_of(adapter: str, adapter_config: dict[str, Any], given: str | None = None) -> Repository:

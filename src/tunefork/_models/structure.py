@@ -39,6 +39,32 @@ def tower_names(model: Any) -> list[str]:
     return names
 
 
+def vision_modules(model: Any) -> dict[str, nn.Module]:
+    """By name, all that only images reach: the tower and the projector, and what is inside them."""
+    if not is_multimodal(model.config):
+        return {}
+    model = language_model_of(model)
+    backbone = backbone_of(model)
+    heads = (each for each in (model.get_output_embeddings(), getattr(model, "score", None)) if each is not None)
+    for_text = {*backbone.modules(), *(each for head in heads for each in head.modules())}
+    around = {each for each in (model, model.base_model) if backbone in each.modules()}
+    for_text |= around
+    return {name: module for name, module in model.named_modules() if module not in for_text}
+
+
+def vision_weights(model: Any) -> list[nn.Parameter]:
+    return [weight for module in vision_modules(model).values() for weight in module.parameters(recurse=False)]
+
+
+def vision_layers(model: Any) -> dict[str, list[str]]:
+    """The names of the linear layers of the `tower` and of the `projector`, which Qwen keeps inside its tower."""
+    towers = tuple(f"{name}." for name in tower_names(model))
+    names = [name for name, module in vision_modules(model).items() if _is_linear(module)]
+    projector = [name for name in names if "merger" in name or not name.startswith(towers)]
+    # SigLIP's pooling head is never called.
+    return {"projector": projector, "tower": [name for name in names if name not in projector and ".head." not in name]}
+
+
 def text_only_name(name: str) -> str:
     """What a multimodal model's module or weight is called in the class that holds its text decoder alone."""
     return name.replace("language_model.", "", 1)

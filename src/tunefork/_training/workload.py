@@ -7,7 +7,7 @@ import numpy as np
 
 from tunefork._config import TrainSettings
 from tunefork._core.forest import count_nodes, shared_lengths
-from tunefork._core.sequences import Example, Takes, TokenSequence
+from tunefork._core.sequences import Example, Takes, TokenSequence, without_images
 from tunefork._data import Dataset
 from tunefork._models.flops import FlopCounter
 from tunefork._models.memory.plan import Demand
@@ -58,7 +58,7 @@ class Workload:
     @property
     def text(self) -> np.ndarray:
         """Tokens of real data, for the start-up checks."""
-        return np.concatenate([example.sequences[0].ids[-40:] for example in self._spread])
+        return np.concatenate([without_images(example.sequences[0].ids)[-40:] for example in self._spread])
 
     @property
     def _spread(self) -> list[Example]:

@@ -10,14 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunefork._commands.chat.settings import ChatSettings
+from tunefork._commands.common.inputs import refuse_images_for
 from tunefork._commands.common.origin import training_of
 from tunefork._commands.common.provenance import check_moved_base
 from tunefork._commands.common.readings import note_absent_tools, open_sources
 from tunefork._config.types import template_parts
 from tunefork._core.errors import RefusedError
-from tunefork._core.sequences import Question
+from tunefork._core.sequences import Image, Question
 from tunefork._core.terminal import say, warn
 from tunefork._data.problems import BadRecordError, BadRow, Place
+from tunefork._data.schema.images import says_something, sources_in, sources_of, with_images
 from tunefork._data.schema.messages import Message, read_messages, refuse_media
 from tunefork._data.schema.records import Conversation, Document, sides_of
 from tunefork._data.templates.encoding import Encoder
@@ -44,6 +46,8 @@ class Prompt:
     most_new_tokens: int
     text: str
     question: Question
+    # The processor finds an image only while something holds it.
+    images: tuple[Image, ...]
 
 
 class Prompter:
@@ -59,8 +63,8 @@ class Prompter:
         system, inherited = self._setting("system"), self._training and self._training.settings.system
         self._opening = [] if system is None or (inherited and not system) else [{"role": "system", "content": system}]
         self._template_args, self._prompt_parts = self._setting("template_args"), self._prompt_template()
-        self._writer = TurnWriter(self.source.tokenizer, self.source.stop_ids)
-        self._encoder = Encoder(self.source.tokenizer)
+        self._writer = TurnWriter(self.source.tokenizer, self.source.stop_ids, self.source.processor)
+        self._encoder = Encoder(self.source.tokenizer, self.source.processor)
         self.toolbox, self.episodes, self._stop_ids = open_toolbox(settings), None, self.source.stop_ids
         if self._training:
             note_absent_tools(settings, self._training.settings)
@@ -88,6 +92,8 @@ class Prompter:
     def asking(self, words: str) -> Message:
         """The user's message, in the prompt template if there is one."""
         filled = "".join(text + (words if name else "") for text, name in self._prompt_parts)
+        if not any(name for _, name in self._prompt_parts):  # The run asked the same of every image.
+            return {"role": "user", "content": words if words.strip() or not self.settings.image else filled}
         return {"role": "user", "content": filled if filled and words.strip() else words}
 
     def answered(self, prompt: Prompt, reply: str) -> Message:
@@ -105,6 +111,7 @@ class Prompter:
             prefill = messages.pop()["content"] if messages[-1]["role"] == "assistant" else ""
             is_one_question = [message["role"] for message in messages] == ["user"]
             plain = messages[0]["content"] + self._plain_ending if is_one_question and not self.has_template else None
+            plain = None if sources_of(messages) else plain
             asked = Conversation(Place(Path("prompt"), 0, 0), messages, [], schemas_of(self.toolbox), plain)
             asked = replace(asked, prefill=prefill, template_args=self._template_args)
             turn = self._writer.asking(asked)
@@ -115,7 +122,8 @@ class Prompter:
             raise RefusedError(f"Cannot ask the model: {cause}") from None
         except UnicodeEncodeError:
             raise RefusedError("The prompt is not valid text. Give it in UTF-8.") from None
-        (ids,) = self._encoder.prompts([turn])
+        refuse_images_for(self.source, "--tools" if self.toolbox else None)
+        ids = self._encoder.as_array(turn, *self._encoder.prompts([turn]))
         most, context = self.settings.max_new_tokens, self.source.context_length
         # A soft prompt takes its places before the conversation.
         length = len(ids) + (self.source.adapter_config.get("num_virtual_tokens") or 0)
@@ -128,16 +136,17 @@ class Prompter:
         question = Question(
             messages, messages, None, {}, "the prompt", asked.tools, plain, prefill, None, self._template_args
         )
-        return Prompt(np.array(ids, np.int32), self._stop_ids | {turn.stop_id}, most, turn.prompt, question)
+        return Prompt(ids, self._stop_ids | {turn.stop_id}, most, turn.prompt, question, turn.images)
 
     def _messages(self, conversation: str | Sequence[Message]) -> list[Message]:
         given = [self.asking(conversation)] if isinstance(conversation, str) else conversation
         messages = read_messages(list(given) if isinstance(given, tuple) else given, "prompt")
         refuse_media(messages)
+        messages = with_images(messages, sources_in(self.settings.image, "--image") or None, Path.cwd())
         # A last message of the assistant is the start of its reply.
         is_begun = messages and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         asked = messages[:-1] if is_begun else messages
-        if not asked or asked[-1]["role"] not in ("user", "tool") or not asked[-1]["content"].strip():
+        if not asked or asked[-1]["role"] not in ("user", "tool") or not says_something(asked[-1]):
             raise RefusedError("There is nothing to answer. The prompt must end with some words from the user.")
         has_own = messages[0]["role"] == "system"
         if has_own and self._opening and self.settings.system is not None:

@@ -39,6 +39,7 @@ def frozen_policy(
 ) -> Policy:
     """On the fast paths that pass their check on the tokens of `text`."""
     policy = policy_of(load_frozen_model(source, device, precision), device, precision)
+    policy.take_images(source)
     move_to(policy, device)
     paths = choose_fast_paths(policy, text, plain, ranks)
     if not plain:

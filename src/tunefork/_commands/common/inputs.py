@@ -78,7 +78,7 @@ def read_inputs(
         options = replace(
             options, form=takes, max_length=longest_prompt(settings.max_length, model.context_length, new_tokens)
         )
-    tokeniser = Tokeniser(model.tokenizer, model.stop_ids, options)
+    tokeniser = Tokeniser(model.tokenizer, model.stop_ids, options, model.processor)
     dataset = load_sources(sources, tokeniser)
     eval_dataset = load_sources(eval_sources, tokeniser) if eval_sources else None
     if settings.eval_share:
@@ -197,6 +197,9 @@ def read_inputs_and_rewards(settings: TrainSettings, takes: Takes) -> tuple[Inpu
         settings, takes, settings.new_tokens, rewards.reads_column if rewards else None, schemas_of(toolbox)
     )
     inputs = replace(inputs, toolbox=toolbox)
+    refuse_images_for(inputs.source, "distill" if isinstance(settings, DistillSettings) else None)
+    refuse_images_for(inputs.source, "--sampler" if getattr(settings, "sampler", None) else None)
+    refuse_images_for(inputs.source, "--tools" if toolbox and (settings.new_tokens or settings.eval_metric) else None)
     if inputs.source.is_reward_model and takes != "whole_pairs":
         raise RefusedError(f"{settings.model} is a reward model, which writes no text. Give it as --reward instead.")
     if rewards:
@@ -216,6 +219,11 @@ def read_inputs_and_rewards(settings: TrainSettings, takes: Takes) -> tuple[Inpu
         longest = max(data.longest for data in (inputs.dataset, inputs.eval_dataset) if data)
         refuse_absent_server(settings, longest + settings.new_tokens)
     return inputs, rewards
+
+
+def refuse_images_for(source: "ModelSource", feature: str | None) -> None:
+    if feature and source.needs_tower:
+        raise RefusedError(f"{feature} does not work with images, and the data has some.")
 
 
 def _with_teacher(inputs: Inputs, settings: DistillSettings) -> Inputs:
@@ -249,6 +257,7 @@ def check_questions(
     """Refuse records that could not be scored."""
     rewards.check(questions)
     for model in models.values():
+        refuse_images_for(source, "A reward model")
         ScoringEncoder(model.tokenizer, model.stop_ids).check(questions)
     if "tool_call" in names:
         refuse_unreadable_calls(source.tokenizer, source.stop_ids, questions)
@@ -264,7 +273,7 @@ def _held_out_prompts(settings: TrainSettings, inputs: Inputs) -> Dataset:
             raise RefusedError(f"--eval-metric needs prompts and their answers, and {first.place.path} is plain text.")
     longest = longest_prompt(settings.max_length, model.context_length, settings.metric_tokens)
     options = Options(max_length=longest, skip_bad_rows=settings.skip_bad_rows, form="prompts")
-    every = load_sources(sources, Tokeniser(model.tokenizer, model.stop_ids, options))
+    every = load_sources(sources, Tokeniser(model.tokenizer, model.stop_ids, options, model.processor))
     pairs = zip(every.parts, held.parts, strict=True)
     prompts = Dataset(
         [replace(own, taken=own.taken[np.isin(own.column("row"), of.column("row"))]) for own, of in pairs]

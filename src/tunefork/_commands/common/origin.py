@@ -72,5 +72,6 @@ def open_base(name: str, source: "ModelSource", training: Training | None) -> "M
     if training and model_fingerprint(base) != training.model_fingerprint:
         warn(f"{name} has changed since the run began with it. The base's figures are those of what it holds now.")
     base = replace(base, tokenizer=source.tokenizer, quantize=source.quantize, is_legacy=source.is_legacy)
+    base = replace(base, processor=source.processor)
     rows = max(source.vocabulary_size, max(rows_in_adapter(source), default=0) + 1)
     return WithNewTokens(**vars(base)) if rows > base.vocabulary_size else base

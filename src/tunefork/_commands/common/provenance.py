@@ -73,9 +73,10 @@ def refuse_changed_inputs(earlier: Info, now: Info, settings: TrainSettings) -> 
             "The names, arguments or docstrings of --tools are not those that this run began with, and they are part "
             "of each prompt. Put them back, or start a new run."
         )
+    read = "as tokenised and with any images,"
     parts = {
-        "data": f"The data in {', '.join(settings.data)}, as tokenised,",
-        "eval_data": f"The held-out data in {', '.join(settings.eval_data or settings.data)}, as tokenised,",
+        "data": f"The data in {', '.join(settings.data)}, {read}",
+        "eval_data": f"The held-out data in {', '.join(settings.eval_data or settings.data)}, {read}",
         "model": f"The base model {settings.model}",
     }
     if "teacher" in now:

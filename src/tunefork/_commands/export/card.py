@@ -45,6 +45,7 @@ def describe_model(trained: Trained, run: Run | None) -> dict[str, Any]:
         "is_on_hub": is_on_hub,
         "adapter": adapter,
         "compared": "scores" if has_score_head(model) else "logits",
+        "task": "image-text-to-text" if trained.source.processor else "text-generation",
         "served_base": trained.source.base,
         "prompt_template": run.config.get("prompt_template") if run else None,
     }
@@ -54,7 +55,7 @@ def write_card(folder: Path, model: dict[str, Any], run: Run | None, result: dic
     is_reward_model = result["compared"] == "scores"
     header = {
         "library_name": {"adapter": "peft"}.get(result["format"], result["format"]),
-        "pipeline_tag": "text-classification" if is_reward_model else "text-generation",
+        "pipeline_tag": "text-classification" if is_reward_model else model["task"],
         **({"base_model": model["base"]} if model["is_on_hub"] else {}),
         "tags": ["tunefork"],
     }

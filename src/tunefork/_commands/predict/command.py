@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tunefork._commands.common.inference import frozen_policy, take_device
-from tunefork._commands.common.inputs import check_questions, longest_prompt
+from tunefork._commands.common.inputs import check_questions, longest_prompt, refuse_images_for
 from tunefork._commands.common.provenance import check_moved_base
 from tunefork._commands.common.readings import open_sources
 from tunefork._commands.common.settings import InferenceSettings
@@ -24,6 +24,7 @@ from tunefork._config.functions import Importer
 from tunefork._config.rewards import FUNCTION_IN_FILE
 from tunefork._core.errors import RefusedError
 from tunefork._core.files import file_digest, sole_writer
+from tunefork._core.sequences import without_images
 from tunefork._core.streams import forgiving
 from tunefork._core.terminal import say, warn
 from tunefork._data import Options
@@ -41,7 +42,7 @@ from tunefork._generation.tools.toolbox import Toolbox, open_toolbox, schemas_of
 from tunefork._models.source import ModelSource, defining_files, open_model_source
 from tunefork._training.loggers.progress import RecordProgress
 
-_RECORDS_CHECKED_AT_ONCE = 1024
+_RECORDS_CHECKED_AT_ONCE = 256
 _PROBE_TOKENS = 320
 # These may change between two starts of one job.
 _NO_PART_OF_IDENTITY = {*LaunchSettings.model_fields, *InferenceSettings.model_fields}
@@ -54,6 +55,8 @@ class _Survey:
     unanswerable: int = 0
     # Real tokens, for the start-up checks.
     text: list[int] = field(default_factory=list)
+    # A digest of them all.
+    images: Any = field(default_factory=hashlib.sha256)
 
 
 @forgiving("stderr")
@@ -76,6 +79,7 @@ def predict_rank(request: dict[str, Any]) -> dict[str, Any]:
     reader = PromptReader(sources, model, Options(longest, skip_bad_rows=settings.skip_bad_rows, form="prompts"))
     judges = {name: open_reward_model(name, settings.trust_remote_code) for name in rewards.models}
     survey = _survey(reader, settings, model, rewards, judges)
+    refuse_images_for(model, "--tools" if toolbox else None)
     for warning in (*(each for source in sources for each in source.warnings), *reader.form.writer.notes()):
         warn(warning)
 
@@ -83,7 +87,8 @@ def predict_rank(request: dict[str, Any]) -> dict[str, Any]:
     with ExitStack() as stack:
         if is_first_rank():
             stack.enter_context(sole_writer(settings.out))
-            out.open(_identity(settings, sources, model), (row.columns for row in reader), settings.overwrite)
+            identity = _identity(settings, sources, model, survey)
+            out.open(identity, (row.columns for row in reader), settings.overwrite)
         if out.count:
             say(f"{settings.out} already has {out.count:,} of the {counted(survey.records)}.")
         if out.count < survey.records or world_size() > 1:
@@ -101,7 +106,10 @@ def _survey(
         survey.records += len(some)
         survey.unanswerable += len(some) - len(examples)
         first_problem = first_problem or next((row.problem for row in some if row.problem), "")
-        survey.text += [token for each in examples[:8] for token in each.sequences[0].ids[-40:].tolist()]
+        survey.text += [
+            token for each in examples[:8] for token in without_images(each.sequences[0].ids)[-40:].tolist()
+        ]
+        survey.images.update(b"".join(b"%d" % image.id for row in some for image in row.images))
         del survey.text[_PROBE_TOKENS:]
     if survey.unanswerable == survey.records:
         raise RefusedError(f"No record can be answered. The first: {first_problem}")
@@ -110,7 +118,7 @@ def _survey(
     return survey
 
 
-def _identity(settings: PredictSettings, sources: list[DataSource], model: ModelSource) -> str:
+def _identity(settings: PredictSettings, sources: list[DataSource], model: ModelSource, survey: _Survey) -> str:
     # Of the weights alone, since a config names paths.
     weights = [file_digest(path) for path in defining_files(model) if Path(path).suffix != ".json"]
     parts: list[Any] = [weights, tokenizer_digest(model.tokenizer), [source.fingerprint() for source in sources]]
@@ -119,6 +127,7 @@ def _identity(settings: PredictSettings, sources: list[DataSource], model: Model
     parts += [source.reading.tools for source in sources if source.reading.tools]
     files = (FUNCTION_IN_FILE.fullmatch(name) for name in settings.reward or ())
     parts.append([file_digest(Path(match["file"])) for match in files if match])
+    parts += [survey.images.hexdigest(), model.processor.identity] if model.processor and model.needs_tower else []
     described = [parts, settings.model_dump(mode="json", exclude=_NO_PART_OF_IDENTITY, exclude_defaults=True)]
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
 

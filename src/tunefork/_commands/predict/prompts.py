@@ -6,11 +6,12 @@ from itertools import chain
 from typing import Any
 
 from tunefork._core.errors import RefusedError
-from tunefork._core.sequences import Example
+from tunefork._core.sequences import Example, Image
 from tunefork._data import Options
 from tunefork._data.account import Event
 from tunefork._data.forms import Prompts
 from tunefork._data.problems import BadRecordError, BadRow
+from tunefork._data.schema.images import without_bytes
 from tunefork._data.schema.records import Prompt, Record
 from tunefork._data.sources import DataSource
 from tunefork._data.suitability import objection
@@ -24,12 +25,16 @@ class Row:
     example: Example | None
     problem: str = ""
     """Why there is no example."""
+    images: tuple[Image, ...] = ()
+    """The processor finds an image only while something holds it."""
 
 
 class PromptReader:
     def __init__(self, sources: Sequence[DataSource], model: ModelSource, options: Options) -> None:
         self._sources, self._options = sources, options
-        self.form = Prompts(model.tokenizer, model.stop_ids, options)
+        self.form = Prompts(model.tokenizer, model.stop_ids, options, model.processor)
+        for source in sources:
+            source.read_for(model_takes_images=bool(model.processor))
 
     def __iter__(self) -> Iterator[Row]:
         """One for every record, also for those that cannot be answered."""
@@ -41,7 +46,9 @@ class PromptReader:
             if not self._options.skip_bad_rows:
                 raise refusal_of(record)
             return Row(
-                record.values if isinstance(record.values, dict) else {}, None, f"{record.place}: {record.cause}"
+                without_bytes(record.values) if isinstance(record.values, dict) else {},
+                None,
+                f"{record.place}: {record.cause}",
             )
         if not isinstance(record, Prompt):
             raise RefusedError(str(BadRow(record.place, objection(record, "prompts") or "")))
@@ -53,6 +60,6 @@ class PromptReader:
         events: list[Event] = []
         place, columns = f"{record.place.path.name}, {record.place}", record.row or {}
         if entries := self.form.entries(record, place, [self.form.encode(turns)], events.append):
-            return Row(columns, replace(entries[0].example, row=number))
+            return Row(columns, replace(entries[0].example, row=number), images=turns[0].images)
         is_long = events == ["long_prompt"]
         return Row(columns, None, f"the prompt is over {self._options.max_length} tokens." if is_long else "no prompt.")

@@ -15,9 +15,10 @@ from tunefork._commands.preview.settings import PreviewSettings
 from tunefork._commands.preview.summary import sum_up
 from tunefork._config import DataSettings
 from tunefork._core.errors import RefusedError
-from tunefork._core.sequences import Example, Question, Takes, TokenSequence
+from tunefork._core.sequences import Example, Image, Question, Takes, TokenSequence
 from tunefork._core.terminal import fit_for_stdout, say, stdout
 from tunefork._data import Dataset
+from tunefork._data.images.processor import ImageProcessor
 from tunefork._data.schema.columns import listed
 from tunefork._generation.tools.toolbox import open_toolbox, schemas_of
 
@@ -29,8 +30,8 @@ _OPEN, _CLOSE = "⟦", "⟧"
 
 
 def preview_sequences(settings: DataSettings, takes: Takes | None = None) -> list[dict[str, Any]]:
-    """Every sequence as `{"row", "ids", "trained"}`, and with `"label"` or a prompt's `"answer"` if it has one."""
-    return list(_sequence_lines(_read(settings, takes).dataset, None))
+    """Every sequence as `{"row", "ids", "trained"}`, with any `"label"`, `"images"` or prompt's `"answer"`."""
+    return list(_sequence_lines(_read(settings, takes), None))
 
 
 def run_preview(settings: DataSettings, takes: Takes | None, as_json: bool, rows: int | None) -> None:
@@ -39,11 +40,11 @@ def run_preview(settings: DataSettings, takes: Takes | None, as_json: bool, rows
         raise RefusedError(f"--rows cannot be {rows}: it must be at least 1.")
     inputs = _read(settings, takes)
     if as_json:
-        for line in _sequence_lines(inputs.dataset, rows):
+        for line in _sequence_lines(inputs, rows):
             print(json.dumps(line))
         say(sum_up(inputs, settings))
     else:
-        print_preview(inputs.dataset, inputs.source.tokenizer, rows or _DEFAULT_ROWS)
+        print_preview(inputs.dataset, inputs.source.tokenizer, rows or _DEFAULT_ROWS, inputs.source.processor)
         stdout.print(fit_for_stdout(sum_up(inputs, settings)))
 
 
@@ -52,7 +53,9 @@ def _read(settings: DataSettings, takes: Takes | None) -> Inputs:
     return read_inputs(inherit_reading(settings, takes), takes, new_tokens, tools=schemas_of(open_toolbox(settings)))
 
 
-def print_preview(dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", rows: int) -> None:
+def print_preview(
+    dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", rows: int, processor: ImageProcessor | None = None
+) -> None:
     has_colour = stdout.color_system is not None and not stdout.no_color
     # Not every encoding that a pipe may have can write the brackets.
     marks = (_OPEN, _CLOSE) if stdout.encoding.startswith("utf") else ("[[", "]]")
@@ -65,6 +68,13 @@ def print_preview(dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", rows: 
             title = f"row {example.row}{part}{_verdict(example, number - 1)}"
             use = f", {sequence.target_count} trained" if dataset.form == "replies" else ""
             stdout.print(f"--- {title}: {len(sequence)} tokens{use}", style="bold")
+            if processor and (images := list(processor.within(sequence.ids))):
+                for each in map(_describe, images):
+                    size = f"{each['width']} x {each['height']} pixels, {each['tokens']:,} tokens"
+                    stdout.print(Text(fit_for_stdout(f"image {each['file'] or 'in the data'}: {size}")))
+                # One token stands for each run of an image's.
+                kept = (sequence.ids >= 0) | (np.diff(sequence.ids, prepend=0) != 0)
+                sequence = TokenSequence(processor.token_ids(sequence.ids[kept]), sequence.trained[kept])
             shown = Text()
             for text, is_trained in _stretches(sequence, tokenizer):
                 text = fit_for_stdout(text)
@@ -90,13 +100,22 @@ def _verdict(example: Example, index: int) -> str:
     return f" ({good if example.labels[index] else bad})"
 
 
-def _sequence_lines(dataset: Dataset, rows: int | None) -> Iterator[dict[str, Any]]:
+def _describe(image: Image) -> dict[str, Any]:
+    file = None if isinstance(image.source, bytes) else str(image.source)
+    return {"file": file, "width": image.width, "height": image.height, "tokens": image.tokens}
+
+
+def _sequence_lines(inputs: Inputs, rows: int | None) -> Iterator[dict[str, Any]]:
+    dataset, processor = inputs.dataset, inputs.source.processor
     for example in islice(dataset, min(rows or len(dataset), len(dataset))):
         for index, sequence in enumerate(example.sequences):
             extra: dict[str, Any] = {"label": example.labels[index]} if example.labels else {}
             if example.question and example.question.answer is not None:
                 extra["answer"] = example.question.answer
-            yield {"row": example.row, "ids": sequence.ids.tolist(), "trained": sequence.trained.tolist(), **extra}
+            ids = sequence.ids
+            if processor and (images := list(processor.within(ids))):
+                ids, extra["images"] = processor.token_ids(ids), list(map(_describe, images))
+            yield {"row": example.row, "ids": ids.tolist(), "trained": sequence.trained.tolist(), **extra}
 
 
 def _stretches(sequence: TokenSequence, tokenizer: "PreTrainedTokenizerBase") -> Iterator[tuple[str, bool]]:

@@ -28,6 +28,7 @@ def sum_up(inputs: Inputs, settings: DataSettings) -> str:
         "of which": list(_fates(dataset)),
         "sources": list(_sources(dataset)) if len(dataset.parts) > 1 or settings.weights else [],
         "lengths": [", ".join(f"{name} {length:,}" for name, length in zip(_PERCENTILES, lengths, strict=True))],
+        "images": [_images(dataset.images["tokens"])] if len(dataset.images) else [],
         "trained": [trained] if dataset.form == "replies" else [],
         "duplicates": [_duplicates(dataset)],
         "overlap": [] if inputs.eval_dataset is None else [_overlap(dataset, inputs.eval_dataset)],
@@ -36,6 +37,10 @@ def sum_up(inputs: Inputs, settings: DataSettings) -> str:
     return "\n".join(
         f"{'' if number else topic:<12}{line}" for topic, lines in topics.items() for number, line in enumerate(lines)
     )
+
+
+def _images(tokens: NDArray[Any]) -> str:
+    return f"{len(tokens):,} distinct, of {tokens.min():,} to {tokens.max():,} tokens (--image-size)"
 
 
 def _fates(dataset: Dataset) -> Iterator[str]:

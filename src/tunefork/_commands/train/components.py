@@ -128,6 +128,7 @@ def _place_policy(output: OutputKind, spec: ModelSpec) -> tuple[Policy, Parallel
         model = load_trainable_model(spec)
     value_head = new_value_head(model, settings.seed) if output is OutputKind.TOKENS_AND_VALUES else None
     policy = policy_of(model, device, precision, value_head)
+    policy.take_images(spec.source)
     if not is_sharded(settings, ranks.size):
         move_to(policy, device)
         return policy, Parallel(policy, ranks)

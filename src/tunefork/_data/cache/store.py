@@ -3,7 +3,7 @@
 import hashlib
 import json
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tunefork._core.sequences import Example, Question, TokenSequence
+from tunefork._core.sequences import Example, Image, Question, TokenSequence
 from tunefork._data.account import Account
+from tunefork._data.cache import image_table
 
 _NO_LABEL = -1
 # Whatever is summed over a data set has a column here, so that a start needs no loop over the records.
@@ -34,7 +35,7 @@ _ARRAYS: dict[str, np.dtype[Any]] = {
     "questions": np.dtype("u1"),  # JSON
 }
 _ACCOUNT, _SKIPPED, _CHECKSUMS = "account.json", "skipped.txt", "checksums.json"
-_FILES = (*_ARRAYS, _SKIPPED, _ACCOUNT)
+_FILES = (*_ARRAYS, *image_table.FILES, _SKIPPED, _ACCOUNT)
 
 
 class Entry(NamedTuple):
@@ -49,10 +50,11 @@ class StoreWriter:
         self._folder = folder
         self._tokens = self._sequences = self._question_bytes = 0
         self.used_ids: set[int] = set()
+        self.images = image_table.ImageTableWriter(folder)
         for name in _FILES:
             (folder / name).touch()
 
-    def add(self, entries: Sequence[Entry]) -> None:
+    def add(self, entries: Sequence[Entry], images: Mapping[int, Image]) -> None:
         if not entries:
             return
         example_rows, sequence_rows, questions = [], [], bytearray()
@@ -73,7 +75,8 @@ class StoreWriter:
         self._question_bytes += len(questions)
         sequences = [sequence for entry in entries for sequence in entry.example.sequences]
         ids = np.concatenate([sequence.ids for sequence in sequences])
-        self.used_ids.update(np.flatnonzero(np.bincount(ids)).tolist())
+        ids = self.images.numbered(ids, images) if images else ids
+        self.used_ids.update(np.flatnonzero(np.bincount(ids[ids >= 0])).tolist())
         masks = np.concatenate([sequence.trained for sequence in sequences])
         columns = ids, masks, sequence_rows, example_rows, questions
         for (name, dtype), values in zip(_ARRAYS.items(), columns, strict=True):
@@ -99,14 +102,16 @@ class Store:
         self._ids, self._trained, self._sequences, self.examples, self._questions = (
             _mapped(folder / name, dtype) for name, dtype in _ARRAYS.items()
         )
+        table, sources, _ = (folder / name for name in image_table.FILES)
+        self.images = image_table.ImageTable(_mapped(table, image_table.TABLE), sources)
 
     def example(self, index: int, first_row: int, source_name: str) -> Example:
         row, first, question_start, question_length, count, *_, margin = self.examples[index].item()
         spans = self._sequences[first : first + count].tolist()
         # Copies, since torch cannot take over memory that is read-only.
         sequences = tuple(
-            TokenSequence(self._ids[start : start + length].copy(), self._trained[start : start + length].copy())
-            for start, length, _ in spans
+            TokenSequence(self.images.with_own_ids(self._ids[span]), self._trained[span].copy())
+            for span in (slice(start, start + length) for start, length, _ in spans)
         )
         labels = tuple(bool(label) for *_, label in spans if label != _NO_LABEL)
         written = self._questions[question_start : question_start + question_length].tobytes()
@@ -119,7 +124,8 @@ class Store:
 
 def is_whole(folder: Path) -> bool:
     try:
-        return bool(json.loads((folder / _CHECKSUMS).read_bytes()) == _checksums(folder))
+        is_sound = json.loads((folder / _CHECKSUMS).read_bytes()) == _checksums(folder)
+        return is_sound and image_table.are_files_unchanged(folder)
     except (OSError, ValueError):
         return False
 
@@ -152,9 +158,10 @@ def _digests(example: Example, prompt_text: str | None) -> tuple[int, int]:
     """Of all that is trained, and of the prompt of the last reply. Plain text is its own prompt."""
     parts = [repr(([len(sequence) for sequence in example.sequences], example.labels)).encode()]
     for sequence in example.sequences:
-        parts += sequence.ids.astype("<i4", copy=False).tobytes(), sequence.trained.tobytes()
+        width = sequence.ids.itemsize
+        parts += sequence.ids.astype(f"<i{width}", copy=False).tobytes(), sequence.trained.tobytes()
     prompt_length = parts[-1].rfind(b"\0") + 1
-    prompt = parts[-2][: 4 * prompt_length] if prompt_length > 1 else parts[-2]
+    prompt = parts[-2][: width * prompt_length] if prompt_length > 1 else parts[-2]
     if question := example.question:
         parts.append(_json([question.prompt, question.answer, question.columns], sort_keys=True))
     # Only where they are set, so that other data keeps the fingerprint that stored runs have.

@@ -1,6 +1,7 @@
 """Data sets on the Hugging Face hub, by name."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from tunefork._core.errors import RefusedError, first_line
 from tunefork._data.readers.files import is_named_like_a_file
 
 _NAME = re.compile(r"(?P<repository>(?P<owner>\w[\w-]*)/\w[\w.-]*)(?:(?::(?P<subset>[^:/]+))?:(?P<split>[^:/]+))?")
+_ROWS_PER_BATCH = 32
 
 
 def is_hub_name(name: str) -> bool:
@@ -33,3 +35,10 @@ def load_from_hub(name: str) -> Any:
         raise RefusedError(
             f"{absent} Nor does it load from the hub, as owner/name[:subset][:split]: {first_line(error)}"
         ) from None
+
+
+def rows_of(dataset: Any) -> Iterable[dict[str, Any]]:
+    """Images stay the bytes or paths that are stored: the library's decoding would not name a broken one's record."""
+    if "Image(" not in repr(dataset.features):
+        return dataset
+    return (row for batch in dataset.with_format("arrow").iter(_ROWS_PER_BATCH) for row in batch.to_pylist())

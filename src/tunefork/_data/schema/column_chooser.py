@@ -6,6 +6,7 @@ from tunefork._core.errors import RefusedError, did_you_mean
 from tunefork._data.problems import BadRecordError
 from tunefork._data.schema.columns import (
     CONTEXT_ROLES,
+    IMAGE_NAMES,
     MEDIA,
     MESSAGES,
     NAMES_OF_ROLE,
@@ -69,8 +70,9 @@ class ColumnChooser:
         meaningful = {*_MEANINGFUL, *(name for role in roles_left_out for name in NAMES_OF_ROLE[role])}
         meaningful |= set() if self._is_legacy else MEDIA
         if not self._asked and (unread := [name for name in names if plain_name(name) in meaningful]):
+            media = " Video and audio cannot be trained." if plain_name(unread[0]) in MEDIA - IMAGE_NAMES else ""
             raise BadRecordError(
-                f"{listed(unread)} may change what the record means, and would not be read. "
+                f"{listed(unread)} may change what the record means, and would not be read.{media} "
                 f"To train without it, add {_option(shape, candidates)}"
             )
         columns = {role: candidates[role][0] for role in shape.roles if role in candidates}
@@ -187,7 +189,7 @@ def _roles_asked_for(asked: Mapping[str, str]) -> dict[str, str]:
     for name, column in asked.items():
         role = (ROLE_OF_NAME | ROLE_OF_RARER_NAME).get(plain_name(name))
         if role is None:
-            known = ", ".join([*NAMES_OF_ROLE, "margin"])
+            known = ", ".join([*NAMES_OF_ROLE, "margin", "images"])
             raise RefusedError(f"--columns has no role {name!r}. Write role=column, with one of the roles {known}.")
         if role in roles:
             raise RefusedError(f"--columns gives the {role} twice: as {roles[role]!r} and as {column!r}.")

@@ -23,11 +23,10 @@ ROLE_OF_NAME = {name: role for role, names in NAMES_OF_ROLE.items() for name in 
 ROLE_OF_RARER_NAME = {"problem": "prompt", "solution": "completion", "margin": "margin"}
 KNOWN_NAMES = frozenset(ROLE_OF_NAME | ROLE_OF_RARER_NAME)
 TEMPLATE_ARGS = "chat_template_kwargs"
-MEDIA = frozenset(
-    kind + ending
-    for kind in ("image", "img", "photo", "picture", "audio", "video")
-    for ending in ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files", "_base64", "_bytes", "_data")
-)
+_MEDIA_ENDINGS = ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files", "_base64", "_bytes", "_data")
+IMAGE_NAMES = frozenset(kind + ending for kind in ("image", "img", "photo", "picture") for ending in _MEDIA_ENDINGS)
+MEDIA = IMAGE_NAMES | {kind + ending for kind in ("audio", "video") for ending in _MEDIA_ENDINGS}
+IMAGE_ROLES = ("images", "image")
 CONTEXT_ROLES = ("input", "system", "history", "tools")
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from tunefork._data.json_values import parse_embedded_json
 from tunefork._data.problems import BadRecordError, kind_of
-from tunefork._data.schema.columns import MEDIA, plain_name
+from tunefork._data.schema.columns import IMAGE_NAMES, MEDIA, plain_name
+from tunefork._data.schema.images import IMAGE_PARTS, Placed, sources_in
 
 Message = dict[str, Any]
 
@@ -18,10 +19,11 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _KEY_ALIASES = {"from": "role", "value": "content"}
 _ROLE_ALIASES = {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool", "function": "tool"}
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_ONLY_TEXT_AND_IMAGES = "Only text and images can be used, and no video, audio or file."
 
 _SPEAKER = re.compile(r"\n\n(Human|Assistant):")
 _OPENS_TRANSCRIPT = re.compile(r"\s*Human:.*?\n[ \t]*Assistant:", re.DOTALL)
-_ATTACHMENTS = MEDIA | {"attachments", "file", "files", "media", "input_audio", "inline_data"}
+_ATTACHMENTS = (MEDIA - IMAGE_NAMES) | {"attachments", "file", "files", "media", "input_audio", "inline_data"}
 _ROLE_IN_CELL = re.compile(r"""["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt|function_call)["']""")
 _OPENS_MESSAGE = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']""")
 
@@ -56,7 +58,7 @@ def as_usual_transcript(value: object, is_prompt: bool) -> object:
 def refuse_media(messages: list[Message]) -> None:
     for number, message in enumerate(messages, 1):
         if keys := [key for key in message if key in _ATTACHMENTS and message[key]]:
-            raise BadRecordError(f"message {number} has {keys[0]!r}, and only text can be used.")
+            raise BadRecordError(f"message {number} has {keys[0]!r}. {_ONLY_TEXT_AND_IMAGES}")
 
 
 def read_transcript(text: str) -> list[Message]:
@@ -149,7 +151,10 @@ def _message(value: object, what: str) -> Message:
     elif "content" not in message and not (role == "assistant" and "content" in fields):
         raise BadRecordError(f'{what} has no "content".')
     content = message.get("content", "")
-    message["content"] = _content(content, what)
+    listed = [each for key in sorted(message.keys() & IMAGE_NAMES) for each in sources_in(message.pop(key), what)]
+    message["content"], images = _content(content, what)
+    if images := [Placed(None, source) for source in listed] + images:
+        message["images"] = images
     # A part of text may carry media too, which `refuse_media` looks for in the message.
     for part in content if isinstance(content, list) else ():
         message |= {key: part[key] for key in part.keys() & _ATTACHMENTS if part[key]}
@@ -159,12 +164,23 @@ def _message(value: object, what: str) -> Message:
     return message
 
 
-def _content(value: object, what: str) -> str:
+def _content(value: object, what: str) -> tuple[str, list[Placed]]:
     if not isinstance(value, list):
-        return as_text(value, f"the content of {what}")
-    if not all(isinstance(part, dict) and part.get("type", "text") in _TEXT_PARTS for part in value):
-        raise BadRecordError(f'{what} has a part that is not {{"type": "text", ...}}. Only text can be trained.')
-    return "".join(as_text(part.get("text"), f"the text of a part of {what}") for part in value)
+        return as_text(value, f"the content of {what}"), []
+    text, images = "", []
+    for part in value:
+        kind = part.get("type", "text") if isinstance(part, dict) else None
+        if kind in IMAGE_PARTS:
+            images += [Placed(len(text), each) for each in sources_in(part, f"an image of {what}") or [None]]
+        elif kind in _TEXT_PARTS:
+            beside = sources_in([part[key] for key in sorted(part.keys() & IMAGE_NAMES)], f"an image of {what}")
+            images += [Placed(len(text), each) for each in beside]
+            has_other = "type" not in part and (beside or part.keys() & _ATTACHMENTS)
+            text += as_text(part.get("text", "" if has_other else None), f"the text of a part of {what}")
+        else:
+            found = f"of the type {kind!r:.60}" if kind else 'that is not {"type": "text", ...}'
+            raise BadRecordError(f"{what} has a part {found}. {_ONLY_TEXT_AND_IMAGES}")
+    return text, images
 
 
 def plain_calls(calls: list[Any]) -> list[dict[str, Any]]:

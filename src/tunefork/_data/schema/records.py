@@ -1,6 +1,6 @@
 """The forms that every record is brought to. No tokenizer is needed yet."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -87,8 +87,12 @@ def with_context(
         messages = [{"role": "system", "content": system}, *side.messages]
         return replace(side, messages=messages, replies=[index + 1 for index in side.replies], plain_prompt=None)
 
-    if isinstance(record, Document) or not (system or template_args or tools):
-        return record
+    return with_each_side(record, changed) if system or template_args or tools else record
+
+
+def with_each_side(record: Record, changed: Callable[[Conversation], Conversation]) -> Record:
     if isinstance(record, Pair):
         return replace(record, chosen=changed(record.chosen), rejected=changed(record.rejected))
-    return replace(record, conversation=changed(record.conversation)) if isinstance(record, Prompt) else changed(record)
+    if isinstance(record, Prompt):
+        return replace(record, conversation=changed(record.conversation))
+    return changed(record) if isinstance(record, Conversation) else record

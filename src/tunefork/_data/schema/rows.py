@@ -9,7 +9,18 @@ from tunefork._config.types import read_template_args
 from tunefork._data.problems import BadRecordError, Place, kind_of, refusing_at
 from tunefork._data.reading import Reading
 from tunefork._data.schema.column_chooser import ColumnChooser
-from tunefork._data.schema.columns import MEDIA, PROMPT, ROLE_OF_NAME, TEMPLATE_ARGS, Layout, columns_option, plain_name
+from tunefork._data.schema.columns import (
+    IMAGE_NAMES,
+    MEDIA,
+    PROMPT,
+    ROLE_OF_NAME,
+    TEMPLATE_ARGS,
+    Layout,
+    columns_option,
+    listed,
+    plain_name,
+)
+from tunefork._data.schema.images import ImageSource, sources_in, sources_of, with_images, without_bytes
 from tunefork._data.schema.messages import as_usual_transcript, parse_table_cell, parsed_if_json, refuse_media
 from tunefork._data.schema.nesting import (
     Values,
@@ -21,7 +32,7 @@ from tunefork._data.schema.nesting import (
     value_at,
 )
 from tunefork._data.schema.prompts import read_prompt
-from tunefork._data.schema.records import Conversation, Document, Prompt, Record, sides_of, with_context
+from tunefork._data.schema.records import Conversation, Document, Prompt, Record, sides_of, with_context, with_each_side
 from tunefork._data.schema.shapes import read_record
 
 _SPELLED_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"\s*:')
@@ -31,14 +42,18 @@ _MOST_UNUSED = 100
 class RowReader:
     def __init__(self, reading: Reading, as_prompts: bool, is_table: bool, warn: Callable[[str], None]) -> None:
         self._reading, self._is_table, self._warn = reading, is_table, warn
-        self._chooser = ColumnChooser(reading.columns, as_prompts, reading.is_legacy)
+        self._chooser = ColumnChooser(reading.text_columns, as_prompts, reading.is_legacy)
         self._asked, self._fields = reading.asked, reading.template_fields
-        self._named = list((reading.columns or {}).values())
+        self._named = reading.named_columns
+        self._has_image_column = False
+        self._text_names = set(reading.text_columns.values())
         self._judged: set[tuple[str, ...]] = set()
         self.layout: Layout | None = None
         """That of the first record."""
         self.unused: dict[str, None] = {}
         self.margin_column: str | None = None
+        self.lacks_named_images = False
+        """No record so far has had the column that --columns names for images."""
 
     def split(self, row: object) -> Iterator[Values | BadRecordError]:
         """The values of each record that the row holds, or what is wrong with it."""
@@ -49,7 +64,7 @@ class RowReader:
         else:
             try:
                 yield from (
-                    [row] if self._reading.is_legacy else instances_of(row, self._asked, self._reading.columns or {})
+                    [row] if self._reading.is_legacy else instances_of(row, self._asked, self._reading.text_columns)
                 )
             except BadRecordError as error:
                 yield error
@@ -58,13 +73,17 @@ class RowReader:
         """Columns that cannot be told apart refuse the file; all else is a `BadRecordError`."""
         row = dict(values)
         names = self._reach_into(values)
+        with refusing_at(place):
+            image_columns = self._image_columns(place, values)
+        unseen = {name for name in names if plain_name(name) in IMAGE_NAMES and self._reading.image_column}
+        names = tuple(name for name in names if name not in {*image_columns, *unseen} - self._text_names)
         if self.layout is None:
             with refusing_at(place):
                 self.layout = self._choose(names)
         layout = self._choose(names)
         if self._reading.needs_answer and layout.shape is PROMPT:
             layout = replace(layout, has_prefills=False)
-        self._note_unused(place, values, layout)
+        self._note_unused(place, values, layout, image_columns)
         self._read_cells(place, values, layout)
         read = read_prompt if self._chooser.as_prompts or layout.shape is PROMPT else read_record
         record = read(place, values, layout)
@@ -72,6 +91,7 @@ class RowReader:
             record = replace(record, row=row)
         if self._reading.is_legacy:
             return record
+        record = self._with_images(record, self._sources(values, image_columns))
         if layout.shape is PROMPT and isinstance(record, Prompt) and record.conversation.prefill:
             self._warn(
                 f"{place.path}: a prompt ends with the assistant's message, which the model will continue. "
@@ -84,9 +104,58 @@ class RowReader:
             self._warn(f"{place.path} holds plain text, which takes no --system message.")
         return with_context(record, self._reading.system, self._template_args(values), self._reading.tools)
 
+    def _image_columns(self, place: Place, values: Values) -> list[str]:
+        reading, named = self._reading, self._reading.image_column
+        # Naming the other columns has always been the way to train a text model on such a file.
+        if reading.is_legacy or named == "none" or (reading.text_columns and not (named or reading.model_takes_images)):
+            found = []
+        elif named:
+            found = [column] if (column := column_named(named, values)) else []
+        else:
+            usual = IMAGE_NAMES | ({"file_name", "file_names"} if place.path.name.startswith("metadata.") else set())
+            found = [name for name in values if plain_name(name) in usual and name not in self._asked]
+        self._has_image_column |= bool(found)
+        self.lacks_named_images = named not in (None, "none") and not self._has_image_column
+        constant = reading.prompt_template and not self._fields
+        if constant and not self._has_image_column and reading.model_takes_images is False:
+            raise BadRecordError("--prompt-template names no column, as 'Review: {text}' does, and there is no image.")
+        return found
+
+    def _sources(self, values: Values, columns: list[str]) -> list[ImageSource] | None:
+        """None until a record of the file has shown an image column."""
+        filled = {name: sources for name in columns if (sources := sources_in(values[name], repr(name)))}
+        if len(filled) > 1:
+            choices = " or ".join(columns_option({"images": name}) for name in filled)
+            raise BadRecordError(f"each of {listed(list(filled))} could hold the images. Choose with {choices}")
+        return next(iter(filled.values()), []) if self._has_image_column else None
+
+    def _with_images(self, record: Record, given: list[ImageSource] | None) -> Record:
+        if isinstance(record, Document):
+            if given:
+                option = columns_option({"completion": record.column})
+                raise BadRecordError(
+                    f"a caption needs a prompt, as in {option} --prompt-template 'Describe the image.', or to train "
+                    "on the text alone, add --columns images=none"
+                )
+            return record
+
+        def changed(side: Conversation) -> Conversation:
+            messages = with_images(side.messages, given, side.place.path.absolute().parent)
+            return (
+                side
+                if messages is side.messages or not sources_of(messages)
+                else replace(side, messages=messages, plain_prompt=None)
+            )
+
+        record = with_each_side(record, changed)
+        if isinstance(record, Prompt) and sources_of(messages := record.conversation.messages):
+            text = None if record.text is None else messages[-1]["content"]
+            return replace(record, text=text, columns=without_bytes(record.columns), row=without_bytes(record.row))
+        return record
+
     def _reach_into(self, values: Values) -> tuple[str, ...]:
         """Adds a column for each path and for the template's prompt. Gives the columns that may play a role."""
-        if not self._asked:
+        if not self._asked and not self._reading.prompt_template:
             return tuple(values)
         paths = [name for name in self._named if not column_named(name, values) and root_of(name, values)]
         spent = {root_of(name, values) for name in (*paths, *self._fields)}
@@ -111,13 +180,13 @@ class RowReader:
             )
         return layout
 
-    def _note_unused(self, place: Place, values: Values, layout: Layout) -> None:
+    def _note_unused(self, place: Place, values: Values, layout: Layout, image_columns: list[str]) -> None:
         if (names := tuple(values)) in self._judged or len(self.unused) >= _MOST_UNUSED:
             return
         self._judged.add(names)
         self.margin_column = self.margin_column or layout.columns.get("margin")
         used = {*layout.columns.values(), *(column_named(name.partition(".")[0], values) for name in self._asked)}
-        used |= {root_of(name, values) for name in self._asked}
+        used |= {*image_columns, *(root_of(name, values) for name in self._asked)}
         used |= {layout.answer_beside_messages} if self._chooser.as_prompts else set()
         used |= set() if self._reading.is_legacy else {column_named(TEMPLATE_ARGS, values)}
         self.unused |= dict.fromkeys(name for name in names if name not in used)
@@ -125,7 +194,8 @@ class RowReader:
         if (label := layout.unread_label) and not self._chooser.as_prompts:
             self._warn(f"{place.path}: {label!r} is not read, so any replies that it marks as bad are used too.")
         for name in self.unused:
-            if plain_name(name).rpartition(".")[2] in MEDIA:
+            kind = plain_name(name).rpartition(".")[2]
+            if kind in MEDIA and not (kind in IMAGE_NAMES and self._reading.model_takes_images is None):
                 self._warn(f"{place.path}: {name!r} is not read, so the model sees the text without its media.")
 
     def _read_cells(self, place: Place, values: Values, layout: Layout) -> None:

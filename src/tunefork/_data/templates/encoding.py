@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tunefork._core.sequences import TokenSequence
+from tunefork._data.images.processor import ImageProcessor
 from tunefork._data.templates.turns import Turn
 
 if TYPE_CHECKING:
@@ -18,8 +20,8 @@ _FEW_TEXTS = 2
 
 
 class Encoder:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", processor: ImageProcessor | None = None) -> None:
+        self._tokenizer, self._processor = tokenizer, processor
 
     def sequences(self, turns: Sequence[Turn]) -> list[TokenSequence]:
         """One sequence for each turn. The prompt's ids are those it has alone, as when the model is asked."""
@@ -38,8 +40,17 @@ class Encoder:
         reply = whole[len(prompt) :] if _starts_with(whole, prompt) else self.continuation(turn.reply)
         if not turn.is_templated and not _starts_with(whole, self._opening_ids):
             prompt = self._opening_ids + prompt
-        ids = np.array([*prompt, *reply, turn.stop_id], dtype=np.int32)
+        ids = self.as_array(turn, [*prompt, *reply, turn.stop_id])
         return TokenSequence(ids, np.arange(len(ids)) >= max(len(prompt), 1))
+
+    def as_array(self, turn: Turn, ids: list[int]) -> NDArray[np.int32]:
+        """With each image's own id at its tokens."""
+        if not (turn.images and self._processor):
+            return np.array(ids, dtype=np.int32)
+        own = np.repeat([image.id for image in turn.images], [image.tokens for image in turn.images])
+        array: NDArray[Any] = np.array(ids, dtype=np.int64)
+        array[np.flatnonzero(array == self._processor.token_id)[: len(own)]] = own
+        return array
 
     def continuation(self, reply: str, behind: str = "") -> list[int]:
         """The ids of a text that follows other tokens, and must not fuse with the last of them."""

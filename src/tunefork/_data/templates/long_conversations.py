@@ -12,6 +12,7 @@ import numpy as np
 
 from tunefork._core.sequences import TokenSequence
 from tunefork._data.problems import BadRecordError
+from tunefork._data.schema.images import sources_of
 from tunefork._data.schema.messages import Message
 from tunefork._data.schema.records import Conversation, Document
 from tunefork._data.templates.encoding import Encoder, continues
@@ -22,7 +23,9 @@ _FEWEST_REPLIES, _REPLIES_IN_EXCERPT, _EXCERPTS_AT_ONCE = 12, 3, 128
 
 
 def is_long(record: Document | Conversation) -> bool:
-    return isinstance(record, Conversation) and len(record.replies) >= _FEWEST_REPLIES and not record.prefill
+    if isinstance(record, Document) or len(record.replies) < _FEWEST_REPLIES:
+        return False
+    return not record.prefill and not sources_of(record.messages)
 
 
 def long_sequences(record: Conversation, writer: TurnWriter, encoder: Encoder) -> Iterator[TokenSequence]:

@@ -78,5 +78,5 @@ def _probed(message: Message, index: int, owners: list[tuple[int, str]]) -> Iter
             yield key, probe(value, "the text")
         elif key == "tool_calls":
             yield key, [probed_call(call, number) for number, call in enumerate(value, 1)]
-        elif key not in REASONING_KEYS:
+        elif key not in (*REASONING_KEYS, "images"):
             yield key, value

@@ -45,7 +45,7 @@ class Markers:
     def found_in(self, record: Document | Conversation) -> bool:
         if isinstance(record, Document):
             return bool(self._pattern.search(record.text))
-        values = [value for message in record.messages for key, value in message.items() if key != "role"]
+        values = [value for each in record.messages for key, value in each.items() if key not in ("role", "images")]
         return any(
             self._pattern.search(
                 value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

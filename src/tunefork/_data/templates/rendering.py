@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
-from functools import cache
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
 
 from tunefork._core.errors import first_line
 from tunefork._data.problems import BadRecordError
+from tunefork._data.schema.images import in_parts
 from tunefork._data.schema.messages import Message
 
 if TYPE_CHECKING:
@@ -76,6 +78,21 @@ class Renderer:
         self._sources = {has_tools: preamble + self.source(has_tools) for has_tools in (False, True)}
 
     def __call__(self, messages: list[Message], tools: Tools = None, ask: bool = False) -> str:
+        as_given = [in_parts(each) if "images" in each or self.reads_only_parts else each for each in messages]
+        return self._text(as_given, tools, ask)
+
+    @cached_property
+    def reads_only_parts(self) -> bool:
+        """As some vision models' templates do."""
+
+        def shows(message: Message) -> bool:
+            with suppress(BadRecordError):
+                return QUESTION["content"] in self._text([message], None, ask=True)
+            return False
+
+        return not shows(QUESTION) and shows(in_parts(QUESTION))
+
+    def _text(self, messages: list[Message], tools: Tools, ask: bool) -> str:
         source = with_fixed_date(self.source(tools is not None))
         try:
             texts, _ = self._render(

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tunefork._data.problems import BadRecordError
+from tunefork._data.schema.images import text_only
 from tunefork._data.schema.messages import Message
 from tunefork._data.templates.losses import LossCheck
 from tunefork._data.templates.reasoning import CLOSE, OPEN
@@ -48,6 +49,10 @@ class ChatTemplate:
     def extend_for(self, messages: list[Message], tools: Tools) -> None:
         """Put the preamble before the stock template, if this conversation needs it."""
         uses_tools = tools or any("tool_calls" in message or message["role"] == "tool" for message in messages)
+        if uses_tools and self._render.reads_only_parts and self._preamble.is_needed_for(messages, tools):
+            raise ChatTemplateError(
+                "has no form for tools, and cannot be given one, since it reads only lists of parts"
+            )
         if uses_tools and self.extended_source is None and self._preamble.is_needed_for(messages, tools):
             self._render.prepend(self._preamble.source)
             self.extended_source = self._render.source()
@@ -77,8 +82,6 @@ class ChatTemplate:
             self._notes.append(_SHORTENED)
 
     def ask(self, messages: list[Message], tools: Tools) -> str:
-        if self._reads_only_parts:
-            raise ChatTemplateError("is for a vision model: it reads content only as a list of parts, never as text")
         prompt = self._prompt(messages, tools)
         self._refuse_lost_prompt(messages, tools, prompt)
         return prompt
@@ -106,11 +109,6 @@ class ChatTemplate:
     def _rejects_system(self) -> bool:
         system = {"role": "system", "content": PROBE}
         return self._shows_question([QUESTION]) and not self._shows_question([system, QUESTION])
-
-    @cached_property
-    def _reads_only_parts(self) -> bool:
-        in_parts = {**QUESTION, "content": [{"type": "text", "text": QUESTION["content"]}]}
-        return not self._shows_question([QUESTION]) and self._shows_question([in_parts])
 
     def _shows_question(self, messages: list[Message]) -> bool:
         return QUESTION["content"] in self._render.attempt(messages, ask=True)
@@ -156,7 +154,7 @@ class ChatTemplate:
                 break
             if message["content"].strip() in prompt:
                 continue
-            probed = [*messages[:index], {**message, "content": PROBE}, *messages[index + 1 :]]
+            probed = [*messages[:index], {**text_only(message), "content": PROBE}, *messages[index + 1 :]]
             if PROBE not in self._render(probed, tools, ask=True):
                 raise ChatTemplateError(f"leaves out the {message['role']} message")
         if tools and prompt == self._render.attempt(messages, None, ask=True):

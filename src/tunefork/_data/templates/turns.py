@@ -1,10 +1,15 @@
 """A record as the texts to train: each reply under the prompt that the model would see."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from tunefork._core.sequences import Image
+from tunefork._data.images.families import FAMILY_NAMES
+from tunefork._data.images.processor import ImageProcessor
+from tunefork._data.problems import BadRecordError
+from tunefork._data.schema.images import sources_of
 from tunefork._data.schema.messages import REASONING_KEYS, Message
 from tunefork._data.schema.records import Conversation, Document
 from tunefork._data.templates.markers import Markers
@@ -27,14 +32,18 @@ class Turn:
     stop_id: int
     is_templated: bool
     """A chat template wrote the prompt, so it holds whatever opening tokens the model expects."""
+    images: tuple[Image, ...] = ()
+    """Those in the prompt, which has all their tokens."""
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.reply)
 
 
 class TurnWriter:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", stop_ids: Collection[int]) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", stop_ids: Collection[int], processor: ImageProcessor | None = None
+    ) -> None:
+        self._tokenizer, self._processor = tokenizer, processor
         self._stops = StopTokens(tokenizer, stop_ids)
         # One for each set of arguments, since how a template behaves depends on them.
         self._templates: dict[str, ChatTemplate] = {}
@@ -81,18 +90,20 @@ class TurnWriter:
         """One turn for each reply that has something to train."""
         if isinstance(record, Document):
             return self._plain("", record.text)
+        images = self._open_images(record)
         if self._tokenizer.chat_template:
-            return self._templated(record)
+            return self._templated(record, images)
         return self._plain(_needed(record.plain_prompt), record.messages[-1]["content"])
 
     def asking(self, record: Conversation) -> Turn:
         """The prompt for a reply to the whole record, and the token that should end that reply."""
+        images = self._open_images(record)
         if not self._tokenizer.chat_template:
             prompt = _needed(record.plain_prompt) + record.prefill
             return Turn(prompt, "", self._stops.end_of_text(), is_templated=False)
         template = self._template(record.messages, record.tools, record.template_args)
         prompt = template.begun(record.messages, record.tools, record.prefill)
-        return Turn(prompt, "", template.usual_stop_id, is_templated=True)
+        return self._with_images(Turn(prompt, "", template.usual_stop_id, is_templated=True), images)
 
     def finished(
         self,
@@ -116,7 +127,7 @@ class TurnWriter:
         eos = self._tokenizer.convert_ids_to_tokens(self._stops.end_of_text())
         return reply.rstrip().removesuffix(eos) if reply.rstrip().endswith(eos) else reply
 
-    def _templated(self, record: Conversation) -> list[Turn]:
+    def _templated(self, record: Conversation, images: tuple[Image, ...]) -> list[Turn]:
         template = self._template(record.messages, record.tools, record.template_args)
         turns = []
         for index in answered(record):
@@ -126,8 +137,23 @@ class TurnWriter:
                 if not whole.startswith(begun):
                     raise ChatTemplateError("does not write the reply as going on from the prompt's last message")
                 prompt, reply = begun, whole[len(begun) :]
-            turns.append(Turn(prompt, reply, stop_id, is_templated=True))
+            earlier = images and images[: len(sources_of(record.messages[:index]))]
+            turns.append(self._with_images(Turn(prompt, reply, stop_id, is_templated=True), earlier))
         return turns
+
+    def _open_images(self, record: Conversation) -> tuple[Image, ...]:
+        sources = sources_of(record.messages)
+        if sources and not self._processor:
+            raise BadRecordError(
+                f"it has an image, and images are read only for {FAMILY_NAMES} models with their tower. "
+                "To go on without an image column, add --columns images=none"
+            )
+        return tuple(map(self._processor.open, sources)) if self._processor else ()
+
+    def _with_images(self, turn: Turn, images: tuple[Image, ...]) -> Turn:
+        if not (images and self._processor):
+            return turn
+        return replace(turn, prompt=self._processor.expand(turn.prompt, images), images=images)
 
 
 def answered(record: Conversation) -> list[int]:

@@ -27,7 +27,8 @@ def disagreement(
 ) -> str | None:
     """All ranks call it. `text` is tokens of real data, from which the probe is made."""
     ids = np.resize(text, 24).astype(np.int32)
-    batch = [SampleGroup(ids[:9], (), 0, range(3)), SampleGroup(np.concatenate([ids[:3], ids[9:12]]), (), 1, range(1))]
+    first = np.concatenate([ids[:5], policy.vision.processor.probe[1], ids[5:9]]) if policy.vision else ids[:9]
+    batch = [SampleGroup(first, (), 0, range(3)), SampleGroup(np.concatenate([ids[:3], ids[9:12]]), (), 1, range(1))]
     tokens = ids[12:].reshape(len(_ROWS_LEFT), -1)
 
     def run(kind: type[Decoder], groups: list[SampleGroup], rows: list[int]) -> _Logprobs:

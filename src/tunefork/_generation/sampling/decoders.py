@@ -76,6 +76,10 @@ class Decoder:
     def _with_soft_prompts(self, groups: Sequence[SampleGroup]) -> list[SampleGroup]:
         return [replace(group, prompt=self._policy.with_soft_prompt(group.prompt)) for group in groups]
 
+    def _shifts(self, groups: Sequence[SampleGroup]) -> list[int]:
+        found = ((self._policy.vision_for(group.prompt), group.prompt) for group in groups)
+        return [vision.shift_after(prompt) if vision else 0 for vision, prompt in found]
+
     def _upload(self, integers: np.ndarray) -> Tensor:
         return upload(integers, self._policy.device.torch)
 
@@ -118,7 +122,7 @@ class FastDecoder(Decoder):
 
     def _begin(self, groups: Sequence[SampleGroup]) -> Tensor:
         sizes = [len(group) for group in groups]
-        places = self._cache.add([len(group.prompt) for group in groups], sizes)
+        places = self._cache.add([len(group.prompt) for group in groups], sizes, self._shifts(groups))
         prompts = [TokenSequence(group.prompt, np.zeros(len(group.prompt), dtype=bool)) for group in groups]
         if groups[0].earlier:
             hidden = torch.cat([self._extend(groups[run], places[run]) for run in self._extension_batches(groups)])
@@ -246,6 +250,7 @@ class ReferenceDecoder(Decoder):
         prompts, of_group = np.unique([group.prompt for group in self._batch], axis=0, return_inverse=True)
         self._ids, of_row = self._upload(prompts), self._upload(np.repeat(of_group, self._sizes))
         self._past: dict[str, Cache] = {}
+        self._row_shifts = self._upload(np.array(self._shifts(self._batch))[np.unique(of_group, return_index=True)[1]])
         logits = self._forward(self._ids)
         self._select(of_row)
         return logits.index_select(0, of_row)
@@ -262,7 +267,7 @@ class ReferenceDecoder(Decoder):
         return self._forward(tokens[:, None] if self._past else self._ids)
 
     def _select(self, rows: Tensor) -> None:
-        self._ids = self._ids.index_select(0, rows)
+        self._ids, self._row_shifts = (each.index_select(0, rows) for each in (self._ids, self._row_shifts))
         for past in self._past.values():
             past.reorder_cache(rows)
 
@@ -270,7 +275,16 @@ class ReferenceDecoder(Decoder):
         model = self._policy.language_model
         last_only = {"logits_to_keep": 1} if "logits_to_keep" in signature(model.forward).parameters else {}
         self._before_forward()
-        output = model(input_ids=ids, use_cache=True, **self._past, **last_only, **inputs)
+        vision = self._policy.vision
+        if vision and vision.has_several_axes and self._past:
+            index = inputs.get("position_ids", self._ids.shape[1] - 1)
+            inputs["position_ids"] = self._row_shifts[:, None] + index
+        if vision and not self._past and ((prompts := ids.cpu().numpy()) < 0).any():
+            if vision.has_several_axes:
+                inputs.pop("position_ids", None)  # The model works them out.
+            output = vision(model, prompts, use_cache=True, **last_only, **inputs)
+        else:
+            output = model(input_ids=ids, use_cache=True, **self._past, **last_only, **inputs)
         # Families and versions name the cache differently, but each takes it back by the name that it gave.
         self._past = {name: part for name, part in output.items() if isinstance(part, Cache)}
         return output.logits[:, -1].float()
@@ -286,12 +300,12 @@ class PaddedDecoder(ReferenceDecoder):
         lengths = np.array([len(group.prompt) for group in self._batch])
         padding = lengths.max() - lengths
         prompts = [
-            np.pad(group.prompt, (pad, 0), constant_values=group.prompt[self.filler])
+            np.pad(group.prompt, (pad, 0), constant_values=max(group.prompt[self.filler], 0))
             for group, pad in zip(self._batch, padding, strict=True)
         ]
         self._ids = self._upload(np.stack(prompts))
         self._padding = self._upload(padding)[:, None]
-        self._past = {}
+        self._past, self._row_shifts = {}, self._upload(np.array(self._shifts(self._batch)))
         logits, of_row = self._forward(self._ids), self._upload(np.repeat(np.arange(len(lengths)), self._sizes))
         self._select(of_row)
         return logits.index_select(0, of_row)

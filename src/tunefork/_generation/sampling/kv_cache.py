@@ -58,7 +58,7 @@ class KvCache:
         self._layers: list[list[Tensor]] = []
         # Each row's group, and its slot in that group.
         self._groups, self._slots = np.zeros((2, 0), dtype=np.int64)
-        self._arrange(np.zeros((3, groups), dtype=np.int64), slots)
+        self._arrange(np.zeros((4, groups), dtype=np.int64), slots)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -71,10 +71,14 @@ class KvCache:
     def free_groups(self) -> Indices:
         return np.flatnonzero(self._is_live == 0)
 
-    def add(self, prompt_lengths: Sequence[int], sizes: Sequence[int]) -> Indices:
-        """Gives new groups a free place each, and returns those. Their rows come after the others."""
+    def add(self, prompt_lengths: Sequence[int], sizes: Sequence[int], shifts: Sequence[int]) -> Indices:
+        """Gives new groups a free place each, and returns those. Their rows come after the others.
+
+        A shift is how far the position that follows a prompt lies from its length.
+        """
         groups = self.free_groups[: len(sizes)]
         self._padding[groups] = self.prompt_width - np.array(prompt_lengths)
+        self._first_positions[groups] = np.add(prompt_lengths, shifts)
         self._groups = np.concatenate([self._groups, np.repeat(groups, sizes)])
         self._slots = np.concatenate([self._slots, *map(np.arange, sizes)])
         self._assign_slots()
@@ -115,8 +119,8 @@ class KvCache:
         self._next_layer, self._stop = count(), self.shape[2]
         self._masks: dict[tuple[int | None, int], Tensor] = {}
         self._writes: dict[int, Tensor] = {}
-        padding, steps, _ = self._counts_on_device
-        return (steps - padding).add_(self.prompt_width).index_select(0, self._running[0])
+        _, steps, _, first_positions = self._counts_on_device
+        return (first_positions + steps).index_select(0, self._running[0])
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         """One layer's part of a step. Takes (1, heads, rows, size) and gives (1, rows, heads, size)."""
@@ -153,9 +157,12 @@ class KvCache:
         return like.new_zeros(shape, dtype=dtype)
 
     def _arrange(self, counts: Indices, width: int) -> None:
-        """`counts` has, for each group, its padding, its steps and whether it has rows. A group has `width` slots."""
+        """`counts` has, for each group, its padding, its steps, whether it has rows, and its first step's position.
+
+        A group has `width` slots.
+        """
         self._counts, self._slots_per_group = counts, width
-        self._padding, self._steps, self._is_live = counts
+        self._padding, self._steps, self._is_live, self._first_positions = counts
         self._counts_on_device = self._upload(counts)
         steps, owners = np.divmod(np.arange(self._most_steps * width), width)
         self._times = self._upload(np.concatenate([np.arange(self.prompt_width), self.prompt_width + steps]))
@@ -215,7 +222,7 @@ class KvCache:
         return (head * self._entries(self._most_steps) + entry[:, None]).flatten()
 
     def _mask(self, window: int | None, sharing: int, dtype: torch.dtype) -> Tensor:
-        padding, steps, _ = self._counts_on_device[:, :, None]
+        padding, steps = self._counts_on_device[:2, :, None]
         times, now = self._times[: self._stop], steps + self.prompt_width
         oldest = torch.maximum(padding, now - (window - 1)) if window else padding
         visible = ((times >= oldest) & (times <= now))[:, None] & self._is_own[:, : self._stop]

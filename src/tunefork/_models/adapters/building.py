@@ -8,12 +8,13 @@ from peft import CPTConfig, PeftModel
 from torch import nn
 
 from tunefork._config import TrainSettings
+from tunefork._core.errors import RefusedError
 from tunefork._data import Dataset
 from tunefork._devices import Device, Precision
 from tunefork._models.adapters.cpt.adapter import refuse_unfit_context, with_cpt
 from tunefork._models.adapters.cpt.policy import CptPolicy
 from tunefork._models.adapters.eva import with_eva
-from tunefork._models.adapters.lora import adapted_share, keep_new_dora_neutral, lora_config, with_lora
+from tunefork._models.adapters.lora import VISION_TARGETS, adapted_share, keep_new_dora_neutral, lora_config, with_lora
 from tunefork._models.adapters.merging import merged
 from tunefork._models.adapters.saved import changes_its_base, with_saved_adapter
 from tunefork._models.adapters.scalar_heads import prepare_score_layer
@@ -54,7 +55,7 @@ def begin_trainable_model(spec: ModelSpec, defers_layers: bool) -> tuple[Any, Ca
     if is_full:
         if source.adapter and not spec.empty:
             model = merged(with_saved_adapter(model, source.adapter_folder, device), device)
-        # No text reaches the rest, such as a vision projector.
+        # A tower and its projector stay frozen.
         model.requires_grad_(False)
         backbone_of(model).requires_grad_()
         (model.score if spec.score_head else model.get_output_embeddings()).requires_grad_()
@@ -130,5 +131,9 @@ def policy_of(model: Any, device: Device, precision: Precision, value_head: nn.L
 
 def refuse_unfit_data(source: ModelSource, settings: TrainSettings, data: Dataset, held_out: Dataset | None) -> None:
     """What the adapter cannot do with this data, as far as that is known without the weights."""
+    if source.needs_tower and settings.adapter in ("cpt", "eva"):
+        raise RefusedError(f"--adapter {settings.adapter} cannot train on images. Use lora, dora or none.")
+    if not len(data.images) and (parts := [word for word in settings.targets or () if word in VISION_TARGETS]):
+        raise RefusedError(f"--targets {parts[0]} would learn nothing, since the data has no images.")
     if settings.adapter == "cpt":
         refuse_unfit_context(source, settings, data, held_out)

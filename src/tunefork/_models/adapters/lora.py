@@ -26,7 +26,10 @@ from tunefork._models.structure import (
     is_multimodal,
     language_model_of,
     linear_layers,
+    vision_layers,
 )
+
+VISION_TARGETS = ("projector", "tower")
 
 
 def lora_config(model: Any, settings: AdapterSettings, legacy: bool = False, **others: Any) -> LoraConfig:
@@ -34,8 +37,17 @@ def lora_config(model: Any, settings: AdapterSettings, legacy: bool = False, **o
     layers = [name for name in linear_layers(model, legacy) if legacy or not _is_router(model, name)]
     stacks = list(expert_stacks(model)) if not legacy and ADAPTERS[settings.adapter].adapts_experts else []
     whole = whole_modules(model, settings.modules_to_save or [])
-    layers = [name for name in layers if not any(f"{name}.".startswith(f"{outer}.") for outer in whole)]
-    targets = _chosen(layers + stacks, _wanted(model, settings.targets))
+    wanted = settings.targets
+    for_images = _for_images(model, [word for word in wanted or () if word in VISION_TARGETS])
+    layers, for_images = (
+        [name for name in names if not any(f"{name}.".startswith(f"{outer}.") for outer in whole)]
+        for names in (layers, for_images)
+    )
+    for_text = [word for word in wanted or () if word not in VISION_TARGETS]
+    if wanted and not for_text:
+        targets = set(for_images)
+    else:
+        targets = {*for_images, *_chosen(layers + stacks, None if "text" in for_text else _wanted(model, for_text))}
     on_experts = _for_experts(model, [name for name in stacks if name in targets], settings)
     for option in ("rank_pattern", "alpha_pattern"):
         on_experts[option] = _checked_pattern(option, getattr(settings, option) or {}, targets) | on_experts.get(
@@ -43,7 +55,7 @@ def lora_config(model: Any, settings: AdapterSettings, legacy: bool = False, **o
         )
     return LoraConfig(
         task_type=task_of(model),
-        target_modules=[name for name in layers if name in targets],
+        target_modules=[name for name in layers + for_images if name in targets],
         r=settings.rank,
         lora_alpha=_plain_number(settings.alpha),
         use_rslora=settings.rslora,
@@ -52,6 +64,17 @@ def lora_config(model: Any, settings: AdapterSettings, legacy: bool = False, **o
         **on_experts,
         **others,
     )
+
+
+def _for_images(model: Any, parts: list[str]) -> list[str]:
+    layers = vision_layers(model) if parts else {}
+    for part in parts:
+        if not layers[part]:
+            raise RefusedError(
+                f"This model's {part} has no linear layer to adapt. "
+                "Train it whole, as in --modules-to-save multi_modal_projector."
+            )
+    return [name for part in dict.fromkeys(parts) for name in layers[part]]
 
 
 def _wanted(model: Any, targets: list[str] | None) -> list[str] | None:

@@ -43,7 +43,7 @@ def choose_fast_paths(
 
     `recover` is called after a pass that an error cut short.
     """
-    probe = _make_probe(text)
+    probe = _make_probe(text, policy)
     with nonzero_lora_b(policy):
         policy.patches.use([])
         plain = _run(policy, probe)
@@ -91,7 +91,7 @@ def take_kernels(
     """Leaves on the device those of the kernels with which the model still passes. Gives why each other does not."""
     if not targets:
         return {}
-    probe, paths, device = _make_probe(text), policy.fast_paths, policy.device
+    probe, paths, device = _make_probe(text, policy), policy.fast_paths, policy.device
     reasons: dict[Operator, str] = {}
     with nonzero_lora_b(policy):
         policy.patches.use([])
@@ -135,11 +135,13 @@ def ruled_out(policy: Policy, path: FastPath) -> str | None:
     return None
 
 
-def _make_probe(text: np.ndarray) -> list[TokenSequence]:
-    """Two sequences that share a prefix, and one apart."""
+def _make_probe(text: np.ndarray, policy: Policy) -> list[TokenSequence]:
+    """Two sequences that share a prefix, and one apart. Where there are images, the last two have one."""
     ids = np.resize(text, 40).astype(np.int32)
-    branch = np.concatenate([ids[:_SHARED_PREFIX], ids[20:32]])
-    return [TokenSequence(each, np.arange(len(each)) > 0) for each in (ids[:18], branch, ids[27:])]
+    image = policy.vision.processor.probe[1] if policy.vision else ids[:0]
+    branch = np.concatenate([ids[:_SHARED_PREFIX], image, ids[20:32]])
+    apart = np.concatenate([ids[27:29], image, ids[29:]])
+    return [TokenSequence(each, (np.arange(len(each)) > 0) & (each >= 0)) for each in (ids[:18], branch, apart)]
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from tunefork._models.fast.experts import grouped_experts
 from tunefork._models.fast.families import Family
 from tunefork._models.fast.operands import OperandCache
 from tunefork._models.fast.projections import Norm, Projections
-from tunefork._models.structure import backbone_of, decoder_layers
+from tunefork._models.structure import backbone_of, decoder_layers, vision_modules
 
 _Project = Callable[..., Projections]
 
@@ -32,8 +32,10 @@ class FusedModel:
         # The linear layers with their LoRA, the norms, the MLPs and the experts.
         self.parts: dict[nn.Module, Callable[..., Tensor]] = grouped_experts(backbone, device, dtype)
         self._kinds = ["experts"] if self.parts else []
+        # An image's features are kept, so they must not depend on the path that was on when they were made.
+        for_images = set(vision_modules(model).values())
         for module in model.modules():
-            if families.is_projection(module):
+            if families.is_projection(module) and module not in for_images:
                 self._add("linear layers", module, partial(_project, project([module])))
         for module in backbone.modules():
             if norm := families.norm_of(family, module):

@@ -35,7 +35,7 @@ class FakeModel:
 
     def __init__(self, model: Any, device: Device, plain: bool, policy_of: Callable[..., Policy] = Policy) -> None:
         self._policy_of = policy_of
-        self._model = model
+        self.model = model
         self._device = _on_host(device)
         self._mode = FakeTensorMode(allow_non_fake_inputs=True)
         self._latest = policy = policy_of(model, self._device, Precision("fp32"))
@@ -51,11 +51,11 @@ class FakeModel:
     def policy(self, precision: Precision, casts_all: bool = False) -> Policy:
         """With `casts_all`, weights that train are in the precision's dtype too, as FSDP hands them to a layer."""
         with self._mode:
-            _make_fake(self._model, precision.dtype, precision.dtype if casts_all else torch.float32)
+            _make_fake(self.model, precision.dtype, precision.dtype if casts_all else torch.float32)
         # One model serves every policy.
         self._latest.patches.set_gradient_checkpointing(False)
         self._latest.patches.use([])
-        self._latest = policy = self._policy_of(self._model, self._device, precision)
+        self._latest = policy = self._policy_of(self.model, self._device, precision)
         policy.patches.use(self.fast_paths, self._layout)
         return policy
 

@@ -82,7 +82,8 @@ class Dpo(CachedReferenceObjective[DpoSettings, Pair]):
 
 def _pair(example: Example, trains_prompt: bool) -> Pair:
     chosen, rejected = side_of(example, True), side_of(example, False)
-    scored = [TokenSequence(each.ids, np.arange(len(each)) > 0) for each in chosen] if trains_prompt else chosen
+    wholes = (TokenSequence(each.ids, (np.arange(len(each)) > 0) & (each.ids >= 0)) for each in chosen)
+    scored = list(wholes) if trains_prompt else chosen
     lengths = target_count(chosen), target_count(rejected)
     is_reply = np.concatenate([own.trained[each.trained] for own, each in zip(chosen, scored, strict=True)])
     parts = np.concatenate([np.where(is_reply, _CHOSEN, _PROMPT), np.full(lengths[_REJECTED], _REJECTED)])

@@ -83,10 +83,11 @@ def _mismatched(examples: Sequence[Example], max_length: int | None) -> Iterator
 def _joined(prompt: TokenSequence, reply: TokenSequence, max_length: int | None) -> TokenSequence:
     """All before the first target of `prompt`, then all from the first target of `reply`."""
     end, start = prompt.trained.argmax(), reply.trained.argmax()
-    return TokenSequence(
-        np.concatenate([prompt.ids[:end], reply.ids[start:]])[:max_length],
-        np.concatenate([prompt.trained[:end], reply.trained[start:]])[:max_length],
-    )
+    ids = np.concatenate([prompt.ids[:end], reply.ids[start:]])[:max_length]
+    trained = np.concatenate([prompt.trained[:end], reply.trained[start:]])[:max_length]
+    # What follows the last target may be part of an image.
+    length = len(ids) - trained[::-1].argmax() if (ids < 0).any() else len(ids)
+    return TokenSequence(ids[:length], trained[:length])
 
 
 def kto_loss(logratios: Tensor, signs: Tensor, kl: Tensor, beta: float) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 
 from tunefork._config import TrainSettings
 from tunefork._core.errors import RefusedError, RunStoppedError
+from tunefork._core.sequences import without_images
 from tunefork._core.terminal import warn
 from tunefork._data import Dataset
 from tunefork._runs.folder import TRACE, TRACKERS, Run
@@ -94,8 +95,8 @@ def _samples(data: Dataset, tokenizer: Any) -> Iterator[dict[str, Any]]:
         prompt, completion = sequence.ids[:first][-_SAMPLE_TOKENS:], sequence.ids[first:][:_SAMPLE_TOKENS]
         yield {
             "step": 0,
-            "prompt": "…" * (len(prompt) < first) + decode(prompt.tolist()),
-            "completion": decode(completion.tolist()) + "…" * (first + len(completion) < len(sequence)),
+            "prompt": "…" * (len(prompt) < first) + decode(without_images(prompt).tolist()),
+            "completion": decode(without_images(completion).tolist()) + "…" * (first + len(completion) < len(sequence)),
         }
 
 

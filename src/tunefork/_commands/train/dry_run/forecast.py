@@ -28,7 +28,8 @@ from tunefork._models.memory.plan import (
     free_for_each_rank,
 )
 from tunefork._models.policy import OutputKind, Policy
-from tunefork._models.structure import decoder_layers
+from tunefork._models.structure import decoder_layers, vision_weights
+from tunefork._models.vision import CACHE_BYTES
 from tunefork._objectives.base import BatchItem, sequences_of
 from tunefork._objectives.methods import Method
 from tunefork._training.micro_batching import TokenBudget
@@ -39,6 +40,8 @@ from tunefork._training.workload import Workload
 _HEAVY_STEPS = 32
 # Four bits, and a 64th of an fp32 scale.
 _NF4_BYTES = 0.5625
+# What a layer of a tower holds for a patch beside its MLP's, in hidden sizes.
+_TOWER_WIDTHS = 8
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,7 @@ class Forecaster:
 
         def peak(worst: MicroBatchBytes, accumulates: bool, tokens: int = 0) -> Footprint:
             own = estimator.peak(worst, accumulates)
-            passing = teacher.at(tokens, policy) if teacher else 0
+            passing = (teacher.at(tokens, policy) if teacher else 0) + self._tower_bytes(policy, tokens)
             return replace(own, weights=own.weights + frozen_bytes, temporaries=own.temporaries + passing)
 
         def fitting(recompute: bool) -> int | None:
@@ -134,6 +137,22 @@ class Forecaster:
             least = peak(MicroBatchBytes(0, 0, 0, 0), accumulates=False)
             return Forecast(ranks, None, None, least, offloaded, free, problem=str(error))
         return Forecast(ranks, plan, policy.computed_tokens(worst), memory, offloaded, free)
+
+    def tower_weights(self, settings: TrainSettings) -> int:
+        return sum(weight.numel() for weight in vision_weights(self._fake_model(settings).model))
+
+    def _tower_bytes(self, policy: Policy, tokens: int) -> int:
+        """What the tower holds beside its weights. One that trains keeps all of it, for each image of a micro-batch."""
+        if not len(images := self._inputs.dataset.images):
+            return 0
+        config, size = policy.language_model.config, policy.precision.dtype.itemsize
+        vision, largest = config.vision_config, images[images["patches"].argmax()]
+        layer = int(largest["patches"]) * (_TOWER_WIDTHS * vision.hidden_size + 2 * vision.intermediate_size) * size
+        if any(weight.requires_grad for weight in vision_weights(policy.model)):
+            depth = getattr(vision, "depth", None) or vision.num_hidden_layers
+            return layer * depth * min(len(images), max(1, tokens // int(largest["tokens"])))
+        features = int(images["tokens"].sum()) * config.get_text_config().hidden_size * size
+        return layer + (min(features, CACHE_BYTES) if self._device.is_host else 0)
 
     def _teacher_bytes(self, precision: Precision) -> int:
         if not (self._teacher and self._inputs.teacher):
@@ -156,6 +175,9 @@ class Forecaster:
     def _trace_memory(
         self, estimator: FootprintEstimator, policy: Policy, sequences: Sequence[TokenSequence], recompute: bool
     ) -> MicroBatchBytes:
+        # An image's tokens cost the decoder what those of text cost.
+        rows = self._inputs.source.vocabulary_size
+        sequences = [TokenSequence(each.ids % rows, each.trained) for each in sequences]
         tokens = tuple((each.ids.tobytes(), each.trained.tobytes()) for each in sequences)
         key = (
             estimator.settings.adapter,

@@ -46,6 +46,8 @@ def plan_run(method: str, settings: TrainSettings) -> dict[str, Any]:
         "tokens": forecaster.tokens,
         "trained_tokens": forecaster.trained_tokens,
         "tokens_are_upper_bounds": bool(settings.new_tokens),
+        "images": len(inputs.dataset.images),
+        "tower_weights": forecaster.tower_weights(settings) if inputs.source.needs_tower else 0,
         **choices,
         "largest_pass_tokens": forecast.micro_batch_tokens,
         "memory_bytes": {**asdict(forecast.memory), "total": forecast.memory.total},
@@ -71,6 +73,8 @@ def _work_lines(plan: dict[str, Any]) -> list[str]:
         "steps": f"{plan['steps']:,}",
         "tokens": f"{bound}{plan['tokens']:,}, of which {bound}{plan['trained_tokens']:,} are trained",
     }
+    if plan["images"]:
+        rows["images"] = f"{plan['images']:,}, through a tower of {plan['tower_weights']:,} weights"
     if budget := plan["micro_tokens"]:
         rows["token budget"] = f"{budget['value']:,} ({budget['reason']})"
         rows["recompute"] = f"{'yes' if plan['recompute']['value'] else 'no'} ({plan['recompute']['reason']})"

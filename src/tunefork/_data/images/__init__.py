@@ -1,0 +1,1 @@
+"""Images: from what a record says of one to its pixels, and to the tokens that the model's processor gives it."""

@@ -1,0 +1,97 @@
+"""An image's bytes, from a file or a URL, and its pixels."""
+
+import io
+import warnings
+from pathlib import Path
+from typing import Any
+
+from tunefork._core.errors import RefusedError, first_line
+from tunefork._data.problems import BadRecordError
+
+MAX_PIXELS, MAX_BYTES = 80_000_000, 256_000_000
+# Pillow knows more, and hands some of those to other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
+_SECONDS_TO_FETCH = 30
+
+
+def pillow() -> Any:
+    try:
+        from PIL import Image
+    except ImportError:
+        raise RefusedError("Images need Pillow: pip install 'tunefork[images]'") from None
+    return Image
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        if not path.is_file():
+            raise BadRecordError("is no ordinary file." if path.exists() else "does not exist.")
+        if path.stat().st_size > MAX_BYTES:
+            raise BadRecordError(f"is over the limit of {MAX_BYTES:,} bytes.")
+        return path.read_bytes()
+    except OSError as error:
+        raise BadRecordError(f"cannot be read: {error.strerror}.") from None
+
+
+def fetch(url: str) -> bytes:
+    import httpx2
+
+    content = bytearray()
+    try:
+        with httpx2.stream("GET", url, follow_redirects=True, timeout=_SECONDS_TO_FETCH) as answer:
+            if not answer.is_success:
+                raise BadRecordError(f"cannot be fetched: the server answers {answer.status_code}.")
+            for piece in answer.iter_bytes():
+                content += piece
+                if len(content) > MAX_BYTES:
+                    raise BadRecordError(f"is over the limit of {MAX_BYTES:,} bytes.")
+    except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+        raise BadRecordError(f"cannot be fetched: {first_line(error)}") from None
+    return bytes(content)
+
+
+def decode(content: bytes) -> Any:
+    """In RGB, as a viewer shows it. A `BadRecordError` goes on from the image's name."""
+    library, too_large = pillow(), f"is over the limit of {MAX_PIXELS:,} pixels. Scale it down."
+    try:
+        with warnings.catch_warnings(action="ignore", category=library.DecompressionBombWarning):
+            image = library.open(io.BytesIO(content), formats=_FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise BadRecordError(too_large)
+        # A camera's JPEG may hold a preview or a depth map as a further frame.
+        if getattr(image, "is_animated", False) and image.format != "MPO":
+            raise BadRecordError("has several frames or pages, and video is not read. Save each as an image.")
+        return _as_shown(image)
+    except library.DecompressionBombError:
+        raise BadRecordError(too_large) from None
+    except library.UnidentifiedImageError:
+        raise BadRecordError(f"is broken, or in none of the formats {', '.join(_FORMATS)}.") from None
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        raise BadRecordError(f"is broken: {first_line(error).rstrip('.')}.") from None
+
+
+def as_png(image: Any) -> bytes:
+    """For one of Pillow's images."""
+    file = io.BytesIO()
+    try:
+        _as_shown(image).save(file, "PNG", compress_level=1, icc_profile=None)
+    except (OSError, SyntaxError, ValueError) as error:
+        raise BadRecordError(f"an image is broken: {first_line(error).rstrip('.')}.") from None
+    return file.getvalue()
+
+
+def is_pillow_image(value: object) -> bool:
+    return hasattr(value, "getbands")
+
+
+def _as_shown(image: Any) -> Any:
+    from PIL import ImageOps
+
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):
+        image = image.convert("I").point(lambda value: value / 257).convert("L")  # `convert` alone would clip.
+    elif image.mode in ("I", "F"):
+        raise BadRecordError("has 32-bit values, of which it is not known what is white. Save it with 8 or 16.")
+    if image.has_transparency_data:
+        image = pillow().alpha_composite(pillow().new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

@@ -1,0 +1,153 @@
+"""Where a record's images are: in a column, in a message's parts, or at `<image>` in its text.
+
+A message keeps its text in `content`, and under `images` the places in that text at which its images stand.
+"""
+
+import base64
+import binascii
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from tunefork._data.images.decoding import as_png, is_pillow_image
+from tunefork._data.json_values import parse_embedded_json
+from tunefork._data.problems import BadRecordError, kind_of
+from tunefork._data.schema.columns import IMAGE_NAMES
+
+PLACEHOLDER = "<image>"
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm")
+IMAGE_PARTS = ("image", "image_url", "input_image")
+# The keys of an object that stands for an image, in the order in which they are tried.
+_KEYS = ("bytes", "base64", "data", "url", "path", "source", *sorted(IMAGE_NAMES))
+# How JPEG, PNG, GIF and WebP begin in base64. A path is never this long.
+_BASE64_STARTS, _LONGEST_PATH = ("/9j/4", "/9j/2", "iVBORw0KGgo", "R0lGOD", "UklGR"), 4096
+
+# A file, the bytes themselves, or a URL.
+ImageSource = Path | bytes | str
+_Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Placed:
+    offset: int | None
+    """In the message's text. None where the message only lists it."""
+    source: ImageSource | None
+    """None where the record's column holds it."""
+
+
+def sources_in(value: object, what: str) -> list[ImageSource]:
+    """Of a cell or a part, which may hold none, one or several."""
+    if isinstance(value, str) and value.lstrip().startswith(('["', "[{", "[]", '{"')):
+        value = parse_embedded_json(value, what)
+    if isinstance(value, list):
+        return [source for each in value for source in sources_in(each, what)]
+    if isinstance(value, dict):
+        return next(filter(None, (sources_in(value.get(key), what) for key in _KEYS)), [])
+    if is_pillow_image(value):
+        return [as_png(value)]
+    if isinstance(value, bytes):
+        return [value]
+    if value is not None and not isinstance(value, str):
+        raise BadRecordError(f"{what} is {kind_of(value)}, but must be an image's path, URL or bytes.")
+    return [_source(value.strip(), what)] if value and value.strip() else []
+
+
+def _source(text: str, what: str) -> ImageSource:
+    scheme = text[:8].lower()
+    if scheme.startswith(("http://", "https://")):
+        return text
+    if scheme.startswith("data:") or text.startswith(_BASE64_STARTS) or len(text) > _LONGEST_PATH:
+        try:
+            return base64.b64decode("".join(text.rpartition(",")[2].split()), validate=True)
+        except (binascii.Error, ValueError):
+            raise BadRecordError(f"{what} is not valid base64.") from None
+    if "\0" in text:
+        raise BadRecordError(f"{what} is no path, since it has a null character.")
+    return Path(unquote(urlsplit(text).path) if scheme.startswith("file://") else os.path.expanduser(text))  # noqa: PTH111
+
+
+def with_images(messages: list[_Message], given: Sequence[ImageSource] | None, folder: Path) -> list[_Message]:
+    """Every image has its place and its source. `given` are the column's, or None if the data has no such column."""
+    if given is None and not any("images" in message for message in messages):
+        return messages
+    messages = [_with_own_placed(message, number) for number, message in enumerate(messages, 1)]
+    waiting = list(given or ())
+    places = sum(each.source is None for message in messages for each in message.get("images", ()))
+    first = next((message for message in messages if message["role"] == "user"), None)
+    if waiting and first and not any("images" in message for message in messages):
+        first["images"] = [Placed(0, None)] * len(waiting)
+    elif places != len(waiting):
+        raise BadRecordError(
+            f"it has {places} {PLACEHOLDER} placeholders or image parts without a source, and {len(waiting)} images "
+            "for them. Give each image one place."
+        )
+    for message in (message for message in messages if "images" in message):
+        sources = [waiting.pop(0) if each.source is None else each.source for each in message["images"]]
+        message["images"] = [
+            replace(each, source=folder / source if isinstance(source, Path) else source)
+            for each, source in zip(message["images"], sources, strict=True)
+        ]
+    return messages
+
+
+def _with_own_placed(message: _Message, number: int) -> _Message:
+    """A copy, whose placeholders have become places. The images that it lists fill them, or else come first."""
+    own: list[Placed] = message.get("images", [])
+    if message["role"] == "assistant":
+        if own:
+            raise BadRecordError(f"message {number} is the assistant's and has an image. A model writes only text.")
+        return dict(message)
+    listed = [each.source for each in own if each.offset is None]
+    pieces = message["content"].split(PLACEHOLDER)
+    spots = [len("".join(pieces[:count])) for count in range(1, len(pieces))]
+    if listed and spots and len(listed) != len(spots):
+        raise BadRecordError(f"message {number} has {len(spots)} {PLACEHOLDER} placeholders and {len(listed)} images.")
+    places = [
+        (spot + index * len(PLACEHOLDER), 1, Placed(spot, listed[index] if listed else None))
+        for index, spot in enumerate(spots)
+    ]
+    places += [(0, 0, Placed(0, source)) for source in listed if not spots]
+    for each in (each for each in own if each.offset is not None):
+        at = each.offset or 0
+        places.append((at, 0, replace(each, offset=len(message["content"][:at].replace(PLACEHOLDER, "")))))
+    placed = [each for *_, each in sorted(places, key=lambda place: place[:2])]
+    return {**text_only(message), "content": "".join(pieces), **({"images": placed} if placed else {})}
+
+
+def sources_of(messages: Sequence[_Message]) -> tuple[ImageSource, ...]:
+    return tuple(each.source for message in messages for each in message.get("images", ()))
+
+
+def text_only(message: _Message) -> _Message:
+    return {key: value for key, value in message.items() if key != "images"}
+
+
+def says_something(message: _Message) -> bool:
+    return bool(message["content"].strip()) or "images" in message
+
+
+def in_parts(message: _Message) -> _Message:
+    """As chat templates take a message with images."""
+
+    def parts() -> Iterator[Mapping[str, str]]:
+        start = 0
+        for stop in (*(each.offset for each in message.get("images", ())), None):
+            if (text := message["content"][start:stop]) or "images" not in message:
+                yield {"type": "text", "text": text}
+            if stop is not None:
+                yield {"type": "image"}
+                start = stop
+
+    return {**text_only(message), "content": list(parts())}
+
+
+def without_bytes(value: Any) -> Any:
+    """For the columns that rewards are given and `predict` writes back."""
+    if isinstance(value, dict):
+        return {key: without_bytes(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(without_bytes, value))
+    return "<image data>" if isinstance(value, bytes) or is_pillow_image(value) else value
