@@ -13,6 +13,8 @@ If the two did not do the same work, the exit status is 1:
            --model that calls the tool, and the --data for it: both come from that example.
   distill  As sft, with the forward KL from a --teacher as the loss.
 
+With --questions and a vision-language --model, each record has an image, and the tower is frozen on both sides.
+
 Training time is the sum of the steps' wall times, with sampling and reference passes, and without loading, tokenising
 or saving. Peak memory is the process's resident set on a CPU, and the allocator's peak on an accelerator.
 """
@@ -29,10 +31,13 @@ from benchmarks import report
 from benchmarks.arguments import data_flags, read_arguments
 from benchmarks.contest import TRL_BEST, TRL_DEFAULTS, TUNEFORK, alternate, search_trl
 from benchmarks.process import BenchmarkError
-from benchmarks.records import first_records, generated_records
+from benchmarks.records import first_records, generated_records, image_records
 from benchmarks.search import fastest
 from benchmarks.trl_settings import TrlSettings
 from benchmarks.workload import Workload
+
+# The words of a reply about an image.
+_SHORT = 32
 
 
 def _workload(args: argparse.Namespace, folder: Path) -> Workload:
@@ -41,6 +46,8 @@ def _workload(args: argparse.Namespace, folder: Path) -> Workload:
     work = replace(work, tunes_trl_allocator=not args.untuned_allocator, kernels=args.kernels, teacher=args.teacher)
     if args.data:
         return work.prepared(first_records(args.data, args.rows))
+    if args.questions:
+        return work.prepared(image_records(work.method.generated(_SHORT), args.rows, args.questions, folder))
     return work.prepared(generated_records(work.method.generated(args.length), args.rows))
 
 
@@ -75,7 +82,7 @@ def _benchmark(args: argparse.Namespace, work: Workload, results: dict[str, Any]
     peers = {} if args.no_trl else _peers(args, work, results)
     if args.search_only:
         return
-    has_flop_count = args.method == "sft"
+    has_flop_count = args.method == "sft" and not work.has_images
     contest = alternate(work, peers, args.repeats, with_matmul_rates=has_flop_count)
     results |= asdict(contest)
     _show(report.kernel_list(work.choices()))

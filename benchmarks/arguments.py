@@ -9,7 +9,7 @@ from benchmarks.methods import METHODS
 from benchmarks.shapes import PREFIX, SHAPES
 from benchmarks.trial import LOSS_TOLERANCE
 
-_DATA_OPTIONS = ("--columns", "--chat-template", "--max-length")
+_DATA_OPTIONS = ("--columns", "--chat-template", "--max-length", "--image-size")
 _RANDOM_MODELS = ", ".join(PREFIX + name for name in SHAPES)
 _DEFAULT_LENGTH = 512
 
@@ -47,6 +47,7 @@ def _parser(description: str) -> argparse.ArgumentParser:
         type=_positive,
         help=f"tokens in each generated sequence; for grpo the chat template adds some (default: {_DEFAULT_LENGTH})",
     )
+    data("--questions", type=_positive, help="for sft and dpo: generate images, and this many short records for each")
     add(
         "--model",
         type=_model,
@@ -78,6 +79,8 @@ def read_arguments(words: list[str], description: str) -> argparse.Namespace:
     method = METHODS[args.method]
     args.rows = args.rows or method.rows
     args.length = args.length or _DEFAULT_LENGTH
+    if args.questions and args.method not in ("sft", "dpo"):
+        parser.error("--questions is for sft and dpo")
     if args.teacher and args.method != "distill":
         parser.error("--teacher is for distill")
     args.teacher = args.teacher or ("HuggingFaceTB/SmolLM2-360M-Instruct" if args.method == "distill" else "")
@@ -92,6 +95,6 @@ def read_arguments(words: list[str], description: str) -> argparse.Namespace:
 
 def data_flags(args: argparse.Namespace) -> list[str]:
     # Generated replies are too long, and are cut to the length whatever the tokenizer.
-    cut = {} if args.data or METHODS[args.method].samples else {"--max-length": str(args.length)}
+    cut = {} if args.data or args.questions or METHODS[args.method].samples else {"--max-length": str(args.length)}
     given = {option: vars(args)[option] for option in _DATA_OPTIONS if vars(args)[option]}
     return [word for pair in (cut | given).items() for word in pair]

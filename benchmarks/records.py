@@ -19,6 +19,19 @@ def generated_records(words_by_column: dict[str, int], rows: int) -> list[dict[s
     ]
 
 
+def image_records(words_by_column: dict[str, int], rows: int, questions: int, folder: Path) -> list[dict[str, str]]:
+    """In a random order, as a shuffled epoch has them, so an image's questions seldom share a step."""
+    from PIL import Image
+
+    chance, records = random.Random(0), generated_records(words_by_column, rows)
+    for row, record in enumerate(records):
+        record["image"] = str(folder / f"{row // questions}.jpg")
+        if not row % questions:
+            Image.frombytes("RGB", (640, 480), chance.randbytes(3 * 640 * 480)).save(record["image"])
+    chance.shuffle(records)
+    return records
+
+
 def first_records(data: Path, rows: int) -> list[Any]:
     try:
         text = data.read_text(encoding="utf-8-sig").strip()

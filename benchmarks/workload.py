@@ -99,7 +99,8 @@ class Workload:
         # The first weights come from the seed alone, so the least run will do.
         text = self.folder / "least.jsonl"
         text.write_text('{"text": "One short record."}\n')
-        work._train("sft", self.first_run, "--data", text, "--lr", 0, "--steps", 1, "--batch-size", 1)
+        size = self.data_flags[self.data_flags.index("--image-size") :][:2] if "--image-size" in self.data_flags else []
+        work._train("sft", self.first_run, *size, "--data", text, "--lr", 0, "--steps", 1, "--batch-size", 1)
         return replace(work, device_type=work.hardware()["type"])
 
     def with_method(self, name: str, data_flags: list[str], records: list[Any]) -> Self:
@@ -121,6 +122,10 @@ class Workload:
         rows = [list(row) for _, row in groupby(sequences, key=lambda sequence: sequence["row"])]
         size = self.method.batch_size
         return [rows[start : start + size] for start in range(0, len(rows), size)][: self.most_steps]
+
+    @property
+    def has_images(self) -> bool:
+        return any("images" in row[0] for step in self.steps() for row in step)
 
     def lengths(self) -> list[int]:
         return [len(sequence["ids"]) for step in self.steps() for row in step for sequence in row]

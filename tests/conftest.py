@@ -34,6 +34,7 @@ LONG_FILES = [
     "distributed/test_parallel.py",
     "training/test_every_objective.py",
     "commands/test_doctor.py",
+    "models/test_images.py",
     "kernels/test_attention.py",
     "kernels/test_choice.py",
     "distributed/test_two_hosts.py",

@@ -20,7 +20,7 @@ _SMOL_TOKENS = {"image_token": "<image>", "a": "<fake_token_around_image>", "b":
 _SMOL = {"size": {"longest_edge": 56}, "max_image_size": {"longest_edge": 28}}
 _GEMMA_TOKENS = {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
 
-# The chat template that trl ships; special tokens; the classes of the processor and its image processor; their settings.
+# A chat template that trl ships; special tokens; the processor's and the image processor's class; their settings.
 _KINDS = {
     "idefics3": ("smolvlm", _SMOL_TOKENS, "Idefics3", "Idefics3", {"image_seq_len": 4}, _SMOL),
     "qwen3_vl": ("qwen3_vl", _QWEN_TOKENS, "Qwen3VL", "Qwen2VL", {}, _QWEN),

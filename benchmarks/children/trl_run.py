@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 from peft import PeftConfig, load_peft_weights, set_peft_model_state_dict
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer, Trainer
 from trl.trainer.utils import disable_dropout_in_model
 
 from benchmarks.children.trl_metrics import StepLog
@@ -57,20 +57,44 @@ def _trainer(work: Workload, settings: TrlSettings, log: StepLog) -> Trainer:
     # Trained weights are fp32 on both sides; frozen ones are kept in the precision of the products.
     dtype = _DTYPES[work.precision] if adapter else torch.float32
     attention = "flash_attention_2" if settings.flash_attention else None
+    rows, has_images = _rows(work, settings.grouped), work.has_images
+    config.remove_unused_columns &= not has_images
     trainer = kind(
         log,
-        model=AutoModelForCausalLM.from_pretrained(work.model, dtype=dtype, attn_implementation=attention),
+        model=(AutoModelForImageTextToText if has_images else AutoModelForCausalLM).from_pretrained(
+            work.model, dtype=dtype, attn_implementation=attention
+        ),
         args=config,
-        train_dataset=Dataset.from_list([kind.record(row) for row in _rows(work, settings.grouped)]),
-        processing_class=AutoTokenizer.from_pretrained(work.model),
+        train_dataset=Dataset.from_list(
+            [kind.record(row) | ({"row": n} if has_images else {}) for n, row in enumerate(rows)]
+        ),
+        processing_class=AutoProcessor.from_pretrained(work.first_run / "model")
+        if has_images
+        else AutoTokenizer.from_pretrained(work.model),
         # Given a model that has its adapter already, TRL would run a copy of the adapter in each reference pass.
         peft_config=adapter and replace(PeftConfig.from_pretrained(adapter), inference_mode=False),
         **{"teacher": work.teacher} if work.teacher else {},
     )
     if adapter:
         set_peft_model_state_dict(trainer.model, load_peft_weights(str(adapter), device="cpu"))
+    if has_images:
+        _add_pixels(trainer, rows)
     disable_dropout_in_model(trainer.model)
     return trainer
+
+
+def _add_pixels(trainer: Any, rows: list[Row]) -> None:
+    """They are made before the clock starts, which tunefork's are not. All images must have one size."""
+    from PIL import Image
+
+    collate, process = trainer.data_collator, trainer.processing_class.image_processor
+    pixels = [process([[Image.open(each["file"]) for each in row[0]["images"]]], return_tensors="pt") for row in rows]
+
+    def with_pixels(records: list[dict[str, Any]]) -> dict[str, Any]:
+        own = [pixels[record["row"]] for record in records] * len(rows[0])
+        return collate(records) | {name: torch.cat([each[name] for each in own]) for name in own[0]}
+
+    trainer.data_collator = with_pixels
 
 
 def train(work: Workload, settings: TrlSettings, log: StepLog) -> Trainer:

@@ -2,10 +2,12 @@
 
 import re
 from collections import Counter
+from contextlib import suppress
 from datetime import datetime
 from types import SimpleNamespace
 
 import pytest
+from jinja2 import UndefinedError
 from stock_templates import FOLDER, conversation, stock
 from transformers.utils import chat_template_utils
 
@@ -113,8 +115,9 @@ def expected(name, kind):
 
 def as_read(tokenizer, messages):
     """Some vision models' templates read only content that is a list of parts."""
-    if FIRST["content"] in tokenizer.apply_chat_template([FIRST], tokenize=False):
-        return messages
+    with suppress(UndefinedError):
+        if FIRST["content"] in tokenizer.apply_chat_template([FIRST], tokenize=False):
+            return messages
     return [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
 
 
@@ -166,8 +169,8 @@ def test_a_template_trains_exactly_the_replies_or_is_refused_with_the_cause(name
             del wanted[0]
         else:
             assert tokenizer.apply_chat_template(
-                messages, chat_template=writer.chat_template, tokenize=False
-            ) == tokenizer.apply_chat_template(messages, tokenize=False)
+                as_read(tokenizer, messages), chat_template=writer.chat_template, tokenize=False
+            ) == tokenizer.apply_chat_template(as_read(tokenizer, messages), tokenize=False)
         assert texts == wanted
 
 

@@ -225,7 +225,7 @@ def test_a_resume_is_exact_and_notices_a_changed_image(case, tmp_path):
         tunefork.sft(**job, out=tmp_path / "stopped")
     original = shutil.copy(tmp_path / "one.png", tmp_path / "kept")
     noise(9, (100, 60)).save(tmp_path / "one.png")
-    with pytest.raises(RefusedError, match="images.* is not what this run began with"):
+    with pytest.raises(RefusedError, match=r"images.* is not what this run began with"):
         tunefork.resume(tmp_path / "stopped")
     shutil.copy(original, tmp_path / "one.png")
     assert torch.equal(flat(saved_weights(tunefork.resume(tmp_path / "stopped"))), flat(saved_weights(whole)))

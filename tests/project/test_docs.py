@@ -11,6 +11,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 from tiny import save_tiny_model, tiny_tokenizer, uneven_pairs, uneven_records, write_jsonl
+from vision import noise, save_seeing
 
 from tunefork._cli import main
 from tunefork._cli.commands import COMMANDS
@@ -35,6 +36,7 @@ FOREIGN_FLAGS = {
     "--logdir",
     "--temp",
     *("--enable-lora", "--max-lora-rank", "--logprobs-mode", "--generation-config"),
+    "--no-enable-chunked-prefill",
 }
 
 INSTRUCT_MODELS = ["MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
@@ -116,6 +118,11 @@ def stand_ins(tmp_path_factory):
     for name, records in DATA.items():
         (folder / name).parent.mkdir(exist_ok=True)
         write_jsonl(folder / name, records)
+    save_seeing(folder / "HuggingFaceTB/SmolVLM-256M-Instruct", "qwen3_vl")
+    for split in (folder / "digits/train", folder / "digits/test"):
+        split.mkdir(parents=True)
+        noise(0).save(split / "1796.png")
+        (split / "metadata.csv").write_text("file_name,question,answer\n1796.png,Which?,8\n1796.png,What?,8\n")
     (folder / "faq.csv").write_text("title,body\n" + "".join(f"{row['question']},{row['answer']}\n" for row in _SUMS))
     for name in ("reviews-train.tsv", "reviews-test.tsv"):
         (folder / name).write_text("".join(f"Review {row}.\t{row % 2}\n" for row in range(10)))

@@ -6,6 +6,15 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+# No extra can be imported.
+JOB = """import sys
+sys.modules |= dict.fromkeys("PIL datasets gguf bitsandbytes math_verify mlflow tensorboard wandb".split())
+import tunefork
+run = tunefork.sft(model={model!r}, data={data!r})
+tunefork.predict(run.path, data={data!r}, out="replies.jsonl", max_new_tokens=2)
+tunefork.export(run, out="merged")
+print(tunefork.__file__)
+"""
 SCRIPT = """import tunefork
 tunefork.sft(model="m", data=[{"text": "a"}], lr=1e-4, targets="q_proj", callbacks=[print], loss=lambda x: -x)
 tunefork.sft(model="m", data="d", lerning_rate=1e-4)
@@ -24,11 +33,13 @@ def test_the_wheel_trains_outside_the_checkout_leaves_torchs_version_alone_and_h
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(installed)
     assert "Requires-Dist: torch\n" in next(installed.glob("*.dist-info/METADATA")).read_text()
 
-    job = f"import tunefork; tunefork.sft(model={str(llama)!r}, data={str(records)!r}); print(tunefork.__file__)"
+    job = JOB.format(model=str(llama), data=str(records))
     environment = {**os.environ, "PYTHONPATH": str(installed)}
     done = subprocess.run([sys.executable, "-c", job], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.stdout.startswith(str(installed)), done.stderr
     assert list(tmp_path.glob("runs/*/model/adapter_model.safetensors"))
+    assert len((tmp_path / "replies.jsonl").read_text().splitlines()) == 13
+    assert (tmp_path / "merged" / "model.safetensors").exists()
 
     (tmp_path / "mine.py").write_text(SCRIPT)
     # Only tunefork's own types matter here, and torch's would take a minute to read.

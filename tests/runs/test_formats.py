@@ -16,6 +16,7 @@ import tunefork
 from tunefork._cli import main
 
 FROZEN = Path(__file__).parents[1] / "fixtures" / "format-1"
+KINDS = FROZEN.with_name("format-1-kinds")
 METRICS = json.loads((FROZEN / "figures.json").read_text())
 
 
@@ -37,9 +38,10 @@ def held_out_loss(model):
         return -float(torch.cat([eager_logprobs(model, row["ids"], row["trained"]) for row in rows]).mean())
 
 
-def test_the_fixtures_are_small_and_name_no_machines_path():
-    files = [path for path in FROZEN.rglob("*") if path.is_file()]
-    assert sum(path.stat().st_size for path in files) < 300_000
+@pytest.mark.parametrize(("folder", "most"), [(FROZEN, 300_000), (KINDS, 800_000)])
+def test_the_fixtures_are_small_and_name_no_machines_path(folder, most):
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    assert sum(path.stat().st_size for path in files) < most
     assert [path for path in files if re.search(rb"""["' ]/[a-z]{3,}/""", path.read_bytes())] == []
 
 
@@ -87,3 +89,35 @@ def test_a_stopped_run_resumes_to_the_unbroken_runs_metrics(copy, ranks):
     assert run.info["update_norm"] == pytest.approx(METRICS["dpo_update_norm"], rel=1e-3)
     found, expected = flat(saved_weights(run)), flat(load_file(copy / "unbroken-dpo.safetensors"))
     assert relative_gap(found, expected) * float(expected.norm()) < 1e-3 * METRICS["dpo_update_norm"]
+
+
+@pytest.fixture
+def kinds(tmp_path):
+    copy = shutil.copytree(KINDS, tmp_path / "kinds")
+    for path in (*copy.rglob("*.json"), *copy.rglob("*.yaml")):
+        path.write_bytes(path.read_bytes().replace(b"@HERE@", bytes(copy)))
+    return copy
+
+
+@pytest.mark.parametrize("kind", ["distill", "tools", "images"])
+def test_a_run_of_each_later_kind_opens_exports_and_resumes(kinds, kind):
+    finished, recorded = tunefork.Run(kinds / f"finished-{kind}"), json.loads((kinds / "figures.json").read_text())
+    resumed = tunefork.resume(kinds / f"stopped-{kind}")
+    assert [stretch["until_step"] for stretch in resumed.info["earlier_stretches"]] == [2]
+    for key, values in recorded[kind].items():
+        assert column(finished, key) == values
+        assert column(resumed, key) == pytest.approx(values, rel=1e-4, abs=1e-6), key
+    assert tunefork.compare(finished, resumed)["agree"]
+    assert tunefork.export(finished, out=kinds / "merged", device="cpu")["step"]
+
+
+def test_a_sweep_opens_and_a_stopped_one_goes_on(kinds):
+    earlier = json.loads((kinds / "finished-sweep" / "sweep.json").read_text())
+    job = {"model": kinds / "base", "data": kinds / "records.jsonl", "device": "cpu", "precision": "fp32"}
+    job |= {"rank": 1, "targets": "v_proj", "batch_size": 3, "steps": 4, "train_tokens": "none"}
+    assert (
+        tunefork.sweep("sft", grid={"lr": [1e-3, 1e-2]}, **job, out=kinds / "stopped-sweep")["best"] == earlier["best"]
+    )
+    first = tunefork.Run(kinds / "stopped-sweep" / earlier["points"][0]["name"])
+    assert [stretch["until_step"] for stretch in first.info["earlier_stretches"]] == [2]
+    assert tunefork.export(kinds / "finished-sweep", out=kinds / "merged", device="cpu")["step"] == 4

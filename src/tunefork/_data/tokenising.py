@@ -49,7 +49,7 @@ class Tokeniser:
         identity = [source.fingerprint(), asdict(source.reading), *self._identity]
         if self._processor:
             # The same file names other images in another folder.
-            identity += [self._processor.identity, [path.absolute() for path in source.paths] or Path.cwd()]
+            identity += [self._processor.identity, [path.absolute() for path in source.paths or [Path()]]]
         store = cached_store(identity, partial(self._fill, source))
         if self._processor and len(store.images):
             self._processor.search_also(store.images.find)

@@ -25,6 +25,8 @@ class Run(folder.Run):
         from tunefork._models.structure import language_model_of
 
         source = open_model_source(ModelSettings(model=str(self.path), trust_remote_code=trust_remote_code))
+        if source.processor:
+            source.processor.is_in_use = True  # The caller may have images.
         chosen = choose_device(device).value
         with quiet_transformers():
             model = load_frozen_model(source, chosen, choose_precision(precision, chosen).value)

@@ -125,8 +125,8 @@ def _identity(settings: PredictSettings, sources: list[DataSource], model: Model
     files = (Path(name.partition(".py:")[0].removesuffix(".py") + ".py") for name in settings.tools or ())
     parts += [file_digest(path) for path in files if path.is_file()]
     parts += [source.reading.tools for source in sources if source.reading.tools]
-    files = (FUNCTION_IN_FILE.fullmatch(name) for name in settings.reward or ())
-    parts.append([file_digest(Path(match["file"])) for match in files if match])
+    matches = (FUNCTION_IN_FILE.fullmatch(name) for name in settings.reward or ())
+    parts.append([file_digest(Path(match["file"])) for match in matches if match])
     parts += [survey.images.hexdigest(), model.processor.identity] if model.processor and model.needs_tower else []
     described = [parts, settings.model_dump(mode="json", exclude=_NO_PART_OF_IDENTITY, exclude_defaults=True)]
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()

@@ -45,11 +45,13 @@ def run_sweep(
     elif first.eval_share and "seed" in axes:
         warn("--seed also picks the --eval-share, so the points are judged on different records. Give --eval-data.")
     # Bad data is refused once, and every point finds the tokens in the cache.
-    read_inputs_and_rewards(first, takes := find_method(method).takes_under(first))
+    inputs, _ = read_inputs_and_rewards(first, takes := find_method(method).takes_under(first))
 
     shared = first.model_dump(mode="json", exclude=_MAY_CHANGE | axes.keys(), exclude_defaults=True)
     if "data" not in axes:
         shared["data's contents"] = [source.fingerprint() for source in open_sources(first, takes)]
+        if len(ids := inputs.dataset.images["id"]):
+            shared["images"] = int(ids.sum())
     failures: dict[str, str | None] = {}
 
     def record() -> dict[str, Any]:

@@ -129,9 +129,10 @@ class ImageProcessor:
             if len(self._sizes) >= _REMEMBERED:
                 self._sizes.clear()
             self._sizes[image_id] = decode(content).size
-        size = self._sizes[image_id]
+        width, height = self._sizes[image_id]
+        _, tokens, patches, grid = self._measure((width, height), bound)
         self.is_in_use = True
-        return self._held.setdefault(image_id, Image(image_id, source, bound, *size, *self._measure(size, bound)[1:]))
+        return self._held.setdefault(image_id, Image(image_id, source, bound, width, height, tokens, patches, grid))
 
     def _text_of(self, image: Image) -> str:
         return self._measure((image.width, image.height), image.bound).text

@@ -171,7 +171,8 @@ def _content(value: object, what: str) -> tuple[str, list[Placed]]:
     for part in value:
         kind = part.get("type", "text") if isinstance(part, dict) else None
         if kind in IMAGE_PARTS:
-            images += [Placed(len(text), each) for each in sources_in(part, f"an image of {what}") or [None]]
+            own = [Placed(len(text), each) for each in sources_in(part, f"an image of {what}")]
+            images += own or [Placed(len(text), None)]
         elif kind in _TEXT_PARTS:
             beside = sources_in([part[key] for key in sorted(part.keys() & IMAGE_NAMES)], f"an image of {what}")
             images += [Placed(len(text), each) for each in beside]

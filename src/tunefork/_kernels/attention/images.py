@@ -37,9 +37,9 @@ class BidirectionalImages(ForestAttention):
         self, layout: tuple[Tensor, list[tuple[slice, Tensor, Tensor]]], scale: float, *states: Tensor
     ) -> Tensor:
         query, outputs = states[0], []
-        for nodes, keys, mask in layout[1]:
+        for nodes, visible, mask in layout[1]:
             sharing = query.shape[1] // states[1].shape[1]
-            seen = (each.index_select(0, keys).repeat_interleave(sharing, dim=1) for each in states[1:])
-            by_head = (each.transpose(0, 1)[None] for each in (query[nodes], *seen))
-            outputs.append(self._device.sdpa(*by_head, mask, scale=scale)[0].transpose(0, 1))
+            seen = (each.index_select(0, visible).repeat_interleave(sharing, dim=1) for each in states[1:])
+            queries, keys, values = (each.transpose(0, 1)[None] for each in (query[nodes], *seen))
+            outputs.append(self._device.sdpa(queries, keys, values, mask, scale=scale)[0].transpose(0, 1))
         return torch.cat(outputs)
