@@ -2,20 +2,9 @@
 
 import torch
 import transformers
-from tiny import VOCABULARY, WINDOW, tiny_tokenizer
+from tiny import SHAPE, VOCABULARY, WINDOW, tiny_tokenizer
 
-_TEXT = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 512,
-    "bos_token_id": 0,
-    "eos_token_id": 2,
-    "pad_token_id": 2,
-}
+_TEXT = SHAPE | {"bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 2}
 _HEADS = {"head_dim": 8}
 _SLIDING = {**_HEADS, "sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 _TOP_2 = {"num_experts_per_tok": 2}

@@ -14,7 +14,7 @@ CHATML = (
 VOCABULARY = 320
 WINDOW = 8
 
-_SHAPE = {
+SHAPE = {
     "vocab_size": VOCABULARY,
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -25,17 +25,17 @@ _SHAPE = {
 }
 _GEMMA = {"head_dim": 8, "sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 FAMILIES = {
-    "llama": {**_SHAPE, "tie_word_embeddings": True},
-    "qwen2": _SHAPE,
-    "qwen3": {**_SHAPE, "head_dim": 16},
-    "qwen3_moe": {**_SHAPE, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
-    "mistral": {**_SHAPE, "sliding_window": WINDOW},
-    "gemma3_text": {**_SHAPE, **_GEMMA, "query_pre_attn_scalar": 12, "final_logit_softcapping": 2.0},
-    "gemma2": {**_SHAPE, **_GEMMA, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
-    "phi3": _SHAPE,
-    "granite": {**_SHAPE, "logits_scaling": 2.0, "attention_multiplier": 0.3, "residual_multiplier": 0.7},
+    "llama": {**SHAPE, "tie_word_embeddings": True},
+    "qwen2": SHAPE,
+    "qwen3": {**SHAPE, "head_dim": 16},
+    "qwen3_moe": {**SHAPE, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "mistral": {**SHAPE, "sliding_window": WINDOW},
+    "gemma3_text": {**SHAPE, **_GEMMA, "query_pre_attn_scalar": 12, "final_logit_softcapping": 2.0},
+    "gemma2": {**SHAPE, **_GEMMA, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    "phi3": SHAPE,
+    "granite": {**SHAPE, "logits_scaling": 2.0, "attention_multiplier": 0.3, "residual_multiplier": 0.7},
     "gpt2": {"vocab_size": VOCABULARY, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512},
-    "lfm2": {**_SHAPE, "layer_types": ["conv", "full_attention"], "block_multiple_of": 16},
+    "lfm2": {**SHAPE, "layer_types": ["conv", "full_attention"], "block_multiple_of": 16},
 }
 
 
@@ -65,7 +65,7 @@ def tiny_tokenizer(chat_template=CHATML):
 def tiny_model(family="llama", **changes):
     """Weights are large, and norms and biases uneven, so that a fault shows."""
     special = {"bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 2}
-    config = AutoConfig.for_model(family, **{**FAMILIES.get(family, _SHAPE), **special, **changes})
+    config = AutoConfig.for_model(family, **{**FAMILIES.get(family, SHAPE), **special, **changes})
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     with torch.no_grad():

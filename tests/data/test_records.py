@@ -180,7 +180,7 @@ def test_a_margin_enters_the_reward_models_loss_and_unused_columns_are_listed(ll
     ],
 )
 def test_media_refuse_the_record_wherever_they_sit(shown, record):
-    with pytest.raises(RefusedError, match="it has an image|'(audio|video)'.*([Vv]ideo)"):
+    with pytest.raises(RefusedError, match=r"it has an image|'(audio|video)'.*([Vv]ideo)"):
         shown([record])
 
 

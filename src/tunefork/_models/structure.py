@@ -83,9 +83,8 @@ def decoder_layers(model: Any) -> list[nn.Module]:
 def linear_layers(model: Any, legacy: bool = False) -> list[str]:
     """The names of the text decoder's linear layers. `ModelSource.is_legacy` explains `legacy`."""
     # A state-space mixer's kernels read its output weight directly, past any adapter.
-    mixers = [module for module in model.modules() if hasattr(module, "A_log")]
     unreachable = {
-        getattr(each, "out_proj", None) for each in mixers if legacy or "DeltaNet" not in type(each).__name__
+        getattr(each, "out_proj", None) for each in _mixers(model) if legacy or "DeltaNet" not in type(each).__name__
     }
     heads = {model.get_output_embeddings(), getattr(model, "score", None)}
     wanted = set(backbone_of(model).modules()) - unreachable - heads
@@ -115,7 +114,11 @@ def outermost_experts(model: nn.Module) -> list[tuple[nn.Module, Any]]:
 
 def mixer_chunk(model: nn.Module) -> int | None:
     """The tokens that Mamba or linear attention takes at a time; None if the model has neither."""
-    return max((getattr(each, "chunk_size", 64) for each in model.modules() if hasattr(each, "A_log")), default=None)
+    return max((getattr(each, "chunk_size", 64) for each in _mixers(model)), default=None)
+
+
+def _mixers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if hasattr(module, "A_log")]
 
 
 def is_experts(module: nn.Module) -> bool:
