@@ -103,7 +103,8 @@ def kinds(tmp_path):
 def test_a_run_of_each_later_kind_opens_exports_and_resumes(kinds, kind):
     finished, recorded = tunefork.Run(kinds / f"finished-{kind}"), json.loads((kinds / "figures.json").read_text())
     resumed = tunefork.resume(kinds / f"stopped-{kind}")
-    assert [stretch["until_step"] for stretch in resumed.info["earlier_stretches"]] == [2]
+    # The signal came in step 2, which a run that is still sampling gives up.
+    assert [stretch["until_step"] for stretch in resumed.info["earlier_stretches"]] == [1 if kind == "tools" else 2]
     for key, values in recorded[kind].items():
         assert column(finished, key) == values
         assert column(resumed, key) == pytest.approx(values, rel=1e-4, abs=1e-6), key
