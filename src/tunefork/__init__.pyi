@@ -75,6 +75,8 @@ def chat(
     tokenizer: str | os.PathLike[str] | SavesItself | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    image_size: int | None = None,
+    fetch_images: bool = False,
     trust_remote_code: bool = False,
     checkpoint: int | str | None = None,
     max_new_tokens: int = 256,
@@ -92,6 +94,7 @@ def chat(
     plain: bool = False,
     system: str | None = None,
     prompt_template: str | None = None,
+    image: str | Sequence[str | None] | None = None,
 ) -> str:
     """A model's or a run's reply to a text or to a list of messages. Takes the options of `tunefork chat`."""
 
@@ -105,6 +108,8 @@ def distill(
     tokenizer: str | os.PathLike[str] | SavesItself | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    image_size: int | None = None,
+    fetch_images: bool = False,
     trust_remote_code: bool = False,
     tools: str
     | os.PathLike[str]
@@ -235,6 +240,8 @@ def dpo(
     tokenizer: str | os.PathLike[str] | SavesItself | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    image_size: int | None = None,
+    fetch_images: bool = False,
     trust_remote_code: bool = False,
     tools: str
     | os.PathLike[str]
@@ -338,6 +345,8 @@ def eval(
     tokenizer: str | os.PathLike[str] | SavesItself | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    image_size: int | None = None,
+    fetch_images: bool = False,
     trust_remote_code: bool = False,
     tools: str
     | os.PathLike[str]
@@ -404,6 +413,8 @@ def grpo(
     tokenizer: str | os.PathLike[str] | SavesItself | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    image_size: int | None = None,
+    fetch_images: bool = False,
     trust_remote_code: bool = False,
     tools: str
     | os.PathLike[str]
@@ -524,6 +535,8 @@ def kto(
     tokenizer: str | os.PathLike[str] | SavesItself | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    image_size: int | None = None,
+    fetch_images: bool = False,
     trust_remote_code: bool = False,
     tools: str
     | os.PathLike[str]
@@ -628,6 +641,8 @@ def ppo(
     tokenizer: str | os.PathLike[str] | SavesItself | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    image_size: int | None = None,
+    fetch_images: bool = False,
     trust_remote_code: bool = False,
     tools: str
     | os.PathLike[str]
@@ -743,6 +758,8 @@ def predict(
     tokenizer: str | os.PathLike[str] | SavesItself | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    image_size: int | None = None,
+    fetch_images: bool = False,
     trust_remote_code: bool = False,
     tools: str
     | os.PathLike[str]
@@ -795,6 +812,8 @@ def preview(
     tokenizer: str | os.PathLike[str] | SavesItself | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    image_size: int | None = None,
+    fetch_images: bool = False,
     trust_remote_code: bool = False,
     tools: str
     | os.PathLike[str]
@@ -885,6 +904,8 @@ def reward(
     tokenizer: str | os.PathLike[str] | SavesItself | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    image_size: int | None = None,
+    fetch_images: bool = False,
     trust_remote_code: bool = False,
     tools: str
     | os.PathLike[str]
@@ -987,6 +1008,8 @@ def sft(
     tokenizer: str | os.PathLike[str] | SavesItself | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    image_size: int | None = None,
+    fetch_images: bool = False,
     trust_remote_code: bool = False,
     tools: str
     | os.PathLike[str]
@@ -1090,6 +1113,8 @@ def sweep(
     tokenizer: str | os.PathLike[str] | SavesItself | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    image_size: int | None = None,
+    fetch_images: bool = False,
     trust_remote_code: bool = False,
     tools: str
     | os.PathLike[str]
