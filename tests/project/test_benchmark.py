@@ -16,6 +16,7 @@ import torch
 import warm
 from tiny import FAMILIES, VOCABULARY, WINDOW, save_tiny_model, uneven_records, write_jsonl
 from transformers import AutoConfig, AutoModelForCausalLM
+from vision import save_seeing
 
 import tunefork._cli
 from benchmarks import device_report, report
@@ -109,6 +110,16 @@ def test_both_trainers_distil_with_the_same_loss(benchmark_here, tmp_path_factor
     teacher = save_tiny_model(tmp_path_factory.mktemp("teacher"), "qwen2")
     flags = f"distill --rows 16 --teacher {teacher} --no-defaults --trl-best {settings}"
     ours, theirs = first_round(benchmark_here(flags, uneven_records(16)))
+    assert theirs.each("loss") + theirs.each("grad_norm") == pytest.approx(
+        ours.each("loss") + ours.each("grad_norm"), rel=1e-4
+    )
+
+
+@pytest.mark.parametrize("flags", ["sft --questions 4", "dpo --questions 1"])
+def test_both_trainers_see_the_same_images(benchmark_here, tmp_path_factory, flags):
+    model = save_seeing(tmp_path_factory.mktemp("seeing"), "idefics3")
+    flags += f" --model {model} --image-size 28 --rows 16 --no-defaults --trl-best micro-batch=4"
+    ours, theirs = first_round(benchmark_here(flags))
     assert theirs.each("loss") + theirs.each("grad_norm") == pytest.approx(
         ours.each("loss") + ours.each("grad_norm"), rel=1e-4
     )
