@@ -150,6 +150,11 @@ def test_trls_defaults_are_those_of_the_installed_trl(migrate, method):
             {"data": "data/faq.json", "columns": {"prompt": "title", "completion": "body"}, "alpha": 8, "lr": 5e-5},
         ),
         (FACTORY | {"stage": "dpo", "pref_ftx": 0.5}, {"loss": "sigmoid,sft=0.5"}),
+        (
+            FACTORY | {"image_max_pixels": 512**2, "freeze_vision_tower": True, "freeze_multi_modal_projector": False},
+            {"image_size": 512, "targets": ["text", "projector"]},
+        ),
+        (AXOLOTL | {"image_size": 384}, {"image_size": 384}),
         (FACTORY | {"stage": "pt"}, {"columns": {"text": "title"}}),
     ],
 )

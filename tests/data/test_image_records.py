@@ -25,6 +25,7 @@ from tunefork._commands.common.inputs import read_inputs
 from tunefork._config import DataSettings
 from tunefork._config.reading import read_settings
 from tunefork._data.images.decoding import decode
+from tunefork._data.problems import BadRecordError
 
 ASKED = {"prompt": "What?", "completion": "Red"}
 ANSWER = {"role": "assistant", "content": "Red"}
@@ -113,6 +114,48 @@ def test_python_gives_pixels_bytes_and_paths_from_where_it_runs(seen, model, tmp
         (found,) = tunefork.preview(model=model, data=data)[0]["images"]
         assert found.items() >= expected.items()
         assert np.array_equal(Image.open(found["file"]), image)
+    for each in given:
+        (row,) = tunefork.preview(model=model, data=[ASKED | {"scan": each}], columns={"images": "scan"})
+        assert np.array_equal(Image.open(row["images"][0]["file"]), image)
+
+
+def test_a_data_sets_transform_and_choice_of_columns_hold(model):
+    data = datasets.Dataset.from_list([ASKED | {"image": noise(0), "system": "Hidden"}])
+    assert tunefork.preview(model=model, data=data.with_format(columns=[*ASKED, "image"])) == tunefork.preview(
+        model=model, data=data.remove_columns("system")
+    )
+    smaller = data.with_transform(lambda batch: batch | {"image": [each.resize((33, 35)) for each in batch["image"]]})
+    assert tunefork.preview(model=model, data=smaller)[0]["images"][0]["width"] == 33
+
+
+def test_a_parts_index_says_which_image_it_takes(seen):
+    def record(indices, names):
+        return chat([{"type": "image", "index": index} for index in indices]) | {"images": names}
+
+    expected = seen([record([None, None], ["b.png", "a.png"])])
+    assert seen([record([1, 0], ["a.png", "b.png"])]) == seen([record([1, 2], ["b.png", "a.png"])]) == expected
+    with pytest.raises(RefusedError, match='"index" of their own'):
+        seen([record([0, 0], ["a.png", "b.png"])])
+
+
+def test_no_record_loses_its_image_in_silence(seen, tmp_path, capsys):
+    seen([ASKED | {"prompt": "<image>What?"}, ASKED | {"image": "a.png"}])
+    assert "a record has <image> and no image column" in capsys.readouterr().err
+    seen([ASKED | {"scan": "a.png"}])
+    assert "'scan' seems to hold images" in capsys.readouterr().err
+    for records in ([{"label": "Red"}], [{"label": "Red", "image": each} for each in ("a.png", None)]):
+        with pytest.raises(RefusedError, match=f"line {len(records)}: .* there is no image"):
+            seen(records, columns="completion=label", prompt_template="What?")
+    (tmp_path / "metadata.csv").write_text("file_name,label\na.png,Red\n")
+    with pytest.raises(RefusedError, match="give that as --prompt-template"):
+        seen(tmp_path / "metadata.csv")
+
+
+def test_predict_takes_a_folder_that_only_lists_its_images(seen, model, tmp_path):
+    (data := tmp_path / "metadata.csv").write_text("file_name\na.png\nb.png\n")
+    out = tmp_path / "out.jsonl"
+    tunefork.predict(model, data=data, prompt_template="What?", max_new_tokens=1, device="cpu", out=out)
+    assert [json.loads(line)["file_name"] for line in out.read_text().splitlines()] == ["a.png", "b.png"]
 
 
 def test_images_stand_where_their_placeholders_do_and_mix_with_text(seen):
@@ -144,9 +187,25 @@ def test_pixels_are_those_that_a_viewer_shows():
         (encoded(palette, transparency=0), (255, 255, 255)),
         (encoded(Image.new("L", (2, 2), 90)), (90, 90, 90)),
         (encoded(Image.new("I;16", (2, 2), 257 * 90)), (90, 90, 90)),
+        (encoded(Image.new("I;16", (2, 2), 257 * 90), "PPM"), (90, 90, 90)),
         (encoded(Image.new("CMYK", (2, 2), (255, 0, 0, 0)), "JPEG"), (0, 255, 255)),
     ]:
         assert decode(content).getpixel((0, 0)) == colour
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM"])
+def test_a_damaged_file_decodes_or_is_a_bad_record(kind):
+    (exif := Image.Exif())[0x0112] = 6
+    whole, chance, refused = encoded(noise(0, (8, 8)), kind, exif=exif), np.random.default_rng(0), 0
+    for _ in range(300):
+        damaged = np.frombuffer(whole, np.uint8).copy()
+        damaged[chance.integers(len(whole), size=3)] = chance.integers(256, size=3)
+        try:
+            assert decode(damaged.tobytes()).mode == "RGB"
+        except BadRecordError:
+            refused += 1
+    assert refused
 
 
 def _huge_png():

@@ -282,6 +282,7 @@ def test_what_cannot_take_images_refuses_by_name(case, llama, tmp_path):
         ("sft", {"image_size": 28}, "sees every image at 56 pixels"),
         ("sft", {"adapter": "eva"}, "--adapter eva cannot train on images"),
         ("sft", {"targets": "projector"}, "no linear layer to adapt"),
+        ("sft", {"targets": "text,twoer"}, "twoer names no linear layer"),
         ("sft", {"targets": "tower", "data": [{"text": "Red"}]}, "the data has no images"),
         ("reward", {"data": pairs}, "A reward model cannot be trained on images"),
         ("distill", {"teacher": case.base}, "distill does not work with images"),
@@ -289,3 +290,29 @@ def test_what_cannot_take_images_refuses_by_name(case, llama, tmp_path):
     ]:
         with pytest.raises(RefusedError, match=cause):
             getattr(tunefork, method)(**{"model": case.base, "data": case.data, "out": tmp_path, **CPU} | options)
+
+
+def test_an_adapter_refuses_data_that_it_cannot_serve(case, tmp_path):
+    case, text = case("gemma3"), [{"prompt": f"Is {row} red?", "completion": "Red"} for row in range(8)]
+    job = {"steps": 1, "train_tokens": "none", **CPU}
+    tower = tunefork.sft(model=case.base, data=case.data, targets="tower", out=tmp_path / "tower", **job)
+    with pytest.raises(RefusedError, match="the data has no images"):
+        tunefork.sft(model=tower.path, data=text, out=tmp_path / "more", **CPU)
+    tuned = tunefork.sft(model=case.base, data=text, adapter="cpt", out=tmp_path / "cpt", steps=1, **CPU)
+    with pytest.raises(RefusedError, match="CPT adapter does not work with images"):
+        tunefork.eval(tuned, data=case.data, **CPU)
+
+
+def test_mistral_3_takes_an_image_of_one_token(case, tmp_path):
+    base, parts = case("mistral3").base, [{"type": "text", "text": "What?"}]
+    for seed in range(2):
+        noise(seed, (8, 8)).save(tmp_path / f"{seed}.png")
+        parts.insert(0, {"type": "image", "path": str(tmp_path / f"{seed}.png")})
+    # transformers itself fails on one such image alone.
+    prompt = [{"role": "user", "content": parts}]
+    job = {"model": base, "data": [{"prompt": prompt, "completion": "Red"}]}
+    (row,) = tunefork.preview(**job)
+    assert [image["tokens"] for image in row["images"]] == [1, 1]
+    model = published_class("mistral3").from_pretrained(base)
+    expected = -own_logprobs(model, own_processor(base), prompt, reply_of(row)).mean().item()
+    assert column(tunefork.sft(**job, steps=1, out=tmp_path / "run", **CPU), "loss") == pytest.approx([expected])

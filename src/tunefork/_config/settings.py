@@ -48,7 +48,7 @@ class ModelSettings(Settings):
     template_args: TemplateArgs = None
     """Passed to the chat template, as in enable_thinking=false. Default: those of the run that made the model."""
     image_size: int | None = Field(default=None, ge=16, le=8192)
-    """Scale images down to this side, in pixels. It is saved with the model. Default: the processor's own."""
+    """The side in pixels that bounds an image. It is saved with the model. Default: the processor's own."""
     fetch_images: bool = False
     """Download the images that are given as http or https URLs."""
     trust_remote_code: bool = False

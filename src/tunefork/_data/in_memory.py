@@ -3,13 +3,16 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import date, time
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
+from tunefork._config.types import Columns
 from tunefork._core.errors import RefusedError, first_line
 from tunefork._core.files import atomic_write, partial_beside, publish
 from tunefork._data.cache.token_cache import kept_under
@@ -17,24 +20,35 @@ from tunefork._data.images.decoding import as_png, is_pillow_image
 from tunefork._data.problems import BadRecordError, kind_of
 from tunefork._data.readers.columnar import without_padding
 from tunefork._data.readers.hub import rows_of
+from tunefork._data.reading import Reading
 from tunefork._data.schema.columns import IMAGE_NAMES, listed, plain_name
-from tunefork._data.schema.images import IMAGE_PARTS
+from tunefork._data.schema.images import IMAGE_PARTS, WRITTEN_SUFFIX
 
 
-def source_names(data: Any) -> Any:
+def source_names(data: Any, columns: object = None) -> Any:
     """`data` with a file in place of each collection of records. The settings check whatever else it holds."""
+    image_names = IMAGE_NAMES | _named_for_images(columns)
     if isinstance(data, list | tuple) and data and not isinstance(data[0], Mapping):
-        return [_name(source) for source in data]
-    return _name(data)
+        return [_name(source, image_names) for source in data]
+    return _name(data, image_names)
 
 
-def _name(source: Any) -> Any:
+def _named_for_images(columns: object) -> set[str]:
+    try:
+        read = TypeAdapter(Columns).validate_python(columns)
+    except ValidationError:
+        return set()  # The settings say what is wrong with them.
+    named = (Reading(each).image_column for each in (read if isinstance(read, list) else [read]))
+    return {plain_name(name.rpartition(".")[2]) for name in named if name}
+
+
+def _name(source: Any, image_names: Collection[str]) -> Any:
     source = _rows_of_table(source)
     if isinstance(source, str | bytes | os.PathLike) or not isinstance(source, Iterable):
         return source
     # A write that fails starts again elsewhere, and a generator would then lack its first records.
     records = list(source) if isinstance(source, Iterator) else source
-    return kept_under("records", partial(spill, records))
+    return kept_under("records", partial(spill, records, image_names=image_names))
 
 
 def _rows_of_table(source: Any) -> Any:
@@ -61,7 +75,7 @@ def _with_lists(value: Any) -> Any:
     return list(map(_with_lists, value)) if isinstance(value, list) else value
 
 
-def spill(records: Iterable[Mapping[str, Any]], folder: Path) -> Path:
+def spill(records: Iterable[Mapping[str, Any]], folder: Path, image_names: Collection[str] = IMAGE_NAMES) -> Path:
     """Writes a list of dicts or a `datasets.Dataset` as JSON Lines, under a name that its contents decide."""
     if isinstance(records, Mapping):
         raise RefusedError(
@@ -74,7 +88,7 @@ def spill(records: Iterable[Mapping[str, Any]], folder: Path) -> Path:
     with partial_beside(folder / "records") as unnamed:
         with unnamed.open("wb") as file:
             for number, record in enumerate(rows_of(records) if is_arrow else records, 1):
-                line = _json_line(without_padding(record) if is_arrow else record, number, folder)
+                line = _json_line(without_padding(record) if is_arrow else record, number, folder, image_names)
                 digest.update(line)
                 file.write(line)
         path = folder / f"{digest.hexdigest()[:16]}.jsonl"
@@ -82,30 +96,30 @@ def spill(records: Iterable[Mapping[str, Any]], folder: Path) -> Path:
     return path
 
 
-def _json_line(record: object, number: int, folder: Path) -> bytes:
+def _json_line(record: object, number: int, folder: Path, image_names: Collection[str]) -> bytes:
     if not isinstance(record, Mapping):
         raise RefusedError(f"Record {number} of the data is {kind_of(record)}, but must be a dict.")
     try:
-        return json.dumps(_with_image_files(dict(record), folder), default=_plain_value).encode() + b"\n"
+        return json.dumps(_with_image_files(dict(record), folder, image_names), default=_plain_value).encode() + b"\n"
     except BadRecordError as error:
         raise RefusedError(f"Record {number} of the data cannot be used: {error}") from None
     except (TypeError, ValueError, RecursionError) as error:
         raise RefusedError(f"Record {number} of the data cannot be held in JSON: {first_line(error)}") from None
 
 
-def _with_image_files(value: Any, folder: Path, is_image: bool = False) -> Any:
+def _with_image_files(value: Any, folder: Path, image_names: Collection[str], is_image: bool = False) -> Any:
     """Pixels and bytes are written beside the records. A relative path would otherwise be read from there too."""
     if isinstance(value, dict):
         is_image |= isinstance(kind := value.get("type"), str) and kind in IMAGE_PARTS
         return {
-            key: _with_image_files(item, folder, is_image or plain_name(str(key)) in IMAGE_NAMES)
+            key: _with_image_files(item, folder, image_names, is_image or plain_name(str(key)) in image_names)
             for key, item in value.items()
         }
     if isinstance(value, list | tuple):
-        return [_with_image_files(item, folder, is_image) for item in value]
+        return [_with_image_files(item, folder, image_names, is_image) for item in value]
     if is_pillow_image(value) or (is_image and isinstance(value, bytes)):
         content = value if isinstance(value, bytes) else as_png(value)
-        path = folder / f"{hashlib.sha256(content).hexdigest()[:32]}.image"
+        path = folder / f"{hashlib.sha256(content).hexdigest()[:32]}{WRITTEN_SUFFIX}"
         if not path.exists():
             with atomic_write(path) as partial_file:
                 partial_file.write_bytes(content)

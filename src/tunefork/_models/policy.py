@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from tunefork._core.errors import RefusedError
 from tunefork._core.forest import Forest, build_forest, count_nodes
 from tunefork._core.sequences import TokenSequence
 from tunefork._devices import Device, Precision, upload
@@ -26,7 +27,7 @@ from tunefork._models.fast.attention import WANTED_NODES, UnsupportedAttentionEr
 from tunefork._models.fast.folding import Folding, batches_of_like_length
 from tunefork._models.fast.patches import FastPath, Patches
 from tunefork._models.source import ModelSource
-from tunefork._models.structure import decoder_layers, has_score_head, language_model_of
+from tunefork._models.structure import decoder_layers, has_score_head, language_model_of, vision_weights
 from tunefork._models.vision import Vision
 
 
@@ -94,6 +95,8 @@ class Policy(nn.Module):
     def take_images(self, source: ModelSource) -> None:
         if source.processor and source.needs_tower:
             self.vision = Vision(self.model, source.processor, self.device)
+        elif (trained := set(self.trainable().values())) and trained <= set(vision_weights(self.model)):
+            raise RefusedError("Only the tower or the projector would train, and the data has no images.")
 
     def vision_for(self, ids: np.ndarray) -> Vision | None:
         """None for text alone."""

@@ -99,8 +99,11 @@ class Vision:
         """One image at a time, so that its features never depend on what it came with."""
         taken = signature(self.body.get_image_features).parameters
         pixels = {name: self._upload(each) for name, each in self.processor.pixels(image).items() if name in taken}
+        # transformers' Mistral 3 loses an axis if all that it is given makes one token, so it gets that image twice.
+        is_doubled = image.tokens == 1 and "image_sizes" in pixels
+        pixels = {name: torch.cat([each, each]) if is_doubled else each for name, each in pixels.items()}
         output = self.body.get_image_features(**pixels, return_dict=True)
-        levels = [output.pooler_output, *(output.get("deepstack_features") or ())]
+        levels = [output.pooler_output[: 1 if is_doubled else None], *(output.get("deepstack_features") or ())]
         return _Features([torch.cat(list(level)) for level in levels], isinstance(output.pooler_output, Tensor))
 
     def _upload(self, values: NDArray[Any]) -> Tensor:

@@ -1,6 +1,7 @@
 """Python's objects as settings, which other ranks and a resumed run can use: each becomes a name."""
 
 import os
+from functools import partial
 from typing import Any
 
 from tunefork._commands.common.lora_configs import settings_of
@@ -16,9 +17,8 @@ def by_name(given: dict[str, Any], trains: bool = False) -> dict[str, Any]:
         raise RefusedError(
             "optimizer= takes a function, as in `lambda parameters, lr: torch.optim.SGD(parameters, lr)`."
         )
-    namers: dict[str, Any] = dict.fromkeys(SOURCE_SETTINGS, source_names) | dict.fromkeys(
-        FUNCTION_SETTINGS, name_functions
-    )
+    namers: dict[str, Any] = dict.fromkeys(SOURCE_SETTINGS, partial(source_names, columns=given.get("columns")))
+    namers |= dict.fromkeys(FUNCTION_SETTINGS, name_functions)
     settings = {name: namers[name](value) if name in namers else value for name, value in given.items()}
     if hasattr(settings.get("adapter"), "peft_type"):
         settings |= settings_of(settings["adapter"], settings)

@@ -1,5 +1,6 @@
 """The keys that the table cannot translate one by one, because several make one setting or a value changes form."""
 
+from math import isqrt
 from pathlib import Path
 
 from tunefork._commands.migrate.detection import DPO_VARIANTS
@@ -13,7 +14,7 @@ _ADAPTERS = {"lora": "lora", "qlora": "lora", "full": "none", "none": "none", ""
 
 def apply_rules(ledger: Ledger, trainer: str, world_size: int) -> None:
     _batch_size(ledger, world_size)
-    for rule in (_adapter, _schedule, _precision, _sharding, _trackers, _template, _plugins):
+    for rule in (_adapter, _schedule, _precision, _sharding, _trackers, _template, _plugins, _images):
         rule(ledger)
     if ledger.method == "sft":
         _trained_turns(ledger)
@@ -155,6 +156,18 @@ def _template(ledger: Ledger) -> None:
 def _plugins(ledger: Ledger) -> None:
     if all(plugin.endswith(_FUSING_PLUGINS) for plugin in words(ledger.get("plugins"))):
         ledger.waive("layers and the loss are fused already", "plugins")
+
+
+def _images(ledger: Ledger) -> None:
+    if ledger.keys("image_max_pixels"):
+        ledger.translate("image_size", isqrt(ledger.count("image_max_pixels", default=768**2)), "image_max_pixels")
+    for name, part in (("freeze_vision_tower", "tower"), ("freeze_multi_modal_projector", "projector")):
+        if ledger.get(name) is not False:
+            ledger.waive(f"the {part} is frozen by default", name)
+        elif ledger.settings["adapter"] == "none":
+            ledger.reject(f"the {part} trains only beside an adapter", name)
+        else:
+            ledger.translate("targets", [*(ledger.settings.get("targets") or ["text"]), part], name)
 
 
 def _trained_turns(ledger: Ledger) -> None:

@@ -24,7 +24,7 @@ _SAME_ROLES = {role: role for role in ("prompt", "messages", "system", "tools", 
 _AXOLOTL_ROLES = _SAME_ROLES | {"instruction": "prompt", "input": "input", "output": "completion"}
 _AXOLOTL_ROLES |= {"completion": "completion", "label": "label"}
 _AXOLOTL_TYPES = ("alpaca", "sharegpt", "completion", "chat_template", "chat_template.default")
-_FACTORY_ROLES = _SAME_ROLES | {"query": "input", "response": "completion", "kto_tag": "label"}
+_FACTORY_ROLES = _SAME_ROLES | {"query": "input", "response": "completion", "kto_tag": "label", "images": "images"}
 
 
 @dataclass

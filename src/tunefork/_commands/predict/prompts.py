@@ -58,7 +58,7 @@ class PromptReader:
         except BadRecordError as error:
             return self._row(number, BadRow(record.place, str(error), record.row))
         events: list[Event] = []
-        place, columns = f"{record.place.path.name}, {record.place}", record.row or {}
+        place, columns = f"{record.place.path.name}, {record.place}", without_bytes(record.row or {})
         if entries := self.form.entries(record, place, [self.form.encode(turns)], events.append):
             return Row(columns, replace(entries[0].example, row=number), images=turns[0].images)
         is_long = events == ["long_prompt"]

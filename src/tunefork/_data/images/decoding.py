@@ -1,6 +1,7 @@
 """An image's bytes, from a file or a URL, and its pixels."""
 
 import io
+import struct
 import warnings
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ MAX_PIXELS, MAX_BYTES = 80_000_000, 256_000_000
 # Pillow knows more, and hands some of those to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
 _SECONDS_TO_FETCH = 30
+# Each of Pillow's decoders has its own way to fail.
+_BROKEN = OSError, SyntaxError, ValueError, EOFError, RuntimeError, struct.error
 
 
 def pillow() -> Any:
@@ -66,7 +69,7 @@ def decode(content: bytes) -> Any:
         raise BadRecordError(too_large) from None
     except library.UnidentifiedImageError:
         raise BadRecordError(f"is broken, or in none of the formats {', '.join(_FORMATS)}.") from None
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except _BROKEN as error:
         raise BadRecordError(f"is broken: {first_line(error).rstrip('.')}.") from None
 
 
@@ -75,7 +78,7 @@ def as_png(image: Any) -> bytes:
     file = io.BytesIO()
     try:
         _as_shown(image).save(file, "PNG", compress_level=1, icc_profile=None)
-    except (OSError, SyntaxError, ValueError) as error:
+    except _BROKEN as error:
         raise BadRecordError(f"an image is broken: {first_line(error).rstrip('.')}.") from None
     return file.getvalue()
 
@@ -87,8 +90,9 @@ def is_pillow_image(value: object) -> bool:
 def _as_shown(image: Any) -> Any:
     from PIL import ImageOps
 
+    has_16_bits = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):
+    if has_16_bits:
         image = image.convert("I").point(lambda value: value / 257).convert("L")  # `convert` alone would clip.
     elif image.mode in ("I", "F"):
         raise BadRecordError("has 32-bit values, of which it is not known what is white. Save it with 8 or 16.")

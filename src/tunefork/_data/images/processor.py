@@ -21,6 +21,8 @@ from tunefork._data.schema.images import ImageSource
 
 IMAGE_SETTINGS, SETTINGS = "preprocessor_config.json", "processor_config.json"
 _REMEMBERED = 4096
+# The records that ask about one image usually follow each other.
+_FETCHED_KEPT = 8
 _PROBE_SIZE = 96, 64
 
 
@@ -47,6 +49,7 @@ class ImageProcessor:
         self._finders: list[Callable[[int], Image | None]] = [self._held.get]
         self._sizes: dict[int, tuple[int, int]] = {}
         self._measure, self._processor = lru_cache(_REMEMBERED)(self._measure_anew), lru_cache(self._build)
+        self._fetch = lru_cache(_FETCHED_KEPT)(fetch)
         if bound:
             self._settings(bound)  # For its refusals.
 
@@ -61,7 +64,7 @@ class ImageProcessor:
             if isinstance(source, str):
                 if not self._fetches:
                     raise BadRecordError("is a URL, and none is fetched without --fetch-images.")
-                return self._open(fetch(source), self._bound)
+                return self._open(self._fetch(source), self._bound)
             return self._open(source, self._bound)
         except BadRecordError as error:
             name = f"of {len(source):,} bytes" if isinstance(source, bytes) else f"{source!s:.300}"

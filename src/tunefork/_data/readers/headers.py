@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunefork._core.errors import RefusedError
-from tunefork._data.schema.columns import KNOWN_NAMES, columns_option, listed, plain_name
+from tunefork._data.schema.columns import KNOWN_NAMES, columns_option, image_names_in, listed, plain_name
 
 _DELIMITERS = ",\t;|"
 _DECLARATION = re.compile(r'"?sep=(.)"?[,;\t]*$', re.IGNORECASE)
@@ -76,7 +76,7 @@ def find_header(
         delimiter = _steadiest(readings, usual_delimiter)
         rows = readings[delimiter]
         at = next((at for at, row in enumerate(rows) if len(_filled(row)) >= min(2, _width(rows))), 0)
-        if not asked:
+        if not asked and image_names_in(path).isdisjoint(map(plain_name, rows[at])):
             raise _no_header(path, at + 1, rows[at])
     cells = readings[delimiter][at]
     while cells and not cells[-1].strip():

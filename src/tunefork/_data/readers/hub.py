@@ -39,6 +39,10 @@ def load_from_hub(name: str) -> Any:
 
 def rows_of(dataset: Any) -> Iterable[dict[str, Any]]:
     """Images stay the bytes or paths that are stored: the library's decoding would not name a broken one's record."""
-    if "Image(" not in repr(dataset.features):
+    shown = getattr(dataset, "format", {})  # A streamed data set has none.
+    # The user's own transform takes decoded images.
+    if "Image(" not in repr(dataset.features) or shown.get("type") == "custom":
         return dataset
+    if shown and not shown["output_all_columns"]:
+        dataset = dataset.select_columns(shown["columns"])
     return (row for batch in dataset.with_format("arrow").iter(_ROWS_PER_BATCH) for row in batch.to_pylist())

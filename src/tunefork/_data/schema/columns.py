@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 # Each name is both a column that is recognised unasked and a role that --columns takes.
 NAMES_OF_ROLE = {
@@ -87,3 +88,8 @@ def columns_option(columns: Mapping[str, str]) -> str:
 def listed(names: Sequence[str]) -> str:
     shown = ", ".join(f"{name!r:.60}" for name in names[:20])
     return (shown or "none") + (", ..." if len(names) > 20 else "")
+
+
+def image_names_in(file: Path) -> frozenset[str]:
+    """The columns that hold images. A folder of them lists its files in metadata.csv or metadata.jsonl."""
+    return IMAGE_NAMES | ({"file_name", "file_names"} if file.name.startswith("metadata.") else set())

@@ -19,6 +19,8 @@ from tunefork._data.schema.columns import IMAGE_NAMES
 
 PLACEHOLDER = "<image>"
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm")
+# Of the files that are written for images that were given in Python.
+WRITTEN_SUFFIX = ".image"
 IMAGE_PARTS = ("image", "image_url", "input_image")
 # The keys of an object that stands for an image, in the order in which they are tried.
 _KEYS = ("bytes", "base64", "data", "url", "path", "source", *sorted(IMAGE_NAMES))
@@ -36,6 +38,8 @@ class Placed:
     """In the message's text. None where the message only lists it."""
     source: ImageSource | None
     """None where the record's column holds it."""
+    index: int | None = None
+    """Which of the column's images, where a part says so."""
 
 
 def sources_in(value: object, what: str) -> list[ImageSource]:
@@ -53,6 +57,15 @@ def sources_in(value: object, what: str) -> list[ImageSource]:
     if value is not None and not isinstance(value, str):
         raise BadRecordError(f"{what} is {kind_of(value)}, but must be an image's path, URL or bytes.")
     return [_source(value.strip(), what)] if value and value.strip() else []
+
+
+def looks_like_images(value: object) -> bool:
+    """Of a cell in a column whose name does not say so."""
+    if isinstance(value, list):
+        return any(map(looks_like_images, value))
+    if isinstance(value, dict):
+        return isinstance(value.get("bytes"), bytes) or looks_like_images(value.get("path"))
+    return isinstance(value, str) and value.lower().endswith((*IMAGE_SUFFIXES, WRITTEN_SUFFIX))
 
 
 def _source(text: str, what: str) -> ImageSource:
@@ -84,6 +97,8 @@ def with_images(messages: list[_Message], given: Sequence[ImageSource] | None, f
             f"it has {places} {PLACEHOLDER} placeholders or image parts without a source, and {len(waiting)} images "
             "for them. Give each image one place."
         )
+    else:
+        waiting = _in_order_of_places(waiting, messages)
     for message in (message for message in messages if "images" in message):
         sources = [waiting.pop(0) if each.source is None else each.source for each in message["images"]]
         message["images"] = [
@@ -91,6 +106,17 @@ def with_images(messages: list[_Message], given: Sequence[ImageSource] | None, f
             for each, source in zip(message["images"], sources, strict=True)
         ]
     return messages
+
+
+def _in_order_of_places(given: list[ImageSource], messages: list[_Message]) -> list[ImageSource]:
+    """Parts may count the column's images from 0 or from 1."""
+    places = [each for message in messages for each in message.get("images", ()) if each.source is None]
+    indices = [each.index for each in places if each.index is not None]
+    if not indices:
+        return given
+    if len(set(indices)) < len(places):
+        raise BadRecordError('its image parts do not each have an "index" of their own. Give all one, or none.')
+    return [given[sorted(indices).index(index)] for index in indices]
 
 
 def _with_own_placed(message: _Message, number: int) -> _Message:

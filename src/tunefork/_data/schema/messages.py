@@ -172,7 +172,8 @@ def _content(value: object, what: str) -> tuple[str, list[Placed]]:
         kind = part.get("type", "text") if isinstance(part, dict) else None
         if kind in IMAGE_PARTS:
             own = [Placed(len(text), each) for each in sources_in(part, f"an image of {what}")]
-            images += own or [Placed(len(text), None)]
+            index = part.get("index")
+            images += own or [Placed(len(text), None, index if isinstance(index, int) else None)]
         elif kind in _TEXT_PARTS:
             beside = sources_in([part[key] for key in sorted(part.keys() & IMAGE_NAMES)], f"an image of {what}")
             images += [Placed(len(text), each) for each in beside]

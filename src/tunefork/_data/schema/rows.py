@@ -17,10 +17,19 @@ from tunefork._data.schema.columns import (
     TEMPLATE_ARGS,
     Layout,
     columns_option,
+    image_names_in,
     listed,
     plain_name,
 )
-from tunefork._data.schema.images import ImageSource, sources_in, sources_of, with_images, without_bytes
+from tunefork._data.schema.images import (
+    PLACEHOLDER,
+    ImageSource,
+    looks_like_images,
+    sources_in,
+    sources_of,
+    with_images,
+    without_bytes,
+)
 from tunefork._data.schema.messages import as_usual_transcript, parse_table_cell, parsed_if_json, refuse_media
 from tunefork._data.schema.nesting import (
     Values,
@@ -37,6 +46,7 @@ from tunefork._data.schema.shapes import read_record
 
 _SPELLED_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"\s*:')
 _MOST_UNUSED = 100
+_NOTHING_ASKED = "--prompt-template names no column, as 'Review: {text}' does, and there is no image."
 
 
 class RowReader:
@@ -46,6 +56,7 @@ class RowReader:
         self._asked, self._fields = reading.asked, reading.template_fields
         self._named = reading.named_columns
         self._has_image_column = False
+        self._is_prompt_constant = bool(reading.prompt_template) and not self._fields
         self._text_names = set(reading.text_columns.values())
         self._judged: set[tuple[str, ...]] = set()
         self.layout: Layout | None = None
@@ -79,7 +90,7 @@ class RowReader:
         names = tuple(name for name in names if name not in {*image_columns, *unseen} - self._text_names)
         if self.layout is None:
             with refusing_at(place):
-                self.layout = self._choose(names)
+                self.layout = self._choose_first(names, has_images=bool(image_columns))
         layout = self._choose(names)
         if self._reading.needs_answer and layout.shape is PROMPT:
             layout = replace(layout, has_prefills=False)
@@ -91,7 +102,10 @@ class RowReader:
             record = replace(record, row=row)
         if self._reading.is_legacy:
             return record
-        record = self._with_images(record, self._sources(values, image_columns))
+        given = self._sources(values, image_columns)
+        if not given and self._is_prompt_constant and self._reading.model_takes_images:
+            raise BadRecordError(_NOTHING_ASKED)
+        record = self._with_images(record, given)
         if layout.shape is PROMPT and isinstance(record, Prompt) and record.conversation.prefill:
             self._warn(
                 f"{place.path}: a prompt ends with the assistant's message, which the model will continue. "
@@ -100,6 +114,7 @@ class RowReader:
         for side, _ in sides_of(record):
             if isinstance(side, Conversation):
                 refuse_media(side.messages)
+                self._warn_of_placeholders(side)
         if isinstance(record, Document) and self._reading.system:
             self._warn(f"{place.path} holds plain text, which takes no --system message.")
         return with_context(record, self._reading.system, self._template_args(values), self._reading.tools)
@@ -112,14 +127,21 @@ class RowReader:
         elif named:
             found = [column] if (column := column_named(named, values)) else []
         else:
-            usual = IMAGE_NAMES | ({"file_name", "file_names"} if place.path.name.startswith("metadata.") else set())
+            usual = image_names_in(place.path)
             found = [name for name in values if plain_name(name) in usual and name not in self._asked]
         self._has_image_column |= bool(found)
         self.lacks_named_images = named not in (None, "none") and not self._has_image_column
-        constant = reading.prompt_template and not self._fields
-        if constant and not self._has_image_column and reading.model_takes_images is False:
-            raise BadRecordError("--prompt-template names no column, as 'Review: {text}' does, and there is no image.")
+        if self._is_prompt_constant and not self._has_image_column and reading.model_takes_images is False:
+            raise BadRecordError(_NOTHING_ASKED)
         return found
+
+    def _warn_of_placeholders(self, side: Conversation) -> None:
+        asked = (message["content"] for message in side.messages if message["role"] == "user")
+        if self._reading.model_takes_images and any(PLACEHOLDER in text for text in asked):
+            self._warn(
+                f"{side.place.path}: a record has {PLACEHOLDER} and no image column, so it is read as text alone. "
+                "Name the column with --columns images=NAME, and give it to every record."
+            )
 
     def _sources(self, values: Values, columns: list[str]) -> list[ImageSource] | None:
         """None until a record of the file has shown an image column."""
@@ -135,7 +157,7 @@ class RowReader:
                 option = columns_option({"completion": record.column})
                 raise BadRecordError(
                     f"a caption needs a prompt, as in {option} --prompt-template 'Describe the image.', or to train "
-                    "on the text alone, add --columns images=none"
+                    "on the text alone, add --columns images=none."
                 )
             return record
 
@@ -171,6 +193,16 @@ class RowReader:
         values |= found
         return tuple(name for name in values if name not in spent)
 
+    def _choose_first(self, names: tuple[str, ...], has_images: bool) -> Layout:
+        try:
+            return self._choose(names)
+        except BadRecordError as error:
+            if not has_images or self._reading.prompt_template:
+                raise
+            raise BadRecordError(
+                f"{str(error).rstrip('.')}. To ask the same of every image, give that as --prompt-template."
+            ) from None
+
     def _choose(self, names: tuple[str, ...]) -> Layout:
         layout = self._chooser.layout(names)
         if self._reading.prompt_template and (layout.columns.get("prompt") != "prompt" or "messages" in layout.columns):
@@ -197,6 +229,9 @@ class RowReader:
             kind = plain_name(name).rpartition(".")[2]
             if kind in MEDIA and not (kind in IMAGE_NAMES and self._reading.model_takes_images is None):
                 self._warn(f"{place.path}: {name!r} is not read, so the model sees the text without its media.")
+            elif self._reading.model_takes_images and looks_like_images(values.get(name)):
+                option = columns_option({"images": name})
+                self._warn(f"{place.path}: {name!r} seems to hold images, and is not read without {option}")
 
     def _read_cells(self, place: Place, values: Values, layout: Layout) -> None:
         if not self._reading.is_legacy:

@@ -44,10 +44,11 @@ def lora_config(model: Any, settings: AdapterSettings, legacy: bool = False, **o
         for names in (layers, for_images)
     )
     for_text = [word for word in wanted or () if word not in VISION_TARGETS]
-    if wanted and not for_text:
-        targets = set(for_images)
-    else:
-        targets = {*for_images, *_chosen(layers + stacks, None if "text" in for_text else _wanted(model, for_text))}
+    targets = set(for_images)
+    if named := [word for word in for_text if word != "text"]:
+        targets |= _chosen(layers + stacks, _wanted(model, named))
+    if not wanted or "text" in for_text:
+        targets |= _chosen(layers + stacks, None)
     on_experts = _for_experts(model, [name for name in stacks if name in targets], settings)
     for option in ("rank_pattern", "alpha_pattern"):
         on_experts[option] = _checked_pattern(option, getattr(settings, option) or {}, targets) | on_experts.get(

@@ -151,7 +151,8 @@ class Forecaster:
         if any(weight.requires_grad for weight in vision_weights(policy.model)):
             depth = getattr(vision, "depth", None) or vision.num_hidden_layers
             return layer * depth * min(len(images), max(1, tokens // int(largest["tokens"])))
-        features = int(images["tokens"].sum()) * config.get_text_config().hidden_size * size
+        levels = 1 + len(getattr(vision, "deepstack_visual_indexes", ()))
+        features = levels * int(images["tokens"].sum()) * config.get_text_config().hidden_size * size
         return layer + (min(features, CACHE_BYTES) if self._device.is_host else 0)
 
     def _teacher_bytes(self, precision: Precision) -> int:

@@ -16,6 +16,7 @@ from tunefork._core.errors import RefusedError
 from tunefork._core.sequences import TokenSequence
 from tunefork._devices import Device, Precision
 from tunefork._models.policy import Policy, Readout
+from tunefork._models.source import ModelSource
 
 # The types of the first example's tokens. Each further example adds `LABEL` to them, and 0 is for the rest.
 INPUT_TEMPLATE, INPUT, OUTPUT_TEMPLATE, LABEL = 1, 2, 3, 4
@@ -67,6 +68,10 @@ class CptPolicy(Policy):
 
     def _target_counts(self, sequences: Sequence[TokenSequence]) -> list[int]:
         return [self._joined(each).target_count for each in sequences]
+
+    def take_images(self, source: ModelSource) -> None:
+        if source.needs_tower:
+            raise RefusedError("A model with a CPT adapter does not work with images.")
 
     def _forward_once(self, sequences: Sequence[TokenSequence], temperature: float, read: Readout | None) -> Tensor:
         return super()._forward_once([self._joined(each) for each in sequences], temperature, read)
