@@ -14,9 +14,11 @@ from hypothesis import settings
 from shortcuts import take_shortcuts
 from spies import count_fast_paths
 from tiny import save_tiny_model, uneven_records, write_jsonl
+from warm import WithWarmPython
 
 import tunefork
 from tunefork._commands.doctor import supervisor
+from tunefork._distributed.launch import agent
 from tunefork._training.loop import Loop
 
 pytest_plugins = ["tunefork.testing", "pytester"]
@@ -32,9 +34,12 @@ settings.load_profile("seeded")
 LONG_FILES = [
     "devices/test_on_simulator.py",
     "distributed/test_parallel.py",
+    "training/test_stopping.py",
     "training/test_every_objective.py",
     "commands/test_doctor.py",
     "models/test_images.py",
+    "models/test_families.py",
+    "project/test_docs.py",
     "kernels/test_attention.py",
     "kernels/test_choice.py",
     "distributed/test_two_hosts.py",
@@ -101,6 +106,12 @@ def _own_cache_and_locks(tmp_path_factory):
 def cold_probes(monkeypatch):
     """Probes run in a new interpreter, as a user's do, and not in a fork of `warm`'s server."""
     monkeypatch.setattr(supervisor, "sys", sys)
+
+
+@pytest.fixture
+def warm_ranks(monkeypatch):
+    """`nproc=` forks its ranks from `warm`'s server. For tests of what ranks compute, not of how they start or stop."""
+    monkeypatch.setattr(agent, "sys", WithWarmPython())
 
 
 @pytest.fixture

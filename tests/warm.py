@@ -16,6 +16,7 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from itertools import dropwhile
 from pathlib import Path
 
 _SERVER_IMPORTS = (
@@ -131,7 +132,7 @@ def _answer(connection, status):
         connection.sendall(str(status).encode())
 
 
-def _be_the_command(streams, arguments, environment, folder):
+def _be_the_command(streams, arguments, environment, folder, parent):
     status = 1
     try:
         for number, stream in enumerate(streams):
@@ -141,8 +142,10 @@ def _be_the_command(streams, arguments, environment, folder):
         os.chdir(folder)
         os.environ.clear()
         os.environ.update(environment)
+        os.getppid = lambda: parent  # A rank ends when its parent is not the launcher.
+        sys.path[:0] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
         _start_afresh()
-        _run(*(arguments[1:] if arguments[0] == "-P" else arguments))
+        _run(*dropwhile({"-P", "-u"}.__contains__, arguments))
         status = 0
     except SystemExit as end:
         status = end.code or 0
@@ -187,6 +190,7 @@ def _run(first, *rest):
 
 def _ask(address, *arguments):
     request = {"arguments": arguments, "environment": dict(os.environ), "folder": str(Path.cwd())}
+    request["parent"] = os.getppid()
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(address)
         socket.send_fds(connection, [b"."], [0, 1, 2])

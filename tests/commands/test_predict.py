@@ -71,6 +71,7 @@ def test_a_record_that_cannot_be_answered_keeps_its_line(llama, tmp_path, comman
     assert lines[3]["data_prediction"] == "old"
 
 
+@pytest.mark.usefixtures("warm_ranks")
 @pytest.mark.slow
 def test_two_ranks_write_what_one_does(tuned, tmp_path):
     for ranks in (1, 2):

@@ -182,14 +182,14 @@ def test_the_counts_in_the_docs():
 
     kinds = ("plain", "tools", "field", "block")
     assert [counts(kind, is_variant=False) for kind in kinds] == [
+        [106, 0, 2, 0, 0],
         [102, 4, 2, 0, 0],
-        [102, 4, 2, 0, 0],
-        [53, 4, 2, 11, 38],
-        [91, 4, 2, 11, 0],
+        [53, 0, 2, 11, 42],
+        [95, 0, 2, 11, 0],
     ]
     assert [counts(kind, is_variant=True) for kind in kinds] == [
+        [92, 0, 2, 0, 0],
         [88, 4, 2, 0, 0],
-        [88, 4, 2, 0, 0],
-        [42, 4, 2, 6, 40],
-        [81, 4, 2, 6, 1],
+        [42, 0, 2, 6, 44],
+        [85, 0, 2, 6, 1],
     ]

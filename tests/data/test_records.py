@@ -339,7 +339,6 @@ def test_a_runs_way_of_reading_serves_eval_chat_and_the_next_run(sft, shown, tmp
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ({"prompt_template": "No field"}, "names no column"),
         ({"prompt_template": "{text!r}"}, "write each column as"),
         ({"encoding": "base64"}, "text encoding"),
         ({"template_args": "thinking"}, "name=value"),
@@ -349,6 +348,11 @@ def test_a_runs_way_of_reading_serves_eval_chat_and_the_next_run(sft, shown, tmp
 def test_a_way_of_reading_that_cannot_work_is_refused(setting, message):
     with pytest.raises(RefusedError, match=message):
         read_settings(DataSettings, {"model": "m", "data": "d", **setting})
+
+
+def test_a_prompt_template_without_a_field_is_refused_where_there_is_no_image(llama):
+    with pytest.raises(RefusedError, match="names no column"):
+        tunefork.preview(model=llama, data=[{"label": "A"}], columns="completion=label", prompt_template="No field")
 
 
 def test_a_run_of_the_first_release_is_resumed_by_its_own_rules(sft, tmp_path):

@@ -63,11 +63,12 @@ def test_a_folder_is_read_in_order_and_names_what_it_leaves_out(tmp_path):
     (tmp_path / "b").mkdir()
     (tmp_path / "b" / "test.csv").write_text("question,answer\nR,C\n")
     (tmp_path / "a.jsonl").write_text(LINES)
-    for name in ("README.md", "logo.png"):
+    # An image is not listed, since records may name it.
+    for name in ("README.md", "logo.png", "plan.pdf"):
         (tmp_path / name).write_text("other")
     source = open_data_source(str(tmp_path))
     assert [(record.place.row, turns(record)[0]) for record in source.records()] == [(0, "Q"), (1, "P"), (2, "R")]
-    assert "2 left out as not data: 'README.md', 'logo.png'" in source.warnings[0]
+    assert "2 left out as not data: 'README.md', 'plan.pdf'" in source.warnings[0]
     assert "includes 'b/test.csv'" in source.warnings[1]
     assert len(records_in(tmp_path / "**" / "*.csv")) == 1
 

@@ -89,6 +89,7 @@ def after_step(number, action):
     return lambda line: action() if line["step"] == number else None
 
 
+@pytest.mark.usefixtures("warm_ranks")
 @pytest.mark.parametrize(
     "options", [{"temperature": 0.7}, pytest.param({"nproc": 2, "parallel": "fsdp"}, marks=pytest.mark.slow)]
 )

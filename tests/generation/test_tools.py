@@ -147,6 +147,7 @@ def test_earlier_turns_are_not_computed_again(family, device):
         assert one.logprobs == pytest.approx(other.logprobs, abs=2e-5)
 
 
+@pytest.mark.usefixtures("warm_ranks")
 @pytest.mark.slow
 @pytest.mark.parametrize(("parallel", "template"), [("ddp", CHATML), ("fsdp", REWRITING)], ids=["ddp", "fsdp"])
 def test_two_ranks_equal_one(grpo, tmp_path, parallel, template):

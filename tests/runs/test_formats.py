@@ -71,6 +71,7 @@ def test_a_finished_run_exports_to_its_recorded_loss(finished, copy):
     assert held_out_loss(model) == pytest.approx(METRICS["sft"]["eval_loss"][-1], rel=1e-5)
 
 
+@pytest.mark.usefixtures("warm_ranks")
 @pytest.mark.parametrize(
     "ranks", [[], pytest.param(["--nproc=3", "--parallel=fsdp"], marks=pytest.mark.slow)], ids=["1 rank", "FSDP on 3"]
 )

@@ -31,6 +31,7 @@ def same_weights(one, other):
     return all(ours[name].equal(theirs[name]) for name in ours)
 
 
+@pytest.mark.usefixtures("warm_ranks")
 @pytest.mark.parametrize(
     ("method", "family", "options"),
     [

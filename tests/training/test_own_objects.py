@@ -89,6 +89,7 @@ def test_a_lora_config_with_patterns_and_whole_modules_trains_as_in_peft(sft, ll
     assert tunefork.eval(run, data=records, **CPU)["model"]["loss"] < expected[0]
 
 
+@pytest.mark.usefixtures("warm_ranks")
 @pytest.mark.parametrize(
     "options", [{"precision": "bf16"}, pytest.param({"nproc": 2, "parallel": "fsdp"}, marks=pytest.mark.slow)]
 )
@@ -220,6 +221,7 @@ def test_an_exception_saves_first_and_a_resume_needs_the_object_again(sft, tmp_p
     assert is_identical(tunefork.resume(tmp_path, **own(0)), sft(**LEARNING, **own(0), micro_tokens=9999))
 
 
+@pytest.mark.usefixtures("warm_ranks")
 @pytest.mark.parametrize("optimizer", ["adamw8bit", "muon"])
 def test_a_built_in_optimizer_learns_and_resumes_bit_for_bit(sft, tmp_path, optimizer):
     options = {"optimizer": optimizer, "adapter": "none", "steps": 4, "batch_size": 13, "weight_decay": 0.1}
@@ -232,6 +234,7 @@ def test_a_built_in_optimizer_learns_and_resumes_bit_for_bit(sft, tmp_path, opti
         sft(**options, nproc=2, parallel="fsdp")
 
 
+@pytest.mark.usefixtures("warm_ranks")
 @pytest.mark.slow
 def test_a_built_in_optimizer_on_two_ranks_equals_one_or_is_refused(sft):
     with pytest.raises(tunefork.RefusedError, match="muon magnifies"):
