@@ -27,7 +27,7 @@ from tunefork import RefusedError, RunFailedError
 from tunefork._devices import Cpu, choose_device
 from tunefork._distributed.parallel import Parallel
 from tunefork._distributed.ranks import ALONE, Ranks
-from tunefork._generation.sampling import Sampler, SamplingRequest
+from tunefork._generation.sampling import Sampler, SamplingRequest, kv_cache
 from tunefork._generation.sampling.batching import own_share
 from tunefork._generation.sampling.decoders import FastDecoder
 from tunefork._generation.sampling.gumbel import draw, seed_of
@@ -165,6 +165,17 @@ def test_completions_do_not_depend_on_decode_batches_or_order(limit, monkeypatch
     assert len(forwards) > 2 * in_one_batch
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_attending_a_few_groups_at_a_time_past_their_padding_equals_generate(family, groups, monkeypatch):
+    monkeypatch.setattr(kv_cache, "_GROUPS_AT_A_TIME_ON_HOST", groups)
+    model, stops = tiny_model(family), STOPS[::3]
+    expected = [[generated(model, request.prompt, stops)] * request.count for request in REQUESTS]
+    sampler = sampler_of(policy_of(model), False, stops, temperature=0)
+    assert sampler._decoder is FastDecoder
+    assert ids_of(sampler(REQUESTS)) == expected
+
+
 def test_prompts_read_in_several_micro_batches_give_the_same_completions(monkeypatch):
     policy = policy_of(tiny_model("mistral"))
     sampler = sampler_of(policy)
@@ -253,7 +264,11 @@ def test_an_empty_prompt_is_refused_and_no_request_gets_nothing():
 
 
 @pytest.mark.parametrize(
-    ("mask", "reason"), [(lambda *_: None, "differ from the plain"), (lambda *_: torch.ones(99), "it fails on")]
+    ("mask", "reason"),
+    [
+        (lambda cache, *_: torch.zeros(cache.shape[0], 1, 1, cache.shape[2]), "differ from the plain"),
+        (lambda *_: torch.ones(99), "it fails on"),
+    ],
 )
 def test_a_faulty_fast_decoder_gives_way_to_the_plain_one(mask, reason, monkeypatch):
     policy = policy_of(tiny_model())

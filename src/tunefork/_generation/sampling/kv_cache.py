@@ -13,6 +13,7 @@ Each group counts its own steps, so a new one can take the place of one that has
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -27,6 +28,10 @@ from tunefork._kernels.attention.base import additive_mask
 MAX_GROUP_SLOTS = 16
 # Attention's length grows by this many steps at a time. A graph must be captured anew for each length.
 _STEPS_AT_A_TIME, _STATIC_STEPS_AT_A_TIME = 8, 64
+# The cache is packed once only this share of its slots is in use. A CPU pays more for reading the empty ones.
+_SHARE_TO_PACK, _SHARE_TO_PACK_ON_HOST = 0.5, 0.85
+# Groups come longest first, so on a CPU, where a call costs little, a few at a time skip most of their padding.
+_GROUPS_AT_A_TIME_ON_HOST = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,16 +112,18 @@ class KvCache:
         return [[held[group].index_select(1, entries) for held in layer] for layer in self._layers]
 
     def keep(self, rows: Indices, may_pack: bool) -> None:
-        """The other rows' slots stay empty, until half of all are and the cache is worth packing."""
+        """The other rows' slots stay empty, until so many are that the cache is worth packing."""
         self._groups, self._slots = self._groups[rows], self._slots[rows]
         sizes = np.bincount(self._groups, minlength=1)
-        if may_pack and 0 < 2 * np.count_nonzero(sizes) * sizes.max() <= len(self._steps) * self._slots_per_group:
+        share = _SHARE_TO_PACK_ON_HOST if self._device.is_host else _SHARE_TO_PACK
+        if may_pack and 0 < np.count_nonzero(sizes) * sizes.max() <= share * len(self._steps) * self._slots_per_group:
             self._pack()
         self._assign_slots()
 
     def begin_step(self) -> Tensor:
         """Gives the position of each row that goes through the model. It may be called again for the same step."""
         self._next_layer, self._stop = count(), self.shape[2]
+        self._calls = self._groups_and_entries()
         self._masks: dict[tuple[int | None, int], Tensor] = {}
         self._writes: dict[int, Tensor] = {}
         _, steps, _, first_positions = self._counts_on_device
@@ -140,13 +147,25 @@ class KvCache:
         queries = queries.view(len(keys), -1, key_heads, query.shape[3]).transpose(1, 2)
         if (window, sharing) not in self._masks:
             self._masks[window, sharing] = self._mask(window, sharing, value.dtype)
-        seen = keys[:, :, : self._stop], values[:, :, : self._stop]
-        output = self._device.sdpa(queries, *seen, self._masks[window, sharing], scale=scale)
+        mask, sdpa = self._masks[window, sharing], partial(self._device.sdpa, scale=scale)
+        outputs = [
+            sdpa(queries[some], keys[some, :, seen], values[some, :, seen], mask[some, :, :, seen])
+            for some, seen in self._calls
+        ]
+        output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return _vectors(output).index_select(0, back).view(1, -1, heads, value.shape[3])
 
     def end_step(self) -> None:
         self._steps += self._is_live
         self._counts_on_device[1].add_(self._counts_on_device[2])
+
+    def _groups_and_entries(self) -> list[tuple[slice, slice]]:
+        """Of each SDPA call of a layer."""
+        if self._is_static or not self._device.is_host:
+            return [(slice(None), slice(self._stop))]
+        size = _GROUPS_AT_A_TIME_ON_HOST
+        runs = (slice(first, first + size) for first in range(0, len(self._steps), size))
+        return [(run, slice(int(self._padding[run].min()), self._stop)) for run in runs]
 
     def _entries(self, steps: int) -> int:
         return self.prompt_width + steps * self._slots_per_group
