@@ -6,6 +6,7 @@ import gguf
 import pytest
 import torch
 from data_helpers import chat
+from families import save_family
 from peft import PeftModel
 from stock_templates import FOLDER, stock
 from tiny import save_tiny_model, tiny_tokenizer
@@ -63,6 +64,14 @@ def test_llama_cpp_gives_the_trained_models_log_probabilities(sft, tmp_path, nam
         answer = server.ask("/completion", prompt=ids, n_predict=1, n_probs=20, grammar='root ::= "a"')
     found = answer["completion_probabilities"][0]["top_logprobs"]
     assert [each["logprob"] for each in found] == pytest.approx([expected[each["id"]] for each in found], abs=0.01)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("family", ["idefics3", "gemma3", "mistral3"])
+def test_a_multimodal_models_text_part_is_written(sft, tmp_path, family):
+    run = sft(model=save_family(tmp_path / "base", family), steps=2, lr=1e-2)
+    result = tunefork.export(run, out=tmp_path / "out", **GGUF)
+    assert (result["checked"], result["logprob_gap"] < 0.01) == (True, True)
 
 
 def byte_level(*steps, ignore_merges=False):

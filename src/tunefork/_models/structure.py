@@ -67,7 +67,7 @@ def vision_layers(model: Any) -> dict[str, list[str]]:
 
 def text_only_name(name: str) -> str:
     """What a multimodal model's module or weight is called in the class that holds its text decoder alone."""
-    return name.replace("language_model.", "", 1)
+    return name.replace("text_model." if "model.text_model." in name else "language_model.", "", 1)
 
 
 def has_score_head(model: Any) -> bool:
