@@ -115,7 +115,7 @@ class KvCache:
         """The other rows' slots stay empty, until so many are that the cache is worth packing."""
         self._groups, self._slots = self._groups[rows], self._slots[rows]
         sizes = np.bincount(self._groups, minlength=1)
-        share = _SHARE_TO_PACK_ON_HOST if self._device.is_host else _SHARE_TO_PACK
+        share = _SHARE_TO_PACK_ON_HOST if self._changes_shape_freely else _SHARE_TO_PACK
         if may_pack and 0 < np.count_nonzero(sizes) * sizes.max() <= share * len(self._steps) * self._slots_per_group:
             self._pack()
         self._assign_slots()
@@ -159,9 +159,13 @@ class KvCache:
         self._steps += self._is_live
         self._counts_on_device[1].add_(self._counts_on_device[2])
 
+    @property
+    def _changes_shape_freely(self) -> bool:
+        return self._device.is_host and not self._is_static
+
     def _groups_and_entries(self) -> list[tuple[slice, slice]]:
         """Of each SDPA call of a layer."""
-        if self._is_static or not self._device.is_host:
+        if not self._changes_shape_freely:
             return [(slice(None), slice(self._stop))]
         size = _GROUPS_AT_A_TIME_ON_HOST
         runs = (slice(first, first + size) for first in range(0, len(self._steps), size))
