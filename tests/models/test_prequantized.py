@@ -115,7 +115,8 @@ def test_any_other_scheme_is_refused_by_name_without_its_weights(scheme, name, t
 def test_a_new_score_layer_is_not_packed(tmp_path):
     family, pack, scheme = SCHEMES["bitsandbytes"]
     models = save_both(tmp_path, family, pack, scheme | {"llm_int8_skip_modules": ["lm_head"]})
-    runs = [tunefork.reward(model=each, data=uneven_pairs(3), out=each / "run", device="cpu") for each in models]
+    settings = {"data": uneven_pairs(3), "device": "cpu", "precision": "fp32"}
+    runs = [tunefork.reward(model=each, out=each / "run", **settings) for each in models]
     assert column(runs[0], "grad_norm") == pytest.approx(column(runs[1], "grad_norm"), rel=1e-4)
 
 
