@@ -128,10 +128,10 @@ class _DecoderLayer:
         if self._has_post_norms:
             update = self._layer.post_attention_layernorm(update)
         rows = rows.add(update, alpha=self._residual_factor)
-        update = self._mlp.on_rows(rows) if self._mlp else self._layer.mlp(self._before_mlp(rows[None]))
+        update = self._mlp.on_rows(rows) if self._mlp else self._layer.mlp(self._before_mlp(rows[None])).squeeze(0)
         if self._has_post_norms:
             update = self._layer.post_feedforward_layernorm(update)
-        return rows[None].add(update, alpha=self._residual_factor)
+        return rows.add(update, alpha=self._residual_factor)[None]
 
     def _attend(self, rows: Tensor, attend: Callable[..., Tensor], cos: Tensor, sin: Tensor) -> Tensor:
         attention, size = self._attention, self._attention.head_dim
