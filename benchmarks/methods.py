@@ -1,7 +1,7 @@
 """What differs between the training methods, apart from TRL's trainers in `children/trl_trainers.py`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -33,8 +33,8 @@ class Method:
     likely_best: TrlSettings
     ladders: list[Ladder]
     samples: bool = False
-    loss_slack: float = 0
-    """An absolute gap between two losses that rounding explains."""
+    loss_slack: dict[str, float] = field(default_factory=dict)
+    """For each precision, an absolute gap between two losses that rounding explains."""
     has_tools: bool = False
     """Then the command is grpo."""
 
@@ -80,8 +80,9 @@ METHODS = {
         likely_best=TrlSettings(1),
         # TRL 1.20's DPOTrainer ignores `padding_free`.
         ladders=[*_FLASH_ATTENTION, _micro_batches(2, 4, 8, grouped=True), [{"precompute": True}], *_LIGER],
-        # The loss is a small difference of sums of log-probabilities, which run into the hundreds.
-        loss_slack=5e-4,
+        # The loss is a small difference of sums of log-probabilities, which run into the hundreds. In bf16,
+        # transformers' own forward scatters it by 0.012 on SmolLM2, and fp16 has three more bits.
+        loss_slack={"fp32": 5e-4, "fp16": 6e-3, "bf16": 5e-2},
     ),
     "grpo": Method(
         rows=8,

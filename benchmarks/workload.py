@@ -153,7 +153,8 @@ class Workload:
             return trial
         if self.method.samples:
             return replace(trial, disagreement=rollout_disagreement(trial, reference, self.method.has_tools))
-        return replace(trial, disagreement=loss_disagreement(trial, reference, self.precision, self.method.loss_slack))
+        slack = self.method.loss_slack.get(self.precision, 0)
+        return replace(trial, disagreement=loss_disagreement(trial, reference, self.precision, slack))
 
     def useful_flops(self, trial: Trial) -> int:
         """Of supervised fine-tuning."""

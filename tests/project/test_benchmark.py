@@ -386,3 +386,11 @@ def test_trl_gets_the_allocator_settings_that_tunefork_gives_itself(device, tune
     monkeypatch.setattr("benchmarks.workload.run_module", print_environment)
     work = Workload(tmp_path, "sft", "model", [], "lora", "fp32", device, 1, device, tunes_trl_allocator=tunes)
     assert work.run_trl(None).failure.endswith(": 0" if is_tuned else ": unset")
+
+
+@pytest.mark.parametrize(
+    ("precision", "loss", "agrees"), [("bf16", 0.7, True), ("bf16", 0.75, False), ("fp32", 0.681, False)]
+)
+def test_dpo_losses_may_differ_by_the_rounding_of_their_precision(precision, loss, agrees, tmp_path):
+    work = Workload(tmp_path, "dpo", "model", [], "lora", precision, "cpu", 1)
+    assert (work.checked(trial(loss=loss), trial(loss=0.68)).disagreement is None) == agrees
