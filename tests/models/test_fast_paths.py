@@ -10,7 +10,7 @@ import torch
 from oracles import eager_logprobs, flat, relative_gap, sequence
 from peft import LoraConfig, get_peft_model
 from spies import ALL_OF_A_FORWARD, CHECKPOINTING, FOREST, LAYER, paths_of
-from tiny import FAMILIES, VOCABULARY, WINDOW, tiny_model
+from tiny import FAMILIES, VOCABULARY, WINDOW, save_tiny_model, tiny_model
 
 from tunefork import RefusedError
 from tunefork._core.forest import cut_micro_batches
@@ -24,7 +24,7 @@ from tunefork._kernels.softmax import Scaling
 from tunefork._models.fast import projections
 from tunefork._models.fast.attention import _HARMLESS_ARGUMENTS
 from tunefork._models.fast.check import choose_fast_paths
-from tunefork._models.fast.layers import _project
+from tunefork._models.fast.layers import _DecoderLayer, _project
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.moving import move_to
 from tunefork._models.policy import Policy
@@ -330,3 +330,17 @@ def test_a_small_update_is_not_rounded_away_in_bf16():
         torch.nn.init.normal_(layer.lora_B["default"].weight, std=1e-4)
         update, found = layer(x) - layer.base_layer(x), project(x).float() - before
     assert float((found * update).sum() / update.square().sum()) == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_no_fused_layer_returns_a_view_which_fsdp_would_warn_of(family, sft, tmp_path, monkeypatch):
+    call, are_views = _DecoderLayer.__call__, []
+
+    def noting(*arguments, **keywords):
+        output = call(*arguments, **keywords)
+        are_views.append(output._is_view())
+        return output
+
+    monkeypatch.setattr(_DecoderLayer, "__call__", noting)
+    sft(model=save_tiny_model(tmp_path, family), steps=1)
+    assert set(are_views) == {False}

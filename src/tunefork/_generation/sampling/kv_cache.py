@@ -28,7 +28,8 @@ from tunefork._kernels.attention.base import additive_mask
 MAX_GROUP_SLOTS = 16
 # Attention's length grows by this many steps at a time. A graph must be captured anew for each length.
 _STEPS_AT_A_TIME, _STATIC_STEPS_AT_A_TIME = 8, 64
-# The cache is packed once only this share of its slots is in use. A CPU pays more for reading the empty ones.
+# The cache is packed once only this share of its slots is in use. A CPU pays more for reading the empty ones,
+# but a static cache waits there too, since packing ends its graph.
 _SHARE_TO_PACK, _SHARE_TO_PACK_ON_HOST = 0.5, 0.85
 # Groups come longest first, so on a CPU, where a call costs little, a few at a time skip most of their padding.
 _GROUPS_AT_A_TIME_ON_HOST = 16

@@ -131,7 +131,8 @@ class _DecoderLayer:
         update = self._mlp.on_rows(rows) if self._mlp else self._layer.mlp(self._before_mlp(rows[None])).squeeze(0)
         if self._has_post_norms:
             update = self._layer.post_feedforward_layernorm(update)
-        return rows.add(update, alpha=self._residual_factor)[None]
+        # FSDP warns of a layer that returns a view.
+        return rows[None].add(update[None], alpha=self._residual_factor)
 
     def _attend(self, rows: Tensor, attend: Callable[..., Tensor], cos: Tensor, sin: Tensor) -> Tensor:
         attention, size = self._attention, self._attention.head_dim
