@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.methods import METHODS
+from benchmarks.methods import FOR_A_RANDOM_MODEL
 from benchmarks.process import BenchmarkError
 from benchmarks.workload import SIMULATOR, TRL_ON_THE_SIMULATOR
 
@@ -26,14 +26,14 @@ _NOTE = (
 
 def main(words: list[str]) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.calls", description=__doc__)
-    parser.add_argument("--method", choices=METHODS, action="append", help="default: all")
+    parser.add_argument("--method", choices=FOR_A_RANDOM_MODEL, action="append", help="default: all")
     args = parser.parse_args(words)
     # torch looks for the simulator as it is imported.
     os.environ.update(TRL_ON_THE_SIMULATOR, TORCH_SIM=SIMULATOR)
     from benchmarks.children.counting import count_step
 
     counts = {}
-    for method in args.method or METHODS:
+    for method in args.method or FOR_A_RANDOM_MODEL:
         with tempfile.TemporaryDirectory() as folder:
             try:
                 counts[method] = count_step(method, Path(folder), SIMULATOR)

@@ -17,7 +17,7 @@ import psutil
 
 from benchmarks import process, report
 from benchmarks.contest import matmul_rate, search_trl
-from benchmarks.methods import METHODS
+from benchmarks.methods import FOR_A_RANDOM_MODEL, METHODS
 from benchmarks.process import BenchmarkError, PastDeadlineError, run_module
 from benchmarks.records import generated_records
 from benchmarks.search import fastest
@@ -139,7 +139,9 @@ def main(words: list[str]) -> None:
     parser.add_argument("--minutes", type=float, default=8, help="it ends within these (default: %(default)s)")
     parser.add_argument("--kernels", default="fastest", help="as in tunefork (default: %(default)s)")
     parser.add_argument("--length", type=int, default=512, help="tokens in a sequence (default: %(default)s)")
-    parser.add_argument("--methods", choices=METHODS, nargs="+", default=list(METHODS), help="default: all")
+    parser.add_argument(
+        "--methods", choices=FOR_A_RANDOM_MODEL, nargs="+", default=FOR_A_RANDOM_MODEL, help="default: all"
+    )
     args = parser.parse_args(words)
     process.deadline = time.monotonic() + 60 * args.minutes - _SECONDS_TO_CLEAN_UP
     problems: list[str] = []

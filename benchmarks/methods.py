@@ -107,6 +107,8 @@ METHODS = {
         samples=True,
     ),
 }
+# Those below need a model that calls the tool, or a teacher.
+FOR_A_RANDOM_MODEL = tuple(METHODS)
 METHODS["tools"] = replace(
     METHODS["grpo"],
     flags=[*METHODS["grpo"].flags, "--max-new-tokens", EPISODE_TOKENS, "--max-turns", MAX_TURNS],

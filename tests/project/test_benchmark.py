@@ -170,6 +170,13 @@ def test_the_device_report_takes_smaller_models_where_it_must(gigabytes, flops, 
     assert device_report.shapes_for(gigabytes * 10**9, flops, "bf16", 512) == shapes
 
 
+def test_the_device_report_takes_only_methods_that_need_no_teacher_or_tool(tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarks.process.deadline", None)
+    monkeypatch.setattr(device_report, "_sections", lambda args, *_: args.methods)
+    device_report.main(["--out", str(tmp_path / "report.md")])
+    assert (tmp_path / "report.md").read_text().split()[3:] == ["sft", "dpo", "grpo"]
+
+
 def test_the_device_report_keeps_to_its_minutes_and_says_what_is_missing(tmp_path, monkeypatch):
     monkeypatch.setattr("benchmarks.process.deadline", None)
     with pytest.raises(SystemExit, match="The report ends here"):
@@ -389,8 +396,9 @@ def test_trl_gets_the_allocator_settings_that_tunefork_gives_itself(device, tune
 
 
 @pytest.mark.parametrize(
-    ("precision", "loss", "agrees"), [("bf16", 0.7, True), ("bf16", 0.75, False), ("fp32", 0.681, False)]
+    ("precision", "near", "far"), [("fp32", 0.6803, 0.681), ("fp16", 0.685, 0.69), ("bf16", 0.7, 0.75)]
 )
-def test_dpo_losses_may_differ_by_the_rounding_of_their_precision(precision, loss, agrees, tmp_path):
+def test_dpo_losses_may_differ_by_the_rounding_of_their_precision(precision, near, far, tmp_path):
     work = Workload(tmp_path, "dpo", "model", [], "lora", precision, "cpu", 1)
-    assert (work.checked(trial(loss=loss), trial(loss=0.68)).disagreement is None) == agrees
+    assert not work.checked(trial(loss=near), trial(loss=0.68)).disagreement
+    assert work.checked(trial(loss=far), trial(loss=0.68)).disagreement
