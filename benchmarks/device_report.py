@@ -29,18 +29,22 @@ _WANTED = "qwen3-0.6b", "llama3.1-8b"
 _LARGEST_FIRST = ["llama3.1-8b", "llama3.2-3b", "llama3.2-1b", "qwen3-0.6b", "smollm2-135m", "llama-4m"]
 _KNOWN_TO_TRL = "cpu", "cuda", "xpu", "npu", "mps"
 _STEPS = 3
-# Of an SFT step's products, at the device's best rate.
+# Of an SFT step's products, at the share of the device's best rate that a step reaches.
 _LONGEST_STEP_SECONDS = 2
+# That share on a CPU, by docs/performance.md. An accelerator's has not been measured, and counts as all.
+_SHARE_OF_A_CPUS_RATE = {"fp32": 0.5, "bf16": 0.15, "fp16": 0.15}
 # The weights' share of the device's memory, and of the host's, which holds them while they load.
 _LARGEST_SHARE = 0.5, 0.7
 _SECONDS_TO_CLEAN_UP = 10
 
 
-def shapes_for(memory: int | None, flops_per_second: float, precision: str, length: int) -> list[str]:
+def shapes_for(device: dict[str, Any], flops_per_second: float, precision: str, length: int) -> list[str]:
+    rate = flops_per_second * (_SHARE_OF_A_CPUS_RATE[precision] if device["type"] == "cpu" else 1)
+
     def fits(name: str) -> bool:
-        weights, memories = rough_weights(name), (memory or 0, psutil.virtual_memory().available)
+        weights, memories = rough_weights(name), (device["memory_bytes"] or 0, psutil.virtual_memory().available)
         room = min(share * each for share, each in zip(_LARGEST_SHARE, memories, strict=True) if each)
-        seconds = 4 * weights * METHODS["sft"].batch_size * length / flops_per_second
+        seconds = 4 * weights * METHODS["sft"].batch_size * length / rate
         return weights * (4 if precision == "fp32" else 2) <= room and seconds <= _LONGEST_STEP_SECONDS
 
     ladders = (_LARGEST_FIRST[_LARGEST_FIRST.index(name) :] for name in _WANTED)
@@ -63,7 +67,7 @@ def _sections(args: argparse.Namespace, folder: Path, problems: list[str]) -> It
     rate = matmul_rate(device["type"], precision, threads)
     yield f"The best product in {precision} runs at {rate['flops_per_second'] / 1e9:,.0f} GFLOP/s ({rate['how']})."
 
-    shapes, prepared = shapes_for(device["memory_bytes"], rate["flops_per_second"], precision, args.length), {}
+    shapes, prepared = shapes_for(device, rate["flops_per_second"], precision, args.length), {}
     # By the shape, but with every SFT first.
     contests = sorted(((shape, name) for shape in shapes for name in args.methods), key=lambda each: each[1] != "sft")
     for number, (shape, name) in enumerate(contests):

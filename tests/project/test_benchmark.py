@@ -19,7 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from vision import save_seeing
 
 import tunefork._cli
-from benchmarks import device_report, report
+from benchmarks import calls, device_report, report
 from benchmarks.__main__ import main
 from benchmarks.children.model_shape import model_shape
 from benchmarks.children.trl_metrics import StepLog, TimeIsUp
@@ -157,17 +157,21 @@ def test_a_random_model_has_the_real_one_s_size(name, millions):
 
 
 @pytest.mark.parametrize(
-    ("gigabytes", "flops", "shapes"),
+    ("kind", "gigabytes", "flops", "precision", "shapes"),
     [
-        (80, 6e14, ["qwen3-0.6b", "llama3.1-8b"]),
-        (16, 1e14, ["qwen3-0.6b", "llama3.2-3b"]),
-        (2, 1e13, ["smollm2-135m"]),
-        (64, 1e11, ["llama-4m"]),
+        ("cuda", 80, 6e14, "bf16", ["qwen3-0.6b", "llama3.1-8b"]),
+        ("cuda", 16, 1e14, "bf16", ["qwen3-0.6b", "llama3.2-3b"]),
+        ("xpu", 2, 1e13, "bf16", ["smollm2-135m"]),
+        ("mps", 64, 1.4e12, "bf16", ["smollm2-135m"]),
+        ("cpu", 64, 1.4e12, "bf16", ["llama-4m"]),
+        ("cpu", 64, 3e12, "fp32", ["smollm2-135m"]),
+        ("cpu", 64, 1e11, "fp32", ["llama-4m"]),
     ],
 )
-def test_the_device_report_takes_smaller_models_where_it_must(gigabytes, flops, shapes, monkeypatch):
+def test_the_device_report_takes_smaller_models_where_it_must(kind, gigabytes, flops, precision, shapes, monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=128e9))
-    assert device_report.shapes_for(gigabytes * 10**9, flops, "bf16", 512) == shapes
+    device = {"type": kind, "memory_bytes": gigabytes * 10**9}
+    assert device_report.shapes_for(device, flops, precision, 512) == shapes
 
 
 def test_the_device_report_takes_only_methods_that_need_no_teacher_or_tool(tmp_path, monkeypatch):
@@ -175,6 +179,14 @@ def test_the_device_report_takes_only_methods_that_need_no_teacher_or_tool(tmp_p
     monkeypatch.setattr(device_report, "_sections", lambda args, *_: args.methods)
     device_report.main(["--out", str(tmp_path / "report.md")])
     assert (tmp_path / "report.md").read_text().split()[3:] == ["sft", "dpo", "grpo"]
+
+
+def test_calls_are_counted_only_for_methods_that_need_no_teacher_or_tool(monkeypatch, capsys):
+    monkeypatch.setattr(calls, "os", SimpleNamespace(environ={}))
+    monkeypatch.setitem(sys.modules, "benchmarks.children.counting", SimpleNamespace(count_step=lambda *_: None))
+    monkeypatch.setattr(report, "calls_table", " ".join)
+    calls.main([])
+    assert capsys.readouterr().out.splitlines()[0] == "sft dpo grpo"
 
 
 def test_the_device_report_keeps_to_its_minutes_and_says_what_is_missing(tmp_path, monkeypatch):
