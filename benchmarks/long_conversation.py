@@ -9,7 +9,7 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from tunefork._data import Options, Tokeniser, load_sources
-from tunefork._data.in_memory import spill
+from tunefork._data.in_memory import RECORDS_FILE, spill
 from tunefork._data.sources import open_data_source
 
 _MESSAGES, _CONVERSATIONS, _REPEATS = 600, 60, 5
@@ -26,7 +26,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["TUNEFORK_CACHE"] = folder
             records = [{"messages": messages[start : start + size]} for start in range(0, _MESSAGES, size)]
-            source, began = open_data_source(str(spill(records, Path(folder)))), time.perf_counter()
+            source, began = open_data_source(str(spill(records, Path(folder)) / RECORDS_FILE)), time.perf_counter()
             tokens = load_sources([source], tokeniser).counts.trained_tokens
             best[size] = min(best.get(size, (float("inf"), 0)), (time.perf_counter() - began, tokens))
     for size, (seconds, tokens) in best.items():

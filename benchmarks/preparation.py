@@ -30,11 +30,12 @@ def _prepare(model: str, data: Path) -> dict[str, float]:
     """All that a run does before it loads weights. Imports are timed apart, since they do not grow with the data."""
     began = time.perf_counter()
     import tunefork._models.source  # noqa: F401
-    from tunefork._commands.common.inputs import read_inputs
     from tunefork._config import DataSettings
+    from tunefork._job.job import open_job
+    from tunefork._job.tokenised import tokenise
 
     imported, cpu = time.perf_counter(), time.process_time()
-    dataset = read_inputs(DataSettings.model_validate({"model": model, "data": data})).dataset
+    dataset = tokenise(open_job(DataSettings.model_validate({"model": model, "data": data}), "replies"), "replies").data
     assert dataset.fingerprint
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {

@@ -19,7 +19,7 @@ from typing import Any, Literal, Protocol, overload
 
 import torch
 
-from tunefork._commands.sweep.grid import Grid
+from tunefork._sweep.points import Grid
 """
 _PROTOCOLS = '''
 class SavesItself(Protocol):

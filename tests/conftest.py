@@ -17,7 +17,7 @@ from tiny import save_tiny_model, uneven_records, write_jsonl
 from warm import WithWarmPython
 
 import tunefork
-from tunefork._commands.doctor import supervisor
+from tunefork._checks import supervisor
 from tunefork._distributed.launch import agent
 from tunefork._training.loop import Loop
 

@@ -2,8 +2,10 @@
 
 from tunefork._core.errors import RefusedError
 from tunefork._data.problems import BadRow
-from tunefork._data.reading import Reading
+from tunefork._data.schema.reading import Reading
 from tunefork._data.sources import open_data_source
+from tunefork._job.job import open_job
+from tunefork._job.tokenised import tokenise
 
 
 def items_in(name, columns=None):
@@ -25,3 +27,7 @@ def chat(*texts):
 
 def turns(conversation):
     return [message["content"] for message in conversation.messages]
+
+
+def read_job(settings, takes="replies", new_tokens=0):
+    return tokenise(open_job(settings, takes), takes, new_tokens)

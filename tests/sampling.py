@@ -6,10 +6,13 @@ import torch
 from peft import LoraConfig, get_peft_model
 from tiny import VOCABULARY, WINDOW
 
+from tunefork._checks.cache import CheckCache
+from tunefork._checks.decoding import choose_decoding
 from tunefork._devices import Cpu, Precision
 from tunefork._distributed.parallel import Parallel
 from tunefork._distributed.ranks import ALONE
 from tunefork._generation.sampling import Sampler, SamplingRequest
+from tunefork._generation.sampling.sampler import DecodingPlan
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.moving import move_to
 from tunefork._models.policy import Policy
@@ -40,11 +43,15 @@ def policy_of(model, device=None, precision="fp32"):
     return policy
 
 
-def sampler_of(policy, plain=False, stops=STOPS, new=NEW, temperature=1.0):
-    sampler = Sampler(policy, Parallel(policy, ALONE), stops, new, temperature)
-    choice = sampler.choose_path(TEXT, plain)
-    assert choice.value == (not plain), choice.reason
-    return sampler
+def decoding_of(policy, new=NEW, runs_tools=False, text=TEXT):
+    return choose_decoding(policy, Parallel(policy, ALONE), text, CheckCache(None), new, runs_tools)
+
+
+def sampler_of(policy, plain=False, stops=STOPS, new=NEW, temperature=1.0, runs_tools=False):
+    plan = DecodingPlan.reference("plain") if plain else decoding_of(policy, new, runs_tools)
+    assert plan.is_shared.value == (not plain), plan.is_shared.reason
+    assert not runs_tools or plan.keeps_turns.value
+    return Sampler(policy, Parallel(policy, ALONE), stops, new, temperature, plan)
 
 
 def ids_of(groups):

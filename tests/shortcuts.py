@@ -6,7 +6,7 @@ from functools import lru_cache
 import jinja2
 from warm import WithWarmPython
 
-from tunefork._commands.doctor import supervisor
+from tunefork._checks import supervisor
 from tunefork._devices import Cpu
 
 

@@ -25,8 +25,8 @@ from oracles import column
 from tiny import save_tiny_model, uneven_records, write_jsonl
 
 import tunefork
-import tunefork._commands.export.command
-import tunefork._commands.train.run
+import tunefork._export.exporting
+import tunefork._job.trainer
 from tunefork._cli import main as command
 
 STEPS = 12

@@ -11,7 +11,7 @@ from tunefork._devices import Cpu, Precision
 from tunefork._distributed.parallel import Ddp, Parallel
 from tunefork._distributed.ranks import join_ranks
 from tunefork._models.policy import Policy
-from tunefork._objectives.sft.objective import Sft
+from tunefork._objectives.sft import Sft
 from tunefork._training.loop import Loop
 from tunefork._training.micro_batching import MicroBatchRunner, TokenBudget
 from tunefork._training.optimizer import Optimizer

@@ -27,9 +27,9 @@ _SERVER_IMPORTS = (
     "torch.distributed.fsdp",
     "torch.profiler._memory_profiler",
     "tunefork._cli",
-    "tunefork._commands.doctor.command",
-    "tunefork._commands.doctor.probes.steps",
-    "tunefork._commands.train.run",
+    "tunefork._checks.doctor",
+    "tunefork._checks.probes.steps",
+    "tunefork._job.trainer",
     "tunefork._runs.report",
 )
 _POLL_SECONDS = 0.01

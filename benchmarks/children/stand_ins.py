@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 from unittest.mock import patch
@@ -9,10 +10,12 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from tunefork._commands.train import components
+from tunefork._checks.fast_paths import ForwardPlan
+from tunefork._core.choices import Choice
 from tunefork._devices import Device
+from tunefork._job import plan
 from tunefork._kernels.attention import varlen
-from tunefork._kernels.candidates import Operator, candidate_named
+from tunefork._kernels.candidates import Operator
 from tunefork._kernels.compiled import Fused
 
 _KERNELS = {Operator.ATTENTION: "varlen"} | dict.fromkeys(
@@ -70,9 +73,9 @@ def accelerator_path(as_one_call: Callable[[Callable[[], Any]], Any]) -> Iterato
     def attend(*arguments: Any, **options: Any) -> Tensor:
         return Attention.apply(lambda *states: emulated_varlen(*states, *arguments[3:], **options), *arguments[:3])
 
-    def choose_kernels(policy: Any, *_: Any) -> dict[str, Any]:
-        policy.device.kernels = {each: candidate_named(each, name).target for each, name in _KERNELS.items()}
-        return {}
+    def choose_kernels(*arguments: Any) -> ForwardPlan:
+        paths = next(each for each in arguments if isinstance(each, ForwardPlan))
+        return replace(paths, kernels={operator: Choice(name, "a stand-in") for operator, name in _KERNELS.items()})
 
     def compiled(fused: Fused) -> Callable[..., Any]:
         return lambda *arguments: as_one_call(lambda: fused.formula(*arguments))
@@ -80,6 +83,6 @@ def accelerator_path(as_one_call: Callable[[Callable[[], Any]], Any]) -> Iterato
     with ExitStack() as stack:
         stack.enter_context(patch.object(varlen, "varlen_attn", attend))
         stack.enter_context(patch.object(Fused, "compiled", property(compiled)))
-        stack.enter_context(patch.object(components, "choose_kernels", choose_kernels))
+        stack.enter_context(patch.object(plan, "choose_kernels", choose_kernels))
         stack.enter_context(patch.object(Device, "why_no_fused_adamw", lambda _: None))
         yield

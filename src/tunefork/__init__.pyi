@@ -7,18 +7,18 @@ from typing import Any, Literal, Protocol, overload
 
 import torch
 
-from tunefork._commands.sweep.grid import Grid
+from tunefork._sweep.points import Grid
 from tunefork._core.errors import RefusedError as RefusedError
-from tunefork._commands.common.run_object import Run as Run
+from tunefork._job.run_object import Run as Run
 from tunefork._core.errors import RunFailedError as RunFailedError
 from tunefork._core.errors import RunStoppedError as RunStoppedError
 from tunefork._training.tracer import Tracer as Tracer
 from tunefork._core.errors import TuneforkError as TuneforkError
-from tunefork._api import audit as audit
-from tunefork._api import compare as compare
-from tunefork._api import devices as devices
-from tunefork._api import migrate as migrate
-from tunefork._api import report as report
+from tunefork._commands.audit import audit as audit
+from tunefork._commands.compare import compare as compare
+from tunefork._commands.devices import devices as devices
+from tunefork._commands.migrate import migrate as migrate
+from tunefork._commands.report import report as report
 from tunefork._distributed.launch.reservations import reserve_devices as reserve_devices
 from tunefork import rewards as rewards
 from tunefork._distributed.launch.reservations import visibility_mask as visibility_mask
@@ -78,10 +78,6 @@ def chat(
     image_size: int | None = None,
     fetch_images: bool = False,
     trust_remote_code: bool = False,
-    checkpoint: int | str | None = None,
-    max_new_tokens: int = 256,
-    temperature: float = 0,
-    seed: int = 0,
     tools: str
     | os.PathLike[str]
     | Callable[..., Any]
@@ -89,10 +85,14 @@ def chat(
     | None = None,
     max_turns: int = 8,
     tool_timeout: float = 30,
+    system: str | None = None,
+    checkpoint: int | str | None = None,
+    max_new_tokens: int = 256,
+    temperature: float = 0,
+    seed: int = 0,
     device: str = "auto",
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
     plain: bool = False,
-    system: str | None = None,
     prompt_template: str | None = None,
     image: str | Sequence[str | None] | None = None,
 ) -> str:
@@ -118,10 +118,10 @@ def distill(
     | None = None,
     max_turns: int = 8,
     tool_timeout: float = 30,
+    system: str | None = None,
     data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
     columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
     prompt_template: str | str | Sequence[str | None] | None = None,
-    system: str | None = None,
     encoding: str | str | Sequence[str | None] | None = None,
     skip_bad_rows: bool = False,
     weights: str | float | Sequence[float | None] | None = None,
@@ -129,7 +129,6 @@ def distill(
     eval_share: float | None = None,
     max_length: int | None = None,
     window: int | None = None,
-    data_rules: int = 2,
     batch_size: int = 8,
     seed: int = 0,
     shuffle: bool = True,
@@ -250,10 +249,10 @@ def dpo(
     | None = None,
     max_turns: int = 8,
     tool_timeout: float = 30,
+    system: str | None = None,
     data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
     columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
     prompt_template: str | str | Sequence[str | None] | None = None,
-    system: str | None = None,
     encoding: str | str | Sequence[str | None] | None = None,
     skip_bad_rows: bool = False,
     weights: str | float | Sequence[float | None] | None = None,
@@ -261,7 +260,6 @@ def dpo(
     eval_share: float | None = None,
     max_length: int | None = None,
     window: int | None = None,
-    data_rules: int = 2,
     batch_size: int = 8,
     seed: int = 0,
     shuffle: bool = True,
@@ -355,19 +353,14 @@ def eval(
     | None = None,
     max_turns: int = 8,
     tool_timeout: float = 30,
+    system: str | None = None,
     data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
     columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
     prompt_template: str | str | Sequence[str | None] | None = None,
-    system: str | None = None,
     encoding: str | str | Sequence[str | None] | None = None,
     skip_bad_rows: bool = False,
     checkpoint: int | str | None = None,
     metric: str
-    | os.PathLike[str]
-    | Callable[..., Any]
-    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
-    | None = None,
-    reward: str
     | os.PathLike[str]
     | Callable[..., Any]
     | Sequence[str | os.PathLike[str] | Callable[..., Any]]
@@ -423,10 +416,10 @@ def grpo(
     | None = None,
     max_turns: int = 8,
     tool_timeout: float = 30,
+    system: str | None = None,
     data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
     columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
     prompt_template: str | str | Sequence[str | None] | None = None,
-    system: str | None = None,
     encoding: str | str | Sequence[str | None] | None = None,
     skip_bad_rows: bool = False,
     weights: str | float | Sequence[float | None] | None = None,
@@ -434,7 +427,6 @@ def grpo(
     eval_share: float | None = None,
     max_length: int | None = None,
     window: int | None = None,
-    data_rules: int = 2,
     batch_size: int = 8,
     seed: int = 0,
     shuffle: bool = True,
@@ -545,10 +537,10 @@ def kto(
     | None = None,
     max_turns: int = 8,
     tool_timeout: float = 30,
+    system: str | None = None,
     data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
     columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
     prompt_template: str | str | Sequence[str | None] | None = None,
-    system: str | None = None,
     encoding: str | str | Sequence[str | None] | None = None,
     skip_bad_rows: bool = False,
     weights: str | float | Sequence[float | None] | None = None,
@@ -556,7 +548,6 @@ def kto(
     eval_share: float | None = None,
     max_length: int | None = None,
     window: int | None = None,
-    data_rules: int = 2,
     batch_size: int = 8,
     seed: int = 0,
     shuffle: bool = True,
@@ -651,10 +642,10 @@ def ppo(
     | None = None,
     max_turns: int = 8,
     tool_timeout: float = 30,
+    system: str | None = None,
     data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
     columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
     prompt_template: str | str | Sequence[str | None] | None = None,
-    system: str | None = None,
     encoding: str | str | Sequence[str | None] | None = None,
     skip_bad_rows: bool = False,
     weights: str | float | Sequence[float | None] | None = None,
@@ -662,7 +653,6 @@ def ppo(
     eval_share: float | None = None,
     max_length: int | None = None,
     window: int | None = None,
-    data_rules: int = 2,
     batch_size: int = 8,
     seed: int = 0,
     shuffle: bool = True,
@@ -768,19 +758,14 @@ def predict(
     | None = None,
     max_turns: int = 8,
     tool_timeout: float = 30,
+    system: str | None = None,
     data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
     columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
     prompt_template: str | str | Sequence[str | None] | None = None,
-    system: str | None = None,
     encoding: str | str | Sequence[str | None] | None = None,
     skip_bad_rows: bool = False,
     checkpoint: int | str | None = None,
     metric: str
-    | os.PathLike[str]
-    | Callable[..., Any]
-    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
-    | None = None,
-    reward: str
     | os.PathLike[str]
     | Callable[..., Any]
     | Sequence[str | os.PathLike[str] | Callable[..., Any]]
@@ -822,10 +807,10 @@ def preview(
     | None = None,
     max_turns: int = 8,
     tool_timeout: float = 30,
+    system: str | None = None,
     data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
     columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
     prompt_template: str | str | Sequence[str | None] | None = None,
-    system: str | None = None,
     encoding: str | str | Sequence[str | None] | None = None,
     skip_bad_rows: bool = False,
     weights: str | float | Sequence[float | None] | None = None,
@@ -833,7 +818,6 @@ def preview(
     eval_share: float | None = None,
     max_length: int | None = None,
     window: int | None = None,
-    data_rules: int = 2,
     batch_size: int = 8,
     seed: int = 0,
     shuffle: bool = True,
@@ -914,10 +898,10 @@ def reward(
     | None = None,
     max_turns: int = 8,
     tool_timeout: float = 30,
+    system: str | None = None,
     data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
     columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
     prompt_template: str | str | Sequence[str | None] | None = None,
-    system: str | None = None,
     encoding: str | str | Sequence[str | None] | None = None,
     skip_bad_rows: bool = False,
     weights: str | float | Sequence[float | None] | None = None,
@@ -925,7 +909,6 @@ def reward(
     eval_share: float | None = None,
     max_length: int | None = None,
     window: int | None = None,
-    data_rules: int = 2,
     batch_size: int = 8,
     seed: int = 0,
     shuffle: bool = True,
@@ -1018,10 +1001,10 @@ def sft(
     | None = None,
     max_turns: int = 8,
     tool_timeout: float = 30,
+    system: str | None = None,
     data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
     columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
     prompt_template: str | str | Sequence[str | None] | None = None,
-    system: str | None = None,
     encoding: str | str | Sequence[str | None] | None = None,
     skip_bad_rows: bool = False,
     weights: str | float | Sequence[float | None] | None = None,
@@ -1029,7 +1012,6 @@ def sft(
     eval_share: float | None = None,
     max_length: int | None = None,
     window: int | None = None,
-    data_rules: int = 2,
     batch_size: int = 8,
     seed: int = 0,
     shuffle: bool = True,
@@ -1123,10 +1105,10 @@ def sweep(
     | None = None,
     max_turns: int = 8,
     tool_timeout: float = 30,
+    system: str | None = None,
     data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
     columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
     prompt_template: str | str | Sequence[str | None] | None = None,
-    system: str | None = None,
     encoding: str | str | Sequence[str | None] | None = None,
     skip_bad_rows: bool = False,
     weights: str | float | Sequence[float | None] | None = None,
@@ -1134,7 +1116,6 @@ def sweep(
     eval_share: float | None = None,
     max_length: int | None = None,
     window: int | None = None,
-    data_rules: int = 2,
     batch_size: int = 8,
     seed: int = 0,
     shuffle: bool = True,

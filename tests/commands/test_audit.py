@@ -8,7 +8,8 @@ from pkgutil import resolve_name
 import pytest
 
 import tunefork
-from tunefork._commands.audit import audit_paths, print_audit
+from tunefork._audit.report import audit_paths
+from tunefork._commands.audit import print_audit
 from tunefork._core.errors import RefusedError
 
 PACKAGE = Path(tunefork.__file__).parent
@@ -228,5 +229,5 @@ def test_tunefork_keeps_vendor_code_in_one_place():
 
 
 def test_auditing_needs_no_torch():
-    code = "import sys, tunefork._commands.audit as a; a.audit_paths(sys.argv[1:]); sys.exit('torch' in sys.modules)"
+    code = "import sys, tunefork._commands.audit as a; a.audit(*sys.argv[1:]); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, __file__], check=True)

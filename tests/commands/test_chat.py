@@ -14,10 +14,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 import tunefork
-from tunefork._commands.chat.prompting import Detokenizer
-from tunefork._commands.common import inference
 from tunefork._core.terminal import printable
+from tunefork._evaluation.chatting import Detokenizer
 from tunefork._generation.sampling import Sampler
+from tunefork._job import building
 
 
 def test_greedy_chat_is_generate(llama, tuned, device, ran):
@@ -126,6 +126,6 @@ def test_text_is_never_torn_inside_a_character_and_keeps_its_first_space():
     ids=["blank", "unasked", "role", "bytes", "long"],
 )
 def test_chat_refuses_before_the_weights_load(llama, monkeypatch, prompt, cause):
-    monkeypatch.delattr(inference, "load_frozen_model")
+    monkeypatch.delattr(building, "load_frozen_model")
     with pytest.raises(tunefork.RefusedError, match=cause):
         tunefork.chat(llama, prompt)

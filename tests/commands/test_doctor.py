@@ -13,14 +13,15 @@ from tiny import tiny_model
 from transformers import AutoConfig
 
 from tunefork import RefusedError, RunFailedError
-from tunefork._commands.doctor import catalogue, command, preflight, probe_cache, supervisor
-from tunefork._commands.doctor.catalogue import run_probe
-from tunefork._commands.doctor.command import run_doctor
-from tunefork._commands.doctor.configs import read_config, step_config, widths_of
-from tunefork._commands.doctor.display import print_report
-from tunefork._commands.doctor.probes import runtime
-from tunefork._commands.doctor.protocol import Result, Subject, Task, Widths
-from tunefork._commands.doctor.supervisor import NoStartError
+from tunefork._checks import cache as probe_cache
+from tunefork._checks import doctor as command
+from tunefork._checks import preflight, supervisor
+from tunefork._checks.configs import read_config, step_config, widths_of
+from tunefork._checks.doctor import run_doctor
+from tunefork._checks.probes import catalogue, runtime
+from tunefork._checks.probes.catalogue import run_probe
+from tunefork._checks.supervisor import NoStartError, Result, Subject, Task, Widths
+from tunefork._commands.doctor import print_report
 from tunefork._core.choices import Choice
 from tunefork._devices import Capability, Cpu, Device, Precision
 
@@ -112,9 +113,9 @@ import json, sys
 from dataclasses import asdict
 import torch
 from tunefork._devices import choose_device
-from tunefork._commands.doctor.catalogue import all_tasks, run_probe
-from tunefork._commands.doctor.command import _subject
-from tunefork._commands.doctor.protocol import Task
+from tunefork._checks.probes.catalogue import all_tasks, run_probe
+from tunefork._checks.doctor import _subject
+from tunefork._checks.supervisor import Task
 
 for fault, task, model in json.loads(sys.argv[1]):
     device, subject = choose_device("sim").value, _subject("sim", model, False)
@@ -248,12 +249,12 @@ class Scripted:
 @pytest.mark.slow
 def test_the_preflight_withdraws_what_has_a_fallback_and_remembers(monkeypatch, cache, capsys):
     simulate(monkeypatch, "causal_leak,multinomial,baddbmm_nan,one_output_linear,masked_row_nan")
-    first, second = Remote(), Remote()
-    preflight.run_preflight(first, BF16, plain=True)
+    first = preflight.run_preflight(Remote(), BF16, plain=True)
     assert "explicit attention masks" in capsys.readouterr().err
     child = Scripted(monkeypatch)
-    assert set(preflight.run_preflight(second, BF16, plain=True)) == {"probes", "causal_flag"}
-    for device in (first, second):
+    second = preflight.run_preflight(Remote(), BF16, plain=True)
+    assert set(second.choices) == {"probes", "causal_flag"}
+    for device in (each.applied_to(Remote(), BF16) for each in (first, second)):
         assert "causal SDPA in bf16" in device.lacks(Capability.CAUSAL_FLAG)
         assert not device.lacks(Capability.SDPA)
     assert not child.asked
@@ -272,7 +273,7 @@ def test_the_preflight_stops_a_run_that_has_no_fallback(monkeypatch, cache):
 
 def test_the_preflight_leaves_the_cpu_alone(monkeypatch, cache):
     child = Scripted(monkeypatch)
-    assert preflight.run_preflight(Cpu(), BF16, plain=False) == {}
+    assert preflight.run_preflight(Cpu(), BF16, plain=False).choices == {}
     assert not child.asked
 
 
@@ -283,8 +284,8 @@ def test_plain_adamw_matters_only_where_it_runs(monkeypatch, cache):
     with pytest.raises(RunFailedError, match=r"AdamW in fp32.*--device cpu"):
         preflight.run_preflight(Remote(), BF16, plain=True)
     Scripted(monkeypatch, **{"fused AdamW": failed})
-    preflight.run_preflight(device := Remote(), Precision("fp16"), plain=False)
-    assert device.lacks(Capability.FUSED_ADAMW)
+    found = preflight.run_preflight(Remote(), Precision("fp16"), plain=False)
+    assert found.applied_to(Remote(), Precision("fp16")).lacks(Capability.FUSED_ADAMW)
 
 
 def test_another_driver_or_precision_is_probed_anew(monkeypatch, cache):
@@ -300,7 +301,7 @@ def test_a_time_out_or_a_lack_of_memory_is_not_remembered(monkeypatch, cache):
     others = {"large matmul": {"status": "skipped", **passing}, "event timing": {"status": "failed", **passing}}
     child = Scripted(monkeypatch, **others)
     for _ in range(2):
-        assert "could not run" in preflight.run_preflight(Remote(), BF16, plain=False)["probes"].reason
+        assert "could not run" in preflight.run_preflight(Remote(), BF16, plain=False).choices["probes"].reason
     assert child.asked[1] == list(others)
 
 
@@ -390,8 +391,8 @@ def test_a_ranks_child_is_no_rank(monkeypatch):
 )
 def test_a_rare_fault_of_sdpa_counts_only_for_a_model_that_meets_it(monkeypatch, cache, probe, family, sizes, is_met):
     Scripted(monkeypatch, **{probe: {"status": "failed"}})
-    preflight.run_preflight(device := Remote(), BF16, plain=False, config=AutoConfig.for_model(family, **sizes))
-    assert bool(device.lacks(Capability.SDPA)) == is_met
+    found = preflight.run_preflight(Remote(), BF16, plain=False, config=AutoConfig.for_model(family, **sizes))
+    assert bool(found.applied_to(Remote(), BF16).lacks(Capability.SDPA)) == is_met
 
 
 @pytest.mark.slow
@@ -466,7 +467,7 @@ def test_free_memory_may_stand_still_while_an_allocator_has_idle_room(monkeypatc
 @pytest.mark.slow
 def test_a_child_that_cannot_reach_the_device_does_not_stop_the_run(cache, monkeypatch, capsys):
     monkeypatch.delenv("TORCH_SIM", raising=False)
-    assert "cannot reach the device" in preflight.run_preflight(Remote(), BF16, plain=False)["probes"].reason
+    assert "cannot reach the device" in preflight.run_preflight(Remote(), BF16, plain=False).choices["probes"].reason
     assert "warning" in capsys.readouterr().err
 
 
@@ -497,7 +498,7 @@ def test_a_cache_that_cannot_be_written_only_warns(monkeypatch, cache, capsys):
 
 @pytest.mark.slow
 def test_operator_probes_need_no_transformers():
-    code = "import sys, tunefork._commands.doctor.child; sys.exit('transformers' in sys.modules)"
+    code = "import sys, tunefork._checks.probes.child; sys.exit('transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
@@ -505,7 +506,7 @@ def test_operator_probes_need_no_transformers():
 TRY_COLLECTIVES = """
 import json, os, time
 import torch, torch.distributed as dist
-from tunefork._commands.doctor.probes import collectives
+from tunefork._checks.probes import collectives
 
 is_first = os.environ["RANK"] == "0"
 dist.init_process_group("simccl")

@@ -14,7 +14,7 @@ from transformers import AutoConfig, LlamaConfig
 import tunefork
 from tunefork._cli import main
 from tunefork._devices import Cpu
-from tunefork._models.memory import live_bytes
+from tunefork._models.memory import fake_model as live_bytes
 
 SIZES = {
     "small": {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 4},
@@ -224,7 +224,7 @@ def test_what_is_unknown_is_not_guessed(sft, monkeypatch):
         patch.setattr(Cpu, "free_memory", lambda _: None)
         plan = sft(dry_run=True)
     assert (plan["fits"], plan["free_memory_bytes"]) == (None, None)
-    monkeypatch.setattr(live_bytes, "_MOST_OPERATORS", 10)
+    monkeypatch.setattr(live_bytes, "_MAX_OPERATORS", 10)
     plan = sft(dry_run=True)
     assert (plan["fits"], plan["micro_tokens"]) == (None, None)
     assert "operators" in plan["why_no_activations"]

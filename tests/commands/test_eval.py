@@ -14,7 +14,7 @@ from transformers import AutoModelForSequenceClassification
 
 import tunefork
 from tunefork._cli import main
-from tunefork._commands.common import inference
+from tunefork._job import building
 from tunefork._models.policy import Policy
 
 LABELLED = [{**record, "label": row % 3 > 0} for row, record in enumerate(RECORDS)]
@@ -150,7 +150,7 @@ def test_an_export_evaluates_as_its_run_did(tuned, tmp_path, capsys):
 
 
 def test_one_model_is_held_at_a_time_and_a_micro_batch_shrinks_to_fit(tuned, monkeypatch, capsys):
-    load, forward, weights = inference.load_frozen_model, Policy.forward, []
+    load, forward, weights = building.load_frozen_model, Policy.forward, []
 
     def watched(*arguments):
         assert not any(each() is not None for each in weights)
@@ -163,7 +163,7 @@ def test_one_model_is_held_at_a_time_and_a_micro_batch_shrinks_to_fit(tuned, mon
             raise MemoryError
         return forward(policy, sequences, *rest)
 
-    monkeypatch.setattr(inference, "load_frozen_model", watched)
+    monkeypatch.setattr(building, "load_frozen_model", watched)
     monkeypatch.setattr(Policy, "forward", cramped)
     assert column(tuned, "loss", "eval") == both_losses(tunefork.eval(tuned, data=RECORDS, **CPU))
     assert (len(weights), "ran out of memory" in capsys.readouterr().err) == (2, True)

@@ -14,13 +14,14 @@ from tiny import CHATML, save_tiny_model, tiny_model, tiny_tokenizer, uneven_pai
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 
 import tunefork
-from tunefork._commands.export import ExportSettings, command, export_run, print_export
+from tunefork._commands.export import print_export
 from tunefork._config import AdapterSettings, ModelSettings
 from tunefork._core.errors import RefusedError, RunFailedError
 from tunefork._devices import Cpu, Precision, choose_device
+from tunefork._export import exporting as command
 from tunefork._models.adapters.building import load_frozen_model
 from tunefork._models.adapters.lora import lora_config, with_lora
-from tunefork._models.quantization.quantize import quantise
+from tunefork._models.nf4 import quantise
 from tunefork._models.source import open_model_source
 
 TOKENS = torch.randint(3, 300, (1, 24), generator=torch.Generator().manual_seed(0))
@@ -28,7 +29,7 @@ TOKENS[0, :3] = torch.tensor([1, 5, 2])
 
 
 def export(run, out, **settings):
-    return export_run(getattr(run, "path", run), ExportSettings(out=out, **{"device": "cpu", **settings}))
+    return tunefork.export(run, out=out, **{"device": "cpu", **settings})
 
 
 @torch.no_grad()

@@ -14,8 +14,8 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, pr
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import tunefork
-from tunefork._commands.export.gguf import prompting, vocabulary
-from tunefork._commands.export.gguf.server import serving
+from tunefork._export.gguf import prompting, vocabulary
+from tunefork._export.gguf.check import serving
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="llama.cpp is not on the PATH")
 pytestmark = pytest.mark.slow

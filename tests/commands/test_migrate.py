@@ -16,6 +16,7 @@ from tunefork._cli import main
 from tunefork._config.peers import keywords
 from tunefork._config.reading import read_settings
 from tunefork._objectives.methods import METHODS, training_options
+from tunefork._runs.folder import open_config
 
 TRL = {"model_name_or_path": "owner/model", "dataset_name": "owner/chats"}
 AXOLOTL = {"base_model": "owner/model", "datasets": [{"path": "chats.jsonl", "type": "chat_template"}]}
@@ -41,7 +42,7 @@ def migrate(tmp_path, monkeypatch):
         assert {key.partition(".")[0] for key in listed} >= config.keys()
         assert yaml.safe_load(result["yaml"]) == result["settings"]
         Path("ours.yaml").write_text(result["yaml"])
-        read_settings(METHODS[result["method"]].settings, {}, "ours.yaml")
+        read_settings(METHODS[result["method"]].settings, {}, open_config("ours.yaml"))
         return result
 
     return run
@@ -102,7 +103,7 @@ def test_trls_defaults_are_those_of_the_installed_trl(migrate, method):
 
     theirs = getattr(trl, "RewardConfig" if method == "reward" else f"{method.upper()}Config")(bf16=False, use_cpu=True)
     migrate(TRL | {"use_peft": True, "use_cpu": True, "reward_funcs": ["accuracy_reward"]}, method=method)
-    ours, lora = read_settings(METHODS[method].settings, {}, "ours.yaml"), trl.ModelConfig()
+    ours, lora = read_settings(METHODS[method].settings, {}, open_config("ours.yaml")), trl.ModelConfig()
     for row in keywords():
         name = row.names.split()[0]
         if row.setting and not row.by_code and (not row.methods or method in row.methods.split()):

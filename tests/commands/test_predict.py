@@ -7,8 +7,8 @@ from inference_oracles import CPU, asking, generated, loaded, user
 from tiny import write_jsonl
 
 import tunefork
-from tunefork._commands.predict.output import Predictions
 from tunefork._devices import Cpu
+from tunefork._evaluation.prediction_file import Predictions
 
 RECORDS = [{"id": row, "question": f"Is {row}" + " red" * (row % 4) + "?", "answer": "é"} for row in range(9)]
 SHORT = {"max_new_tokens": 5, **CPU}

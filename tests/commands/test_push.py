@@ -11,7 +11,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
 import tunefork
-from tunefork._commands.export import merging
+from tunefork._export import merging
 
 NAME = "acme/tuned"
 

@@ -1,13 +1,13 @@
 from pathlib import Path
 
 import pytest
+from data_helpers import read_job
 from tiny import tiny_tokenizer, write_jsonl
 
-from tunefork._commands.common.inputs import read_inputs
 from tunefork._config import DataSettings
 from tunefork._config.reading import read_settings
 from tunefork._data import Options, Tokeniser, load_sources
-from tunefork._data.reading import Reading
+from tunefork._data.schema.reading import Reading
 from tunefork._data.sources import open_data_source
 
 
@@ -30,7 +30,7 @@ def prepare(llama, tmp_path):
     def prepare_records(records, takes, new_tokens=0, **settings):
         path = records if isinstance(records, Path) else write_jsonl(tmp_path / "data.jsonl", records)
         parsed = read_settings(DataSettings, {"model": llama, "data": path, **settings})
-        return read_inputs(parsed, takes, new_tokens).dataset
+        return read_job(parsed, takes, new_tokens).data
 
     return prepare_records
 

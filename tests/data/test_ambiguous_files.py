@@ -7,7 +7,7 @@ from tiny import write_jsonl
 
 import tunefork
 from tunefork._data.problems import BadRow
-from tunefork._data.reading import Reading
+from tunefork._data.schema.reading import Reading
 from tunefork._data.sources import open_data_source
 
 ROW = {"prompt": "q", "completion": "a"}

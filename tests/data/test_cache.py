@@ -7,8 +7,8 @@ import pytest
 from tiny import CHATML, tiny_tokenizer, uneven_records, write_jsonl
 
 from tunefork import RefusedError
-from tunefork._data import tokenising
-from tunefork._data.cache import store, token_cache
+from tunefork._data import cache as token_cache
+from tunefork._data import store, tokenising
 
 RECORDS = [*uneven_records(9), {"prompt": "Q <|im_end|>", "completion": "A"}, {"prompt": "Q", "completion": ""}]
 

@@ -13,6 +13,7 @@ import datasets
 import numpy as np
 import pyarrow
 import pytest
+from data_helpers import read_job
 from PIL import Image
 from pyarrow import parquet
 from tiny import write_jsonl
@@ -21,7 +22,6 @@ from vision import noise, save_seeing
 import tunefork
 from tunefork import RefusedError
 from tunefork._cli import main
-from tunefork._commands.common.inputs import read_inputs
 from tunefork._config import DataSettings
 from tunefork._config.reading import read_settings
 from tunefork._data.images.decoding import decode
@@ -44,11 +44,11 @@ def seen(model, tmp_path):
 
     def read(data, **settings):
         path = write_jsonl(tmp_path / "data.jsonl", data) if isinstance(data, list) else data
-        inputs = read_inputs(read_settings(DataSettings, {"model": model, "data": path, **settings}))
+        inputs = read_job(read_settings(DataSettings, {"model": model, "data": path, **settings}))
         own = inputs.source.processor
         return [
             (own.token_ids(ids).tolist(), [own.pixels(image)["pixel_values"].tobytes() for image in own.within(ids)])
-            for ids in (example.sequences[0].ids for example in inputs.dataset)
+            for ids in (example.sequences[0].ids for example in inputs.data)
         ]
 
     return read

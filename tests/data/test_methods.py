@@ -8,7 +8,7 @@ from tiny import CHATML, tiny_tokenizer
 
 from tunefork._core.errors import RefusedError
 from tunefork._core.sequences import Question
-from tunefork._data.templates.scoring import ScoringEncoder
+from tunefork._data.templates.encoding import ScoringEncoder
 
 PAIR = {"prompt": "Q", "chosen": "red", "rejected": "blue"}
 KINDS = {

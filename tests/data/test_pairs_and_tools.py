@@ -6,7 +6,7 @@ from data_helpers import records_in, turns
 from tiny import tiny_tokenizer
 
 from tunefork._core.errors import RefusedError
-from tunefork._data.in_memory import spill
+from tunefork._data.in_memory import RECORDS_FILE, spill
 from tunefork._data.schema.records import Pair
 
 SEARCH = {"name": "search", "parameters": {"type": "object"}}
@@ -17,7 +17,7 @@ DIALOGUE = "\n\nHuman: P\n\nAssistant: R\n\nHuman: Q\n\nAssistant:"
 def read(tmp_path):
     def read_record(record, option=""):
         columns = dict(pair.split("=") for pair in shlex.split(option)[1].split(",")) if option else None
-        return records_in(spill([record], tmp_path), columns)[0]
+        return records_in(spill([record], tmp_path) / RECORDS_FILE, columns)[0]
 
     return read_record
 

@@ -6,7 +6,8 @@ import pytest
 from rich.console import Console
 from tiny import save_tiny_model, tiny_tokenizer, write_jsonl
 
-from tunefork._commands.preview import command, summary
+from tunefork._commands import preview as command
+from tunefork._commands import preview as summary
 from tunefork._config import DataSettings
 
 RECORDS = [{"prompt": "Q", "completion": ""}, {"prompt": "[red]é", "completion": "🙂\x1b[2J"}] * 7

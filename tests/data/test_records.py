@@ -14,16 +14,15 @@ from tiny import CHATML, tiny_tokenizer, uneven_pairs, write_jsonl
 
 import tunefork
 from tunefork._cli import main
-from tunefork._commands.chat.prompting import Prompter
-from tunefork._commands.chat.settings import ChatSettings
 from tunefork._config import DataSettings
 from tunefork._config.reading import read_settings, read_yaml
 from tunefork._core.errors import RefusedError
-from tunefork._data.cache import token_cache
-from tunefork._data.templates.encoding import Encoder, merge
-from tunefork._data.templates.long_conversations import long_sequences
+from tunefork._data import cache as token_cache
+from tunefork._data.templates.encoding import Encoder, long_sequences, merge
 from tunefork._data.templates.rendering import Renderer
 from tunefork._data.templates.turns import TurnWriter
+from tunefork._evaluation.chatting import Prompter
+from tunefork._evaluation.settings import ChatSettings
 
 CPU = {"device": "cpu", "precision": "fp32"}
 TOKENIZER = tiny_tokenizer()

@@ -8,10 +8,10 @@ import torch
 from oracles import column
 
 from tunefork import RefusedError
-from tunefork._commands.common import hardware
 from tunefork._core.choices import Choice
 from tunefork._devices import Cpu, Device, choose_device, choose_precision
 from tunefork._devices.apple import Apple
+from tunefork._job import hardware
 
 
 @pytest.fixture

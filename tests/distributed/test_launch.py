@@ -28,8 +28,7 @@ from tunefork._core import terminal
 from tunefork._core.errors import RefusedError, RunFailedError, RunStoppedError
 from tunefork._devices import Cpu
 from tunefork._distributed.launch import dispatch, is_first_rank, launch, rendezvous
-from tunefork._distributed.launch.failures import from_error, from_exit, root_cause
-from tunefork._distributed.launch.placement import first_host
+from tunefork._distributed.launch.worker import first_host, from_error, from_exit, root_cause
 
 TORCHRUN = {"RANK": 1, "WORLD_SIZE": 2, "LOCAL_RANK": 1, "LOCAL_WORLD_SIZE": 2}
 SRUN = {

@@ -11,8 +11,8 @@ from tiny import save_tiny_model, uneven_records, write_jsonl
 from transformers import AutoModelForCausalLM
 
 import tunefork
-from tunefork._commands.common.provenance import refuse_unlike_ranks
 from tunefork._config import TrainSettings
+from tunefork._job.start import refuse_unlike_ranks
 from tunefork._objectives.base import BatchItem
 from tunefork._training.loop import Loop
 from tunefork._training.micro_batching import _balance, size_of
@@ -179,8 +179,10 @@ def test_an_offloaded_step_that_ran_out_of_memory_in_its_backward_pass_is_done_a
 
 
 def test_a_rank_with_other_data_or_settings_is_named():
-    inputs = SimpleNamespace(dataset=SimpleNamespace(fingerprint="a"), eval_dataset=None)
+    job = SimpleNamespace(
+        settings=TrainSettings(model="m", data="d"), data=SimpleNamespace(fingerprint="a"), eval_data=None
+    )
     for name, value in {"the data": "b", "--seed": 1}.items():
         ranks = SimpleNamespace(all_gather_object=lambda own, change={name: value}: [own, own, own | change])
         with pytest.raises(tunefork.RefusedError, match=f"Rank 2 differs from rank 0 in {name}"):
-            refuse_unlike_ranks(TrainSettings(model="m", data="d"), inputs, ranks)
+            refuse_unlike_ranks(job, ranks)

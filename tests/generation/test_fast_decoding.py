@@ -7,9 +7,9 @@ import torch
 from oracles import relative_gap, stopping_after
 from sampling import (
     REQUESTS,
-    STOPS,
     TEXT,
     assert_own_logprobs,
+    decoding_of,
     ids_of,
     policy_of,
     sampler_of,
@@ -21,14 +21,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import tunefork
 from tunefork._core.private_api import READ_SCALAR, TorchDispatchMode, tree_leaves, tree_map
 from tunefork._devices import Cpu, Precision
-from tunefork._distributed.parallel import Parallel
-from tunefork._distributed.ranks import ALONE
-from tunefork._generation.sampling import Sampler, SamplingRequest
+from tunefork._generation.sampling import SamplingRequest
+from tunefork._generation.sampling.batching import Rows
 from tunefork._generation.sampling.decoders import FastDecoder
 from tunefork._generation.sampling.kv_budget import KvBudget
 from tunefork._generation.sampling.kv_cache import KvCache
-from tunefork._generation.sampling.rows import Rows
-from tunefork._models.fast.operands import JoinedWeights, Weights
+from tunefork._models.fast.projections import JoinedWeights, Weights
 from tunefork._models.policy import Policy
 
 
@@ -77,7 +75,7 @@ class CpuWithGraphs(Cpu):
 
 
 def reason_of(policy):
-    return Sampler(policy, Parallel(policy, ALONE), STOPS, 16, 1.0).choose_path(TEXT).reason
+    return " ".join(choice.reason for choice in ((plan := decoding_of(policy, 16)).is_shared, plan.joins_weights))
 
 
 def many_requests(count):

@@ -20,7 +20,7 @@ from tunefork._core.sequences import Question
 from tunefork._data.templates.responses import parse_response
 from tunefork._distributed.ranks import ALONE
 from tunefork._generation.rewards import open_rewards
-from tunefork._objectives.grpo.settings import GrpoSettings
+from tunefork._objectives.grpo import GrpoSettings
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ from sampling import (
     STOPS,
     TEXT,
     assert_own_logprobs,
+    decoding_of,
     ids_of,
     next_logprobs,
     policy_of,
@@ -212,7 +213,7 @@ def test_a_stream_tells_each_token_before_the_next_forward(plain):
     sampler = sampler_of(policy, plain, stops=[])
     ((expected,),) = ids_of(sampler([SamplingRequest(TEXT[:5], (7,), 1)]))
     forwards, told = tokens_in_forwards(policy), []
-    completion = sampler.stream(TEXT[:5], (7,), lambda token: told.append((len(forwards), token)))
+    completion = sampler.stream(SamplingRequest(TEXT[:5], (7,), 1), lambda token: told.append((len(forwards), token)))
     assert told == list(enumerate(expected, start=1))
     assert completion.ids.tolist() == expected
 
@@ -275,9 +276,10 @@ def test_a_faulty_fast_decoder_gives_way_to_the_plain_one(mask, reason, monkeypa
     sampler = sampler_of(policy)
     expected = ids_of(sampler(REQUESTS))
     monkeypatch.setattr(KvCache, "_mask", mask)
-    choice = sampler.choose_path(TEXT, False)
-    assert not choice.value
-    assert reason in choice.reason
+    plan = decoding_of(policy)
+    assert not plan.is_shared.value
+    assert reason in plan.is_shared.reason
+    sampler = Sampler(policy, Parallel(policy, ALONE), STOPS, NEW, 1.0, plan)
     assert ids_of(sampler(REQUESTS)) == expected
 
 
@@ -290,5 +292,5 @@ def test_the_check_sees_a_fault_in_a_new_adapters_arithmetic(monkeypatch):
             return start(decoder)
 
     monkeypatch.setattr(FastDecoder, "start", start_without_the_adapter)
-    assert "differ from the plain" in Sampler(policy, Parallel(policy, ALONE), STOPS, NEW, 1.0).choose_path(TEXT).reason
+    assert "differ from the plain" in decoding_of(policy).is_shared.reason
     assert not any(weight.any() for name, weight in policy.trainable().items() if "lora_B" in name)

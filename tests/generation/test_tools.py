@@ -16,7 +16,6 @@ from tiny import CHATML, tiny_model, tiny_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tunefork
-from tunefork._commands.common.objects import by_name
 from tunefork._config.settings import ToolSettings
 from tunefork._core.sequences import Question
 from tunefork._data.templates.responses import ResponseParser
@@ -24,7 +23,8 @@ from tunefork._data.templates.tool_turns import ToolTurns
 from tunefork._devices import choose_device
 from tunefork._generation.rollout_generator import RolloutGenerator
 from tunefork._generation.sampling import SamplingRequest
-from tunefork._generation.tools.toolbox import open_toolbox
+from tunefork._generation.toolbox import open_toolbox
+from tunefork._job.objects import by_name
 
 CPU = {"device": "cpu", "precision": "fp32"}
 PROMPTS = [{"prompt": f"What is {number}?", "answer": "3"} for number in range(4)]
@@ -131,8 +131,7 @@ def test_the_length_limit_counts_the_results_too(grpo, episodes, most):
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 def test_earlier_turns_are_not_computed_again(family, device):
     policy = policy_of(with_lora(tiny_model(family)), choose_device(str(device)).value)
-    sampler = sampler_of(policy, stops=list(range(0, 320, 3)))
-    assert sampler.choose_keeping(TEXT).value
+    sampler = sampler_of(policy, stops=list(range(0, 320, 3)), runs_tools=True)
     with sampler.with_one_policy():
         (first,) = sampler([SamplingRequest(TEXT[:50], (1,), 3, may_be_followed=True)])
         prompts = [np.concatenate([TEXT[:50], each.ids, TEXT[60 : 65 + number]]) for number, each in enumerate(first)]

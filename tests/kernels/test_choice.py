@@ -9,14 +9,13 @@ from tiny import save_tiny_model
 
 import tunefork
 from tunefork import RefusedError
-from tunefork._commands.doctor.kernel_timing import Outcome, fastest, try_kernels
-from tunefork._config.kernels import KERNEL_NAMES
+from tunefork._checks.kernels import Outcome, fastest, try_kernels
+from tunefork._config.types import KERNEL_NAMES
 from tunefork._devices import Capability, Cpu, Precision, choose_device
 from tunefork._kernels.attention.tiles import TiledAttention
-from tunefork._kernels.candidates import CANDIDATES, Candidate, Operator
+from tunefork._kernels.candidates import CANDIDATES, Candidate, Operator, Widths
 from tunefork._kernels.compiled import Fused
 from tunefork._kernels.trials import LIMITS, KernelTrial
-from tunefork._kernels.widths import Widths
 
 EAGER = CANDIDATES[Operator.NORM][0]
 POINTWISE = [Operator.NORM, Operator.ROTARY, Operator.GATE, Operator.HEAD]
@@ -91,7 +90,7 @@ def test_a_compiled_kernel_is_right_and_serves_any_number_of_rows(device):
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
 def test_other_kernels_give_the_same_training(family, adapter, sft, tmp_path, monkeypatch):
     monkeypatch.setattr(Fused, "compiled", property(lambda fused: fused.formula))
-    monkeypatch.setattr("tunefork._commands.train.kernels.try_kernels", _all_level)
+    monkeypatch.setattr("tunefork._checks.kernel_choice.try_kernels", _all_level)
     monkeypatch.setattr(Cpu, "why_no_compiler", lambda _: None)
     pins = {"attention": "tiles", **dict.fromkeys(POINTWISE, "compiled")} | (
         {"experts": "loop"} if "moe" in family else {}
@@ -145,7 +144,7 @@ def test_a_resumed_run_keeps_its_kernels_and_every_bit(sft, tmp_path, monkeypatc
                 for operator, own in candidates.items()
             }
 
-        monkeypatch.setattr("tunefork._commands.train.kernels.try_kernels", try_kernels)
+        monkeypatch.setattr("tunefork._checks.kernel_choice.try_kernels", try_kernels)
 
     monkeypatch.setenv("CXX", "no-such-compiler")
     settings, calls, attend = {"batch_size": 4, "kernels": "fastest"}, [], TiledAttention._attend

@@ -22,9 +22,9 @@ from tiny import CHATML, save_tiny_model, tiny_model, uneven_pairs
 from transformers import AutoModelForCausalLM
 
 import tunefork
-from tunefork._commands.train.run import gather_to_cpu
 from tunefork._config.adapters import why_incompatible
 from tunefork._devices import Cpu
+from tunefork._job.trainer import gather_to_cpu
 from tunefork._kernels.nf4 import rounded_as_nf4
 from tunefork._models.adapters.lora import with_lora
 from tunefork._objectives.methods import METHODS
@@ -72,7 +72,7 @@ def test_an_adapter_resumes_to_the_cpus_result_and_loads_and_exports_as_trained(
         gather_to_cpu(policy, *arguments, **keywords)
 
     with monkeypatch.context() as patch:
-        patch.setattr("tunefork._commands.train.run.gather_to_cpu", look_first)
+        patch.setattr("tunefork._job.trainer.gather_to_cpu", look_first)
         run = tunefork.resume(folder)
 
     assert_same_training(run, sft(**settings), saved_weights(sft(**settings | {"lr": 0, "steps": 1})))

@@ -1,29 +1,26 @@
 import numpy as np
 import pytest
 import torch
+from data_helpers import read_job
 from peft import CPTConfig, PeftModel, get_peft_model, load_peft_weights
+from sampling import sampler_of
 from spies import ALL_OF_A_FORWARD, DECODING
 from tiny import CHATML, tiny_model, tiny_tokenizer, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tunefork
-from tunefork._commands.common.inputs import read_inputs
-from tunefork._commands.train.dry_run.plan import plan_run
 from tunefork._config import ModelSettings, TrainSettings
 from tunefork._core.errors import RefusedError
 from tunefork._core.sequences import TokenSequence
 from tunefork._devices import Precision, choose_device
-from tunefork._distributed.parallel import Parallel
-from tunefork._distributed.ranks import ALONE
 from tunefork._generation.sampling.batching import SamplingRequest
-from tunefork._generation.sampling.sampler import Sampler
+from tunefork._job.dry_run import plan_run
 from tunefork._models.adapters.building import load_frozen_model, policy_of
-from tunefork._models.adapters.cpt.adapter import RADIUS_SHARE
-from tunefork._models.adapters.cpt.context import choose_context
+from tunefork._models.adapters.cpt import RADIUS_SHARE, choose_context
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.moving import move_to
 from tunefork._models.source import open_model_source
-from tunefork._objectives.sft.settings import SftSettings
+from tunefork._objectives.sft import SftSettings
 
 # Each thing is bytes that the tiny tokenizer never merges with what is around them.
 THINGS = [("1", "red"), ("23", "blue"), ("456", "red"), ("7", "red"), ("89", "red"), ("0", "blue")]
@@ -142,8 +139,7 @@ def test_a_loaded_adapter_reads_and_samples_after_its_context(llama, trained, de
     policy = policy_of(model, device, fp32)
     move_to(policy, device)
     policy.patches.use(list(FastPath) if fast else [])
-    sampler = Sampler(policy, Parallel(policy, ALONE), [2], max_new_tokens=6, temperature=0)
-    assert sampler.choose_path(np.arange(3, 40), plain_only=not fast).value == fast
+    sampler = sampler_of(policy, plain=not fast, stops=[2], new=6, temperature=0)
     ran.clear()
     requests = [SamplingRequest(prompt["input_ids"][0].numpy().astype(np.int32), (0,), 1) for prompt in prompts]
     for prompt, request, (completion,) in zip(prompts, requests, sampler(requests), strict=True):
@@ -158,8 +154,8 @@ def test_a_loaded_adapter_reads_and_samples_after_its_context(llama, trained, de
 
 
 def test_the_seed_chooses_examples_that_are_balanced_over_the_answers(llama, things):
-    inputs = read_inputs(TrainSettings(model=str(llama), data=things, weights=[2]))
-    choices = [choose_context(inputs.dataset, inputs.source.tokenizer, 4, seed).rows for seed in (0, 0, 1, 2, 3)]
+    inputs = read_job(TrainSettings(model=str(llama), data=things, weights=[2]))
+    choices = [choose_context(inputs.data, inputs.source.tokenizer, 4, seed).rows for seed in (0, 0, 1, 2, 3)]
     assert choices[0] == choices[1]
     assert len({frozenset(rows) for rows in choices}) > 1
     for rows in choices:

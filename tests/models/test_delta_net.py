@@ -8,7 +8,7 @@ from oracles import relative_gap
 from tunefork._devices import Cpu
 from tunefork._kernels.delta_rule import CHUNK, gated_delta_rule
 from tunefork._models.fast.layers import FusedModel
-from tunefork._models.fast.operands import OperandCache
+from tunefork._models.fast.projections import OperandCache
 
 
 def token_by_token(query, key, value, log_decay, beta):

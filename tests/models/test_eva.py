@@ -4,6 +4,7 @@ from itertools import islice
 
 import pytest
 import torch
+from data_helpers import read_job
 from oracles import saved_weights, stopping_after
 from peft import EvaConfig, LoraConfig, PeftModel, get_peft_model, initialize_lora_eva_weights
 from ranks import run_on_ranks
@@ -13,11 +14,10 @@ from transformers import AutoModelForCausalLM
 
 import tunefork
 from tunefork import RefusedError
-from tunefork._commands.common.inputs import read_inputs
 from tunefork._config import TrainSettings
 from tunefork._devices import Cpu, Precision, choose_device
 from tunefork._models.adapters.building import load_trainable_model
-from tunefork._models.adapters.eva.activations import Reader, plain_batches
+from tunefork._models.adapters.eva import Reader, plain_batches
 from tunefork._models.adapters.spec import ModelSpec
 from tunefork._models.structure import linear_layers
 
@@ -28,8 +28,8 @@ EVA = {"adapter": "eva", "rank": 4, "alpha": 8, "batch_size": 4}
 def request_for(llama, records):
     def make(**changes):
         settings = TrainSettings(**{"model": llama, "data": records, **EVA, **changes})
-        inputs = read_inputs(settings)
-        return ModelSpec(inputs.source, settings, inputs.dataset, Cpu(), Precision("fp32"))
+        inputs = read_job(settings)
+        return ModelSpec(inputs.source, settings, inputs.data, Cpu(), Precision("fp32"))
 
     return make
 

@@ -13,9 +13,13 @@ from spies import ALL_OF_A_FORWARD, CHECKPOINTING, FOREST, LAYER, paths_of
 from tiny import FAMILIES, VOCABULARY, WINDOW, save_tiny_model, tiny_model
 
 from tunefork import RefusedError
+from tunefork._checks.cache import CheckCache
+from tunefork._checks.fast_paths import FastPathCheck
 from tunefork._core.forest import cut_micro_batches
 from tunefork._core.private_api import TorchDispatchMode, tree_leaves
 from tunefork._devices import Cpu, Precision, choose_device
+from tunefork._distributed.parallel import Parallel
+from tunefork._distributed.ranks import ALONE
 from tunefork._kernels import head, pointwise
 from tunefork._kernels.attention import sdpa, tiles
 from tunefork._kernels.attention.sdpa import SdpaAttention
@@ -23,7 +27,6 @@ from tunefork._kernels.head import ChunkedHead
 from tunefork._kernels.softmax import Scaling
 from tunefork._models.fast import projections
 from tunefork._models.fast.attention import _HARMLESS_ARGUMENTS
-from tunefork._models.fast.check import choose_fast_paths
 from tunefork._models.fast.layers import _DecoderLayer, _project
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.moving import move_to
@@ -77,7 +80,9 @@ def gaps(model, prepare, budget=10_000, device=None):
 
 
 def checked(policy):
-    return choose_fast_paths(policy, TEXT)
+    plan = FastPathCheck(policy, Parallel(policy, ALONE), TEXT, CheckCache(None)).choose_paths(plain_only=False)
+    plan.apply(policy)
+    return plan.paths
 
 
 def unchecked(policy):
@@ -114,7 +119,7 @@ def test_logprobs_and_gradients_equal_the_eager_forward(family, adapt, budget, d
 )
 def test_a_devices_traits_change_nothing(family, traits, monkeypatch, ran):
     monkeypatch.setattr(sdpa, "_LONGEST_MASKED_BLOCK", 11)
-    monkeypatch.setattr(head, "_FEWEST_ROWS", 1)
+    monkeypatch.setattr(head, "_MIN_ROWS", 1)
     device = type("Other", (Cpu,), traits)()
     for model in (tiny_model(family), with_lora(tiny_model(family))):
         ran.clear()

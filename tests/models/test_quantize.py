@@ -14,20 +14,19 @@ from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 import tunefork
-from tunefork._commands.doctor import preflight
-from tunefork._commands.doctor.catalogue import run_probe
+from tunefork._checks import preflight
+from tunefork._checks.probes.catalogue import run_probe
 from tunefork._config import ModelSettings
 from tunefork._devices import Capability, Cpu, Precision, base, choose_device
 from tunefork._devices.ascend import Ascend
 from tunefork._models.adapters.lora import keep_new_dora_neutral
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.flops import FlopCounter
-from tunefork._models.memory.live_bytes import LiveBytes
+from tunefork._models.memory.fake_model import LiveBytes
 from tunefork._models.moving import move_to
+from tunefork._models.nf4 import nf4_weights, quantise, quantised_layers
 from tunefork._models.policy import Policy
-from tunefork._models.quantization.modules import nf4_weights
-from tunefork._models.quantization.quantize import quantise, quantised_layers
-from tunefork._models.source import mark_if_quantised, open_model_source
+from tunefork._models.source import open_model_source
 
 FP32 = Precision("fp32")
 TEXT = sequence(list(range(5, 25)))
@@ -229,17 +228,13 @@ def test_other_methods_equal_those_on_the_rounded_model(llama, rounded_llama, re
     assert column(run, "grad_norm") == pytest.approx(column(expected, "grad_norm"), rel=1e-4)
 
 
-def test_a_saved_adapter_tells_how_its_base_was_held(llama, tmp_path):
-    model = adapted(AutoModelForCausalLM.from_pretrained(llama))
-    model.save_pretrained(tmp_path)
-    mark_if_quantised(model, tmp_path)
-    assert open_model_source(ModelSettings(model=str(tmp_path))).quantize == "none"
-    quantise(model, Cpu())
-    mark_if_quantised(model, tmp_path)
-    assert open_model_source(ModelSettings(model=str(tmp_path))).quantize == "nf4"
-    (tmp_path / "base_quantization.json").write_text('{"quantize": "int3"}')
+def test_a_saved_adapter_tells_how_its_base_was_held(sft):
+    for quantize in ("none", "nf4"):
+        folder = sft(steps=1, quantize=quantize).model_path
+        assert open_model_source(ModelSettings(model=str(folder))).quantize == quantize
+    (folder / "base_quantization.json").write_text('{"quantize": "int3"}')
     with pytest.raises(tunefork.RefusedError, match="int3"):
-        open_model_source(ModelSettings(model=str(tmp_path)))
+        open_model_source(ModelSettings(model=str(folder)))
 
 
 @pytest.mark.slow
@@ -262,8 +257,9 @@ def probes_in_process(monkeypatch, tmp_path):
 def after_preflight(plain=False):
     """The choice, and whether the layers of a model then follow it."""
     device, model = Cpu(), tiny_model()
-    choice = preflight.run_preflight(device, FP32, plain, quantize="nf4")["bitsandbytes"]
-    quantise(model, device)
+    found = preflight.run_preflight(device, FP32, plain, quantize="nf4")
+    choice = found.choices["bitsandbytes"]
+    quantise(model, found.applied_to(device, FP32))
     assert {layer.by_bitsandbytes for layer in nf4_weights(model)} == {choice.value}
     return choice
 

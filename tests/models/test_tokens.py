@@ -69,7 +69,7 @@ def trained(monkeypatch):
         models.append(model)
         save_model(model, *others, **named)
 
-    monkeypatch.setattr("tunefork._commands.train.run.save_model", keep)
+    monkeypatch.setattr("tunefork._job.trainer.save_model", keep)
     return models
 
 

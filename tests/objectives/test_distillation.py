@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from trl.experimental.gkd import GKDTrainer
 
 import tunefork
-from tunefork._objectives.distill.objective import Distillation
+from tunefork._objectives.distill import Distillation
 
 CPU = {"device": "cpu", "precision": "fp32"}
 ON_POLICY = {"on_policy": True, "max_new_tokens": 6, "group_size": 2}
@@ -90,7 +90,7 @@ def test_on_policy_it_is_the_reverse_kl_on_the_students_own_samples(distill, lla
         )
         return forward(objective, run, items)
 
-    monkeypatch.setattr("tunefork._objectives.distill.objective.Distillation.loss_sums", spy)
+    monkeypatch.setattr("tunefork._objectives.distill.Distillation.loss_sums", spy)
     run = distill(data=[{"prompt": f"What is {number}?"} for number in range(4)], steps=1, **ON_POLICY)
     ours, theirs = (
         at_targets(AutoModelForCausalLM.from_pretrained(each), seen)[:, :VOCABULARY].log_softmax(1)

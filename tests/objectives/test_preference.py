@@ -24,12 +24,11 @@ from tunefork._devices.cpu import Cpu
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.policy import Policy
 from tunefork._objectives.base import sequences_of
-from tunefork._objectives.dpo.losses import PAIR_LOSSES, Pairs
-from tunefork._objectives.dpo.objective import Dpo
-from tunefork._objectives.dpo.settings import LOSSES
-from tunefork._objectives.kto.objective import Kto
+from tunefork._objectives.dpo import LOSSES, Dpo
+from tunefork._objectives.kto import Kto
 from tunefork._objectives.methods import METHODS
-from tunefork._objectives.reward.objective import RewardModeling
+from tunefork._objectives.pair_losses import PAIR_LOSSES, Pairs
+from tunefork._objectives.reward import RewardModeling
 from tunefork._training.step_context import PolicyStepContext
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"

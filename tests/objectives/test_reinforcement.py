@@ -20,10 +20,8 @@ from tunefork._config.reading import read_settings
 from tunefork._core.sequences import Completion, Example, Question, Score
 from tunefork._generation.sampling.gumbel import draw
 from tunefork._objectives.base import sequences_of
-from tunefork._objectives.grpo.objective import Grpo, group_advantages
-from tunefork._objectives.grpo.settings import GrpoSettings
-from tunefork._objectives.ppo.objective import Ppo, token_advantages
-from tunefork._objectives.ppo.settings import PpoSettings
+from tunefork._objectives.grpo import Grpo, GrpoSettings, group_advantages
+from tunefork._objectives.ppo import Ppo, PpoSettings, token_advantages
 
 PROMPTS = [[1, 40, 41], [1, 50, 51, 52, 53], [1, 60]]
 COMPLETIONS = [

@@ -19,6 +19,7 @@ from tunefork._cli.parsing import parse
 from tunefork._config import flag
 from tunefork._config.reading import read_settings
 from tunefork._objectives.methods import METHODS
+from tunefork._runs.folder import open_config
 
 ROOT = Path(__file__).parents[2]
 DOCS = sorted(page.relative_to(ROOT).as_posix() for page in (ROOT / "docs").rglob("*.md"))
@@ -79,7 +80,9 @@ def arguments_of(words):
 def validate(arguments):
     given = parse(arguments, COMMANDS, None).keywords
     if kind := COMMANDS[arguments[0]].settings:
-        read_settings(kind, {name: given[name] for name in given if name in kind.model_fields}, given.get("config"))
+        read_settings(
+            kind, {name: given[name] for name in given if name in kind.model_fields}, open_config(given.get("config"))
+        )
 
 
 def shortened(arguments):

@@ -14,6 +14,7 @@ from tiny import tiny_model
 import tunefork
 from tunefork import RefusedError, _cli
 from tunefork._cli import commands, main
+from tunefork._commands.train import trainer
 from tunefork._devices import choose_device, choose_precision, detection
 from tunefork._objectives import methods
 from tunefork._objectives.methods import METHODS
@@ -77,7 +78,7 @@ def test_the_new_objective_resumes_with_its_setting(focal, tmp_path):
     unbroken, stopped = tunefork.Run(tmp_path / "unbroken"), tunefork.Run(tmp_path / "stopped")
     assert main([*focal, "--gamma=30", "--steps=4", f"--out={unbroken.path}"]) == 0
     with stopping_after(2):
-        tunefork._api.trainer("focal")(config=unbroken.path / "config.yaml", out=stopped.path)
+        trainer("focal")(config=unbroken.path / "config.yaml", out=stopped.path)
     assert main(["resume", str(stopped.path)]) == 0
     assert (stopped.config["gamma"], stopped.info["status"]) == (30, "finished")
     assert column(stopped, "loss") == column(unbroken, "loss")
@@ -89,7 +90,7 @@ def test_the_new_objectives_help_loads_no_torch(follow, tmp_path):
     script = f"""
 import atexit, sys
 from tunefork import _objectives
-from tunefork._objectives.methods import METHODS, Method
+from tunefork._objectives.methods import METHODS
 _objectives.__path__.append({str(tmp_path)!r})
 {"".join(imports)}
 METHODS.update({{{line}}})

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 import tunefork
 from tunefork._commands.compare import print_comparison
 from tunefork._core.errors import RefusedError
-from tunefork._objectives.sft.objective import Sft
+from tunefork._objectives.sft import Sft
 from tunefork._runs.compare import compare_runs
 
 PRECISIONS = ["fp32", "fp16", "bf16"]

@@ -17,9 +17,8 @@ from tunefork import RefusedError
 from tunefork._runs.compare import compare_runs
 from tunefork._runs.report import write_report
 from tunefork._runs.report.charts import _losses
-from tunefork._runs.report.reading import read_runs
-from tunefork._runs.report.scales import linear_scale
-from tunefork._runs.report.series import Series
+from tunefork._runs.report.drawing import linear_scale
+from tunefork._runs.report.reading import Series, read_runs
 
 HOSTILE = "</pre></title><script>document.body.remove()</script><img src=x> \"' &amp; \x1b[31m \ud800 \u202e"
 SPELLED_OUT = r"""</pre></title><script>document.body.remove()</script><img src=x> "' &amp; \x1b[31m \ud800 \u202e"""

@@ -9,7 +9,7 @@ from oracles import column, saved_weights, stopping_after
 from tiny import save_tiny_model, uneven_pairs
 
 import tunefork
-from tunefork._commands.eval.labels import label_metrics
+from tunefork._evaluation.objectives import label_metrics
 from tunefork._runs.writer import RunWriter
 
 CPU = {"device": "cpu", "precision": "fp32"}

@@ -15,8 +15,9 @@ from transformers import AutoModelForCausalLM, get_scheduler
 
 import tunefork
 from tunefork._config.reading import read_settings
-from tunefork._objectives.dpo.settings import DpoSettings
-from tunefork._training.dropout import LoraDropout
+from tunefork._objectives.dpo import DpoSettings
+from tunefork._runs.folder import open_config
+from tunefork._training.optimizer import LoraDropout
 
 CPU = {"device": "cpu", "precision": "fp32"}
 LEARNING = {"steps": 3, "batch_size": 13, "schedule": "constant", "warmup": 0, "max_grad_norm": 0}
@@ -272,7 +273,7 @@ def test_a_warm_up_share_and_a_floor_give_transformers_schedule(sft):
 
 def test_another_loss_or_adapter_leaves_the_old_ones_defaults_behind(llama, tmp_path):
     run = tunefork.dpo(model=llama, data=uneven_pairs(2), loss="simpo", simpo_margin=0.5, steps=1, out=tmp_path, **CPU)
-    other = read_settings(DpoSettings, {"loss": "sigmoid", "adapter": "none"}, run.path / "config.yaml")
+    other = read_settings(DpoSettings, {"loss": "sigmoid", "adapter": "none"}, open_config(run.path / "config.yaml"))
     assert (other.beta, other.simpo_margin, other.lr, other.steps) == (0.1, 0, None, 1)
 
 
@@ -290,8 +291,8 @@ def test_a_run_ends_with_what_changed_and_what_to_try(sft, capsys):
 
 
 def test_a_slow_start_is_never_silent(sft, monkeypatch, capsys):
-    monkeypatch.setattr("tunefork._core.heartbeat._QUIET_SECONDS", 0.05)
-    monkeypatch.setattr("tunefork._commands.train.run.refuse_absent_trackers", lambda _: time.sleep(0.4))
+    monkeypatch.setattr("tunefork._core.terminal._QUIET_SECONDS", 0.05)
+    monkeypatch.setattr("tunefork._job.trainer.refuse_absent_trackers", lambda _: time.sleep(0.4))
     sft(steps=2, callbacks=lambda _: time.sleep(0.2))
     before, _, after = capsys.readouterr().err.partition("step 1/2")
     assert ("starting (" in before, "starting (" in after) == (True, False)

@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.tensorboard import SummaryWriter
 
 import tunefork
-from tunefork._training.loggers import run_logger
+from tunefork._training import run_logger
 from tunefork._training.loop import Loop
 
 
@@ -88,7 +88,7 @@ def test_a_tracker_that_fails_is_named_once_and_training_goes_on(sft, monkeypatc
 
 
 def test_a_tracker_without_its_client_is_refused_before_training(sft, monkeypatch):
-    monkeypatch.setattr("tunefork._training.loggers.trackers.find_spec", lambda _: None)
+    monkeypatch.setattr("tunefork._training.trackers.find_spec", lambda _: None)
     with pytest.raises(tunefork.RefusedError, match="pip install wandb"):
         sft(track="wandb")
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 _NAMES = {"1": "sim", "sim": "sim", "npu": "npu"}
 _FEATURES = ("bf16", "float64", "free_memory", "accelerator_memory", "events")
-_MOST_DEVICES = 64  # kMaxDevices in csrc/sim.h
+_MAX_DEVICES = 64  # kMaxDevices in csrc/sim.h
 
 
 def words(variable: str, known: Collection[str]) -> list[str]:
@@ -31,7 +31,7 @@ def _name() -> str:
 
 
 NAME = _name()
-DEVICES = _number("TORCH_SIM_DEVICES", 4, _MOST_DEVICES)
+DEVICES = _number("TORCH_SIM_DEVICES", 4, _MAX_DEVICES)
 MEMORY = _number("TORCH_SIM_MEMORY", 8 * 2**30, 2**63 - 1)
 LACKS = frozenset(words("TORCH_SIM_LACKS", _FEATURES))
 

@@ -1,1 +1,1 @@
-"""One module or folder for each command. `report` has none: it is `_runs/report/`, which training also calls."""
+"""One module for each command: its Python function, `main` for the command line, and what it prints."""

@@ -1,12 +1,33 @@
-"""A comparison as a person reads it."""
+"""`compare`: whether two runs agree."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from tunefork._core.terminal import fit_for_stdout, stdout
-from tunefork._runs.compare.curves import CURVES
+from tunefork._config.signatures import FilePath
+from tunefork._core.terminal import fit_for_stdout, show, stdout
 
 Row = tuple[str, ...]
+
+
+def compare(a: FilePath, b: FilePath, *, report: FilePath | None = None) -> dict[str, Any]:
+    """Judge whether two runs agree. Returns what `--json` prints; `["agree"]` is the verdict.
+
+    With `report`, also draw both runs and the verdict on that HTML page.
+    """
+    from tunefork._runs.compare import compare_runs
+
+    result = compare_runs(Path(a), Path(b))
+    if report is not None:
+        from tunefork._runs.report import write_report
+
+        write_report([Path(a), Path(b)], Path(report), comparison=result)
+    return result
+
+
+def main(as_json: bool, a: str, b: str, report: str | None) -> int:
+    """Judge whether two runs agree."""
+    return int(not show(compare(a, b, report=report), as_json, print_comparison)["agree"])
 
 
 def print_comparison(result: Mapping[str, Any]) -> None:
@@ -27,6 +48,8 @@ def print_comparison(result: Mapping[str, Any]) -> None:
 
 
 def _checks(result: Mapping[str, Any]) -> Iterator[Row]:
+    from tunefork._runs.compare import CURVES
+
     limits = result["tolerances"]
     for name, label in CURVES.items():
         yield from _widest_gap(result["steps"], name, label, limits[name]["point"])

@@ -1,39 +1,21 @@
-"""Listing the hardware."""
+"""`devices`: the hardware, and what each device can do."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from tunefork._commands.doctor.command import missing_capabilities
-from tunefork._core.terminal import printable, stdout
-from tunefork._devices import Capability, Cpu, Device, find_accelerators, unusable_accelerators
+from tunefork._core.terminal import printable, show, stdout
 
 
-def describe_devices() -> dict[str, Any]:
-    accelerators, cpu = find_accelerators(), Cpu()
-    # All are asked before this process opens any: a device in exclusive mode serves only one.
-    with ThreadPoolExecutor() as pool:
-        missing = list(pool.map(missing_capabilities, accelerators))
-    missing.append({capability.value: reason for capability in Capability if (reason := cpu.lacks(capability))})
-    return {
-        "devices": list(map(_describe, [*accelerators, cpu], missing)),
-        "unusable": unusable_accelerators(),
-    }
+def devices() -> dict[str, Any]:
+    """Each device with its capabilities, and any accelerator that torch cannot use: what `--json` prints."""
+    from tunefork._checks.doctor import describe_devices
+
+    return describe_devices()
 
 
-def _describe(device: Device, missing: dict[str, str]) -> dict[str, Any]:
-    readings = {
-        "driver": device.driver,
-        "memory_bytes": device.total_memory(),
-        "free_memory_bytes": device.free_memory(),
-    }
-    return {
-        "device": str(device.torch),
-        "vendor": device.vendor,
-        "name": device.name,
-        **{name: value for name, value in readings.items() if value is not None},
-        "capabilities": [capability.value for capability in Capability if capability not in missing],
-        "missing": missing,
-    }
+def main(as_json: bool) -> int:
+    """List the hardware, and what each device can do."""
+    show(devices(), as_json, print_devices)
+    return 0
 
 
 def print_devices(report: dict[str, Any]) -> None:

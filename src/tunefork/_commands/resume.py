@@ -1,152 +1,44 @@
-"""`resume`: go on from a run's last whole checkpoint, on the same hardware or on other."""
+"""`resume`: go on with a run or a sweep."""
 
-import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field
-
-from tunefork._commands.common.origin import stored_settings
-from tunefork._commands.train.command import launch_training
-from tunefork._config import HardwareSettings, Settings, TrainSettings, flag
-from tunefork._config.reading import read_settings, refuse_unknown
-from tunefork._config.settings import ParallelSettings
-from tunefork._config.types import AbsolutePath, ModelName, Sources
-from tunefork._core.errors import RefusedError
+from tunefork._commands.sweep import print_sweep
+from tunefork._commands.train import say_what_changed
+from tunefork._config.signatures import FilePath, with_keywords_of
+from tunefork._core.errors import RunFailedError
 from tunefork._core.streams import forgiving
-from tunefork._core.terminal import say
-from tunefork._distributed.launch import is_first_rank, is_launched_outside
-from tunefork._objectives.methods import find_method, refuse_incompatible
-from tunefork._runs.folder import Run, holding, open_run, refuse_if_live
-from tunefork._runs.writer import RunWriter
-from tunefork._training.schedule import Schedule
+from tunefork._core.terminal import printable, stdout
+from tunefork._job.objects import by_name
+from tunefork._job.resuming import ResumeSettings, resume_run
+from tunefork._job.run_object import Run
+from tunefork._runs.folder import SWEEP
 
 
-class MovedFiles(Settings):
-    """Files that have moved; their contents must be the same"""
+@with_keywords_of(ResumeSettings)
+def resume(run: FilePath, **settings: Any) -> Run:
+    """Go on from a run's last whole checkpoint. Takes the hardware options, and `epochs` to train a finished run on.
 
-    model: ModelName | None = None
-    """Where the model that the run began with now is."""
-    base: ModelName | None = None
-    """Where the base model now is. It differs from --model if the run began with an adapter."""
-    data: Sources | None = None
-    """Where the data now is."""
-    eval_data: Sources | None = None
-    """Where the held-out data now is."""
-    chat_template: AbsolutePath | None = None
-    """Where the chat template now is."""
-    reward: list[str] | None = None
-    """Where the rewards now are, or mended ones."""
-    tokenizer: ModelName | None = None
-    """Where the tokenizer now is."""
-    callbacks: list[str] | None = None
-    """Where the callbacks now are, or others."""
-    loss: str | None = None
-    """Where your own loss now is."""
-    optimizer: str | None = None
-    """Where your own optimizer now is."""
-    eval_metric: list[str] | None = None
-    """Where the metrics now are, or mended ones."""
-    tools: list[str] | None = None
-    """Where the tools now are, or mended ones with the same schemas."""
-    teacher: ModelName | None = None
-    """Where the teacher now is."""
-    sampler: str | None = None
-    """Where the vLLM server now is."""
-    sampler_folder: AbsolutePath | None = None
-    """Where to put the adapter for it."""
-    sampler_timeout: float | None = None
-    """How long to wait for it."""
+    For a sweep's folder, it goes on with the points that are left, and returns the best run.
+    """
+    if not Path(run, SWEEP).is_file():
+        return say_what_changed(Run(resume_run(Path(run), by_name(settings)).path), int(settings.get("node_rank") or 0))
+    if not (best := _resume_sweep(run, settings)["best"]):
+        raise RunFailedError(f"No point of the sweep in {run} has finished. Its {SWEEP} has the errors.")
+    return Run(Path(run, best).absolute())
 
 
-class Extension(Settings):
-    """Training a finished run on"""
-
-    epochs: float | None = Field(None, gt=0)
-    """Passes over the data in all. The old model stays until the new one is whole."""
-
-
-class ResumeSettings(Extension, MovedFiles, ParallelSettings, HardwareSettings):
-    """Those of a run's settings that may change when it is resumed."""
-
-
-# A stored setting that belongs with one that is given anew is forgotten.
-_FORGOTTEN_WITH = {
-    "model": ("revision",),
-    "teacher": ("teacher_revision",),
-    "epochs": ("steps",),
-    "device": ("devices", "offload"),
-    "nproc": ("devices", "shard_size"),
-    "devices": ("nproc", "shard_size"),
-    "parallel": ("shard_size", "offload"),
-}
+@forgiving("stdout")
+def main(folder: str, **given: Any) -> int:
+    """Go on with a stopped run or sweep, on the same hardware or on other."""
+    if Path(folder, SWEEP).is_file():
+        print_sweep(result := _resume_sweep(folder, given))
+        return int(not result["best"])
+    stdout.print(printable(str(resume(folder, **given).path)))
+    return 0
 
 
-def _read_resumed_settings(
-    kind: type[TrainSettings], run: Run, given: Mapping[str, Any], has_ranks: bool
-) -> TrainSettings:
-    """A run's own settings, with the hardware and the paths that are `given`. It `has_ranks` under torchrun."""
-    fixed = [name for name in given if name in kind.model_fields.keys() - ResumeSettings.model_fields]
-    # Only a function can take the place of a function.
-    named = given.keys() & {"loss", "optimizer"}
-    fixed += [name for name in named if not all(":" in str(each.get(name)) for each in (given, run.config))]
-    if fixed:
-        raise RefusedError(
-            f"{flag(fixed[0])} cannot change when a run is resumed. Start a new run from its config.yaml."
-        )
-    refuse_unknown(ResumeSettings.model_fields, given, "")
-    # Where the hosts meet is never the same twice.
-    forgotten = {"nodes", "node_rank", "rendezvous"}.union(*(_FORGOTTEN_WITH.get(name, ()) for name in given))
-    forgotten |= {"nproc", "devices"} if has_ranks else set()
-    given = {name: value for name, value in given.items() if name != "epochs" or value is not None}
-    base = given.pop("base", None)
-    stored = stored_settings(run, base and os.fspath(base))
-    kept = {name: value for name, value in stored.items() if name not in forgotten}
-    return read_settings(kind, {**kept, **given, "out": run.path})
+def _resume_sweep(folder: FilePath, given: dict[str, Any]) -> dict[str, Any]:
+    from tunefork._sweep.folder import resume_sweep
 
-
-@forgiving("stdout", "stderr")
-def resume_run(folder: Path, given: Mapping[str, Any]) -> Run:
-    run = open_run(folder.absolute())
-    method = run.info["method"]
-    settings = _read_resumed_settings(find_method(method).settings, run, given, is_launched_outside())
-    refuse_incompatible(method, settings)
-    if is_first_rank(settings):
-        refuse_if_live(run.path)
-    info = run.info
-    is_longer = given.get("epochs") is not None and _is_made_longer(run, settings)
-    if info["status"] == "finished" and not is_longer:
-        say("The run has already finished. To train it on, give --epochs with more than it has had.")
-        return run
-    if run.model_path.is_dir() and not is_longer and not info.get("extended_from"):
-        if is_first_rank(settings):
-            _complete(run)
-        return run
-    return launch_training(method, settings, resume=True, new_reward="reward" in given)
-
-
-def _is_made_longer(run: Run, settings: TrainSettings) -> bool:
-    info = run.info
-    schedule = Schedule(settings, info["data"]["examples"])
-    is_finished = info["status"] == "finished"
-    if schedule.steps == info["steps"] and not is_finished:
-        return False
-    if not run.model_path.is_dir():
-        raise RefusedError("--epochs trains a finished run on. Resume this one without it first.")
-    # With --patience, these may be fewer than were planned.
-    taken = max((line["step"] for line in run.metrics), default=0)
-    if schedule.steps < taken:
-        had = taken / schedule.steps_per_epoch
-        raise RefusedError(f"--epochs counts all epochs, and the run already has {had:.3g}. Give more.")
-    return schedule.steps > taken or not is_finished
-
-
-def _complete(run: Run) -> None:
-    """`model/` comes into being whole, after the last step, so only the record of that is missing."""
-    from tunefork._runs.report import write_report
-
-    with holding(run.path):
-        RunWriter(run, writes=True, replaces=False).complete()
-    write_report([run.path])
-    say("The run had written its model, and is now marked as finished.")
+    return resume_sweep(Path(folder).absolute(), given)

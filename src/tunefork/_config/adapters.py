@@ -5,8 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
-from tunefork._config.base import Settings, flag
-from tunefork._config.types import comma_separated, number_pairs
+from tunefork._config.types import Settings, comma_separated, flag, number_pairs
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class AdapterKind:
     adapts_experts: bool = False
     # In place of the method's default.
     lr: float | None = None
-    why_only_sft: str | None = None
+    has_own_loss: bool = False
     why_no_fsdp: str | None = None
     # Whether `export` can add it into the model's weights.
     is_mergeable: bool = True
@@ -41,7 +40,7 @@ ADAPTERS = {
         ("shots",),
         # A context has few weights and few steps, and a projection keeps it from going far.
         lr=3e-3,
-        why_only_sft="brings its own loss",
+        has_own_loss=True,
         why_no_fsdp="replaces its weights in every pass, which FSDP would not follow. Use --parallel ddp.",
         is_mergeable=False,
         # peft saves a context as the sum of a frozen weight and a trained one.
@@ -91,10 +90,8 @@ class AdapterSettings(Settings):
         return self
 
 
-def why_incompatible(method: str, adapter: str, quantize: str, parallel: str) -> str | None:
+def why_incompatible(adapter: str, quantize: str, parallel: str) -> str | None:
     kind = ADAPTERS[adapter]
-    if kind.why_only_sft and method != "sft":
-        return f"--adapter {adapter} {kind.why_only_sft}, so it cannot train by {method}. Use sft, or another adapter."
     if kind.why_no_fsdp and parallel == "fsdp":
         return f"--adapter {adapter} {kind.why_no_fsdp}"
     if quantize != "none" and adapter == "none":

@@ -1,11 +1,10 @@
 """From flags, keywords and a YAML file to checked settings, or to a refusal that says what to change."""
 
-import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import yaml
 from pydantic import ValidationError
@@ -21,13 +20,18 @@ S = TypeVar("S", bound=Settings)
 _REPLACES = {"epochs": "steps", "eval_data": "eval_share", "eval_share": "eval_data"}
 
 
+class ConfigFile(NamedTuple):
+    path: Path
+    settings: dict[str, Any]
+
+
 def read_settings(
-    kind: type[S], given: Mapping[str, Any], config: str | os.PathLike[str] | None = None, ignored: Collection[str] = ()
+    kind: type[S], given: Mapping[str, Any], config: ConfigFile | None = None, ignored: Collection[str] = ()
 ) -> S:
-    """The settings in the YAML file `config`, overridden by those `given`. The file may also hold the `ignored`."""
+    """The settings in `config`, overridden by those `given`. The file may also hold the `ignored`."""
     refuse_unknown(kind.model_fields, given, "")
-    stored = read_yaml(Path(config)) if config else {}
-    refuse_unknown([*kind.model_fields, *ignored], stored, f" in {config}")
+    stored = config.settings if config else {}
+    refuse_unknown([*kind.model_fields, *ignored], stored, f" in {config.path}" if config else "")
     stored = {name: value for name, value in stored.items() if name in kind.model_fields}
     for name, rival in _REPLACES.items():
         if given.get(name) is not None:

@@ -54,12 +54,31 @@ def function_or(*words: str) -> BeforeValidator:
 FunctionNames = Annotated[list[Annotated[str, function_or()]], BeforeValidator(as_list)]
 
 
+NO_TOOLS = "none"
+
+
+def is_schema_file(name: str) -> bool:
+    return name.lower().endswith(".json")
+
+
 def _tool_name(given: object) -> object:
-    if str(given).endswith(".py"):
-        return str(Path(str(given)).expanduser().absolute())
-    if not (str(given).startswith(IN_THIS_PROCESS) or FUNCTION_IN_FILE.fullmatch(str(given))):
-        raise ValueError("expected FILE.py, FILE.py:NAME or, in Python, functions or a class")
+    name = str(given) or NO_TOOLS
+    if name == NO_TOOLS:
+        return name
+    if name.endswith(".py") or is_schema_file(name):
+        return str(Path(name).expanduser().absolute())
+    if not (name.startswith(IN_THIS_PROCESS) or FUNCTION_IN_FILE.fullmatch(name)):
+        raise ValueError("expected FILE.py, FILE.py:NAME, FILE.json, none or, in Python, functions or a class")
     return _absolute_reward(given)
+
+
+def code_file(name: str) -> Path | None:
+    """The Python file behind a reward, tool, loss, optimizer or callback, if its name has one."""
+    if name.partition(":")[0] in BUILT_IN_REWARDS:
+        return None
+    if match := FUNCTION_IN_FILE.fullmatch(name):
+        return Path(match["file"])
+    return Path(name) if name.endswith(".py") else None
 
 
 ToolNames = Annotated[

@@ -1,26 +1,28 @@
 """The settings that all training methods share. A method's or a command's own are beside its code."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, ByteSize, Field, model_validator
 
 from tunefork._config.adapters import ADAPTERS, AdapterSettings
-from tunefork._config.base import Settings, flag
-from tunefork._config.kernels import Kernels
-from tunefork._config.rewards import FunctionNames, RewardNames, ToolNames, function_or
+from tunefork._config.rewards import NO_TOOLS, FunctionNames, RewardNames, ToolNames, function_or, is_schema_file
 from tunefork._config.types import (
     AbsolutePath,
     Columns,
     DeviceIndices,
     Encodings,
+    Kernels,
     ModelName,
     PromptTemplates,
+    Settings,
     Sources,
     TemplateArgs,
     Warmup,
     Weights,
+    as_list,
     comma_separated,
+    flag,
 )
 
 SOURCE_SETTINGS = ("data", "eval_data")
@@ -32,6 +34,13 @@ PrecisionName = Literal["fp32", "bf16", "fp16"]
 ScheduleName = Literal["cosine", "linear", "constant"]
 
 
+def named_functions(settings: Settings) -> Iterator[tuple[str, str]]:
+    """Each value of the settings that may name a user's function, after its setting."""
+    for setting in FUNCTION_SETTINGS:
+        names = as_list(getattr(settings, setting, None))
+        yield from ((setting, name) for name in (names if isinstance(names, list) else ()))
+
+
 class ModelSettings(Settings):
     """Model"""
 
@@ -40,7 +49,7 @@ class ModelSettings(Settings):
     revision: str | None = Field(default=None, coerce_numbers_to_str=True)
     """The branch, tag or commit of a model on the hub. A run records the commit, and keeps to it."""
     base: ModelName | None = None
-    """Where the base model of a run or an adapter now is, if it has moved."""
+    """Where the base model of a run or an adapter now is, if it has moved. Its contents must be the same."""
     tokenizer: ModelName | None = None
     """A hub name or folder whose tokenizer takes the place of the model's own."""
     chat_template: AbsolutePath | None = None
@@ -59,21 +68,36 @@ class ToolSettings(Settings):
     """Tools"""
 
     tools: ToolNames | None = None
-    """FILE.py, or FILE.py:NAME. Its public functions are listed in each prompt, and run when a reply calls them."""
+    """FILE.py or FILE.py:NAME, whose public functions are listed in each prompt, and run when a reply calls them.
+    FILE.json only lists its schemas. Default: a run's own schemas, of which nothing runs; none lists no tools."""
     max_turns: int = Field(8, ge=1)
     """The most replies in an episode with tools. The last one's calls are not run."""
     tool_timeout: float = Field(30, gt=0, le=86400)
     """Seconds after which a call is answered with an error."""
 
+    @property
+    def tool_functions(self) -> list[str]:
+        """Those of `tools` that name code."""
+        return [name for name in self.tools or () if name != NO_TOOLS and not is_schema_file(name)]
+
     @model_validator(mode="after")
     def _limits_have_tools(self) -> Self:
-        for name in () if self.tools else ("max_turns", "tool_timeout"):
+        if self.tool_functions and self.tool_functions != self.tools:
+            raise ValueError("--tools takes either functions or files of schemas, so that every listed tool can run")
+        for name in () if self.tool_functions else ("max_turns", "tool_timeout"):
             if getattr(self, name) != ToolSettings.model_fields[name].default:
                 raise ValueError(f"{flag(name)} needs --tools FILE.py")
         return self
 
 
-class RecordSettings(ToolSettings, ModelSettings):
+class PromptSettings(ToolSettings, ModelSettings):
+    """Prompts"""
+
+    system: str | None = None
+    """A system message for the prompts that have none. Default: that of the model's training; '' gives none."""
+
+
+class RecordSettings(PromptSettings):
     """Records; the defaults are those of the run that made the model, where they fit"""
 
     data: Sources
@@ -82,8 +106,6 @@ class RecordSettings(ToolSettings, ModelSettings):
     """Which column or dotted path plays which role, as in prompt=question,completion=answer. Or one for each source."""
     prompt_template: PromptTemplates = None
     """Makes the prompt from columns, as in 'Review: {text}'. Or one for each source."""
-    system: str | None = None
-    """A system message for the records that have none."""
     encoding: Encodings = None
     """Of text files that are not in UTF-8, such as utf-16 or cp1252. Or one for each source."""
     skip_bad_rows: bool = False
@@ -118,9 +140,7 @@ class SourceSettings(RecordSettings):
     max_length: int | None = Field(None, ge=2)
     """Longer records are cut on the right, and counted. Default: the model's context length."""
     window: int | None = Field(None, ge=2)
-    """Split plain text into windows of this many tokens. Default: a --max-length under the model's, or else 2048."""
-    data_rules: int = Field(2, ge=1, le=2)
-    """1 reads records by the rules of the first release, as a run that it began is resumed."""
+    """Split plain text into windows of this many tokens. Default: --max-length if you set it, or at most 2,048."""
 
     @property
     def sources(self) -> list[str]:
@@ -278,15 +298,17 @@ class KeepingSettings(Settings):
     """Replace the run that --out holds."""
 
 
+class TeacherModel(NamedTuple):
+    name: str
+    revision: str | None
+    quantize: str
+
+
 class TrainSettings(
     KeepingSettings, ParallelSettings, HardwareSettings, AdapterSettings, LearningSettings, DataSettings
 ):
     # With an adapter, and without.
     default_lrs: ClassVar[tuple[float, float]] = 2e-4, 2e-5
-
-    def build_objective(self) -> Any:
-        """The method's `Objective`. Each method imports it in here, so that `--help` loads no torch."""
-        raise NotImplementedError
 
     @classmethod
     def defaults_under(cls, stored: Mapping[str, Any], choice: str) -> dict[str, Any]:
@@ -305,6 +327,10 @@ class TrainSettings(
                     f"{flag(name)} does not reach your own optimizer: set it in the function that makes it"
                 )
         return self
+
+    @property
+    def teacher_model(self) -> TeacherModel | None:
+        return None
 
     @property
     def steps_per_batch(self) -> int:

@@ -1,6 +1,7 @@
 """A function's keywords, with their types, defaults and help, from the settings that it takes."""
 
 import inspect
+import os
 from collections.abc import Callable
 from pathlib import Path
 from textwrap import fill
@@ -9,8 +10,9 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from tunefork._config.base import Settings
+from tunefork._config.types import Settings
 
+FilePath = str | os.PathLike[str]
 F = TypeVar("F", bound=Callable[..., Any])
 
 _PATH = "str | os.PathLike[str]"

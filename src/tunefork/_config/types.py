@@ -1,4 +1,4 @@
-"""The types of settings that can be written in several ways: as a flag's word, in YAML or in Python."""
+"""The base of all settings, and the types that can be written as a flag's word, in YAML or in Python."""
 
 import glob
 import json
@@ -9,7 +9,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PlainSerializer
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, PlainSerializer
+
+
+class Settings(BaseModel):
+    # A field's docstring is its help text, and a class's docstring is the heading of its flags.
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
 
 _OWN_TEMPLATE_ARGS = {"messages", "conversations", "tools", "chat_template", "add_generation_prompt"}
 _OWN_TEMPLATE_ARGS |= {"continue_final_message", "return_assistant_tokens_mask"}
@@ -156,3 +166,38 @@ PromptTemplate = Annotated[str | None, BeforeValidator(_prompt_template)]
 TemplateArgs = Annotated[dict[str, JsonValue] | None, BeforeValidator(read_template_args)]
 DeviceIndices = Annotated[list[Annotated[int, Field(ge=0)]] | None, BeforeValidator(_device_list)]
 Warmup = Annotated[Annotated[int | float, Field(ge=0)] | None, AfterValidator(_steps_or_share)]
+
+
+MODES = ("auto", "reference", "fastest")
+# `_kernels/candidates.py` says what each is. They are named here too, so that a mistake is refused without torch.
+KERNEL_NAMES = {
+    "attention": ("sdpa", "tiles", "varlen", "triton", "flex"),
+    **dict.fromkeys(("norm", "rotary", "gate", "head"), ("eager", "compiled")),
+    "experts": ("grouped", "loop"),
+}
+
+
+def read_kernels(text: str) -> tuple[str, dict[str, str]]:
+    """The mode, and the kernel that is pinned for each operator, from words such as `fastest,attention=tiles`."""
+    mode, pins = "auto", {}
+    for word in text.lower().replace(" ", "").split(","):
+        operator, _, name = word.partition("=")
+        if word in MODES:
+            mode = word
+        elif operator not in KERNEL_NAMES:
+            raise ValueError(
+                f"expected {', '.join(MODES)}, or pins such as attention=tiles for any of {', '.join(KERNEL_NAMES)}"
+            )
+        elif name not in KERNEL_NAMES[operator]:
+            raise ValueError(f"the kernels for {operator} are {', '.join(KERNEL_NAMES[operator])}")
+        else:
+            pins[operator] = name
+    return mode, pins
+
+
+def _checked(text: str) -> str:
+    read_kernels(text)
+    return text
+
+
+Kernels = Annotated[str, AfterValidator(_checked)]

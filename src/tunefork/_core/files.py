@@ -1,9 +1,10 @@
-"""Files that a kill must not leave half written, and where the cache is."""
+"""Atomic writes, digests of files, and where the cache is."""
 
 import ctypes
 import errno
 import glob
 import hashlib
+import json
 import os
 import shutil
 import sys
@@ -20,6 +21,7 @@ from tunefork._core.errors import RefusedError
 # As on Windows, on some network file systems, and in a folder that may be written but not listed.
 _FOLDER_CANNOT_BE_FLUSHED = {errno.EACCES, errno.EPERM, errno.EINVAL, errno.ENOTSUP, errno.EBADF}
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_MIN_BYTES_TO_CACHE_DIGEST = 2**24
 
 
 @contextmanager
@@ -47,8 +49,7 @@ def partial_beside(path: Path) -> Iterator[Path]:
 
 def publish(partial: Path, path: Path) -> None:
     """The second half of `atomic_write`, for a file whose name follows from its contents."""
-    for each in (*partial.rglob("*"), partial):
-        flush_to_disk(each)
+    flush_all(partial)
     if partial.is_dir() and path.is_dir():
         _replace_folder(partial, path)
     else:
@@ -78,7 +79,7 @@ def _exchange(one: Path, other: Path) -> bool:
 
 
 def recover_from_kill(path: Path) -> None:
-    """Clear what killed writers of `path` left, and put back a folder that one had moved aside. Keep others out."""
+    """Clears what killed writers of `path` left, and puts back a folder that was moved aside. Hold the lock first."""
     for old in path.parent.glob(f".{glob.escape(path.name)}.replaced-*"):
         if path.exists():
             remove(old)
@@ -120,8 +121,13 @@ def sole_writer(out: Path) -> Iterator[None]:
         lock.release()
 
 
+def flush_all(path: Path) -> None:
+    for each in (*path.rglob("*"), path):
+        flush_to_disk(each)
+
+
 def flush_to_disk(path: Path) -> None:
-    """So that a power cut cannot undo what a later rename vouches for."""
+    """Call this before a rename publishes the file, so that a power cut cannot leave the name without the contents."""
     is_folder = path.is_dir()
     try:
         descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
@@ -137,6 +143,41 @@ def flush_to_disk(path: Path) -> None:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def cached_file_digest(path: Path) -> str:
+    """A large file is read once. Its digest is then remembered for as long as its size and times stay the same."""
+    found = path.stat()
+    if found.st_size < _MIN_BYTES_TO_CACHE_DIGEST:
+        return file_digest(path)
+    # A copy can keep a file's modification time, but not its change time.
+    state = [str(path.resolve()), found.st_size, found.st_mtime_ns, found.st_ctime_ns]
+    entry = cache_folder() / "digests" / json_digest(state)
+    with suppress(OSError):
+        return entry.read_text()
+    digest = file_digest(path)
+    # A cache that cannot be written only costs time.
+    with suppress(OSError), atomic_write(private_folder(entry.parent) / entry.name) as partial:
+        partial.write_text(digest)
+    return digest
+
+
+def json_digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()
+
+
+def private_folder(folder: Path) -> Path:
+    """Makes the folder, or an existing one, readable by its owner alone."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if folder.stat().st_mode & 0o077:
+        folder.chmod(0o700)
+    return folder
+
+
+def make_private(path: Path) -> None:
+    """Takes the group's and others' access away from a file, or from a folder and all that it holds."""
+    for each in (path, *path.rglob("*")):
+        each.chmod(each.stat().st_mode & 0o700)
 
 
 def ensure_home() -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +12,14 @@ from numpy.typing import NDArray
 # What a method needs of each record. `labels` takes pairs too. `whole_pairs` are for a model that scores a finished
 # conversation: each side is one sequence, whose only target is its last token.
 Takes = Literal["replies", "pairs", "labels", "whole_pairs", "prompts"]
+
+
+class OutputKind(StrEnum):
+    """What a policy gives for each target, in fp32."""
+
+    TOKENS = "its log-probability"
+    SCORE = "a reward model's score of the sequence up to and with it"
+    TOKENS_AND_VALUES = "two columns: its log-probability, and the value of the state before it"
 
 
 @dataclass(frozen=True, eq=False)

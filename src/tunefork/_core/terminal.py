@@ -1,7 +1,12 @@
-"""Writing to the terminal, where users' text must stay text."""
+"""Writing to the terminal, where users' text must stay text, and showing a sign of life while a run starts."""
 
+import json
 import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from time import monotonic
+from typing import Any
 
 from rich.console import Console
 
@@ -69,3 +74,48 @@ def write_table(rows: list[list[str]]) -> None:
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     for label, *cells in rows:
         write("  ".join([label.ljust(first), *map(str.rjust, cells, widths)]) + "\n")
+
+
+_QUIET_SECONDS = 1.2
+# A log needs fewer lines once it is clear that this will take long.
+_PATIENT_AFTER_SECONDS, _PATIENT_QUIET_SECONDS = 60, 20
+
+_ends: list[threading.Event] = []
+
+
+@contextmanager
+def heartbeat() -> Iterator[None]:
+    """Until the block ends, or `end_heartbeat` is called."""
+    began, end = monotonic(), threading.Event()
+
+    def beat() -> None:
+        while not end.wait(0.1):
+            seconds, stream = monotonic() - began, stderr
+            is_patient = seconds > _PATIENT_AFTER_SECONDS and not stream.is_terminal
+            if monotonic() - max(began, stream.said_at) > (_PATIENT_QUIET_SECONDS if is_patient else _QUIET_SECONDS):
+                with suppress(OSError, ValueError):  # The stream may be gone.
+                    say_in_passing(f"starting ({seconds:.0f} s)")
+
+    # A notebook shows that its cell is running.
+    if not _ends and not stderr.is_jupyter:
+        threading.Thread(target=beat, daemon=True).start()
+    _ends.append(end)
+    try:
+        yield
+    finally:
+        end.set()
+        _ends.remove(end)
+
+
+def end_heartbeat() -> None:
+    for end in _ends:
+        end.set()
+
+
+def show(result: dict[str, Any], as_json: bool, print_for_people: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
+    """Prints a command's result, and returns it."""
+    if as_json:
+        stdout.print(json.dumps(result, indent=2))
+    else:
+        print_for_people(result)
+    return result

@@ -1,8 +1,7 @@
 """From a user's sources to token sequences: read, recognise the columns, render, tokenise, cut, cache and mix."""
 
-from tunefork._data.dataset import Counts, Dataset
+from tunefork._data.dataset import Counts, Dataset, hold_out, load_sources, weigh
 from tunefork._data.forms import Options
-from tunefork._data.mixing import hold_out, load_sources, weigh
 from tunefork._data.tokenising import Tokeniser
 
 __all__ = ["Counts", "Dataset", "Options", "Tokeniser", "hold_out", "load_sources", "weigh"]

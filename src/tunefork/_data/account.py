@@ -1,7 +1,7 @@
 """What became of a source's records: all that was cut, left out or worth a warning."""
 
-from collections.abc import Iterator
-from typing import Literal, get_args
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel
 
@@ -34,6 +34,15 @@ class Account(BaseModel):
     """The template that the records were written with, where it is not the tokenizer's own."""
     notes: list[str] = []
     unused_columns: list[str] = []
+    contexts: dict[str, list[Any]] = {}
+    """For the system message, the tools and the like: the first two distinct values among the records."""
+    may_differ_next_time: bool = False
+    """A record was skipped for a cause that may pass, so the cache must not serve these records again."""
+
+    def note_context(self, context: Mapping[str, Any]) -> None:
+        for name, value in context.items():
+            if len(seen := self.contexts.setdefault(name, [])) < 2 and value not in seen:
+                seen.append(value)
 
     def note(self, event: Event, place: str) -> None:
         found = self.tallies.setdefault(event, CauseCount())

@@ -11,14 +11,12 @@ import numpy as np
 from tunefork._core.errors import RefusedError
 from tunefork._core.sequences import Example, Question, TokenSequence
 from tunefork._data.account import Event
-from tunefork._data.cache.store import Entry
 from tunefork._data.images.processor import ImageProcessor
 from tunefork._data.problems import BadRecordError
 from tunefork._data.schema.images import says_something, sources_of, text_only
 from tunefork._data.schema.records import Conversation, Document, Pair, Prompt, Record, sides_of
-from tunefork._data.templates.encoding import Encoder, cut, merge
-from tunefork._data.templates.long_conversations import is_long, long_sequences
-from tunefork._data.templates.scoring import cut_scored, scored_sequences
+from tunefork._data.store import Entry
+from tunefork._data.templates.encoding import Encoder, cut, cut_scored, is_long, long_sequences, merge, scored_sequences
 from tunefork._data.templates.turns import Turn, TurnWriter, answered
 
 if TYPE_CHECKING:

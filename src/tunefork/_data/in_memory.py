@@ -9,20 +9,24 @@ from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
+from filelock import FileLock
 from pydantic import TypeAdapter, ValidationError
 
 from tunefork._config.types import Columns
 from tunefork._core.errors import RefusedError, first_line
-from tunefork._core.files import atomic_write, partial_beside, publish
-from tunefork._data.cache.token_cache import kept_under
-from tunefork._data.images.decoding import as_png, is_pillow_image
+from tunefork._core.files import make_private, partial_beside, publish
+from tunefork._data.cache import kept_under
+from tunefork._data.images.decoding import as_png
 from tunefork._data.problems import BadRecordError, kind_of
 from tunefork._data.readers.columnar import without_padding
-from tunefork._data.readers.hub import rows_of
-from tunefork._data.reading import Reading
 from tunefork._data.schema.columns import IMAGE_NAMES, listed, plain_name
-from tunefork._data.schema.images import IMAGE_PARTS, WRITTEN_SUFFIX
+from tunefork._data.schema.images import IMAGE_PARTS, WRITTEN_SUFFIX, is_pillow_image
+from tunefork._data.schema.reading import Reading
+from tunefork._data.sources import rows_of
+
+RECORDS_FILE = "records.jsonl"
 
 
 def source_names(data: Any, columns: object = None) -> Any:
@@ -48,7 +52,7 @@ def _name(source: Any, image_names: Collection[str]) -> Any:
         return source
     # A write that fails starts again elsewhere, and a generator would then lack its first records.
     records = list(source) if isinstance(source, Iterator) else source
-    return kept_under("records", partial(spill, records, image_names=image_names))
+    return kept_under("records", partial(spill, records, image_names=image_names)) / RECORDS_FILE
 
 
 def _rows_of_table(source: Any) -> Any:
@@ -76,7 +80,7 @@ def _with_lists(value: Any) -> Any:
 
 
 def spill(records: Iterable[Mapping[str, Any]], folder: Path, image_names: Collection[str] = IMAGE_NAMES) -> Path:
-    """Writes a list of dicts or a `datasets.Dataset` as JSON Lines, under a name that its contents decide."""
+    """Writes a list of dicts or a `datasets.Dataset` as JSON Lines, in a new folder that its contents name."""
     if isinstance(records, Mapping):
         raise RefusedError(
             f"The data is a mapping with the keys {listed(list(map(str, records)))}. "
@@ -85,15 +89,29 @@ def spill(records: Iterable[Mapping[str, Any]], folder: Path, image_names: Colle
     is_arrow = hasattr(records, "features")
     digest = hashlib.sha256()
     folder.mkdir(parents=True, exist_ok=True)
-    with partial_beside(folder / "records") as unnamed:
-        with unnamed.open("wb") as file:
+    # The lock keeps another process from dropping the folder while it is written.
+    with FileLock(folder / f"{(key := uuid4().hex)}.lock") as lock, partial_beside(folder / key) as unnamed:
+        unnamed.mkdir()
+        with (unnamed / RECORDS_FILE).open("wb") as file:
             for number, record in enumerate(rows_of(records) if is_arrow else records, 1):
-                line = _json_line(without_padding(record) if is_arrow else record, number, folder, image_names)
-                digest.update(line)
+                line = _json_line(without_padding(record) if is_arrow else record, number, unnamed, image_names)
+                digest.update(line.replace(_in_json(unnamed), b""))
                 file.write(line)
-        path = folder / f"{digest.hexdigest()[:16]}.jsonl"
-        publish(unnamed, path)
-    return path
+        entry = folder / digest.hexdigest()[:16]
+        if any(unnamed.glob(f"*{WRITTEN_SUFFIX}")):  # The records name their images by the folder's temporary name.
+            lines = (unnamed / RECORDS_FILE).read_bytes()
+            (unnamed / RECORDS_FILE).write_bytes(lines.replace(_in_json(unnamed), _in_json(entry)))
+        make_private(unnamed)
+        if entry.is_dir():
+            os.utime(entry)
+        else:
+            publish(unnamed, entry)
+    Path(lock.lock_file).unlink(missing_ok=True)
+    return entry
+
+
+def _in_json(path: Path) -> bytes:
+    return json.dumps(str(path))[1:-1].encode()
 
 
 def _json_line(record: object, number: int, folder: Path, image_names: Collection[str]) -> bytes:
@@ -121,8 +139,7 @@ def _with_image_files(value: Any, folder: Path, image_names: Collection[str], is
         content = value if isinstance(value, bytes) else as_png(value)
         path = folder / f"{hashlib.sha256(content).hexdigest()[:32]}{WRITTEN_SUFFIX}"
         if not path.exists():
-            with atomic_write(path) as partial_file:
-                partial_file.write_bytes(content)
+            path.write_bytes(content)
         return str(path)
     is_file = is_image and isinstance(value, str) and os.path.isfile(value)  # noqa: PTH113 (it takes any length)
     return str(Path(value).absolute()) if is_file or isinstance(value, os.PathLike) else value

@@ -12,6 +12,10 @@ class BadRecordError(Exception):
     """Why one record cannot be used, as the rest of a sentence that begins with its place."""
 
 
+class PassingError(BadRecordError):
+    """The cause may be gone at the next attempt, as when an image's server is down."""
+
+
 @dataclass(frozen=True, slots=True)
 class Place:
     path: Path

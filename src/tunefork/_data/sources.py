@@ -1,25 +1,34 @@
-"""Where records come from: files, folders, globs and the hub."""
+"""Where records come from (files, folders, globs and the hub), and whether a method can learn from them."""
 
 import hashlib
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tunefork._core.errors import RefusedError
+from tunefork._core.errors import RefusedError, first_line
+from tunefork._core.sequences import Takes
 from tunefork._data.problems import BadRecordError, BadRow, Place
 from tunefork._data.readers.columnar import without_padding
-from tunefork._data.readers.files import FORMATS, TABLES, find_files, format_of, read_rows, suffix_of
-from tunefork._data.readers.hub import is_hub_name, load_from_hub, rows_of
+from tunefork._data.readers.files import (
+    FORMATS,
+    TABLES,
+    find_files,
+    format_of,
+    is_named_as_text,
+    is_named_like_a_file,
+    read_rows,
+    suffix_of,
+)
 from tunefork._data.readers.streams import Row, refusing_unreadable
-from tunefork._data.reading import Reading
-from tunefork._data.schema.columns import Layout, listed
+from tunefork._data.schema.columns import Layout, columns_option, listed
 from tunefork._data.schema.images import IMAGE_SUFFIXES
-from tunefork._data.schema.records import Record
+from tunefork._data.schema.reading import Reading
+from tunefork._data.schema.records import Conversation, Document, Pair, Prompt, Record
 from tunefork._data.schema.rows import RowReader
 
 _HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|val|valid|validation|eval|dev)(?![a-z])", re.IGNORECASE)
@@ -142,3 +151,101 @@ def open_data_source(name: str, reading: Reading | None = None) -> DataSource:
     if is_hub_name(name):
         return _Hub(name, reading)
     raise RefusedError(f"Cannot read {name}: no such file or folder.")
+
+
+_PAIRS = "a chosen and a rejected reply"
+_NAME_PAIR = "--columns chosen=NAME,rejected=NAME"
+
+
+def objection(record: Record, takes: Takes) -> str | None:
+    """Why a method that `takes` this cannot use the record, and what the user can do."""
+    if takes == "prompts":
+        return _against_document(record) if isinstance(record, Document) else None
+    if takes == "replies":
+        return _against_judged_or_unanswered(record)
+    if isinstance(record, Pair) or (takes == "labels" and _is_labelled(record)):
+        return None
+    needs, option = {
+        "pairs": (f"dpo takes {_PAIRS}", _NAME_PAIR),
+        "whole_pairs": (f"reward takes {_PAIRS}", _NAME_PAIR),
+        "labels": ("kto takes replies labelled good or bad, or pairs", f"--columns label=NAME or {_NAME_PAIR}"),
+    }[takes]
+    if isinstance(record, Document):
+        has, command = "it is plain text", "sft"
+    elif isinstance(record, Prompt):
+        has, command = "it has a prompt and no reply", "grpo or ppo"
+    elif _is_labelled(record):
+        has, command = "it has one reply, labelled good or bad", "kto"
+    else:
+        has, command = "it has one reply, with no label", "sft"
+    return f"{has}, and {needs}. Train it with {command}, or if other columns hold what is missing, add {option}"
+
+
+def lacks_reply(record: Record | BadRow) -> bool:
+    if isinstance(record, Conversation):
+        return all(message["role"] != "assistant" for message in record.messages)
+    return isinstance(record, Prompt)
+
+
+def _is_labelled(record: Record) -> bool:
+    return isinstance(record, Conversation) and record.label is not None
+
+
+def _against_judged_or_unanswered(record: Record) -> str | None:
+    if isinstance(record, Pair):
+        cause = f"it has {_PAIRS}, and sft takes one reply. Train it with dpo, kto or reward"
+        return f"{cause}, or to train on the chosen ones, add {record.sft_hint}"
+    if isinstance(record, Prompt):
+        cause = "it has a prompt and no reply, and sft takes replies. Train it with grpo or ppo"
+        return f"{cause}, or if a column holds the reply, add {record.sft_hint}"
+    if isinstance(record, Conversation) and _is_labelled(record):
+        cause = "its reply is labelled good or bad, and sft takes no labels. Train it with kto"
+        return f"{cause}, or to train on every reply, the bad ones too, add {record.sft_hint}"
+    return None
+
+
+def _against_document(record: Document) -> str:
+    cause = "it is plain text, and prompts are needed here."
+    if is_named_as_text(record.place.path):
+        return f"{cause} For one prompt a line, make the first line the word prompt and add --columns prompt=prompt"
+    return f"{cause} To use the texts as prompts, add {columns_option({'prompt': record.column})}"
+
+
+_NAME = re.compile(r"(?P<repository>(?P<owner>\w[\w-]*)/\w[\w.-]*)(?:(?::(?P<subset>[^:/]+))?:(?P<split>[^:/]+))?")
+_ROWS_PER_BATCH = 32
+
+
+def is_hub_name(name: str) -> bool:
+    """False for what is more likely a mistyped path."""
+    match = _NAME.fullmatch(name)
+    if not match or is_named_like_a_file(Path(match["repository"])):
+        return False
+    return bool(match["split"]) or not Path(match["owner"]).is_dir()
+
+
+def load_from_hub(name: str) -> Any:
+    """A `datasets.Dataset`, which is mapped from that library's cache on disk."""
+    match = _NAME.fullmatch(name)
+    assert match, "is_hub_name() comes first"
+    absent = f"Cannot read {name}: no such file or folder."
+    try:
+        import datasets
+    except ImportError:
+        raise RefusedError(f"{absent} If it is a data set on the hub: pip install 'tunefork[hub-data]'") from None
+    try:
+        return datasets.load_dataset(match["repository"], match["subset"], split=match["split"] or "train")
+    except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+        raise RefusedError(
+            f"{absent} Nor does it load from the hub, as owner/name[:subset][:split]: {first_line(error)}"
+        ) from None
+
+
+def rows_of(dataset: Any) -> Iterable[dict[str, Any]]:
+    """Images stay the bytes or paths that are stored: the library's decoding would not name a broken one's record."""
+    shown = getattr(dataset, "format", {})  # A streamed data set has none.
+    # The user's own transform takes decoded images.
+    if "Image(" not in repr(dataset.features) or shown.get("type") == "custom":
+        return dataset
+    if shown and not shown["output_all_columns"]:
+        dataset = dataset.select_columns(shown["columns"])
+    return (row for batch in dataset.with_format("arrow").iter(_ROWS_PER_BATCH) for row in batch.to_pylist())

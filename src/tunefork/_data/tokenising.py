@@ -5,19 +5,21 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from time import monotonic
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tunefork._core.errors import RefusedError
 from tunefork._core.terminal import say
 from tunefork._data.account import Account, counted
-from tunefork._data.cache.store import Store, StoreWriter
-from tunefork._data.cache.token_cache import cached_store, tokenizer_digest
+from tunefork._data.cache import cached_store, tokenizer_digest
 from tunefork._data.forms import FORMS, Options, Written
+from tunefork._data.images.decoding import ImageSource
 from tunefork._data.images.processor import ImageProcessor
-from tunefork._data.problems import BadRecordError, BadRow, Place
-from tunefork._data.schema.images import ImageSource, says_something, sources_of
+from tunefork._data.problems import BadRecordError, BadRow, PassingError, Place
+from tunefork._data.schema.images import says_something, sources_of
+from tunefork._data.schema.messages import SYSTEM_ROLES
 from tunefork._data.schema.records import Conversation, Document, Record, sides_of
 from tunefork._data.sources import DataSource
+from tunefork._data.store import Store, StoreWriter
 from tunefork._data.templates.rendering import ChatTemplateError
 from tunefork._data.templates.turns import Turn
 
@@ -125,17 +127,21 @@ class _Pass:
             try:
                 turns = [self._form.write(side) for side, _ in sides]
                 self._form.check(record)
-                for side, _ in sides if all(turns) and not self._source.reading.is_legacy else ():
+                for side, _ in sides if all(turns) else ():
                     self._form.writer.refuse_losses(side)
             except BadRecordError as error:
                 if isinstance(error, ChatTemplateError) and error.is_absent and not self._options.skip_bad_rows:
                     raise RefusedError(str(BadRow(record.place, str(error)))) from None
                 self._reject(BadRow(record.place, str(error)))
+                self._account.may_differ_next_time |= isinstance(error, PassingError)
                 continue
             if any(self._form.writer.spells_marker(side) for side, _ in sides):
                 self._account.note("spells_marker", self._where(record.place))
             if all(turns) and any(_has_empty_question(side) for side, _ in sides):
                 self._account.note("empty_prompt", self._where(record.place))
+            for side, _ in sides:
+                if isinstance(side, Conversation) and all(turns):
+                    self._account.note_context(_context_of(side))
             yield _Rendered(record, turns)
 
     def _reject(self, bad: BadRow) -> None:
@@ -150,8 +156,20 @@ class _Pass:
         return str(place) if file == self._file_name else f"{file}, {place}"
 
 
+def _context_of(side: Conversation) -> dict[str, Any]:
+    """What surrounds a record's own words. Whatever all records share becomes a default of the run."""
+    first = side.messages[0]
+    is_system = first["role"] in SYSTEM_ROLES and not sources_of([first])
+    return {
+        "system": {"role": first["role"], "content": first["content"]} if is_system else None,
+        "tools": side.tools or None,
+        "template_args": side.template_args,
+        "plain_ending": "\n" if side.plain_prompt == first["content"] + "\n" else "",
+    }
+
+
 def _has_empty_question(side: Document | Conversation) -> bool:
-    """As where a spreadsheet's merged cells were exported."""
+    """This happens where a spreadsheet's merged cells were exported."""
     messages = side.messages if isinstance(side, Conversation) else []
     return any(message["role"] == "user" and not says_something(message) for message in messages)
 

@@ -1,13 +1,10 @@
 """The one home of vendor code. Callers ask a `Device` for a capability, never for its vendor."""
 
-from tunefork._devices.base import Device
-from tunefork._devices.capabilities import Capability
+from tunefork._devices.base import Capability, Device
 from tunefork._devices.cpu import Cpu
-from tunefork._devices.detection import choose_device, find_accelerators
-from tunefork._devices.heap import return_freed_memory, stop_keeping_large_blocks
+from tunefork._devices.detection import choose_device, find_accelerators, unusable_accelerators
+from tunefork._devices.host import return_freed_memory, stop_keeping_large_blocks, upload
 from tunefork._devices.precision import Precision, choose_peak_flops, choose_precision
-from tunefork._devices.unusable import unusable_accelerators
-from tunefork._devices.uploading import upload
 
 __all__ = [
     "Capability",

@@ -3,17 +3,51 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
+from enum import StrEnum
 from importlib.util import find_spec
 from time import perf_counter
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from tunefork._core.errors import first_line
-from tunefork._devices.capabilities import Capability
+
+
+class Capability(StrEnum):
+    """`Device.lacks` answers for each, through the method named `why_no_<value>`."""
+
+    BF16 = "bf16"
+    NATIVE_BF16 = "native_bf16"
+    # With loss scaling.
+    FP16 = "fp16"
+    NATIVE_FP16 = "native_fp16"
+    FLOAT64 = "float64"
+    # Without it, attention is the model's own eager one.
+    SDPA = "sdpa"
+    # SDPA's `is_causal`. Without it, the forest uses masks and the plain forward eager attention.
+    CAUSAL_FLAG = "causal_flag"
+    # An SDPA that keeps no scores for the backward pass. Without it, the forest's attention goes by tiles.
+    FUSED_ATTENTION = "fused_attention"
+    # What the candidates in `_kernels/candidates.py` need.
+    COMPILER = "compiler"
+    TRITON = "triton"
+    VARLEN = "varlen"
+    FLEX_ATTENTION = "flex_attention"
+    # Capturing a decoding step's kernels once, and replaying them.
+    GRAPHS = "graphs"
+    FUSED_ADAMW = "fused_adamw"
+    # Its NF4 kernels. Without them, `--quantize nf4` uses torch's own operators.
+    BITSANDBYTES = "bitsandbytes"
+    EVENT_TIMING = "event_timing"
+    COLLECTIVES = "collectives"
+    FSDP = "fsdp"
+    FREE_MEMORY = "free_memory"
+    PEAK_MEMORY = "peak_memory"
+
 
 _OUT_OF_MEMORY = (
     *("out of memory", "can't allocate memory", "not enough memory"),
@@ -96,6 +130,19 @@ class Device:
     def withdraw(self, capability: Capability, reason: str | None) -> None:
         """Stop offering what a probe has shown to be wrong. With no reason, take a probe's word that it is there."""
         self._lacking[capability] = reason
+
+    def configured(self, attention_dtype: torch.dtype, verdicts: Mapping[Capability, str | None]) -> Self:
+        """A copy for one job. `verdicts` are the probes': why a capability is wrong, or None where it is proven."""
+        device = copy(self)
+        device.attention_dtype, device._lacking = attention_dtype, {**self._lacking, **verdicts}  # noqa: SLF001
+        device.proven = {capability for capability, reason in verdicts.items() if reason is None}
+        return device
+
+    def with_kernels(self, kernels: Mapping[str, str]) -> Self:
+        """A copy for another model, so that checking one model's kernels does not change those of the other."""
+        device = copy(self)
+        device.kernels = dict(kernels)
+        return device
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

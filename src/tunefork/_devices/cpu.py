@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tunefork._devices.base import Device
-from tunefork._devices.heap import keep_freed_memory
+from tunefork._devices.host import keep_freed_memory
 
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 # A product repacks its second operand. With this few rows, as in decoding, that should not be the weight.

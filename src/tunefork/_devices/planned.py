@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tunefork._devices.base import Device
-from tunefork._devices.capabilities import Capability
+from tunefork._devices.base import Capability, Device
 
 # About what a GPU's driver and its libraries' workspaces take in each process.
 _FOR_THE_DRIVER = 10**9

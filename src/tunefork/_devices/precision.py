@@ -1,5 +1,6 @@
 """The number format of a run's matrix products."""
 
+import os
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,8 +11,7 @@ from tunefork._config.settings import PrecisionName
 from tunefork._core.choices import ASKED_FOR, Choice
 from tunefork._core.errors import RefusedError
 from tunefork._core.terminal import warn
-from tunefork._devices.base import Device
-from tunefork._devices.capabilities import Capability
+from tunefork._devices.base import Capability, Device
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -37,6 +37,7 @@ class Precision:
 
 
 def choose_precision(request: PrecisionName | Literal["auto"], device: Device) -> Choice[Precision]:
+    """Tries a half-precision product in this process. `doctor` asks in a child, in case the driver aborts on it."""
     if request == "auto":
         return _fastest_safe_precision(device)
     if request == "fp32":
@@ -64,3 +65,13 @@ def _fastest_safe_precision(device: Device) -> Choice[Precision]:
     if not no_fp16:
         return Choice(Precision("fp16"), f"loss scaling works, and bf16 is out: {no_bf16}")
     return Choice(Precision("fp32"), f"{no_bf16}; {no_fp16}")
+
+
+def matmul_settings() -> dict[str, str]:
+    """torch's precision for fp32 products, and the variables by which torch or a driver can be told to use TF32."""
+    try:
+        precision = torch.get_float32_matmul_precision()
+    except RuntimeError:
+        # torch gives no single answer once a backend has a setting of its own.
+        precision = "by backend"
+    return {"precision": precision, **{name: os.environ[name] for name in sorted(os.environ) if "TF32" in name}}

@@ -11,12 +11,13 @@ from tunefork._core.sequences import Completion, Example, Question, Response, Sc
 from tunefork._data.templates.responses import ResponseParser
 from tunefork._data.templates.tool_turns import ToolTurns
 from tunefork._distributed.parallel import Parallel
+from tunefork._generation.episodes import EpisodeRunner
 from tunefork._generation.rewards import RewardSet
 from tunefork._generation.sampling import Sampler, SamplingRequest
+from tunefork._generation.sampling.sampler import DecodingPlan
 from tunefork._generation.sampling.server import ServerSampler
 from tunefork._generation.settings import ServerSettings
-from tunefork._generation.tools.episodes import EpisodeRunner
-from tunefork._generation.tools.toolbox import Toolbox
+from tunefork._generation.toolbox import Toolbox
 from tunefork._models.policy import Policy
 from tunefork._models.source import ModelSource
 
@@ -50,29 +51,25 @@ class RolloutGenerator:
         settings: Sampling,
         source: ModelSource,
         stop_ids: Collection[int],
-        toolbox: Toolbox | None = None,
+        toolbox: Toolbox | None,
+        decoding: DecodingPlan,
     ) -> None:
         """The `rewards` have their models loaded. `stop_ids` are the data's, beside the model's own."""
         stops = {*source.stop_ids, *stop_ids}
-        self._episodes = self._server = None
+        self.episodes = self._server = None
         if toolbox:
             turns = ToolTurns(source.tokenizer, source.stop_ids)
-            self._episodes = EpisodeRunner(toolbox, source.tokenizer, turns, parallel.ranks)
+            self.episodes = EpisodeRunner(toolbox, source.tokenizer, turns, parallel.ranks)
             stops.add(turns.stop_of_call(toolbox.schemas))
         if isinstance(settings, ServerSettings) and settings.sampler:
             self._server = ServerSampler(policy, parallel, stops, settings.temperature, settings)
-        self.sampler = Sampler(policy, parallel, stops, settings.max_new_tokens, settings.temperature)
+        self.sampler = Sampler(policy, parallel, stops, settings.max_new_tokens, settings.temperature, decoding)
         self._rewards, self._settings = rewards, settings
         self._parser, self._ranks = ResponseParser(source.tokenizer), parallel.ranks
 
-    def choose_paths(
-        self, text_ids: np.ndarray, plain_only: bool, joined: bool | None = None
-    ) -> dict[str, Choice[bool]]:
-        """All ranks call it, once the policy's own fast paths are chosen."""
-        if self._server:
-            return {"sampler": self._server.check(text_ids)}
-        paths = {"shared_decoding": self.sampler.choose_path(text_ids, plain_only, joined)}
-        return paths | ({"kept_turns": self.sampler.choose_keeping(text_ids)} if self._episodes else {})
+    def check_server(self, text_ids: np.ndarray) -> dict[str, Choice[bool]]:
+        """Refuses a --sampler that does not serve this model. All ranks call it."""
+        return {"sampler": self._server.check(text_ids)} if self._server else {}
 
     def sample(self, examples: Sequence[Example], step: int) -> list[list[Completion]]:
         rows = [example.row for example in examples]
@@ -84,9 +81,9 @@ class RolloutGenerator:
         ]
         sampler = self._server or self.sampler
         with sampler.with_one_policy():
-            if not self._episodes:
+            if not self.episodes:
                 return sampler(requests)
-            return self._episodes(sampler, requests, list(map(_question, examples)), self._settings.max_new_tokens)
+            return self.episodes(sampler, requests, list(map(_question, examples)), self._settings.max_new_tokens)
 
     def score(self, examples: Sequence[Example], completions: Sequence[Sequence[Completion]]) -> list[list[Score]]:
         questions = [_question(example) for example, group in zip(examples, completions, strict=True) for _ in group]
@@ -97,7 +94,7 @@ class RolloutGenerator:
         return [list(islice(scores, len(group))) for group in completions]
 
     def responses(self, example: Example, completions: Sequence[Completion]) -> list[Response]:
-        if self._episodes:
+        if self.episodes:
             return [each.transcript.response for each in completions if each.transcript]
         question, prompt = _question(example), self._parser.decode(without_images(example.sequences[0].ids).tolist())
         texts = (self._parser.decode(each.ids[: len(each.ids) - each.has_stopped].tolist()) for each in completions)

@@ -19,6 +19,7 @@ class Divergence:
     """At `beta` 0 the forward KL, from teacher to student, and at 1 the reverse KL.
 
     Between them it is the generalised Jensen-Shannon divergence (Agarwal et al. 2024, arXiv:2306.13649).
+    As in TRL, the loss is not multiplied by the square of the temperature.
     """
 
     beta: float = 0

@@ -13,7 +13,7 @@ from tunefork._kernels.candidates import Operator, kernel
 from tunefork._kernels.softmax import Scaling
 
 # Each chunk reads the whole head, so with fewer rows the product waits for memory.
-_FEWEST_ROWS = 128
+_MIN_ROWS = 128
 
 
 class TokenRows(NamedTuple):
@@ -53,7 +53,7 @@ class ChunkedHead:
         return _RecomputedHead.apply(hidden, weight, bias, row_values, targets, self)
 
     def rows_at_once(self, vocabulary: int) -> int:
-        return max(_FEWEST_ROWS, self.device.head_chunk_elements // vocabulary)
+        return max(_MIN_ROWS, self.device.head_chunk_elements // vocabulary)
 
     def chunks(self, hidden: Tensor, weight: Tensor) -> Iterator[slice]:
         most_rows = self.rows_at_once(len(weight))

@@ -18,19 +18,18 @@ from torch.nn import functional
 from tunefork._core.forest import Forest, build_forest
 from tunefork._core.sequences import TokenSequence
 from tunefork._devices import Device, Precision, upload
-from tunefork._kernels.candidates import Operator, kernel
+from tunefork._kernels.candidates import Operator, Widths, kernel
 from tunefork._kernels.experts import FrozenProduct, Routing
 from tunefork._kernels.head import ChunkedHead
 from tunefork._kernels.pointwise import Activation, Angles, Kernel, RmsNorm, Rotary
 from tunefork._kernels.softmax import Scaling
-from tunefork._kernels.widths import Widths
 
 # The relative gap, in any one result or gradient, that rounding explains in one operator.
 LIMITS = {"fp32": 1e-4, "fp16": 3e-3, "bf16": 2e-2}
 # Enough for several tiles of any kernel, and a multiple of none.
 CHECKED_ROWS = 300
-_MOST_EXPERTS_CHECKED = 8
-_FEWEST_TIMINGS, _SECONDS_OF_TIMING = 5, 0.3
+_MAX_EXPERTS_CHECKED = 8
+_MIN_TIMINGS, _SECONDS_OF_TIMING = 5, 0.3
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class KernelTrial:
 
     def gaps(self, rows: int = CHECKED_ROWS) -> Iterator[tuple[str, float]]:
         """Each result and gradient in words, with its relative gap from the formula's."""
-        small = replace(self, widths=replace(self.widths, experts=min(self.widths.experts, _MOST_EXPERTS_CHECKED)))
+        small = replace(self, widths=replace(self.widths, experts=min(self.widths.experts, _MAX_EXPERTS_CHECKED)))
         for case in _CASES[self.operator](small, rows):
             inputs = [self.random(*shape, seed=seed).requires_grad_() for seed, shape in enumerate(case.shapes, 2)]
             found = self._forward_backward(case.run, [self.place(each.detach()) for each in inputs])
@@ -68,7 +67,7 @@ class KernelTrial:
         inputs = [self._made_on_device(shape) for shape in case.shapes]
         grads = [self._made_on_device(each.shape, each.dtype) for each in self._forward(case.run, inputs)]
         times: list[float] = []
-        while len(times) < _FEWEST_TIMINGS or sum(times[1:]) < _SECONDS_OF_TIMING:
+        while len(times) < _MIN_TIMINGS or sum(times[1:]) < _SECONDS_OF_TIMING:
             self.device.synchronize()
             began = perf_counter()
             torch.autograd.grad(self._forward(case.run, inputs), inputs, grads)
@@ -212,7 +211,7 @@ def _experts(trial: KernelTrial, rows: int) -> Iterator[_Case]:
     scores = trial.random(rows, widths.experts)
     chosen = scores.argsort(dim=1, stable=True)[:, : widths.experts_per_token]
     routing = Routing.of(chosen.to(trial.device.torch), widths.experts)
-    few = trial.random(min(widths.experts, _MOST_EXPERTS_CHECKED), widths.expert_intermediate, widths.hidden)
+    few = trial.random(min(widths.experts, _MAX_EXPERTS_CHECKED), widths.expert_intermediate, widths.hidden)
     stack = trial.place(few).repeat(-(-widths.experts // len(few)), 1, 1)[: widths.experts].mT
 
     def run(states: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ from peft.tuners import lora
 from tunefork._core.forest import node_positions
 from tunefork._core.sequences import TokenSequence
 from tunefork._models.fast.patches import FastPath
+from tunefork._models.nf4 import Nf4Weight, nf4_weights
 from tunefork._models.policy import Policy
-from tunefork._models.quantization.modules import Nf4Weight, nf4_weights
 from tunefork._models.structure import (
     attention_widths,
     backbone_of,

@@ -3,7 +3,7 @@
 The caller's objects are only read. So the run can start other ranks, and be resumed, without them.
 """
 
-import hashlib
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -11,20 +11,28 @@ from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from transformers import AutoTokenizer, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from tunefork._config import ModelSettings
-from tunefork._core.errors import RefusedError
-from tunefork._core.files import cache_folder, file_digest, partial_beside, publish
+from tunefork._config.settings import PrecisionName
+from tunefork._core.errors import RefusedError, first_line
+from tunefork._core.files import cache_folder, make_private, partial_beside, private_folder, publish
 from tunefork._core.terminal import say, warn
+from tunefork._devices import Cpu, Precision
+from tunefork._kernels.trials import relative_gap
+from tunefork._models.adapters.building import load_frozen_model
 from tunefork._models.loading import quiet_transformers
-from tunefork._models.source import defining_files, open_model_source
+from tunefork._models.location import digest_of_files
+from tunefork._models.source import ModelSource, open_model_source
 from tunefork._models.structure import decoder_layers, layer_configs
 
 # They say how a model was loaded, and nothing of what it computes.
 _HOW_IT_WAS_LOADED = {"dtype", "_name_or_path", "use_cache", "transformers_version", "pad_token_id", "architectures"}
+_PROBE_TOKENS, _PROBE_VOCABULARY = 16, 256
+# Of the relative gap in logits. The object may be on another device, or use another attention kernel.
+_TOLERANCES: dict[PrecisionName, float] = {"fp32": 2e-3, "fp16": 2e-2, "bf16": 1e-1}
 
 
 def tokenizer_folder(tokenizer: Any) -> str:
@@ -35,7 +43,42 @@ def tokenizer_folder(tokenizer: Any) -> str:
 
 
 def model_settings(model: Any, tokenizer: str | None, trusts: bool) -> dict[str, Any]:
-    """The settings that name it: by where it came from if it is still what is there, and else by a copy."""
+    """The settings that name the model: its origin if the files there are still the same, and otherwise a copy."""
+    settings = _name_of(model, tokenizer, trusts)
+    named = ModelSettings(
+        model=settings["model"], revision=settings.get("revision"), tokenizer=tokenizer, trust_remote_code=trusts
+    )
+    _refuse_other_outputs(model, open_model_source(named))
+    return settings
+
+
+def _refuse_other_outputs(model: Any, source: ModelSource) -> None:
+    """Files hold only weights and a config. A replaced module, a hook or a patched forward would be lost."""
+    embedding = model.get_input_embeddings().weight
+    precision = next((each for each in map(Precision, _TOLERANCES) if each.dtype == embedding.dtype), Precision("fp32"))
+    with quiet_transformers():
+        copy = load_frozen_model(source, Cpu(), precision)
+    ids = torch.randint(len(embedding), (1, _PROBE_TOKENS), generator=torch.Generator().manual_seed(0))
+    # Not a multimodal model's placeholder for an image or a sound, which a text-only pass refuses.
+    ids = ids % min(len(embedding), _PROBE_VOCABULARY)
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with torch.no_grad():
+            own = model.eval()(input_ids=ids.to(embedding.device), use_cache=False).logits
+            loaded = copy(input_ids=ids, use_cache=False).logits
+    finally:
+        for module, is_training in modes.items():
+            module.training = is_training
+    gap = relative_gap(loaded.float(), own.float().cpu()) if loaded.shape == own.shape else math.inf
+    if not gap <= _TOLERANCES[precision.name]:
+        raise RefusedError(
+            f"The loaded model computes something that its saved files do not: their outputs differ by {gap:.1e}. "
+            "A replaced module, a hook or a patched forward cannot be saved. Make the change in the model's config, "
+            "or undo it."
+        )
+
+
+def _name_of(model: Any, tokenizer: str | None, trusts: bool) -> dict[str, Any]:
     whole = model.get_base_model() if isinstance(model, PeftModel) else model
     if not isinstance(whole, PreTrainedModel):
         raise RefusedError(f"model= takes a transformers or peft model, a folder or a hub name: {model!r:.80}")
@@ -82,7 +125,7 @@ def _unchanged_origin(model: Any, trusts: bool) -> dict[str, Any] | None:
         return None
     try:
         source = open_model_source(ModelSettings(model=name, revision=revision, trust_remote_code=trusts))
-        files = [path for path in defining_files(source) if path.suffix == ".safetensors"]
+        files = [path for path in source.weight_files() if path.suffix == ".safetensors"]
     except RefusedError:
         return None  # It is gone, or has no tokenizer.
     if source.adapter or len(decoder_layers(model)) < len(layer_configs(source.config)):
@@ -118,14 +161,15 @@ def _stored(save: Callable[[Path], object]) -> str:
     """Under a name that its contents decide."""
     folder = cache_folder().absolute() / "models"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        private_folder(folder)
         with partial_beside(folder / "model") as unnamed, quiet_transformers():
             save(unnamed)
-            digests = "".join(file_digest(path) for path in sorted(unnamed.rglob("*")) if path.is_file())
-            if not (path := folder / hashlib.sha256(digests.encode()).hexdigest()[:16]).exists():
+            make_private(unnamed)
+            digest = digest_of_files(path for path in sorted(unnamed.rglob("*")) if path.is_file())
+            if not (path := folder / digest[:16]).exists():
                 publish(unnamed, path)
-    except OSError as error:
+    except (OSError, SafetensorError) as error:
         raise RefusedError(
-            f"Cannot write to {folder}: {error.strerror}. Set TUNEFORK_CACHE to a folder with room."
+            f"Cannot write to {folder}: {first_line(error).rstrip('.')}. Set TUNEFORK_CACHE to a folder with room."
         ) from None
     return str(path)

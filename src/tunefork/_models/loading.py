@@ -21,9 +21,10 @@ from tunefork._core.errors import RefusedError
 from tunefork._core.private_api import skip_initialisation
 from tunefork._core.terminal import stderr
 from tunefork._devices import Capability, Device, return_freed_memory
+from tunefork._models.location import refusing_unreadable
 from tunefork._models.moving import is_placeholder, replace_weights
-from tunefork._models.quantization.prequantized import keep_unpacked, refuse_packed_experts, unpack, unpacking_of
-from tunefork._models.source import ModelSource, defining_files, published_auto_class, refusing_unreadable
+from tunefork._models.prequantized import keep_unpacked, refuse_packed_experts, unpack, unpacking_of
+from tunefork._models.source import ModelSource, published_auto_class
 from tunefork._models.structure import decoder_layers, is_multimodal, tower_names
 
 # Deferred layers are read in about this many parts. Each costs a fixed time, so a small model takes fewer.
@@ -130,7 +131,7 @@ class ModelFiles:
         """The weights that are not wanted stay on the meta device."""
         source = self._source
         kind = self._auto_class if is_wanted is None else _reading_only(self._model_class, is_wanted)
-        defining_files(source)  # Fetches them, with a true account of any failure.
+        source.weight_files()  # Fetches them, with a true account of any failure.
         with refusing_unreadable(source.base), _without_load_report():
             # Mismatched sizes are let through, so that they are reported below.
             model, report = kind.from_pretrained(

@@ -3,9 +3,9 @@
 `fast/patches.py` decides which fast paths are on, and `structure.py` finds the model's parts.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from enum import StrEnum
 from functools import partial
 from typing import Any
 
@@ -18,26 +18,18 @@ from tunefork._core.errors import RefusedError
 from tunefork._core.forest import Forest, build_forest, count_nodes
 from tunefork._core.sequences import TokenSequence
 from tunefork._devices import Device, Precision, upload
+from tunefork._distributed.ranks import local_part
 from tunefork._kernels.attention import ForestAttention
-from tunefork._kernels.attention.images import BidirectionalImages
+from tunefork._kernels.attention.base import BidirectionalImages
 from tunefork._kernels.candidates import Operator, kernel
 from tunefork._kernels.head import ChunkedHead
-from tunefork._models.adapters.token_rows import rows_of, without_rows
 from tunefork._models.fast.attention import WANTED_NODES, UnsupportedAttentionError, has_window, rope_thresholds
 from tunefork._models.fast.folding import Folding, batches_of_like_length
 from tunefork._models.fast.patches import FastPath, Patches
 from tunefork._models.source import ModelSource
 from tunefork._models.structure import decoder_layers, has_score_head, language_model_of, vision_weights
+from tunefork._models.token_rows import rows_of, without_rows
 from tunefork._models.vision import Vision
-
-
-class OutputKind(StrEnum):
-    """What a policy gives for each target, in fp32."""
-
-    TOKENS = "its log-probability"
-    SCORE = "a reward model's score of the sequence up to and with it"
-    TOKENS_AND_VALUES = "two columns: its log-probability, and the value of the state before it"
-
 
 # In place of the log-probabilities: from one call's sequences, a function that runs them and gives
 # `Policy.target_states`, and their targets, to a row for each target.
@@ -251,3 +243,25 @@ def _scalars(layer: Any, hidden: Tensor) -> Tensor:
     """A layer with one output, in fp32: as a matrix product, autocast would round it."""
     scalars = (hidden.float() * layer.weight.float()).sum(dim=1)
     return scalars if layer.bias is None else scalars + layer.bias.float()
+
+
+def ruled_out(policy: Policy, path: FastPath) -> str | None:
+    """Why the path is not worth trying, as far as that is known without a pass."""
+    if path is not FastPath.LAYERS and not policy.is_reward_model and type(policy.output_layer) is not nn.Linear:
+        return "the model's head is not a plain linear layer"
+    return None
+
+
+@contextmanager
+def nonzero_lora_b(policy: Policy) -> Iterator[None]:
+    """A new LoRA's B is zero, which would hide any fault in its half of the arithmetic."""
+    lora_bs = [weight for name, weight in policy.trainable().items() if ".lora_B." in name]
+    zeros = [weight for weight in lora_bs if not local_part(weight).any()]
+    generator = torch.Generator().manual_seed(0)
+    for part in map(local_part, zeros):
+        part.copy_(torch.randn(part.shape, generator=generator) * 0.01)
+    try:
+        yield
+    finally:
+        for part in map(local_part, zeros):
+            part.zero_()

@@ -6,7 +6,7 @@ import shutil
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from huggingface_hub.errors import StrictDataclassError
 from peft import PeftModel
@@ -16,27 +16,41 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from tunefork._core.errors import RunFailedError
+from tunefork._data.templates.defaults import ChatTemplates
 from tunefork._devices import Cpu
-from tunefork._models.adapters.token_rows import rows_of
 from tunefork._models.adapters.whole_modules import add_to_saved_adapter
 from tunefork._models.loading import ModelFiles
-from tunefork._models.quantization.prequantized import scheme_of
-from tunefork._models.source import CARRIED_FILES, PROCESSOR_FILES, ModelSource, defining_files, mark_if_quantised
+from tunefork._models.location import MODEL_RECORD, QUANTISATION_FILE
+from tunefork._models.prequantized import scheme_of
+from tunefork._models.source import CARRIED_FILES, PROCESSOR_FILES, ModelSource
 from tunefork._models.structure import decoder_layers, has_score_head, layer_configs
+from tunefork._models.token_rows import rows_of
+from tunefork._runs.migration import FORMAT
 
 FILE_SIZE = 5 * 10**9
+
+
+class SavedPrompt(Protocol):
+    """What saving needs of `_job/prompt_format.py`."""
+
+    @property
+    def stop_ids(self) -> Collection[int]: ...
+
+    def served_template(self, tokenizer: Any) -> ChatTemplates: ...
+
+    def model_dump(self, *, mode: str) -> dict[str, Any]: ...
 
 
 def save_model(
     model: Any,
     source: ModelSource,
-    stop_ids: Collection[int],
+    prompt_format: SavedPrompt,
     folder: Path,
     weights: Iterable[Mapping[str, Tensor]] = (),
     file_size: int = FILE_SIZE,
 ) -> None:
     """An adapter's weights are on the host. A whole model's are too, unless `weights` gives them part by part."""
-    is_reward_model = has_score_head(model)
+    is_reward_model, stop_ids = has_score_head(model), prompt_format.stop_ids
     if is_reward_model:
         _pad_apart_from(stop_ids={*source.stop_ids, *stop_ids}, tokenizer=source.tokenizer, config=model.config)
     else:
@@ -46,6 +60,7 @@ def save_model(
     try:
         if is_adapter := isinstance(model, PeftModel):
             model.active_peft_config.revision = source.base_files.commit
+            _sort_targets(model.active_peft_config)
             model.save_pretrained(folder, **({"save_embedding_layers": False} if has_rows else {}))
             add_to_saved_adapter(model, folder)
         else:
@@ -53,8 +68,11 @@ def save_model(
                 _name_stop_tokens(model.config, source, stop_ids)
             model.save_pretrained(folder, state_dict={})  # The config, and any remote code.
             _write_weights(_as_published(model, source, weights or weights_by_layer(model)), folder, file_size)
-        mark_if_quantised(model, folder)
-        source.tokenizer.save_pretrained(folder)
+        _save_tokenizer(source.tokenizer, prompt_format.served_template(source.tokenizer), folder)
+        record = {"format": FORMAT, "prompt_format": prompt_format.model_dump(mode="json")}
+        _write_json(folder / MODEL_RECORD, record | ({"base_digest": source.base_digest()} if is_adapter else {}))
+        if is_adapter and source.quantize != "none":
+            _write_json(folder / QUANTISATION_FILE, {"quantize": source.quantize, "unquantised": source.unquantised})
         if source.processor:
             source.processor.save(folder)
         for name in PROCESSOR_FILES + (() if is_adapter else CARRIED_FILES):
@@ -62,9 +80,27 @@ def save_model(
                 shutil.copyfile(path, folder / name)
         # Written as plain JSON: transformers refuses to save many a published config once anything in it changes.
         generation = {**source.generation_config, "eos_token_id": sorted({*source.stop_ids, *stop_ids})}
-        (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
+        _write_json(folder / "generation_config.json", generation)
     except (OSError, SafetensorError) as error:
         raise RunFailedError(f"Cannot save the model in {folder.parent}: {error}") from None
+
+
+def _sort_targets(config: Any) -> None:
+    """peft would write its set of targets in another order in each process, and so change the adapter's digest."""
+    if isinstance(getattr(config, "target_modules", None), set):
+        config.target_modules = sorted(config.target_modules)
+
+
+def _save_tokenizer(tokenizer: Any, template: ChatTemplates, folder: Path) -> None:
+    own, tokenizer.chat_template = tokenizer.chat_template, template
+    try:
+        tokenizer.save_pretrained(folder)
+    finally:
+        tokenizer.chat_template = own
+
+
+def _write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
 
 
 def weights_by_layer(model: Any) -> Iterator[dict[str, Tensor]]:
@@ -98,7 +134,7 @@ def _draft_layers(source: ModelSource) -> Iterator[tuple[str, Tensor]]:
     """Multi-token prediction layers, which transformers does not load and inference servers use."""
     depth = len(layer_configs(source.config))
     has_next = getattr(source.config.get_text_config(), "num_nextn_predict_layers", 0)
-    for path in defining_files(source):
+    for path in source.weight_files():
         if path.suffix == ".safetensors" and not path.name.startswith("adapter_"):
             with safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118 (it is no dict)
@@ -123,7 +159,7 @@ def _write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path, file_siz
         path = path.replace(folder / f"model-{number:05}-of-{len(written):05}.safetensors")
         places |= dict.fromkeys(names, path.name)
     index = {"metadata": {"total_size": size}, "weight_map": places}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+    _write_json(folder / "model.safetensors.index.json", index)
 
 
 def in_files(tensors: Iterable[tuple[str, Tensor]], file_size: int) -> Iterator[dict[str, Tensor]]:

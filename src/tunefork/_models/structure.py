@@ -80,12 +80,10 @@ def decoder_layers(model: Any) -> list[nn.Module]:
     return [module for module in backbone_of(model).modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
-def linear_layers(model: Any, legacy: bool = False) -> list[str]:
-    """The names of the text decoder's linear layers. `ModelSource.is_legacy` explains `legacy`."""
+def linear_layers(model: Any) -> list[str]:
+    """The names of the text decoder's linear layers."""
     # A state-space mixer's kernels read its output weight directly, past any adapter.
-    unreachable = {
-        getattr(each, "out_proj", None) for each in _mixers(model) if legacy or "DeltaNet" not in type(each).__name__
-    }
+    unreachable = {getattr(each, "out_proj", None) for each in _mixers(model) if "DeltaNet" not in type(each).__name__}
     heads = {model.get_output_embeddings(), getattr(model, "score", None)}
     wanted = set(backbone_of(model).modules()) - unreachable - heads
     return [name for name, module in model.named_modules() if module in wanted and _is_linear(module)]

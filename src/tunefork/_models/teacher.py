@@ -10,29 +10,26 @@ import torch
 from torch import Tensor
 
 from tunefork._config import ModelSettings
+from tunefork._config.settings import TeacherModel
 from tunefork._core.errors import RefusedError
 from tunefork._core.sequences import TokenSequence
 from tunefork._data import Dataset
 from tunefork._kernels.divergences import Divergence, DivergenceHead
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.policy import Policy, Readout
-from tunefork._models.source import ModelSource, UnreadableModelError, open_model_source
+from tunefork._models.source import ModelSource, open_other_model
 
 # Tokenizers of one vocabulary may still split digits, spaces or scripts in other ways.
 _PROBE = "Wait: 1234567 isn't 3.50\u20ac!\n\n    def f(x):\treturn \u4f60\u597d, na\u00efve"
 _RECORDS_COMPARED = 32
 
 
-def open_teacher(settings: ModelSettings, quantize: str) -> ModelSource:
-    try:
-        teacher = open_model_source(settings)
-    except UnreadableModelError as error:
-        raise UnreadableModelError(error.problem, "--teacher") from None
-    except RefusedError as error:
-        raise RefusedError(f"--teacher {settings.model}: {error}") from None
+def open_teacher(named: TeacherModel, trust_remote_code: bool) -> ModelSource:
+    settings = ModelSettings(model=named.name, revision=named.revision, trust_remote_code=trust_remote_code)
+    teacher = open_other_model("--teacher", settings)
     if teacher.is_reward_model:
-        raise RefusedError(f"--teacher {settings.model} is a reward model, which has no distribution over tokens.")
-    return teacher if quantize == "none" else replace(teacher, quantize=quantize)
+        raise RefusedError(f"--teacher {named.name} is a reward model, which has no distribution over tokens.")
+    return teacher if named.quantize == "none" else replace(teacher, quantize=named.quantize)
 
 
 def refuse_unfit_teacher(teacher: ModelSource, student: ModelSource, data: Dataset, new_tokens: int) -> None:

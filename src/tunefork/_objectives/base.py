@@ -1,16 +1,22 @@
-"""What the loop asks of a training method, and what it offers one."""
+"""What a training method declares, what the loop asks of its objective, and what the loop offers in return."""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from tunefork._config import TrainSettings
-from tunefork._core.sequences import Completion, Example, Score, TokenSequence
-from tunefork._models.policy import OutputKind, Readout
-from tunefork._models.teacher import Teacher
+from tunefork._core.lazy import torch
+from tunefork._core.sequences import Completion, Example, OutputKind, Score, Takes, TokenSequence
+
+if TYPE_CHECKING:
+    import numpy as np
+    from torch import Tensor
+
+    from tunefork._models.policy import Readout
+    from tunefork._models.teacher import Teacher
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +58,7 @@ class Forward(Protocol):
     def __call__(
         self, sequences: Sequence[TokenSequence], temperature: float = 1.0, read: Readout | None = None
     ) -> Tensor:
-        """`Policy.forward`, or DDP around it: the objective's `output` at each target, sequence after sequence."""
+        """`Policy.forward`, or DDP around it: the method's `head` at each target, sequence after sequence."""
 
 
 class StepContext(Protocol):
@@ -85,13 +91,12 @@ class Objective(ABC, Generic[S, Item]):
     Any other sum is a metric, which is divided by its count in the same way and logged.
     """
 
-    output: ClassVar[OutputKind] = OutputKind.TOKENS
     loss_weights: Mapping[str, float]
     # Given to a method whose settings name one, before its first step.
     teacher: Teacher | None = None
     runs_users_code = False
     failure: str | None = None
-    """What that code has raised. The ranks finish their micro-batches together, and the loop then saves and stops."""
+    """What the user's loss has raised. The ranks finish their micro-batches, and the loop then saves and stops."""
 
     def __init__(self, settings: S) -> None:
         self.settings = settings
@@ -118,3 +123,29 @@ class Objective(ABC, Generic[S, Item]):
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         """Take back what `state` gave."""
+
+
+@dataclass(frozen=True)
+class Method:
+    """All that other packages know of a method. Its settings say whether it samples, and name any teacher."""
+
+    summary: str
+    settings: type[TrainSettings]
+    objective: type[Objective[Any, Any]]
+    takes: Takes
+    head: OutputKind = OutputKind.TOKENS
+    # Whether a rollout may be an episode in which the functions of --tools run.
+    runs_tools: bool = True
+    # Whether an adapter that defines its own loss, as CPT does, can train by this method.
+    allows_adapter_loss: bool = False
+
+    def takes_under(self, settings: TrainSettings) -> Takes:
+        """A method that samples needs only the prompts."""
+        return "prompts" if settings.new_tokens else self.takes
+
+
+def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Copies host values to the device without waiting for its queued work."""
+    from tunefork import _devices  # Imports torch.
+
+    return _devices.upload(values, device)

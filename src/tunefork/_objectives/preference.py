@@ -3,18 +3,22 @@
 A side is one reply, whose sequences' log-probabilities add up.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from hashlib import blake2b
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
-from torch.nn.functional import logsigmoid
 
+from tunefork._core.lazy import torch
 from tunefork._core.sequences import Example, TokenSequence
-from tunefork._devices import upload
-from tunefork._objectives.base import BatchItem, Item, Objective, S, StepContext
+from tunefork._objectives.base import BatchItem, Item, Objective, S, StepContext, upload
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
 
 Side = Sequence[TokenSequence]
 
@@ -108,4 +112,8 @@ def lead(values: Tensor) -> Tensor:
 def bradley_terry(margins: Tensor, flipped: float = 0) -> Tensor:
     """Cross-entropy against a label that gives the weight `flipped` to the rejected reply."""
     # One logsigmoid serves both labels, since logsigmoid(-x) = logsigmoid(x) - x.
-    return flipped * margins - logsigmoid(margins) if flipped else -logsigmoid(margins)
+    return (
+        flipped * margins - torch.nn.functional.logsigmoid(margins)
+        if flipped
+        else -torch.nn.functional.logsigmoid(margins)
+    )

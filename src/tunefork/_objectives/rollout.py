@@ -1,27 +1,29 @@
 """What the methods that sample share: sampled and scored completions, their metrics, and the clipped surrogate loss."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import stdev
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-import torch
-from torch import Tensor
-
+from tunefork._core.lazy import torch
 from tunefork._core.sequences import Completion, Example, Score
 from tunefork._core.terminal import warn
-from tunefork._devices import upload
-from tunefork._objectives.base import Batch, BatchItem, Objective, StepContext
-from tunefork._objectives.grpo.settings import GrpoSettings
-from tunefork._objectives.ppo.settings import PpoSettings
+from tunefork._generation.settings import RolloutSettings
+from tunefork._objectives.base import Batch, BatchItem, Objective, StepContext, upload
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
 
 _PROMPTS_SHOWN = 2
 _COMPLETIONS_SHOWN = 4
 _ROLLOUTS_BEFORE_WARNING = 3
 _LARGEST_WEIGHT = 2.0
 
-S = TypeVar("S", bound=GrpoSettings | PpoSettings)
+S = TypeVar("S", bound=RolloutSettings)
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,10 +119,6 @@ class Rollout:
 class RolloutObjective(Objective[S, Episode]):
     _rollouts = 0
     _has_had_signal = False
-
-    @property
-    def needs_reference(self) -> bool:
-        return self.settings.beta > 0
 
     def note_signal(self, has_signal: bool) -> None:
         """Call it for each training rollout, with whether its rewards prefer any completion to another."""

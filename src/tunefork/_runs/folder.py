@@ -1,25 +1,23 @@
-"""The run folder: what it holds, how it is read, and who may write to it."""
+"""The run folder: what it holds, how it is read, and its lock."""
 
 import glob
 import json
 import math
 import os
-import re
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
 
-from tunefork._config import TrainSettings
-from tunefork._core.errors import RefusedError
+from tunefork._config.reading import ConfigFile, read_yaml
+from tunefork._core.errors import RefusedError, first_line
+from tunefork._runs import migration
 
-FORMAT = 1
 MODEL_FOLDER = "model"
 CHECKPOINTS, TRACE = "checkpoints", "trace.json"
 # The state after the last step, from which a finished run can train on. It is laid out as `checkpoints/` is.
@@ -27,10 +25,22 @@ FINAL_CHECKPOINT = "final_checkpoint"
 SWEEP = "sweep.json"
 CONFIG, RECORD, METRICS = "config.yaml", "run.json", "metrics.jsonl"
 REPORT, SAMPLES, TRACKERS = "report.html", "samples.jsonl", "trackers"
-_LOCK = ".lock"
-# There from when a new run starts to clear its folder until it has a run.json. What a kill leaves beside it is ours.
-BEGINNING = ".beginning"
-ENTRIES = (MODEL_FOLDER, CHECKPOINTS, FINAL_CHECKPOINT, TRACE, REPORT, SAMPLES, TRACKERS, CONFIG, METRICS, RECORD)
+LOCK = ".lock"
+# The models that an extended run had before. Other runs may have been trained on them.
+EARLIER_MODELS = "earlier_models"
+ENTRIES = (
+    MODEL_FOLDER,
+    EARLIER_MODELS,
+    CHECKPOINTS,
+    FINAL_CHECKPOINT,
+    TRACE,
+    REPORT,
+    SAMPLES,
+    TRACKERS,
+    CONFIG,
+    METRICS,
+    RECORD,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,12 +69,12 @@ class Run:
     @property
     def config(self) -> dict[str, Any]:
         """Every setting."""
-        return yaml.safe_load((self.path / CONFIG).read_bytes())
+        return migration.upgrade_run_config(yaml.safe_load((self.path / CONFIG).read_bytes()), self.path)
 
     @property
     def info(self) -> dict[str, Any]:
-        """The status, device, versions, data counts and automatic choices."""
-        return json.loads((self.path / RECORD).read_bytes())
+        """The status, device, versions, inputs, prompt format, data counts and automatic choices."""
+        return migration.upgrade_run_info(json.loads((self.path / RECORD).read_bytes()), self.path)
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -97,7 +107,7 @@ def model_step(run: Run) -> int | None:
 
 
 def selection_metric(line: Mapping[str, Any]) -> tuple[str, float]:
-    """What an evaluation is judged by, its first task metric or else its loss, and a value that is better if lower."""
+    """The name of what ranks an evaluation (its first task metric, or else its loss), and a score: lower is better."""
     name = next((name for name in line if name.startswith("metric/")), "loss")
     value = line.get(name)
     if not isinstance(value, int | float) or not math.isfinite(value):
@@ -112,8 +122,8 @@ def run_and_step(path: Path) -> tuple[Path, int | None]:
         return run, int(step)
     if not (path / SWEEP).is_file():
         return path, None
-    if not (best := json.loads((path / SWEEP).read_bytes())["best"]):
-        raise RefusedError(f"No run of the sweep in {path} has finished well. Give its command again.")
+    if not (best := read_sweep(path)["best"]):
+        raise RefusedError(f"No run of the sweep in {path} has finished well. Go on with: {resume_command(Run(path))}")
     return path / best, None
 
 
@@ -139,47 +149,40 @@ def open_run(folder: Path) -> Run:
 
 
 def read_info(folder: Path) -> dict[str, Any]:
-    """What run.json holds, if this tunefork knows its format. Damage raises `OSError` or `ValueError`."""
+    """What run.json holds. Damage raises `OSError` or `ValueError`."""
     if not holds_run(folder):
         cause = f"it holds no {RECORD}" if folder.exists() else "it does not exist"
         raise RefusedError(f"{folder} is not a run: {cause}. Name the folder that --out made.")
-    info = Run(folder).info
-    if not isinstance(info, dict) or "format" not in info:
-        raise ValueError("it names no format")
-    if info["format"] != FORMAT:
-        raise RefusedError(f"{folder} has format {info['format']!r}, from a later tunefork. Upgrade to read it.")
-    return info
+    return Run(folder).info
+
+
+def read_sweep(folder: Path) -> dict[str, Any]:
+    """What sweep.json holds."""
+    try:
+        return migration.upgrade_sweep(json.loads((folder / SWEEP).read_bytes()), folder)
+    except (OSError, ValueError, KeyError) as error:
+        raise RefusedError(f"{folder / SWEEP} is damaged, or is not tunefork's: {first_line(error)}.") from None
+
+
+def open_config(path: str | os.PathLike[str] | None) -> ConfigFile | None:
+    """The settings in a file that is given as --config."""
+    return ConfigFile(Path(path), migration.upgrade_settings(read_yaml(Path(path)))) if path else None
+
+
+def earlier_models(model: Path) -> list[Path]:
+    """For a run's folder or its `model/`: the models that the run had before it was extended."""
+    run = run_of_model(model)
+    return sorted((run.path / EARLIER_MODELS).glob("step-*")) if run else []
 
 
 def holds_run(folder: Path) -> bool:
     return (folder / RECORD).is_file()
 
 
-def choose_folder(settings: TrainSettings) -> Path:
-    """Where the run will go. Nothing is written or removed yet."""
-    if settings.out is None:
-        stem = re.sub(r"[^\w.]+", "-", f"{Path(settings.model).name}-{Path(settings.data[0]).stem}")
-        return next(path for number in count(1) if not (path := Path("runs", f"{stem}-{number}").absolute()).exists())
-    out = settings.out
-    if blocker := next((path for path in (out, *out.parents) if path.exists() and not path.is_dir()), None):
-        raise RefusedError(f"--out needs a folder, and {blocker} is a file.")
-    if holds_run(out):
-        if not settings.overwrite:
-            raise RefusedError(f"{out} already holds a run. Choose another --out, or pass --overwrite to replace it.")
-        refuse_if_live(out)
-        needed = [Path(name).resolve() for name in (settings.model, *settings.data, *(settings.eval_data or ()))]
-        doomed = [(out / entry).resolve() for entry in ENTRIES]
-        if needed[0] == out.resolve() or any(path.is_relative_to(entry) for path in needed for entry in doomed):
-            raise RefusedError(f"{out} holds the model or the data that this run starts from. Choose another --out.")
-    elif not (out / BEGINNING).exists() and (taken := [entry for entry in ENTRIES if (out / entry).exists()]):
-        raise RefusedError(f"{out} is not a run, and a run would replace its {taken[0]}. Choose another --out.")
-    return out
-
-
 @contextmanager
 def holding(folder: Path) -> Iterator[None]:
     """Keep other runs out of the folder. The system lets go of the lock when the process ends, however it ends."""
-    lock = FileLock(folder / _LOCK)
+    lock = FileLock(folder / LOCK)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)

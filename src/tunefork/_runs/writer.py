@@ -12,25 +12,30 @@ import yaml
 from tunefork._config import TrainSettings
 from tunefork._core.choices import Choice
 from tunefork._core.errors import RunFailedError, RunStoppedError, first_line
-from tunefork._core.files import atomic_write, remove, remove_partials
+from tunefork._core.files import atomic_write, remove_partials
 from tunefork._runs.folder import (
-    BEGINNING,
     CONFIG,
+    EARLIER_MODELS,
     ENTRIES,
-    FORMAT,
     METRICS,
+    MODEL_FOLDER,
     RECORD,
     REPORT,
     SAMPLES,
+    TRACE,
+    TRACKERS,
     Run,
 )
+from tunefork._runs.migration import FORMAT
+from tunefork._runs.outputs import OutputFolder
 
 
 class RunWriter:
-    """Every rank has one. Only the one that `writes` is `running`; on the others, updating and saving do nothing."""
+    """Every rank has a writer, but only that of rank 0 `writes`. On the others, updating and saving do nothing."""
 
     def __init__(self, run: Run, writes: bool, replaces: bool) -> None:
         self.run = run
+        self.folder = OutputFolder(run.path, "run")
         self.writes = writes
         self._replaces = replaces
         self._info: dict[str, Any] = {}
@@ -55,7 +60,9 @@ class RunWriter:
         """For a run that was killed after it had written its model."""
         self._info = {name: value for name, value in self.run.info.items() if name != "error"}
         with self._explaining():
+            self.folder.claim()
             remove_partials(self.run.path)
+            self.folder.drop_replaced()
         self.update(status="finished")
 
     def update(self, **info: Any) -> None:
@@ -74,27 +81,28 @@ class RunWriter:
         self._append(SAMPLES, samples)
 
     def save_model(self, write: Callable[[Path], None]) -> None:
+        """An extended run keeps its old model too, since other runs may have been trained on that."""
         if self.writes:
-            with self._explaining(), atomic_write(self.run.model_path) as partial:
-                write(partial)
+            earlier = f"{EARLIER_MODELS}/step-{self._info.get('model_step')}"
+            with self._explaining():
+                with self.folder.writing(MODEL_FOLDER, keep_old_as=earlier) as partial:
+                    write(partial)
+                self.folder.drop_replaced()
 
     def _begin(self, settings: TrainSettings, steps_done: int) -> None:
-        folder = self.run.path
         kept = {name: self._lines_through(name, steps_done) for name in (METRICS, SAMPLES)}
-        (folder / BEGINNING).touch()
-        # run.json goes first and comes back last: no old checkpoint is ever found beside new settings.
-        for entry in reversed(ENTRIES) if self._replaces else ():
-            remove(folder / entry)
+        if self._replaces:
+            self.folder.set_aside()
+        self.folder.claim(RECORD, CONFIG, METRICS, SAMPLES, REPORT, *[TRACE] * settings.profile, f"{TRACKERS}/")
         for entry in set(ENTRIES) - {REPORT}:  # `tunefork report` takes no lock.
-            remove_partials(folder, entry)
+            remove_partials(self.run.path, entry)
         for name, lines in kept.items():
             self._write(name, lines)
         self._write(CONFIG, yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True))
-        self.update()
-        (folder / BEGINNING).unlink()
+        self.update()  # Last, since a folder without run.json holds no run.
 
     def _lines_through(self, name: str, step: int) -> str:
-        """Later lines, the last of them perhaps torn, are of steps that will be done again."""
+        """The file's lines up to `step`. Later steps will be done again, and the last line may be incomplete."""
         kept = ""
         if step and (path := self.run.path / name).exists():
             for line in path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True):

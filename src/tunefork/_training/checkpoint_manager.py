@@ -3,10 +3,11 @@
 import math
 import shutil
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import asdict
 from itertools import chain
 from time import monotonic
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -27,6 +28,15 @@ from tunefork._training.schedule import Schedule
 _OBJECTIVE, _OPTIMIZER = "objective.", "optimizer."
 
 
+class Extension(NamedTuple):
+    """What a finished run had reached when it began to train on."""
+
+    # Evaluations up to this step do not count against --patience.
+    after_step: int = 0
+    # The `selection_metric` of its model, if that was evaluated.
+    model_score: float | None = None
+
+
 class CheckpointManager:
     """Every rank calls each method; only rank 0 touches the folder."""
 
@@ -38,13 +48,13 @@ class CheckpointManager:
         optimizer: Optimizer,
         parallel: Parallel,
         budget: TrainingTokenBudget,
-        extended_from: int = 0,
+        prompt_format: Mapping[str, Any],
+        extension: Extension,
     ) -> None:
-        """A finished run that trains on after the step `extended_from` has its whole patience again."""
-        self._extended_from = extended_from
+        self._prompt_format, self._extension = prompt_format, extension
         self._budget = budget
         self._run = run
-        self._store = CheckpointStore(run.path / CHECKPOINTS)
+        self._store = CheckpointStore(run)
         self._schedule = schedule
         self._settings = schedule.settings
         self._objective = objective
@@ -74,7 +84,7 @@ class CheckpointManager:
         return self._ranks.broadcast_object(any((line["step"], line["split"]) == (step, "eval") for line in lines))
 
     def note_evaluation(self, step: int, metrics: Metrics | None) -> bool:
-        """Whether it is the best so far of a trained model."""
+        """Returns whether the evaluation is the best so far. The one before training does not count."""
         if not step or metrics is None:
             return False
         _, loss = selection_metric(metrics)
@@ -87,7 +97,7 @@ class CheckpointManager:
 
     @property
     def is_out_of_patience(self) -> bool:
-        missed = [step for step in (self._best or {}).get("missed", []) if step > self._extended_from]
+        missed = [step for step in (self._best or {}).get("missed", []) if step > self._extension.after_step]
         return len(missed) >= (self._settings.patience or math.inf)
 
     def after_step(self, step: int, evaluation: Metrics | None) -> None:
@@ -103,27 +113,43 @@ class CheckpointManager:
         if stop_signal and not is_last:
             raise self._stopped(step, stop_signal)
 
-    def finish(self, step: int, device: Device) -> int:
-        """Keeps the last state, and with --patience goes back to the best. Gives the step of the weights in place."""
+    def finish(self, step: int, device: Device) -> int | None:
+        """Saves the last state. With --patience, it then puts the best weights that still exist in place.
+
+        Returns their step, or None if the model that the run had before its extension is still the best.
+        """
         if step > self._saved_step and self._ranks.broadcast_object(self._ranks.is_first and self._has_room()):
-            self._save(step, CheckpointStore(self._run.path / FINAL_CHECKPOINT))
-        if not (self._settings.patience and self._best) or self._best["step"] == step:
+            self._save(step, under=FINAL_CHECKPOINT)
+        if not self._settings.patience:
             return step
-        best, checkpoint = self._best["step"], None
-        if self._ranks.is_first:
-            try:
-                checkpoint = verified(self._run.path / CHECKPOINTS / f"step-{best}")
-            except (OSError, ValueError):
-                warn(f"The best checkpoint, of step {best}, is gone or damaged, so the model is that of step {step}.")
-        if not (checkpoint := self._ranks.broadcast_object(checkpoint)):
-            return step
+        best, checkpoint = self._ranks.broadcast_object(
+            self._best_available(step) if self._ranks.is_first else (0, None)
+        )
         stopped = f"Stopped after step {step}, for lack of gain. " if step < self._schedule.steps else ""
-        say(f"{stopped}The model is that of step {best}, the best.")
-        self._read_tensors(checkpoint, device)
+        if best is None:
+            say(f"{stopped}No later step was better, so the run keeps its model.")
+        elif checkpoint:
+            say(f"{stopped}The model is that of step {best}, the best.")
+            self._read_tensors(checkpoint, device)
         return best
 
+    def _best_available(self, last_step: int) -> tuple[int | None, Checkpoint | None]:
+        """The candidates are the weights in place, the checkpoints and an extended run's model. Earlier wins a tie."""
+        evaluations = (line for line in self._run.metrics if line["split"] == "eval" and line["step"])
+        for score, step in sorted((selection_metric(line)[1], line["step"]) for line in evaluations):
+            if self._extension.model_score is not None and self._extension.model_score <= score:
+                return None, None
+            if step == last_step:
+                break
+            try:
+                return step, verified(self._run.path / CHECKPOINTS / f"step-{step}")
+            except (OSError, ValueError):
+                if self._best and step == self._best["step"]:
+                    warn(f"The best checkpoint, of step {step}, is gone or damaged. The best that is left is used.")
+        return last_step, None
+
     def _has_room(self) -> bool:
-        """The model matters more, and is written next."""
+        """Whether the disk can hold a final checkpoint beside the model, which matters more and is written next."""
         size = sum(12 * each.numel() for name, each, _ in self._optimizer.tensors() if name.startswith("weight."))
         if not (has_room := shutil.disk_usage(self._run.path).free > 2 * size):
             warn("The disk has no room for a final checkpoint, so `resume --epochs` would repeat some steps.")
@@ -134,23 +160,28 @@ class CheckpointManager:
             self._save(step)
         if error.signal_number:
             raise self._stopped(step, error.signal_number, str(error)) from None
-        raise RunFailedError(f"{error} Once that is mended, go on with: {resume_command(self._run)}") from error
+        raise RunFailedError(f"{error} Once that is fixed, go on with: {resume_command(self._run)}") from error
 
     def _stopped(self, step: int, signal_number: int, remark: str = "") -> RunStoppedError:
         sentences = f"Stopped after step {step}.", remark, f"Go on with: {resume_command(self._run)}"
         return RunStoppedError(" ".join(filter(None, sentences)), signal_number)
 
-    def _save(self, step: int, store: CheckpointStore | None = None) -> None:
+    def _save(self, step: int, under: str = CHECKPOINTS) -> None:
         tensors = ((name, self._parallel.full_tensor(weight, part)) for name, weight, part in self._optimizer.tensors())
         if self._ranks.is_first:
             if asked_to_stop():
                 say(f"Saving step {step} before stopping.")
             flush_to_disk(self._run.path / METRICS)
             budget = {"micro_tokens": self._budget.micro_tokens, "recompute": self._budget.recompute}
-            state = {"optimizer": asdict(self._optimizer.counters), "best": self._best, "budget": budget}
+            state: dict[str, Any] = {
+                "optimizer": asdict(self._optimizer.counters),
+                "best": self._best,
+                "budget": budget,
+            }
+            state["prompt_format"] = self._prompt_format
             states = {_OBJECTIVE: self._objective.state(), _OPTIMIZER: self._optimizer.rule.state()}
             remembered = ((prefix + name, each) for prefix, own in states.items() for name, each in own.items())
-            (store or self._store).save(step, chain(tensors, remembered), state, self._parallel.file_size)
+            self._store.save(step, chain(tensors, remembered), state, self._parallel.file_size, under)
             self._store.prune(self._settings.keep_last, self._best["step"] if self._best else None)
         else:
             deque(tensors, maxlen=0)  # Rank 0 needs this rank's shards.

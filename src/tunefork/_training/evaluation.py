@@ -1,19 +1,23 @@
-"""An objective's loss and metrics on held-out records."""
+"""Evaluating held-out records: an objective's loss and metrics, and the scores of the model's own replies."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import torch
 
+from tunefork._core.sequences import Score
 from tunefork._data import Dataset
+from tunefork._generation.rollout_generator import RolloutGenerator
 from tunefork._objectives.base import BatchItem, Objective, StepContext
-from tunefork._training.metrics import MetricAccumulator, Metrics, mean_metrics
+from tunefork._objectives.rollout import shown
+from tunefork._training.metrics import MetricAccumulator, Metrics, Purpose, mean_metrics
 from tunefork._training.micro_batching import MicroBatch, MicroBatchRunner
-from tunefork._training.throughput import Purpose
 
 # Not a function of the hardware, since a method's batch statistics depend on it.
-_FEWEST_RECORDS_AT_ONCE = 64
+_MIN_RECORDS_AT_ONCE = 64
 
 
 @torch.no_grad()
@@ -21,7 +25,7 @@ def evaluate(objective: Objective[Any, Any], context: StepContext, runner: Micro
     sums: Counter[str] = Counter()
     counts: Counter[str] = Counter()
     samples: list[Mapping[str, Any]] = []
-    size = max(_FEWEST_RECORDS_AT_ONCE, objective.settings.batch_size)
+    size = max(_MIN_RECORDS_AT_ONCE, objective.settings.batch_size)
     for start in range(0, len(data), size):
         batch = objective.prepare_evaluation([data[row] for row in range(len(data))[start : start + size]], context)
         counts.update(batch.counts)
@@ -43,3 +47,37 @@ def _add_up(
             objective.loss_sums(runner.parallel.forward, micro_batch.items), is_counted=not micro_batch.is_filler
         )
     return accumulator.all_reduce(runner.parallel.ranks)
+
+
+_PROMPTS_AT_ONCE = 1024
+_SAMPLES = 6
+
+
+@dataclass(frozen=True)
+class TaskMetrics:
+    generator: RolloutGenerator
+    prompts: Dataset
+
+    def __call__(self) -> Metrics:
+        scores: list[Score] = []
+        samples: list[dict[str, Any]] = []
+        for start in range(0, len(self.prompts), _PROMPTS_AT_ONCE):
+            examples = [self.prompts[row] for row in range(len(self.prompts))[start : start + _PROMPTS_AT_ONCE]]
+            completions = self.generator.sample(examples, step=0)
+            scores += [each for (each,) in self.generator.score(examples, completions)]
+            for example, (each,), score in zip(
+                examples[: _SAMPLES - len(samples)], completions, scores[start:], strict=False
+            ):
+                assert example.question is not None
+                sample = {"prompt": example.question.prompt, **shown(each, score), "answer": example.question.answer}
+                samples.append(sample | mean_scores([score]))
+        return {**mean_scores(scores), "samples": samples}
+
+
+def mean_scores(scores: Iterable[Score]) -> dict[str, float]:
+    """As `metric/NAME`, over the replies on which each has an opinion."""
+    values: defaultdict[str, list[float]] = defaultdict(list)
+    for score in scores:
+        for name, value in score.by_reward.items():
+            values[name] += [] if value is None else [value]
+    return {f"metric/{name}": fmean(each) if each else float("nan") for name, each in values.items()}

@@ -14,12 +14,11 @@ from tunefork._distributed.ranks import ALONE
 from tunefork._objectives.base import Batch, BatchItem, Objective, StepContext
 from tunefork._training.checkpoint_manager import CheckpointManager
 from tunefork._training.evaluation import evaluate
-from tunefork._training.loggers.callbacks import Callbacks
-from tunefork._training.metrics import MetricAccumulator, Metrics, mean_metrics
+from tunefork._training.metrics import MetricAccumulator, Metrics, Purpose, mean_metrics
 from tunefork._training.micro_batching import MicroBatch, MicroBatchRunner
 from tunefork._training.optimizer import Optimizer
+from tunefork._training.run_logger import Callbacks
 from tunefork._training.schedule import Schedule
-from tunefork._training.throughput import Purpose
 
 MOST_SKIPS_IN_A_ROW = 3
 

@@ -14,7 +14,7 @@ from tunefork._distributed.ranks import Ranks
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.policy import Policy
 from tunefork._objectives.base import BatchItem, Item, sequences_of
-from tunefork._training.throughput import Purpose, ThroughputMeter
+from tunefork._training.metrics import Purpose, ThroughputMeter
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class MicroBatchRunner:
             attempt = Attempt(
                 [MicroBatch(*each, is_last=n == len(planned)) for n, each in enumerate(planned, 1)], self.device
             )
-            with self.policy.patches.weights_standing_still():
+            with self.policy.patches.cached_weights():
                 yield attempt
             if not attempt.ran_out_of_memory:
                 break

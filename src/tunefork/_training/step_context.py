@@ -11,8 +11,8 @@ from tunefork._core.sequences import Completion, Example, Score, TokenSequence
 from tunefork._generation.rollout_generator import RolloutGenerator
 from tunefork._models.reference import Reference
 from tunefork._objectives.base import BatchItem, sequences_of
+from tunefork._training.metrics import Purpose
 from tunefork._training.micro_batching import MicroBatch, MicroBatchRunner
-from tunefork._training.throughput import Purpose
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from tunefork._training.schedule import Schedule
 
 _SAMPLED_RECORDS, _LARGE_RECORDS = 8, 32
 # Of a node, in a folded micro-batch.
-_MOST_COPIES = 8
+_MAX_COPIES = 8
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Workload:
             shared_lengths([item.sequences[0] for item in items]) or [0]
         )
         sample = sequences_of(items)
-        return Demand(longest, round(busy * min(_MOST_COPIES, policy.held_tokens(sample) / count_nodes(sample))))
+        return Demand(longest, round(busy * min(_MAX_COPIES, policy.held_tokens(sample) / count_nodes(sample))))
 
     def rough_seconds(self, policy: Policy) -> float:
         """How long one device would take for the whole run. It reads no clock, so that it is the same each time."""

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from tunefork._core.errors import RefusedError, first_line
-from tunefork._data.problems import BadRecordError
+from tunefork._data.problems import BadRecordError, PassingError
 
+# A file, the bytes themselves, or a URL.
+ImageSource = Path | bytes | str
 MAX_PIXELS, MAX_BYTES = 80_000_000, 256_000_000
 # Pillow knows more, and hands some of those to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
@@ -43,13 +45,13 @@ def fetch(url: str) -> bytes:
     try:
         with httpx2.stream("GET", url, follow_redirects=True, timeout=_SECONDS_TO_FETCH) as answer:
             if not answer.is_success:
-                raise BadRecordError(f"cannot be fetched: the server answers {answer.status_code}.")
+                raise PassingError(f"cannot be fetched: the server answers {answer.status_code}.")
             for piece in answer.iter_bytes():
                 content += piece
                 if len(content) > MAX_BYTES:
                     raise BadRecordError(f"is over the limit of {MAX_BYTES:,} bytes.")
     except (httpx2.HTTPError, httpx2.InvalidURL) as error:
-        raise BadRecordError(f"cannot be fetched: {first_line(error)}") from None
+        raise PassingError(f"cannot be fetched: {first_line(error)}") from None
     return bytes(content)
 
 
@@ -81,10 +83,6 @@ def as_png(image: Any) -> bytes:
     except _BROKEN as error:
         raise BadRecordError(f"an image is broken: {first_line(error).rstrip('.')}.") from None
     return file.getvalue()
-
-
-def is_pillow_image(value: object) -> bool:
-    return hasattr(value, "getbands")
 
 
 def _as_shown(image: Any) -> Any:

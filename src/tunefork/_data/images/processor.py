@@ -14,10 +14,9 @@ from numpy.typing import NDArray
 
 from tunefork._core.errors import RefusedError, RunFailedError, first_line
 from tunefork._core.sequences import Image
-from tunefork._data.images.decoding import as_png, decode, fetch, pillow, read_file
+from tunefork._data.images.decoding import ImageSource, as_png, decode, fetch, pillow, read_file
 from tunefork._data.images.families import FAMILIES
 from tunefork._data.problems import BadRecordError
-from tunefork._data.schema.images import ImageSource
 
 IMAGE_SETTINGS, SETTINGS = "preprocessor_config.json", "processor_config.json"
 _REMEMBERED = 4096
@@ -68,7 +67,7 @@ class ImageProcessor:
             return self._open(source, self._bound)
         except BadRecordError as error:
             name = f"of {len(source):,} bytes" if isinstance(source, bytes) else f"{source!s:.300}"
-            raise BadRecordError(f"the image {name} {error}") from None
+            raise type(error)(f"the image {name} {error}") from None
 
     def expand(self, prompt: str, images: Sequence[Image]) -> str:
         """The chat template writes one token for each image. The processor says what stands in its place."""

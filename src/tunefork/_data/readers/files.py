@@ -11,9 +11,8 @@ from tunefork._data.readers.columnar import read_columnar
 from tunefork._data.readers.headers import looks_like_table, names_columns
 from tunefork._data.readers.json_files import read_json
 from tunefork._data.readers.streams import Row, is_gzip, read_lines, read_pieces, read_whole_text
-from tunefork._data.readers.tables import read_table
-from tunefork._data.readers.workbooks import sheet_lines
-from tunefork._data.reading import Reading
+from tunefork._data.readers.tables import read_table, sheet_lines
+from tunefork._data.schema.reading import Reading
 
 _FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "JSON"),
@@ -54,7 +53,7 @@ def format_of(path: Path, reading: Reading) -> str:
         raise RefusedError(f"Cannot read {path}: {suffix_of(path)} files are not read. Save the data as {FORMATS}.")
     if not is_named_as_text(path):
         return _FORMAT_OF_SUFFIX.get(suffix_of(path), "JSON")
-    if suffix_of(path) == ".txt" and not reading.is_legacy and (kind := _records_in_text(path, reading)):
+    if suffix_of(path) == ".txt" and (kind := _records_in_text(path, reading)):
         return kind
     # A document has no columns to ask for.
     return "TSV" if set(reading.asked) - {"text"} else "text"

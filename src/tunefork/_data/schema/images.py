@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from tunefork._data.images.decoding import as_png, is_pillow_image
+from tunefork._data.images.decoding import ImageSource, as_png
 from tunefork._data.json_values import parse_embedded_json
 from tunefork._data.problems import BadRecordError, kind_of
 from tunefork._data.schema.columns import IMAGE_NAMES
@@ -27,8 +27,6 @@ _KEYS = ("bytes", "base64", "data", "url", "path", "source", *sorted(IMAGE_NAMES
 # How JPEG, PNG, GIF and WebP begin in base64. A path is never this long.
 _BASE64_STARTS, _LONGEST_PATH = ("/9j/4", "/9j/2", "iVBORw0KGgo", "R0lGOD", "UklGR"), 4096
 
-# A file, the bytes themselves, or a URL.
-ImageSource = Path | bytes | str
 _Message = dict[str, Any]
 
 
@@ -177,3 +175,7 @@ def without_bytes(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(without_bytes, value))
     return "<image data>" if isinstance(value, bytes) or is_pillow_image(value) else value
+
+
+def is_pillow_image(value: object) -> bool:
+    return hasattr(value, "getbands")

@@ -10,7 +10,8 @@ from tunefork._data.schema.images import IMAGE_PARTS, Placed, sources_in
 
 Message = dict[str, Any]
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
+SYSTEM_ROLES = ("system", "developer")
+ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 # Whether a message is trained. The last three are other trainers' names, which hold true or false.
 _WEIGHT_KEYS = ("weight", "loss", "train", "training")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tunefork._data.problems import Place
-from tunefork._data.schema.messages import Message
+from tunefork._data.schema.messages import SYSTEM_ROLES, Message
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,19 +75,24 @@ def sides_of(record: Record) -> list[tuple[Document | Conversation, bool | None]
 
 
 def with_context(
-    record: Record, system: str | None, template_args: Mapping[str, Any] | None, tools: list[dict[str, Any]] | None
+    record: Record,
+    system: Message | None,
+    template_args: Mapping[str, Any] | None,
+    tools: list[dict[str, Any]] | None,
+    default_tools: list[dict[str, Any]] | None,
 ) -> Record:
-    """With the `system` message unless it has its own, the arguments for the chat template, and any `tools`."""
+    """`tools` replace the record's own. The `system` message and `default_tools` are for a record without its own."""
 
     def changed(side: Conversation) -> Conversation:
         side = replace(side, template_args=template_args)
-        side = replace(side, tools=tools, plain_prompt=None) if tools else side
-        if not system or any(message["role"] in ("system", "developer") for message in side.messages):
+        if given := tools or (not side.tools and default_tools):
+            side = replace(side, tools=given, plain_prompt=None)
+        if not system or any(message["role"] in SYSTEM_ROLES for message in side.messages):
             return side
-        messages = [{"role": "system", "content": system}, *side.messages]
-        return replace(side, messages=messages, replies=[index + 1 for index in side.replies], plain_prompt=None)
+        replies = [index + 1 for index in side.replies]
+        return replace(side, messages=[system, *side.messages], replies=replies, plain_prompt=None)
 
-    return with_each_side(record, changed) if system or template_args or tools else record
+    return with_each_side(record, changed) if system or template_args or tools or default_tools else record
 
 
 def with_each_side(record: Record, changed: Callable[[Conversation], Conversation]) -> Record:

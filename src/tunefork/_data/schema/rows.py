@@ -6,15 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 from tunefork._config.types import read_template_args
+from tunefork._data.images.decoding import ImageSource
 from tunefork._data.problems import BadRecordError, Place, kind_of, refusing_at
-from tunefork._data.reading import Reading
-from tunefork._data.schema.column_chooser import ColumnChooser
 from tunefork._data.schema.columns import (
     IMAGE_NAMES,
     MEDIA,
     PROMPT,
     ROLE_OF_NAME,
     TEMPLATE_ARGS,
+    ColumnChooser,
     Layout,
     columns_option,
     image_names_in,
@@ -23,7 +23,6 @@ from tunefork._data.schema.columns import (
 )
 from tunefork._data.schema.images import (
     PLACEHOLDER,
-    ImageSource,
     looks_like_images,
     sources_in,
     sources_of,
@@ -40,19 +39,19 @@ from tunefork._data.schema.nesting import (
     root_of,
     value_at,
 )
-from tunefork._data.schema.prompts import read_prompt
+from tunefork._data.schema.reading import Reading
 from tunefork._data.schema.records import Conversation, Document, Prompt, Record, sides_of, with_context, with_each_side
-from tunefork._data.schema.shapes import read_record
+from tunefork._data.schema.shapes import read_prompt, read_record
 
 _SPELLED_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"\s*:')
-_MOST_UNUSED = 100
+_MAX_UNUSED = 100
 _NOTHING_ASKED = "--prompt-template names no column, as 'Review: {text}' does, and there is no image."
 
 
 class RowReader:
     def __init__(self, reading: Reading, as_prompts: bool, is_table: bool, warn: Callable[[str], None]) -> None:
         self._reading, self._is_table, self._warn = reading, is_table, warn
-        self._chooser = ColumnChooser(reading.text_columns, as_prompts, reading.is_legacy)
+        self._chooser = ColumnChooser(reading.text_columns, as_prompts)
         self._asked, self._fields = reading.asked, reading.template_fields
         self._named = reading.named_columns
         self._has_image_column = False
@@ -74,9 +73,7 @@ class RowReader:
             yield BadRecordError(f"the record is {kind_of(row)}, but must be an object with named columns.")
         else:
             try:
-                yield from (
-                    [row] if self._reading.is_legacy else instances_of(row, self._asked, self._reading.text_columns)
-                )
+                yield from instances_of(row, self._asked, self._reading.text_columns)
             except BadRecordError as error:
                 yield error
 
@@ -100,8 +97,6 @@ class RowReader:
         record = read(place, values, layout)
         if isinstance(record, Prompt):
             record = replace(record, row=row)
-        if self._reading.is_legacy:
-            return record
         given = self._sources(values, image_columns)
         if not given and self._is_prompt_constant and self._reading.model_takes_images:
             raise BadRecordError(_NOTHING_ASKED)
@@ -117,12 +112,14 @@ class RowReader:
                 self._warn_of_placeholders(side)
         if isinstance(record, Document) and self._reading.system:
             self._warn(f"{place.path} holds plain text, which takes no --system message.")
-        return with_context(record, self._reading.system, self._template_args(values), self._reading.tools)
+        reading = self._reading
+        system = {"role": reading.system_role, "content": reading.system} if reading.system else None
+        return with_context(record, system, self._template_args(values), reading.tools, reading.default_tools)
 
     def _image_columns(self, place: Place, values: Values) -> list[str]:
         reading, named = self._reading, self._reading.image_column
-        # Naming the other columns has always been the way to train a text model on such a file.
-        if reading.is_legacy or named == "none" or (reading.text_columns and not (named or reading.model_takes_images)):
+        # For a text model, naming the other columns leaves the images out.
+        if named == "none" or (reading.text_columns and not (named or reading.model_takes_images)):
             found = []
         elif named:
             found = [column] if (column := column_named(named, values)) else []
@@ -213,14 +210,14 @@ class RowReader:
         return layout
 
     def _note_unused(self, place: Place, values: Values, layout: Layout, image_columns: list[str]) -> None:
-        if (names := tuple(values)) in self._judged or len(self.unused) >= _MOST_UNUSED:
+        if (names := tuple(values)) in self._judged or len(self.unused) >= _MAX_UNUSED:
             return
         self._judged.add(names)
         self.margin_column = self.margin_column or layout.columns.get("margin")
         used = {*layout.columns.values(), *(column_named(name.partition(".")[0], values) for name in self._asked)}
         used |= {*image_columns, *(root_of(name, values) for name in self._asked)}
         used |= {layout.answer_beside_messages} if self._chooser.as_prompts else set()
-        used |= set() if self._reading.is_legacy else {column_named(TEMPLATE_ARGS, values)}
+        used |= {column_named(TEMPLATE_ARGS, values)}
         self.unused |= dict.fromkeys(name for name in names if name not in used)
         self.unused |= dict.fromkeys(fields_beside(self._asked, values))
         if (label := layout.unread_label) and not self._chooser.as_prompts:
@@ -234,8 +231,7 @@ class RowReader:
                 self._warn(f"{place.path}: {name!r} seems to hold images, and is not read without {option}")
 
     def _read_cells(self, place: Place, values: Values, layout: Layout) -> None:
-        if not self._reading.is_legacy:
-            _restore_transcripts(values, layout, has_own_prompt=not self._reading.prompt_template)
+        _restore_transcripts(values, layout, has_own_prompt=not self._reading.prompt_template)
         for role, column in layout.columns.items():
             if role == "prompt" and self._reading.prompt_template:
                 continue

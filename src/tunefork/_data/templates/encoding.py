@@ -1,15 +1,23 @@
-"""Turns as token sequences."""
+"""Turning the texts of a conversation into token sequences, to train on or for a reward model to score."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
+from itertools import islice, pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tunefork._core.sequences import TokenSequence
+from tunefork._core.errors import RefusedError
+from tunefork._core.sequences import Question, TokenSequence
 from tunefork._data.images.processor import ImageProcessor
-from tunefork._data.templates.turns import Turn
+from tunefork._data.problems import BadRecordError
+from tunefork._data.schema.images import sources_of
+from tunefork._data.schema.messages import SYSTEM_ROLES, Message
+from tunefork._data.schema.records import Conversation, Document
+from tunefork._data.templates.rendering import QUESTION, ChatTemplateError, Tools
+from tunefork._data.templates.turns import Turn, TurnWriter, answered
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -105,3 +113,119 @@ def continues(later: TokenSequence, earlier: TokenSequence) -> bool:
 
 def _starts_with(ids: list[int], start: list[int]) -> bool:
     return ids[: len(start)] == start
+
+
+_MIN_REPLIES, _REPLIES_IN_EXCERPT, _EXCERPTS_AT_ONCE = 12, 3, 128
+
+
+def is_long(record: Document | Conversation) -> bool:
+    if isinstance(record, Document) or len(record.replies) < _MIN_REPLIES:
+        return False
+    return not record.prefill and not sources_of(record.messages)
+
+
+def long_sequences(record: Conversation, writer: TurnWriter, encoder: Encoder) -> Iterator[TokenSequence]:
+    """After `merge`, the sequences equal those of `writer.turns(record)`, but they take linear time.
+
+    Rendering each reply under its whole prompt is quadratic. So the tokens that each reply adds are learned from short
+    excerpts, and their sum is used only if it equals the real rendering, token for token.
+    """
+
+    def encode(messages: list[Message], replies: list[int]) -> list[TokenSequence]:
+        return encoder.sequences(writer.turns(replace(record, messages=messages, replies=replies)))
+
+    if not (replies := answered(record)):
+        return
+    encode(record.messages, [])  # The template may have to be extended for the whole.
+    # Replies that go on from each other, and what each but the first adds.
+    chains: list[tuple[list[int], list[TokenSequence]]] = [([replies[0]], [])]
+    try:
+        for index, earlier, later in _neighbours(record, replies, writer, encoder):
+            if continues(later, earlier):
+                chains[-1][0].append(index)
+                chains[-1][1].append(TokenSequence(later.ids[len(earlier) :], later.trained[len(earlier) :]))
+            else:
+                chains.append(([index], []))
+    except BadRecordError:
+        # The template may object to the excerpt alone.
+        chains = [([index], []) for index in replies]
+    for indices, additions in chains:
+        parts = encode(record.messages, indices[:1]) + additions
+        ids = np.concatenate([part.ids for part in parts])
+        if not additions or np.array_equal(ids, encode(record.messages, indices[-1:])[0].ids):
+            yield TokenSequence(ids, np.concatenate([part.trained for part in parts]))
+        else:
+            yield from encode(record.messages, indices)
+
+
+def _neighbours(
+    record: Conversation, replies: list[int], writer: TurnWriter, encoder: Encoder
+) -> Iterator[tuple[int, TokenSequence, TokenSequence]]:
+    """Each reply but the first, with the sequences that an excerpt gives the reply before and itself."""
+    groups = [replies[at : at + _REPLIES_IN_EXCERPT + 1] for at in range(0, len(replies) - 1, _REPLIES_IN_EXCERPT)]
+    for start in range(0, len(groups), _EXCERPTS_AT_ONCE):
+        some, turns = groups[start : start + _EXCERPTS_AT_ONCE], []
+        for group in some:
+            messages = [QUESTION, *record.messages[group[0] : group[-1] + 1]]
+            turns += writer.turns(replace(record, messages=messages, replies=[at - group[0] + 1 for at in group]))
+        sequences = iter(encoder.sequences(turns))
+        for group in some:
+            for index, pair in zip(group[1:], pairwise(islice(sequences, len(group))), strict=True):
+                yield index, *pair
+
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class ScoringEncoder:
+    """Gives the ids of `apply_chat_template`, or without a template those of the prompt, the reply and EOS."""
+
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        stop_ids: Collection[int],
+        system: Message | None = None,
+        tools: Tools = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> None:
+        """The last three are the defaults that the reward model was trained with."""
+        self._writer, self._encoder = TurnWriter(tokenizer, stop_ids), Encoder(tokenizer)
+        self._system, self._tools, self._template_args = system, tools, template_args
+
+    def __call__(self, question: Question, completion: str) -> TokenSequence:
+        """`completion` is without its stop token. The one target is the last token, where the score is read."""
+        return scored_sequences(self._encoder, [self._finished(question, completion)])[0]
+
+    def check(self, questions: Sequence[Question]) -> None:
+        """Refuse a question that could not be read whatever its reply."""
+        for question in questions:
+            self._finished(question, "Yes.")
+
+    def _finished(self, question: Question, completion: str) -> Turn:
+        messages = [*question.messages, {"role": "assistant", "content": question.prefill + completion}]
+        if self._system and not any(message["role"] in SYSTEM_ROLES for message in messages):
+            messages.insert(0, self._system)
+        try:
+            return self._writer.finished(
+                messages, question.tools or self._tools, question.plain_prompt, self._template_args
+            )
+        except BadRecordError as error:
+            # The bare flag would give the policy a template, not the reward model.
+            option = "`tunefork reward --chat-template FILE`"
+            cause = error.explain(option=option) if isinstance(error, ChatTemplateError) else error
+            raise RefusedError(f"The reward model cannot read {question.place}: {cause}") from None
+
+
+def scored_sequences(encoder: Encoder, finished: Sequence[Turn]) -> list[TokenSequence]:
+    # A template has written its own ending.
+    endings = [[] if turn.is_templated else [turn.stop_id] for turn in finished]
+    return [_scored(ids + ending) for ids, ending in zip(encoder.prompts(finished), endings, strict=True)]
+
+
+def cut_scored(sequence: TokenSequence, max_length: int | None) -> TokenSequence:
+    return _scored(sequence.ids[:max_length].tolist()) if max_length and len(sequence) > max_length else sequence
+
+
+def _scored(ids: list[int]) -> TokenSequence:
+    return TokenSequence(np.array(ids, dtype=np.int32), np.arange(len(ids)) == len(ids) - 1)

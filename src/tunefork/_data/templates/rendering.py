@@ -1,4 +1,4 @@
-"""Runs a chat template."""
+"""Running a chat template, and finding a reply's reasoning in a message."""
 
 import re
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from jinja2 import TemplateError
 from tunefork._core.errors import first_line
 from tunefork._data.problems import BadRecordError
 from tunefork._data.schema.images import in_parts
-from tunefork._data.schema.messages import Message
+from tunefork._data.schema.messages import REASONING_KEYS, Message
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -113,3 +113,31 @@ class Renderer:
 @cache
 def with_fixed_date(source: str) -> str:
     return _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[2])), source)
+
+
+OPEN, CLOSE = "<think>", "</think>"
+
+
+def has_reasoning_field(message: Message) -> bool:
+    return any(message.get(key, "").strip() for key in REASONING_KEYS)
+
+
+def split_reasoning(message: Message, is_opened: bool) -> tuple[str, Message]:
+    """The reasoning, and the message without it. Where the prompt `is_opened`, a block may lack its opening marker."""
+    if has_reasoning_field(message):
+        reasoning = next(message[key] for key in REASONING_KEYS if message.get(key, "").strip())
+        return reasoning, _without_fields(message)
+    block, closed, answer = message["content"].lstrip().partition(CLOSE)
+    if closed and (is_opened or block.startswith(OPEN)):
+        return block.removeprefix(OPEN).strip(), {**_without_fields(message), "content": answer.lstrip()}
+    return "", message
+
+
+def think_block(reasoning: str, is_opened: bool) -> str:
+    """What a model writes before its answer, for templates that never write it themselves."""
+    opening = "" if is_opened else f"{OPEN}\n"
+    return f"{opening}{reasoning.strip()}\n{CLOSE}\n\n"
+
+
+def _without_fields(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key not in REASONING_KEYS}

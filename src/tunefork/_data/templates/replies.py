@@ -9,8 +9,19 @@ from functools import cached_property
 from os.path import commonprefix
 
 from tunefork._data.schema.messages import Message
-from tunefork._data.templates.reasoning import CLOSE, OPEN, has_reasoning_field, split_reasoning, think_block
-from tunefork._data.templates.rendering import ANSWER, PROBE, QUESTION, ChatTemplateError, Renderer, Tools
+from tunefork._data.templates.rendering import (
+    ANSWER,
+    CLOSE,
+    OPEN,
+    PROBE,
+    QUESTION,
+    ChatTemplateError,
+    Renderer,
+    Tools,
+    has_reasoning_field,
+    split_reasoning,
+    think_block,
+)
 
 _THOUGHT = f"{PROBE}Thought"
 _CLOSING_TAG = re.compile(r"(</\w+>|<\w+\|>|\[/\w+\])\s*$")

@@ -9,8 +9,7 @@ from tunefork._core.sequences import Response
 from tunefork._data.json_values import parse_embedded_json
 from tunefork._data.problems import BadRecordError
 from tunefork._data.schema.messages import REASONING_KEYS, plain_calls
-from tunefork._data.templates.reasoning import CLOSE, OPEN
-from tunefork._data.templates.rendering import Tools
+from tunefork._data.templates.rendering import CLOSE, OPEN, Tools
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

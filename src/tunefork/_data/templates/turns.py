@@ -12,9 +12,8 @@ from tunefork._data.problems import BadRecordError
 from tunefork._data.schema.images import sources_of
 from tunefork._data.schema.messages import REASONING_KEYS, Message
 from tunefork._data.schema.records import Conversation, Document
-from tunefork._data.templates.markers import Markers
+from tunefork._data.templates.markers import Markers, StopTokens
 from tunefork._data.templates.rendering import ChatTemplateError, Tools
-from tunefork._data.templates.stops import StopTokens
 from tunefork._data.templates.template import ChatTemplate
 
 if TYPE_CHECKING:

@@ -1,7 +1,8 @@
 """One host's agent: it starts a worker for each rank, and watches them until the job ends.
 
 torch's elastic starts and ends the workers. Its own agent cannot watch them for us: it gives a rank a fixed time to
-save after a signal, and tells the other hosts nothing of a failure. docs/reference/launch.md has the whole list.
+save after a signal, and tells the other hosts nothing of a failure. Its `wait` also ends every rank once one exits with
+an error, which would cut short a rank that is still saving.
 """
 
 import logging
@@ -24,15 +25,13 @@ import torch
 from torch.distributed.elastic.multiprocessing.api import DefaultLogsSpecs, SubprocessContext
 
 from tunefork._config import LaunchSettings
-from tunefork._core.heartbeat import end_heartbeat
 from tunefork._core.stopping import handling_stop_signals
-from tunefork._core.terminal import say
+from tunefork._core.terminal import end_heartbeat, say
 from tunefork._devices import Device
 from tunefork._devices.masks import interface_variables
 from tunefork._distributed.launch import worker
-from tunefork._distributed.launch.failures import Failure, Kind, from_exit, interruption, root_cause
-from tunefork._distributed.launch.placement import Placement
 from tunefork._distributed.launch.rendezvous import OtherHosts, rendezvous
+from tunefork._distributed.launch.worker import Failure, Kind, Placement, from_exit, interruption, root_cause
 
 _POLL_SECONDS = 0.05
 # How long a lost connection waits for the news of what caused it.

@@ -9,9 +9,14 @@ from typing import Any, TypeVar
 
 from tunefork._config import LaunchSettings
 from tunefork._core.errors import RefusedError
-from tunefork._distributed.launch.placement import Placement, slurm_placement, torchrun_placement
 from tunefork._distributed.launch.reservations import reserve_devices
-from tunefork._distributed.launch.worker import silent_unless_first, variables_set
+from tunefork._distributed.launch.worker import (
+    Placement,
+    silent_unless_first,
+    slurm_placement,
+    torchrun_placement,
+    variables_set,
+)
 
 T = TypeVar("T")
 

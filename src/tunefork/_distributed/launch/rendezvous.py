@@ -18,8 +18,7 @@ from torch.distributed import TCPStore
 from tunefork._config import LaunchSettings
 from tunefork._core.errors import RefusedError, RunFailedError
 from tunefork._core.terminal import say
-from tunefork._distributed.launch.failures import Failure, Kind, from_error
-from tunefork._distributed.launch.placement import Placement
+from tunefork._distributed.launch.worker import Failure, Kind, Placement, from_error
 
 Message = dict[str, Any]
 

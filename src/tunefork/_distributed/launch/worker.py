@@ -1,23 +1,158 @@
-"""A rank's own process. One that our agent starts reads its call from a folder, and leaves its report there."""
+"""One rank's process: its place in the job, running its function, and reporting why it failed."""
 
 import ctypes
 import logging
 import os
 import pickle
+import re
 import signal
 import sys
 import threading
 import time
+import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import IntEnum
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tunefork._core import terminal
-from tunefork._core.errors import RefusedError
+from tunefork._core import errors, terminal
+from tunefork._core.errors import RefusedError, RunFailedError, RunStoppedError, TuneforkError, first_line
 from tunefork._core.files import atomic_write
-from tunefork._distributed.launch.failures import from_error
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    address: str
+    port: int
+
+    def environment(self) -> dict[str, str]:
+        return {
+            "RANK": str(self.rank),
+            "WORLD_SIZE": str(self.size),
+            "LOCAL_RANK": str(self.local_rank),
+            "LOCAL_WORLD_SIZE": str(self.local_size),
+            "MASTER_ADDR": self.address,
+            "MASTER_PORT": str(self.port),
+        }
+
+
+def torchrun_placement() -> Placement | None:
+    variables = os.environ
+    if "RANK" not in variables or "WORLD_SIZE" not in variables:
+        return None
+    local_rank = int(variables.get("LOCAL_RANK", 0))
+    return Placement(
+        rank=int(variables["RANK"]),
+        size=int(variables["WORLD_SIZE"]),
+        local_rank=local_rank,
+        local_size=int(variables.get("LOCAL_WORLD_SIZE", local_rank + 1)),
+        address=variables.get("MASTER_ADDR", "127.0.0.1"),
+        port=int(variables.get("MASTER_PORT", 29500)),
+    )
+
+
+def slurm_placement() -> Placement | None:
+    variables = os.environ
+    # A batch script has SLURM_NTASKS too, though it is one process. Only srun sets a step's variables.
+    size = int(variables.get("SLURM_STEP_NUM_TASKS", 1))
+    if size == 1:
+        return None
+    # Distinct for neighbouring jobs and for the steps of one, and below the ports that the system hands out.
+    port = 20000 + (int(variables["SLURM_JOB_ID"]) * 37 + int(variables.get("SLURM_STEP_ID", 0))) % 12000
+    return Placement(
+        rank=int(variables["SLURM_PROCID"]),
+        size=size,
+        local_rank=int(variables["SLURM_LOCALID"]),
+        local_size=tasks_on_each_host(variables["SLURM_STEP_TASKS_PER_NODE"])[int(variables["SLURM_NODEID"])],
+        address=variables.get("MASTER_ADDR") or first_host(variables["SLURM_STEP_NODELIST"]),
+        port=int(variables.get("MASTER_PORT") or port),
+    )
+
+
+def first_host(node_list: str) -> str:
+    """`gpu[07-09,12],login` gives `gpu07`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).partition(",")[0]
+
+
+def tasks_on_each_host(counts: str) -> list[int]:
+    """`4(x2),3` gives `[4, 4, 3]`."""
+    return [int(tasks) for tasks, hosts in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts) for _ in range(int(hosts or 1))]
+
+
+_LOST_PEER = re.compile(
+    r"connection (was likely )?(closed|reset|refused)|broken pipe|remote process exited|failed to recv", re.IGNORECASE
+)
+
+
+class Kind(IntEnum):
+    """The likeliest cause first."""
+
+    FAULT = 0
+    # A signal that the rank was not ready for. Its peers may wait for it for ever.
+    INTERRUPTED = 1
+    # Also what a host sees when another leaves because of one of the above.
+    LOST_HOST = 2
+    # A rank that saved and stopped, as its peers are about to.
+    STOPPED = 3
+    # What the others see when one rank dies.
+    LOST_PEER = 4
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Elastic's own `ProcessFailure` has only text and whole seconds, which is too coarse to find the first cause."""
+
+    message: str
+    kind: int = Kind.FAULT
+    error_class: str = RunFailedError.__name__
+    exit_status: int = RunFailedError.exit_status
+    traceback: str = ""
+    time: float = field(default_factory=time.time)
+
+    def error(self) -> TuneforkError:
+        error: TuneforkError = getattr(errors, self.error_class)(self.message)
+        error.exit_status = self.exit_status
+        return error
+
+
+def root_cause(failures: Iterable[Failure]) -> Failure:
+    return min(failures, key=lambda failure: (failure.kind, failure.time))
+
+
+def interruption(signal_number: int) -> Failure:
+    message = f"Stopped at once by {signal.Signals(signal_number).name}, without saving."
+    return Failure(message, Kind.INTERRUPTED, RunStoppedError.__name__, 128 + signal_number)
+
+
+def from_error(error: BaseException, rank: int) -> Failure:
+    if isinstance(error, KeyboardInterrupt):
+        return interruption(signal.SIGINT)
+    if isinstance(error, TuneforkError):
+        known = next(parent for parent in type(error).__mro__ if parent.__module__ == errors.__name__)
+        kind = Kind.STOPPED if isinstance(error, RunStoppedError) else Kind.FAULT
+        return Failure(str(error), kind, known.__name__, error.exit_status)
+    return Failure(
+        f"Rank {rank} failed with {type(error).__name__}: {first_line(error)}",
+        Kind.LOST_PEER if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)) else Kind.FAULT,
+        traceback="".join(traceback.format_exception(error)).rstrip(),
+    )
+
+
+def from_exit(status: int, rank: int) -> Failure:
+    """For a rank that left no report."""
+    if status >= 0:
+        return Failure(f"Rank {rank} exited with status {status} before it had finished.")
+    name = {member.value: member.name for member in signal.Signals}.get(-status, f"signal {-status}")
+    hint = " The system does that when the host runs out of memory." if name == "SIGKILL" else ""
+    return Failure(f"Rank {rank} was killed by {name}.{hint}")
+
 
 _PR_SET_PDEATHSIG = 1
 

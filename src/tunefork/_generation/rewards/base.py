@@ -22,8 +22,10 @@ class Sample(NamedTuple):
 
 
 class Reward(ABC):
-    def __init__(self, name: str, label: str) -> None:
+    def __init__(self, name: str, label: str, option: str = "--reward") -> None:
         self.name = name
+        # The flag that named it, for messages.
+        self.option = option
         # Short, for the metrics.
         self.label = label
 

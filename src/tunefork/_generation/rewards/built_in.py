@@ -39,7 +39,7 @@ class AgainstAnswer(Reward):
     def check(self, questions: Sequence[Question]) -> None:
         if lacking := [question.place for question in questions if self.expected(question) is None]:
             raise RefusedError(
-                f"--reward {self.name} needs {self.needs} in each record, and {len(lacking)} of {len(questions)} "
+                f"{self.option} {self.name} needs {self.needs} in each record, and {len(lacking)} of {len(questions)} "
                 f"have none; the first is {lacking[0]}. {self.way_out}"
             )
 
@@ -55,7 +55,7 @@ class Exact(AgainstAnswer):
 
 class Number(AgainstAnswer):
     needs = "an answer with one plain number"
-    way_out = f"{AgainstAnswer.way_out} For expressions, lists and ranges, use --reward math."
+    way_out = f"{AgainstAnswer.way_out} For expressions, lists and ranges, use math."
 
     def expected(self, question: Question) -> Any:
         return final_number(super().expected(question) or "")
@@ -65,9 +65,9 @@ class Number(AgainstAnswer):
 
 
 class Math(AgainstAnswer):
-    def __init__(self, name: str, label: str) -> None:
+    def __init__(self, name: str, label: str, option: str) -> None:
         refuse_without_library()
-        super().__init__(name, label)
+        super().__init__(name, label, option)
         self._unreadable: set[str] = set()
 
     def passes(self, response: Response, expected: str) -> bool | None:
@@ -111,10 +111,10 @@ def refuse_unreadable_calls(tokenizer: Any, stop_ids: Collection[int], questions
             Conversation(place, messages, [len(messages) - 1], question.tools, None)
         )
     except BadRecordError as error:
-        raise RefusedError(f"--reward tool_call cannot be used on {question.place}: {error}") from None
+        raise RefusedError(f"tool_call cannot be used on {question.place}: {error}") from None
     if not same_calls(ResponseParser(tokenizer)(turn.reply, turn.prompt, tools=question.tools).tool_calls, calls):
         raise RefusedError(
-            f"--reward tool_call cannot read calls as this model writes them: {turn.reply!r:.200}. "
+            f"tool_call cannot read calls as this model writes them: {turn.reply!r:.200}. "
             "Add a response_template to its tokenizer_config.json, or score them with your own function."
         )
 
@@ -131,13 +131,13 @@ def _comparable(value: Any) -> Hashable:
 
 
 class Pattern(Reward):
-    def __init__(self, name: str, expression: str) -> None:
-        super().__init__(name, "pattern")
+    def __init__(self, name: str, expression: str, option: str) -> None:
+        super().__init__(name, "pattern", option)
         self._reads_reasoning = names_reasoning(expression)
         try:
             self._pattern = re.compile(expression)
         except re.error as error:
-            raise RefusedError(f"--reward {name} is no regular expression: {error}.") from None
+            raise RefusedError(f"{option} {name} is no regular expression: {error}.") from None
 
     def scores(self, samples: Sequence[Sample]) -> list[float | None]:
         texts = (sample.response.text if self._reads_reasoning else sample.response.final for sample in samples)
@@ -152,10 +152,10 @@ _AGAINST_ANSWER: dict[str, type[AgainstAnswer]] = {
 }
 
 
-def open_built_in(name: str) -> Reward:
+def open_built_in(name: str, option: str = "--reward") -> Reward:
     kind, _, expression = name.partition(":")
     if name in _AGAINST_ANSWER:
-        return _AGAINST_ANSWER[name](name, name)
+        return _AGAINST_ANSWER[name](name, name, option)
     if kind == "pattern" and expression:
-        return Pattern(name, expression)
-    raise RefusedError(f"--reward {name} is not understood. Write one of {BUILT_IN_USAGE}.")
+        return Pattern(name, expression, option)
+    raise RefusedError(f"{option} {name} is not understood. Write one of {BUILT_IN_USAGE}.")

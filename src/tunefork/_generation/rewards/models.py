@@ -1,8 +1,7 @@
 """Reward models that score a policy's completions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
@@ -11,50 +10,26 @@ from tunefork._core.errors import PreparationError, RefusedError
 from tunefork._core.forest import cut_micro_batches
 from tunefork._core.sequences import Question, TokenSequence
 from tunefork._core.terminal import warn
-from tunefork._data.templates.scoring import ScoringEncoder
-from tunefork._devices import Device, Precision
+from tunefork._data.templates.encoding import ScoringEncoder
 from tunefork._distributed.ranks import Ranks
-from tunefork._generation.rewards import RewardSet
-from tunefork._models.adapters.building import load_frozen_model, policy_of
-from tunefork._models.fast.check import choose_fast_paths
-from tunefork._models.moving import move_to
-from tunefork._models.source import ModelSource, UnreadableModelError, open_model_source
+from tunefork._models.policy import Policy
+from tunefork._models.source import ModelSource, open_other_model
 
 
-def open_reward_model(name: str, trust_remote_code: bool) -> ModelSource:
-    try:
-        source = open_model_source(ModelSettings(model=name, trust_remote_code=trust_remote_code))
-    except UnreadableModelError as error:
-        raise UnreadableModelError(f"--reward {name}: {error.problem}", "--reward") from None
-    except RefusedError as error:
-        raise RefusedError(f"--reward {name}: {error}") from None
+def open_reward_model(name: str, option: str, trust_remote_code: bool) -> ModelSource:
+    source = open_other_model(option, ModelSettings(model=name, trust_remote_code=trust_remote_code))
     if not source.is_reward_model:
-        raise RefusedError(f"--reward {name} is not a reward model. Train one with `tunefork reward`.")
+        raise RefusedError(f"{option} {name} is not a reward model. Train one with `tunefork reward`.")
     if type(source.config) in MODEL_FOR_MASKED_LM_MAPPING:
-        raise RefusedError(f"--reward {name} is an encoder. Call it from a function: --reward FILE.py:FUNCTION.")
+        raise RefusedError(f"{option} {name} is an encoder. Call it from a function: {option} FILE.py:FUNCTION.")
     return source
-
-
-def load_reward_models(
-    rewards: RewardSet,
-    sources: Mapping[str, ModelSource],
-    device: Device,
-    precision: Precision,
-    ranks: Ranks,
-    plain: bool,
-) -> None:
-    rewards.load_models(lambda name: RewardModel(sources[name], device, precision, ranks, plain))
 
 
 class RewardModel:
     """Whole on each rank's device. It reads text, so its tokenizer need not be the policy's."""
 
-    def __init__(self, source: ModelSource, device: Device, precision: Precision, ranks: Ranks, plain: bool) -> None:
-        self._ranks, self._context = ranks, source.context_length
-        self._encode = ScoringEncoder(source.tokenizer, source.stop_ids)
-        self._policy = policy_of(load_frozen_model(source, device, precision), device, precision)
-        move_to(self._policy, device)
-        choose_fast_paths(self._policy, np.arange(40) % source.vocabulary_size, plain, ranks)
+    def __init__(self, policy: Policy, encode: ScoringEncoder, context_length: int | None, ranks: Ranks) -> None:
+        self._policy, self._encode, self._context, self._ranks = policy, encode, context_length, ranks
 
     @torch.no_grad()
     def __call__(self, questions: Sequence[Question], completions: Sequence[str]) -> list[float]:

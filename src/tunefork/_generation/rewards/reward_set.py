@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from tunefork._config.functions import Importer, function_in, given_function
@@ -28,7 +27,8 @@ class Model(Reward):
 
 
 class RewardSet:
-    def __init__(self, rewards: Sequence[Reward], weights: Sequence[float]) -> None:
+    def __init__(self, rewards: Sequence[Reward], weights: Sequence[float], option: str = "--reward") -> None:
+        self.option, self.names = option, [reward.name for reward in rewards]
         self._rewards: dict[str, Reward] = {}
         for number, reward in enumerate(rewards, 1):
             is_shared = sum(other.label == reward.label for other in rewards) > 1
@@ -78,26 +78,29 @@ class RewardSet:
 
 
 def open_rewards(
-    names: Sequence[str], weights: Sequence[float] | None = None, importer: Importer | None = None
+    names: Sequence[str],
+    weights: Sequence[float] | None = None,
+    importer: Importer | None = None,
+    option: str = "--reward",
 ) -> RewardSet:
     """Imports users' files, each once. A reward model is only noted, until `load_models`."""
     module_of = importer or Importer()
-    return RewardSet([_open(name, module_of) for name in names], weights or [1.0] * len(names))
+    return RewardSet([_open(name, module_of, option) for name in names], weights or [1.0] * len(names), option)
 
 
-def _open(name: str, module_of: Callable[[str], ModuleType]) -> Reward:
+def _open(name: str, module_of: Importer, option: str) -> Reward:
     if name.partition(":")[0] in BUILT_IN_REWARDS:
-        return open_built_in(name)
-    if (function := given_function(name)) is not None:
+        return open_built_in(name, option)
+    if (function := given_function(name, option[2:])) is not None:
         return Function(name, function)
     if match := FUNCTION_IN_FILE.fullmatch(name):
-        return Function(name, function_in(module_of(match["file"]), match["function"]))
+        return Function(name, function_in(module_of(match["file"], option[2:]), match["function"]))
     if name.endswith((".py", ".py:")):
-        raise RefusedError(f"--reward {name} names no function. Write {name.removesuffix(':')}:FUNCTION.")
+        raise RefusedError(f"{option} {name} names no function. Write {name.removesuffix(':')}:FUNCTION.")
     path = Path(name)
     is_hub_name = name.count("/") == 1 and name[0].isalnum() and ":" not in name and not path.exists()
     if path.is_dir() or is_hub_name:
-        return Model(name, path.name)
+        return Model(name, path.name, option)
     suggestion = "" if "/" in name or ":" in name else did_you_mean(name, BUILT_IN_REWARDS)
     raise RefusedError(
         f"Unknown reward {name!r}: it is not {BUILT_IN_USAGE}, FILE.py:FUNCTION, "

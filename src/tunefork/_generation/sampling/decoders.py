@@ -25,7 +25,7 @@ from tunefork._models.policy import Policy
 # A prefill holds up the rows that are decoding, so it waits until this share of the groups has finished.
 _SHARE_TO_REFILL = 1 / 8
 # A young group attends to as many entries as the oldest. Past this, that costs a CPU more than a full batch saves.
-_MOST_STEPS_TO_REFILL_ON_HOST = 64
+_MAX_STEPS_TO_REFILL_ON_HOST = 64
 
 
 class Decoder:
@@ -106,7 +106,7 @@ class FastDecoder(Decoder):
         length, width = len(group.prompt) + self._soft_prompt_length, self._cache.prompt_width
         # A much shorter one would attend mostly to padding.
         is_like = length <= width and 2 * (length + self._most_steps) >= width + self._most_steps
-        is_worth_it = not self._policy.device.is_host or self._most_steps <= _MOST_STEPS_TO_REFILL_ON_HOST
+        is_worth_it = not self._policy.device.is_host or self._most_steps <= _MAX_STEPS_TO_REFILL_ON_HOST
         return is_like and is_worth_it and len(group) <= self._cache.shape[1]
 
     def room(self) -> int:

@@ -9,8 +9,8 @@ from torch import nn
 from tunefork._distributed.ranks import Ranks
 from tunefork._generation.sampling.batching import SampleGroup
 from tunefork._models.fast.patches import FastPath
+from tunefork._models.nf4 import nf4_weights
 from tunefork._models.policy import Policy
-from tunefork._models.quantization.modules import nf4_weights
 from tunefork._models.structure import attention_widths, layer_configs
 
 # The rest is left for the activations of the prompts' pass, and for what the estimate misses.

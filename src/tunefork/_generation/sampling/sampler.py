@@ -3,8 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 import numpy as np
 import torch
@@ -14,20 +15,21 @@ from torch import Tensor
 from tunefork._core.choices import Choice
 from tunefork._core.errors import RefusedError, RunFailedError
 from tunefork._core.sequences import Completion
-from tunefork._devices import Capability, upload
+from tunefork._devices import upload
 from tunefork._distributed.parallel import Parallel
 from tunefork._generation.sampling.batching import (
+    Drawn,
+    NotFiniteError,
+    Rows,
     SampleGroup,
     SampleName,
     SamplingRequest,
     own_share,
     take_decode_batch,
 )
-from tunefork._generation.sampling.check import disagreement, disagreement_on_kept_states
 from tunefork._generation.sampling.decoders import (
     Decoder,
     FastDecoder,
-    GraphDecoder,
     PaddedDecoder,
     ReferenceDecoder,
     without_forest,
@@ -35,72 +37,53 @@ from tunefork._generation.sampling.decoders import (
 from tunefork._generation.sampling.gumbel import draw
 from tunefork._generation.sampling.kv_budget import KvBudget
 from tunefork._generation.sampling.kv_cache import MAX_GROUP_SLOTS, KeptStates
-from tunefork._generation.sampling.rows import Drawn, NotFiniteError, Rows
 from tunefork._models.policy import Policy
 
-# With fewer, copying the weights takes longer than it saves.
-_FEWEST_TOKENS_TO_JOIN = 8
+# For shorter completions, merging the adapter into a copy of the weights takes longer than it saves.
+MIN_TOKENS_TO_JOIN = 8
 _OnToken = Callable[[int], None] | None
 
 
+@dataclass(frozen=True)
+class DecodingPlan:
+    """How a sampler decodes. `_checks/decoding.py` chooses it."""
+
+    decoder: type[Decoder]
+    is_shared: Choice[bool]
+    # Whether the adapter is merged into a copy of the weights for sampling.
+    joins_weights: Choice[bool]
+    # With tools: whether a later turn of an episode starts from the keys and values of the earlier turns.
+    keeps_turns: Choice[bool] | None = None
+
+    @classmethod
+    def reference(cls, reason: str) -> Self:
+        return cls(ReferenceDecoder, Choice(False, reason), Choice(False, "shared decoding is off"))
+
+
 class Sampler:
-    """Until `choose_path` has passed the fast decoder, the reference one runs. Temperature 0 is greedy."""
+    """Temperature 0 is greedy."""
 
     def __init__(
-        self, policy: Policy, parallel: Parallel, stop_ids: Collection[int], max_new_tokens: int, temperature: float
+        self,
+        policy: Policy,
+        parallel: Parallel,
+        stop_ids: Collection[int],
+        max_new_tokens: int,
+        temperature: float,
+        plan: DecodingPlan,
     ) -> None:
         self._policy = policy
         self._parallel = parallel
-        self._stop_ids = list(stop_ids)
+        self.stop_ids = list(stop_ids)
         self._max_new_tokens = max_new_tokens
         self._temperature = temperature
         self._kv_budget = KvBudget(policy, parallel.ranks, max_new_tokens)
-        self._decoder: type[Decoder] = ReferenceDecoder
-        # Whether decoding reads a copy of the weights with the adapter joined to it.
-        self.joins = False
-        self._keeps_states = False
+        self._decoder = plan.decoder
+        self.joins = plan.joins_weights.value and max_new_tokens >= MIN_TOKENS_TO_JOIN
+        self._keeps_states = bool(plan.keeps_turns and plan.keeps_turns.value)
         # From the latest call, for the next turn: this rank's states, and the rank that holds each sample's.
         self._kept: dict[SampleName, KeptStates] = {}
         self._holders: dict[SampleName, int] = {}
-
-    def choose_path(self, text_ids: np.ndarray, plain_only: bool = False, joined: bool | None = None) -> Choice[bool]:
-        """All ranks call it, once the policy's own fast paths are chosen. A resumed run says whether it `joined`."""
-        policy, parallel = self._policy, self._parallel
-        self._decoder, self.joins = ReferenceDecoder, False
-        if plain_only:
-            return Choice(False, "--plain was asked for")
-
-        def why_not(kind: type[Decoder], joins: bool) -> str | None:
-            return parallel.ranks.any_reason(disagreement(kind, policy, parallel, text_ids, joins))
-
-        kind = FastDecoder if policy.patches.is_flat else PaddedDecoder
-        if reason := why_not(kind, joins=False):
-            return Choice(False, reason)
-        self._decoder, notes = kind, ["it agrees with the plain decoder"]
-        if kind is PaddedDecoder:
-            notes[0] += ", with the prompts padded into one batch over the model's own cache"
-        sharded = "FSDP gathers each layer as it runs" if parallel.in_lockstep else None
-        short = "the completions are short" if self._max_new_tokens < _FEWEST_TOKENS_TO_JOIN else None
-        # The two round differently, so the free memory of the moment must not decide again.
-        no_copy = self._kv_budget.why_no_copy() if joined is None else None if joined else "as before it was resumed"
-        reason = parallel.ranks.any_reason(sharded or short or no_copy) or why_not(kind, True)
-        self.joins = not reason
-        notes.append(f"It reads the weights in place: {reason}" if reason else "It reads a joined copy of the weights")
-        if kind is FastDecoder and not parallel.ranks.any_reason(policy.device.lacks(Capability.GRAPHS)):
-            reason = sharded or why_not(GraphDecoder, self.joins)
-            self._decoder = kind if reason else GraphDecoder
-            notes.append(f"It replays no graph: {reason}" if reason else "It replays a graph for each token")
-        return Choice(True, ". ".join(notes))
-
-    def choose_keeping(self, text_ids: np.ndarray) -> Choice[bool]:
-        """After `choose_path`: whether a later turn of an episode starts from the earlier turns' keys and values."""
-        reason: str | None = "only the fast decoder of the flat forest can"
-        if self._shares_prompts:
-            reason = self._parallel.ranks.any_reason(
-                disagreement_on_kept_states(self._policy, self._parallel, text_ids)
-            )
-        self._keeps_states = not reason
-        return Choice(not reason, reason or "it agrees with computing them again")
 
     @contextmanager
     def with_one_policy(self) -> Iterator[None]:
@@ -122,10 +105,12 @@ class Sampler:
         drawn = {place: completion for share, _ in shares for place, completion in share.items()}
         return [[drawn[index, sample] for sample in range(request.count)] for index, request in enumerate(requests)]
 
-    def stream(self, prompt: NDArray[np.int32], key: tuple[int, ...], on_token: Callable[[int], None]) -> Completion:
-        """One completion, of which `on_token` is told each token as it is drawn, the stop token too."""
-        _refuse_empty([prompt])
-        return self._sample([SampleGroup(prompt, key, 0, range(1))], on_token)[0, 0]
+    def stream(self, request: SamplingRequest, on_token: Callable[[int], None]) -> Completion:
+        """One completion. `on_token` gets each token as it is drawn, the stop token too."""
+        _refuse_empty([request.prompt])
+        return self._sample([SampleGroup(request.prompt, request.key, 0, range(1), request.most_tokens)], on_token)[
+            0, 0
+        ]
 
     @property
     def most_rows(self) -> int:
@@ -168,7 +153,7 @@ class Sampler:
         while waiting := _still_waiting(groups, drawn):
             joins = self.joins and not on_token  # A reader would wait for the copy.
             try:
-                with self._policy.patches.weights_standing_still(joins):
+                with self._policy.patches.cached_weights(joins):
                     while waiting:
                         shares_prompts = issubclass(self._decoder_for(waiting[0]), FastDecoder)
                         fits = partial(self._kv_budget.fits, shares_prompts=shares_prompts)
@@ -214,7 +199,7 @@ class Sampler:
         def has_follower() -> bool:
             return bool(waiting) and self._kind(waiting[0]) == self._kind(batch[0]) and decoder.takes_later(waiting[0])
 
-        rows = Rows(drawn, self._stop_ids, self._max_new_tokens)
+        rows = Rows(drawn, self.stop_ids, self._max_new_tokens)
         rows.add(batch)
         with decoder.in_use():
             logits = [decoder.start()]

@@ -26,8 +26,7 @@ from tunefork._generation.first_rank import on_first_rank
 from tunefork._generation.sampling.batching import SamplingRequest
 from tunefork._generation.sampling.gumbel import seed_of
 from tunefork._generation.settings import ServerSettings
-from tunefork._models.fast.check import nonzero_lora_b
-from tunefork._models.policy import Policy
+from tunefork._models.policy import Policy, nonzero_lora_b
 
 _REQUESTS_AT_ONCE = 64
 _SECONDS_TO_ANSWER_AT_START, _SECONDS_TO_UNLOAD, _LONGEST_PAUSE = 20, 5, 15

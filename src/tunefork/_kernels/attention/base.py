@@ -13,7 +13,7 @@ from tunefork._core.forest import Forest, Indices
 from tunefork._devices import Device, upload
 
 # Of the nodes. The memory plan has this much to spare for gathered keys.
-_MOST_KEYS_KEPT = 1.25
+_MAX_KEPT_KEY_RATIO = 1.25
 
 
 class ForestAttention:
@@ -87,7 +87,7 @@ class ForestAttention:
 
     def _keeping_no_copies(self, gathered_keys: int, attend: Callable[..., Tensor], *states: Tensor) -> Tensor:
         """A prefix is gathered for each branch under it. Where those copies add up, the backward pass remakes them."""
-        if gathered_keys <= _MOST_KEYS_KEPT * len(self._forest) or not torch.is_grad_enabled():
+        if gathered_keys <= _MAX_KEPT_KEY_RATIO * len(self._forest) or not torch.is_grad_enabled():
             return attend(*states)
         return checkpoint(attend, *states, use_reentrant=False, preserve_rng_state=False)
 
@@ -97,3 +97,39 @@ class ForestAttention:
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+class BidirectionalImages(ForestAttention):
+    """Any causal kernel does the work, and each image's own rows are then worked out again."""
+
+    def __init__(self, causal: ForestAttention, forest: Forest, device: Device) -> None:
+        super().__init__(forest, device, span=0)
+        self._causal = causal
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        images = super().__call__(query, key, value, scale, window)
+        nodes = self._layouts[window, value.dtype][0]
+        return self._causal(query, key, value, scale, window).index_copy(1, nodes, images)
+
+    def _lay_out(self, window: int | None, dtype: torch.dtype) -> tuple[Tensor, list[tuple[slice, Tensor, Tensor]]]:
+        forest, blocks = self._forest, []
+        own = np.flatnonzero(forest.tokens < 0)
+        # No sequence ends or branches inside an image, so its nodes lie side by side.
+        for nodes in np.split(own, np.flatnonzero((np.diff(own) > 1) | (np.diff(forest.positions[own]) != 1)) + 1):
+            keys = self._keys_of(nodes[0], nodes[-1] + 1, window)
+            ago = forest.positions[nodes, None] - forest.positions[keys]
+            visible = upload(ago < (window or len(forest)), self._device.torch)[None, None]
+            mask = visible if self._device.needs_boolean_mask else additive_mask(visible, dtype)
+            blocks.append((slice(nodes[0], nodes[-1] + 1), self._upload(keys), mask))
+        return self._upload(own), blocks
+
+    def _attend(
+        self, layout: tuple[Tensor, list[tuple[slice, Tensor, Tensor]]], scale: float, *states: Tensor
+    ) -> Tensor:
+        query, outputs = states[0], []
+        for nodes, visible, mask in layout[1]:
+            sharing = query.shape[1] // states[1].shape[1]
+            seen = (each.index_select(0, visible).repeat_interleave(sharing, dim=1) for each in states[1:])
+            queries, keys, values = (each.transpose(0, 1)[None] for each in (query[nodes], *seen))
+            outputs.append(self._device.sdpa(queries, keys, values, mask, scale=scale)[0].transpose(0, 1))
+        return torch.cat(outputs)

@@ -18,7 +18,7 @@ from torch import Tensor
 from tunefork._kernels.attention.base import ForestAttention
 
 # Of one tile of keys. With more, a kernel overflows the 64 KB of shared memory that AMD's cards have.
-_MOST_TILE_BYTES = 2**14
+_MAX_TILE_BYTES = 2**14
 LAUNCH = {"num_warps": 4, "num_stages": 2}
 _LN_2 = tl.constexpr(math.log(2))
 
@@ -207,7 +207,7 @@ def key_grad_kernel(
 def constants(heads: int, key_heads: int, size: int, dtype: torch.dtype) -> dict[str, int]:
     """What the kernels are compiled for."""
     width = max(16, triton.next_power_of_2(size))
-    tile = max(16, min(64, _MOST_TILE_BYTES // (width * dtype.itemsize)))
+    tile = max(16, min(64, _MAX_TILE_BYTES // (width * dtype.itemsize)))
     return {"HEADS": heads, "KEY_HEADS": key_heads, "SIZE": size, "WIDTH": width, "TILE": tile}
 
 

@@ -11,19 +11,23 @@ from tunefork._config import TrainSettings
 from tunefork._core.errors import RefusedError
 from tunefork._data import Dataset
 from tunefork._devices import Device, Precision
-from tunefork._models.adapters.cpt.adapter import refuse_unfit_context, with_cpt
-from tunefork._models.adapters.cpt.policy import CptPolicy
+from tunefork._models.adapters.cpt import CptPolicy, refuse_unfit_context, with_cpt
 from tunefork._models.adapters.eva import with_eva
-from tunefork._models.adapters.lora import VISION_TARGETS, adapted_share, keep_new_dora_neutral, lora_config, with_lora
-from tunefork._models.adapters.merging import merged
+from tunefork._models.adapters.lora import (
+    VISION_TARGETS,
+    adapted_share,
+    keep_new_dora_neutral,
+    lora_config,
+    merged,
+    with_lora,
+)
 from tunefork._models.adapters.saved import changes_its_base, with_saved_adapter
-from tunefork._models.adapters.scalar_heads import prepare_score_layer
 from tunefork._models.adapters.spec import ModelSpec
 from tunefork._models.adapters.tokens import make_room_for_tokens, trainable_tokens
 from tunefork._models.adapters.whole_modules import ends_with, unfreeze, untie_if_trained, unwrap, whole_modules
 from tunefork._models.loading import ModelFiles
+from tunefork._models.nf4 import quantise
 from tunefork._models.policy import Policy
-from tunefork._models.quantization.quantize import quantise
 from tunefork._models.source import ModelSource
 from tunefork._models.structure import backbone_of, decoder_layers
 
@@ -50,8 +54,6 @@ def begin_trainable_model(spec: ModelSpec, defers_layers: bool) -> tuple[Any, Ca
     make_room_for_tokens(model, source)
     if spec.score_head:
         prepare_score_layer(model, source, settings.seed)
-    # A checkpoint without this note is the first release's.
-    legacy = spec.notes.setdefault("legacy_layers", spec.has_checkpoint or source.is_legacy)
     if is_full:
         if source.adapter and not spec.empty:
             model = merged(with_saved_adapter(model, source.adapter_folder, device), device)
@@ -73,7 +75,7 @@ def begin_trainable_model(spec: ModelSpec, defers_layers: bool) -> tuple[Any, Ca
             for weight in each.parameters(recurse=False):
                 weight.data = weight.data.float() if weight.requires_grad else weight.data
         if settings.quantize == "nf4":
-            quantise(model, device, legacy, inside=module)
+            quantise(model, device, source.unquantised, inside=module)
         if defers_layers:
             # By the root's turn, FSDP has sharded the layers.
             keep_new_dora_neutral(set(module.modules()) - finished)
@@ -97,7 +99,7 @@ def _with_new_adapter(model: Any, spec: ModelSpec) -> Any:
         endings = [*endings, *(name for name, each in model.named_modules() if each is embedding)]
     if trains_an_end and rows:
         rows = {name: ids for name, ids in rows.items() if not ends_with(name, endings)} or None
-    config = lora_config(model, settings, spec.notes["legacy_layers"], trainable_token_indices=rows)
+    config = lora_config(model, settings, spec.notes.get("layers", ()), trainable_token_indices=rows)
     if settings.adapter == "eva":
         model = with_eva(model, config, spec)
     else:
@@ -118,7 +120,7 @@ def load_frozen_model(source: ModelSource, device: Device, precision: Precision)
     if source.quantize == "nf4":
         for module in (*decoder_layers(model), model):
             files.read_layer(module)
-            quantise(model, device, source.is_legacy, inside=module)
+            quantise(model, device, source.unquantised, inside=module)
     return model.requires_grad_(False).eval()
 
 
@@ -137,3 +139,24 @@ def refuse_unfit_data(source: ModelSource, settings: TrainSettings, data: Datase
         raise RefusedError(f"--targets {parts[0]} would learn nothing, since the data has no images.")
     if settings.adapter == "cpt":
         refuse_unfit_context(source, settings, data, held_out)
+
+
+def new_value_head(model: Any, seed: int) -> nn.Linear:
+    layer = nn.Linear(model.get_output_embeddings().weight.shape[1], 1)
+    _draw(layer, seed)
+    return layer
+
+
+def prepare_score_layer(model: Any, source: ModelSource, seed: int) -> None:
+    if not isinstance(getattr(model, "score", None), nn.Linear):
+        raise RefusedError(f"A {model.config.model_type} model cannot be a reward model: it has no `score` layer.")
+    model.score.float()
+    if not source.is_reward_model and not model.score.weight.is_meta:
+        _draw(model.score, seed)
+
+
+def _draw(layer: nn.Linear, seed: int) -> None:
+    """Small, so that first scores are near 0, and not 0, which would leave the backbone without a gradient."""
+    nn.init.normal_(layer.weight, std=0.1 * layer.in_features**-0.5, generator=torch.Generator().manual_seed(seed))
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)

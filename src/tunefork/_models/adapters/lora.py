@@ -1,22 +1,25 @@
-"""LoRA, its rank-stabilised form, and DoRA, on linear layers and on experts."""
+"""LoRA, its rank-stabilised form and DoRA, on linear layers and on experts: adding them, and merging them."""
 
 import re
-from collections.abc import Iterable
+import warnings
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
 from peft.tuners import lora
+from peft.tuners.lora import LoraLayer
 from peft.tuners.lora.variants import DoraLinearVariant
+from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from tunefork._config import ADAPTERS, AdapterSettings, flag
 from tunefork._core.errors import RefusedError, did_you_mean
-from tunefork._core.private_api import peft_without_bitsandbytes
-from tunefork._devices import Device
+from tunefork._core.private_api import clear_merge_cache, peft_without_bitsandbytes
+from tunefork._devices import Cpu, Device
 from tunefork._models.adapters.whole_modules import whole_modules
 from tunefork._models.moving import temporarily_on
 from tunefork._models.structure import (
@@ -26,16 +29,19 @@ from tunefork._models.structure import (
     is_multimodal,
     language_model_of,
     linear_layers,
+    text_only_name,
     vision_layers,
 )
 
 VISION_TARGETS = ("projector", "tower")
 
 
-def lora_config(model: Any, settings: AdapterSettings, legacy: bool = False, **others: Any) -> LoraConfig:
-    """Routers stay frozen. With `legacy`, the targets are the first release's."""
-    layers = [name for name in linear_layers(model, legacy) if legacy or not _is_router(model, name)]
-    stacks = list(expert_stacks(model)) if not legacy and ADAPTERS[settings.adapter].adapts_experts else []
+def lora_config(model: Any, settings: AdapterSettings, fixed: Collection[str] = (), **others: Any) -> LoraConfig:
+    """Routers stay frozen. If a run has `fixed` the layers that it adapts, the targets are chosen among those."""
+    layers = [name for name in linear_layers(model) if not _is_router(model, name)]
+    stacks = list(expert_stacks(model)) if ADAPTERS[settings.adapter].adapts_experts else []
+    if names := set(map(text_only_name, fixed)):
+        layers, stacks = [name for name in linear_layers(model) if text_only_name(name) in names], []
     whole = whole_modules(model, settings.modules_to_save or [])
     wanted = settings.targets
     for_images = _for_images(model, [word for word in wanted or () if word in VISION_TARGETS])
@@ -209,3 +215,35 @@ def keep_new_dora_neutral(modules: Iterable[Any]) -> None:
             if not lora_b.is_meta and not lora_b.any():
                 rows = layer.base_layer.weight.T if layer.fan_in_fan_out else layer.base_layer.weight
                 magnitudes.weight.copy_(rows.float().norm(dim=1))
+
+
+def merged(model: Any, device: Device) -> Any:
+    """The transformers model inside a peft model, with the adapter added into its weights."""
+    ends = [end for end in (model.get_input_embeddings(), model.get_output_embeddings()) if end is not None]
+    if len(ends) == 2 and any(isinstance(end, LoraLayer) for end in ends):
+        _untie(*ends)
+    # These two may be tied, and what is merged into them is too little to be worth the journey.
+    for end in ends:
+        merge_layers(end, Cpu())
+    merge_layers(model, device)
+    # Not `unload`, which would drop the modules that trained whole, such as a reward model's score layer.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All adapters are already merged|Input and output embeddings are no longer")
+        return model.merge_and_unload()
+
+
+def merge_layers(module: nn.Module, device: Device) -> None:
+    for layer in module.modules():
+        if isinstance(layer, BaseTunerLayer) and not layer.merged:
+            with temporarily_on(device, layer):
+                layer.merge()
+                if isinstance(layer, LoraLayer):
+                    # DoRA keeps its norms for an unmerge, and they would stay behind on the device.
+                    clear_merge_cache(layer)
+
+
+def _untie(embedding: Any, head: Any) -> None:
+    """A LoRA update to one of the two must not reach the other."""
+    embedding, head = (end.get_base_layer() if isinstance(end, LoraLayer) else end for end in (embedding, head))
+    if head.weight is embedding.weight:
+        head.weight = nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)

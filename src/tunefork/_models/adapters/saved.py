@@ -18,7 +18,8 @@ from tunefork._core.errors import RefusedError
 from tunefork._devices import Device
 from tunefork._models.adapters.lora import task_of, with_lora
 from tunefork._models.adapters.whole_modules import saved_copies
-from tunefork._models.source import ModelSource, refusing_unreadable
+from tunefork._models.location import refusing_unreadable
+from tunefork._models.source import ModelSource
 from tunefork._models.structure import expert_stacks, is_experts, is_multimodal, text_only_name
 
 # Of the names in an adapter's file.
@@ -97,7 +98,7 @@ def with_saved_adapter(model: Any, folder: str, device: Device, empty: bool = Fa
 def _for_published_class(model: Any, config: LoraConfig, saved: dict[str, Tensor]) -> dict[str, Tensor]:
     """Makes the config target just the layers that the weights are for, and gives the weights under their names.
 
-    An adapter may have been made on a multimodal model's text-only class, as the first release made them. And its
+    An adapter may have been made on a multimodal model's text-only class. Its
     targets may be endings that would now also take in towers or experts.
     """
     if not is_multimodal(model.config) and not expert_stacks(model):

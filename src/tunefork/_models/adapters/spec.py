@@ -14,7 +14,8 @@ from tunefork._models.source import ModelSource
 class ModelSpec:
     source: ModelSource
     settings: TrainSettings
-    data: Dataset
+    # None where `notes` already holds all that the data decides, as when a checkpoint is opened.
+    dataset: Dataset | None
     device: Device
     precision: Precision
     _: KW_ONLY
@@ -23,7 +24,13 @@ class ModelSpec:
     empty: bool = False
     # A reward model is wanted.
     score_head: bool = False
-    # JSON that run.json keeps under `adapter`. A resumed run finds here what its first start wrote.
+    # What was decided when the adapter was first built, which run.json keeps under `adapter`: its `tokens`, EVA's
+    # `ranks`, CPT's `context`, and any fixed `layers`. Building fills in what is missing.
     notes: dict[str, Any] = field(default_factory=dict)
     # The run resumes from a checkpoint, which is about to replace the weights that train.
     has_checkpoint: bool = False
+
+    @property
+    def data(self) -> Dataset:
+        assert self.dataset is not None, "the notes lack something that only the data can decide"
+        return self.dataset

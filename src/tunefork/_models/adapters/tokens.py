@@ -18,14 +18,6 @@ _ROWS_AT_ONCE = 4096
 _NAMES_SHOWN = 8
 
 
-class WithNewTokens(ModelSource):
-    """A model that is to get a row for every token of its tokenizer."""
-
-    @property
-    def vocabulary_size(self) -> int:
-        return len(self.tokenizer)
-
-
 def rows_in_adapter(source: ModelSource) -> set[int]:
     """The tokens whose rows the source's adapter holds."""
     indices = source.adapter_config.get("trainable_token_indices") or []

@@ -13,7 +13,7 @@ from torch import nn
 
 from tunefork._kernels.pointwise import Activation
 from tunefork._models.fast.projections import Norm, NormKind
-from tunefork._models.quantization.modules import Nf4Linear
+from tunefork._models.nf4 import Nf4Linear
 
 _LINEAR = (nn.Linear, Nf4Linear)
 _LLAMA_MLP = "gate_proj", "up_proj", "down_proj"

@@ -22,7 +22,7 @@ from tunefork._core.forest import Forest, in_forest_order, shared_lengths
 from tunefork._core.sequences import TokenSequence
 from tunefork._devices import upload
 from tunefork._kernels.attention import ForestAttention
-from tunefork._models.quantization.modules import Nf4Linear
+from tunefork._models.nf4 import Nf4Linear
 from tunefork._models.structure import is_experts
 
 # What a padded position costs beside a node: only the mixers work on it.

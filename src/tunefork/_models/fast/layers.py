@@ -5,21 +5,22 @@ They make fewer passes over memory, and keep less of it. `families.py` says whic
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from tunefork._devices import Device
 from tunefork._kernels.candidates import Operator, kernel
+from tunefork._kernels.delta_rule import CHUNK, gated_delta_rule
 from tunefork._kernels.pointwise import Activation, Angles, Rotary
 from tunefork._models.fast import families
 from tunefork._models.fast.attention import WANTED_NODES, refuse_unknown_arguments
-from tunefork._models.fast.delta_net import delta_net, is_fusable_delta_net
 from tunefork._models.fast.experts import grouped_experts
 from tunefork._models.fast.families import Family
-from tunefork._models.fast.operands import OperandCache
-from tunefork._models.fast.projections import Norm, Projections
+from tunefork._models.fast.projections import Norm, OperandCache, Projections
 from tunefork._models.structure import backbone_of, decoder_layers, vision_modules
 
 _Project = Callable[..., Projections]
@@ -145,3 +146,46 @@ class _DecoderLayer:
         # Attention takes (1, heads, tokens, size), as in transformers.
         heads = (each.transpose(0, 1)[None] for each in (query, key, value))
         return attend(*heads, attention.scaling, self._window).reshape(len(rows), -1)
+
+
+_CLASSES = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet")
+
+
+def is_fusable_delta_net(module: Any, device: Device) -> bool:
+    is_known = type(module).__name__ in _CLASSES and type(module).__module__.startswith("transformers.models.")
+    # flash-linear-attention's kernels, which transformers takes by itself, are for accelerators.
+    if not is_known or (not device.is_host and find_spec("fla")):
+        return False
+    return module.activation == "silu" and type(module.conv1d) is nn.Conv1d
+
+
+def delta_net(mixer: Any, hidden_states: Tensor, **others: Any) -> Tensor:
+    """(batch, length, hidden) in and out. Decoding has a cache or a mask, and is left to the module."""
+    if any(others.get(name) is not None for name in ("cache", "cache_params", "attention_mask", "cu_seq_lens_q")):
+        return type(mixer).forward(mixer, hidden_states, **others)
+    length, heads = hidden_states.shape[1], mixer.num_v_heads
+
+    def padded(x: Tensor, before: int = 0) -> Tensor:
+        return functional.pad(x, (0, 0, before, -length % CHUNK))
+
+    # As an image one row high with its channels last, the convolution needs no transposed copy.
+    image = padded(mixer.in_proj_qkv(hidden_states), mixer.conv_kernel_size - 1)[:, None].permute(0, 3, 1, 2)
+    mixed = functional.conv2d(image, mixer.conv1d.weight[:, :, None], groups=mixer.conv_dim)
+    query, key, value = (
+        functional.silu(mixed.permute(0, 2, 3, 1).flatten(1, 2))
+        .float()
+        .split([mixer.key_dim, mixer.key_dim, mixer.value_dim], -1)
+    )
+    query = _unit_heads(query, mixer.num_k_heads, heads, mixer.head_k_dim**-0.5)
+    key = _unit_heads(key, mixer.num_k_heads, heads, 1)
+    beta = mixer.in_proj_b(hidden_states).sigmoid()
+    log_decay = -mixer.A_log.float().exp() * functional.softplus(mixer.in_proj_a(hidden_states).float() + mixer.dt_bias)
+    read = gated_delta_rule(query, key, value.unflatten(-1, (heads, -1)), padded(log_decay), padded(beta))
+    gate = mixer.in_proj_z(hidden_states).unflatten(-1, (heads, -1))
+    return mixer.out_proj(mixer.norm(read[:, :length].to(gate.dtype), gate).flatten(2))
+
+
+def _unit_heads(x: Tensor, own_heads: int, value_heads: int, scale: float) -> Tensor:
+    x = x.unflatten(-1, (own_heads, -1))
+    x = x * (scale * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6))
+    return x if own_heads == value_heads else x.repeat_interleave(value_heads // own_heads, 2)

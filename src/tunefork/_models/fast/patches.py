@@ -13,12 +13,12 @@ from torch.utils.checkpoint import checkpoint
 from tunefork._core.errors import RefusedError
 from tunefork._core.private_api import attention_implementation, set_attention_implementation
 from tunefork._devices import Device
-from tunefork._models.adapters.token_rows import lean_lookups
 from tunefork._models.fast.attention import FOREST_ATTENTION, ForestLayout
 from tunefork._models.fast.folding import Folding, tokenwise_blocks
 from tunefork._models.fast.layers import FusedModel
-from tunefork._models.fast.operands import OperandCache
+from tunefork._models.fast.projections import OperandCache
 from tunefork._models.structure import backbone_of, decoder_layers, language_model_of
+from tunefork._models.token_rows import lean_lookups
 
 
 class FastPath(StrEnum):
@@ -70,8 +70,8 @@ class Patches:
     def _last_layer(self) -> nn.Module:
         return decoder_layers(self._model)[-1]
 
-    def weights_standing_still(self, joins: bool = False) -> AbstractContextManager[None]:
-        """Inside this, what is made from the weights is made once: casts, DoRA's norms and, with `joins`, copies."""
+    def cached_weights(self, joins: bool = False) -> AbstractContextManager[None]:
+        """Caches the weights' casts, DoRA's norms and, with `joins`, merged copies. The weights must not change."""
         # A pass keeps the bases' casts anyway, unless it recomputes.
         return self._cache.in_use(holds_bases=not self._checkpoints_layers, joins=joins)
 
@@ -110,6 +110,15 @@ class Patches:
             )
         self._checkpoints_layers = enabled
         self._install_forwards()
+
+    @contextmanager
+    def with_gradient_checkpointing(self, enabled: bool) -> Iterator[None]:
+        before = self._checkpoints_layers
+        self.set_gradient_checkpointing(enabled)
+        try:
+            yield
+        finally:
+            self.set_gradient_checkpointing(before)
 
     @contextmanager
     def folded_by(self, folding: Folding | None) -> Iterator[None]:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from tunefork._config import TrainSettings
 from tunefork._devices import Capability, Device, Precision
+from tunefork._models.nf4 import nf4_weights
 from tunefork._models.policy import Policy
-from tunefork._models.quantization.modules import nf4_weights
 
 _FP32 = 4
 

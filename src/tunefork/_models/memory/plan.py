@@ -67,20 +67,23 @@ class MemoryPlan:
 
 
 def plan_memory(
-    policy: Policy, settings: TrainSettings, demand: Demand, ranks: Ranks, teacher: TeacherCost | None = None
+    policy: Policy,
+    settings: TrainSettings,
+    demand: Demand,
+    ranks: Ranks,
+    reference_bytes: int = 0,
+    teacher: TeacherCost | None = None,
 ) -> MemoryPlan:
-    """Leaves the policy recomputing or not, as planned."""
+    """For a policy that is on its fast paths. `reference_bytes` will be allocated later, and so are still free."""
     frees = ranks.all_gather_object(free_for_each_rank(policy.device, ranks.local_size))
-    reserved = FootprintEstimator(
-        ModelSize.of(policy), settings, policy.device, policy.precision, ranks.size
-    ).reserved()
+    estimator = FootprintEstimator(ModelSize.of(policy), settings, policy.device, policy.precision, ranks.size)
 
     def fitting(recompute: bool) -> int | None:
-        policy.patches.set_gradient_checkpointing(recompute)
-        if any(free is None for free in frees):
-            return None
-        room = min(free or 0 for free in frees) - reserved
-        return ranks.broadcast_object(fitting_tokens(policy, room, partial(_kept_bytes, policy), teacher))
+        with policy.patches.with_gradient_checkpointing(recompute):
+            if any(free is None for free in frees):
+                return None
+            room = min(free or 0 for free in frees) - estimator.reserved() - reference_bytes
+            return ranks.broadcast_object(fitting_tokens(policy, room, partial(_kept_bytes, policy), teacher))
 
     return choose_plan(settings, demand, fitting)
 
@@ -102,7 +105,7 @@ def choose_plan(
     demand: Demand,
     fitting_with: Callable[[bool], int | None],
 ) -> MemoryPlan:
-    """`fitting_with` gives the tokens that fit, with recomputation or without. It is called last with the choice."""
+    """`fitting_with` gives the tokens that fit, with recomputation or without."""
     wanted = max(demand)
     fitting = fitting_with(bool(settings.recompute))
 

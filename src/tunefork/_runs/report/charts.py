@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tunefork._runs.compare.curves import CURVES
-from tunefork._runs.report import formats
+from tunefork._runs.compare import CURVES
+from tunefork._runs.report import summary as formats
 from tunefork._runs.report.drawing import Chart, Curve, draw
-from tunefork._runs.report.reading import ShownRun
-from tunefork._runs.report.series import Log, Series
+from tunefork._runs.report.reading import Log, Series, ShownRun
 
-_FEWEST_TO_SMOOTH = 20
+_MIN_TO_SMOOTH = 20
 # What the loop logs for every method. Any other number is the method's own.
 _COMMON = {
     *("step", "split", "loss", "grad_norm", "lr", "skipped", "records", "tokens", "trained_tokens", "computed_tokens"),
@@ -75,7 +74,7 @@ def _both_splits(runs: Sequence[ShownRun], name: str) -> list[Curve]:
 def _noisy(of_each_run: Iterable[Series]) -> list[Curve]:
     behind, in_front = [], []
     for place, series in enumerate(of_each_run):
-        if len(series.known()) < _FEWEST_TO_SMOOTH:
+        if len(series.known()) < _MIN_TO_SMOOTH:
             in_front.append(Curve(place, "plain", series))
         else:
             behind.append(Curve(place, "raw", series))

@@ -1,19 +1,68 @@
-"""From curves to the geometry of a chart. Every position is a percentage of the plot, so it fits any window."""
+"""Drawing a chart as SVG: its axes, lines and bands."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from tunefork._runs.report import formats
-from tunefork._runs.report.scales import Scale, linear_scale, log_scale, step_scale
-from tunefork._runs.report.series import Series
+from tunefork._runs.report import summary as formats
+from tunefork._runs.report.reading import Series
+
+_INTERVALS = 6
+# A range narrower than this share of its values is rounding, and is drawn flat.
+_FLAT = 1e-4
+
+
+@dataclass(frozen=True)
+class Scale:
+    low: float
+    high: float
+    ticks: list[float]
+    is_log: bool = False
+
+    def share(self, values: np.ndarray) -> np.ndarray:
+        """From 0 at `low` to 1 at `high`."""
+        if self.is_log:
+            return np.log(values / self.low) / math.log(self.high / self.low)
+        return (values - self.low) / (self.high - self.low)
+
+
+def round_interval(span: float) -> float:
+    """The least of 1, 2 and 5 times a power of ten that cuts `span` into few enough parts."""
+    least = span / _INTERVALS
+    power = 10.0 ** math.floor(math.log10(least))
+    return next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power >= least * (1 - 1e-9))
+
+
+def linear_scale(low: float, high: float) -> Scale:
+    size = max(abs(low), abs(high))
+    if size < 1e-100:
+        low, high = 0, 1
+    elif high - low < _FLAT * size:
+        low, high = low - size / 10, high + size / 10
+    interval = round_interval(high - low)
+    first, last = math.floor(low / interval + 1e-9), math.ceil(high / interval - 1e-9)
+    return Scale(first * interval, last * interval, [count * interval for count in range(first, last + 1)])
+
+
+def log_scale(low: float, high: float) -> Scale:
+    first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
+    powers = range(first, last + 1, math.ceil((last - first) / _INTERVALS))
+    return Scale(10.0**first, 10.0**last, [10.0**power for power in powers], is_log=True)
+
+
+def step_scale(last: float) -> Scale:
+    last = max(last, 1)
+    interval = max(1, round(round_interval(last)))
+    return Scale(0, last, list(range(0, int(last) + 1, interval)))
+
 
 Stroke = Literal["plain", "raw", "smoothed", "held-out", "limit"]
 Axis = Literal["fitted", "from zero", "log if wide"]
 
-_MOST_DOTS = 40
+_MAX_DOTS = 40
 _WIDE_RATIO = 100
 
 
@@ -96,7 +145,7 @@ def _line(curve: Curve, across: Scale, up: Scale, label: Callable[[float], str])
     begins = np.diff(np.flatnonzero(np.isfinite(curve.series.values)), prepend=-2) > 1
     # "h0" gives a point between two gaps a length, without which it would not be painted.
     path = "".join(f"M{x:g} {y:g}h0" if new else f"L{x:g} {y:g}" for (x, y), new in zip(points, begins, strict=True))
-    has_dots = len(known) == 1 or (curve.stroke == "held-out" and len(known) <= _MOST_DOTS)
+    has_dots = len(known) == 1 or (curve.stroke == "held-out" and len(known) <= _MAX_DOTS)
     dots = zip(points, known.steps, known.values, strict=True) if has_dots else ()
     marks = [Mark(x, y, f"step {step:,.0f}: {label(value)}") for (x, y), step, value in dots]
     return Line(curve.run, curve.stroke, path, marks)

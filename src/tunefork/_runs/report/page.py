@@ -1,4 +1,4 @@
-"""Filling the template, through which every text is escaped."""
+"""Filling the report's template, which escapes every text, and writing the page."""
 
 import base64
 import hashlib
@@ -10,9 +10,15 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 from markupsafe import Markup
 
+from tunefork._core.errors import RefusedError
+from tunefork._core.files import atomic_write
 from tunefork._core.terminal import printable
-from tunefork._runs.report import charts, formats, summary, tables
-from tunefork._runs.report.reading import ShownRun
+from tunefork._runs.folder import REPORT
+from tunefork._runs.outputs import refuse_unfit_file
+from tunefork._runs.report import charts, summary
+from tunefork._runs.report import summary as formats
+from tunefork._runs.report import summary as tables
+from tunefork._runs.report.reading import ShownRun, read_runs
 
 SIGNATURE = Markup('<meta name="generator" content="tunefork report">')
 _RELOAD_SECONDS = 10
@@ -57,3 +63,31 @@ def _template() -> Template:
 
 def _spelled_out(value: Any) -> Any:
     return value if isinstance(value, Markup) else printable(str(value))
+
+
+_HEAD_BYTES = 512
+
+
+def write_report(runs: Sequence[Path], out: Path | None = None, comparison: Mapping[str, Any] | None = None) -> Path:
+    """Draw the runs, with the verdict of `compare_runs` if there is one, and return where the page is."""
+    if not runs:
+        raise RefusedError("A report needs a run. Name the folder that --out made.")
+    page = render_page(read_runs([Path(run) for run in runs]), comparison)
+    if out is None:
+        out = Path(runs[0] if len(runs) == 1 else ".", REPORT)
+    out = Path(out)
+    try:
+        if out.is_dir():
+            raise RefusedError(f"{out} is a folder. Name a file for the report, such as {out / REPORT}.")
+        refuse_unfit_file(out, (), _is_report, "a tunefork report")
+        with atomic_write(out) as partial:
+            # As bytes: the policy's hash of the style would not survive translated line ends.
+            partial.write_bytes(page.encode())
+    except OSError as error:
+        raise RefusedError(f"Cannot write the report to {out}: {error.strerror or error}.") from None
+    return out
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return SIGNATURE.encode() in file.read(_HEAD_BYTES)

@@ -1,0 +1,1 @@
+"""Finding vendor-bound code in Python files and notebooks."""

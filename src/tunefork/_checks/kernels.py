@@ -1,0 +1,99 @@
+"""Trying each operator's kernels in a child process, and ranking those that are right by their speed."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tunefork._checks.cache import ProbeCache
+from tunefork._checks.supervisor import SECONDS_FOR_A_PROBE, NoStartError, Result, Subject, Task, run_probes
+from tunefork._core.terminal import say
+from tunefork._devices import Device, Precision
+from tunefork._kernels.candidates import CANDIDATES, Candidate, Operator, Widths
+
+SECONDS_TO_COMPILE = 300
+# A later candidate must take less than this share of an earlier one's time, so that noise does not choose.
+_CLEAR_LEAD = 0.9
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one candidate: its time, or why it cannot be used."""
+
+    name: str
+    seconds: float | None = None
+    reason: str | None = None
+    gap: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.seconds * 1e3:.3g} ms" if self.seconds else f"{self.name} is out: {self.reason}"
+
+
+def operators_of(widths: Widths) -> list[Operator]:
+    return [operator for operator in Operator if widths.experts or operator is not Operator.EXPERTS]
+
+
+def fastest(outcomes: Sequence[Outcome]) -> str | None:
+    best, limit = None, float("inf")
+    for outcome in outcomes:
+        if outcome.seconds and outcome.seconds < limit:
+            best, limit = outcome.name, outcome.seconds * _CLEAR_LEAD
+    return best
+
+
+def try_kernels(
+    device: Device,
+    precision: Precision,
+    widths: Widths,
+    candidates: Mapping[Operator, Sequence[Candidate]],
+    afresh: bool = False,
+    time_limit: float | None = None,
+) -> dict[Operator, list[Outcome]]:
+    """An operator's `candidates` are timed together, and the results are remembered."""
+
+    def task(operator: Operator, candidate: Candidate) -> Task:
+        return Task(f"{operator} kernel {candidate.name}", precision.name)
+
+    cache = ProbeCache(device, precision, widths)
+    results = cache.read()
+    unknown = {
+        task(operator, each): (operator, each)
+        for operator, own in candidates.items()
+        if afresh or any(task(operator, each) not in results for each in own)
+        for each in own
+    }
+    if unknown:
+        compiles = any(each.compiles for _, each in unknown.values())
+        say(f"Trying {len(unknown)} kernels{', which takes minutes' * compiles}; the result is remembered.")
+        targets = {task.name: (operator.value, each.target) for task, (operator, each) in unknown.items()}
+        limit = time_limit or (SECONDS_TO_COMPILE if compiles else SECONDS_FOR_A_PROBE)
+        results |= {
+            each.task: each for each in _run(Subject(str(device.torch), widths, kernels=targets), [*unknown], limit)
+        }
+        cache.write(results.values())
+    return {
+        operator: [_outcome(each.name, results[task(operator, each)]) for each in own]
+        for operator, own in candidates.items()
+    }
+
+
+def split_candidates(
+    operator: Operator, device: Device, precision: Precision, why_not_compile: str | None
+) -> tuple[list[Candidate], list[Outcome]]:
+    """Those that can be tried here, and why the others cannot."""
+    reasons = {
+        each: each.why_not(device, precision.name) or (why_not_compile if each.compiles else None)
+        for each in CANDIDATES[operator]
+    }
+    others = [Outcome(each.name, reason=reason) for each, reason in reasons.items() if reason]
+    return [each for each, reason in reasons.items() if not reason], others
+
+
+def _run(subject: Subject, tasks: list[Task], time_limit: float) -> Iterator[Result]:
+    try:
+        # Even a crash or a hang is remembered: each run would otherwise wait for it again. `doctor` tries anew.
+        yield from (replace(result, repeatable=True) for result in run_probes(subject, tasks, time_limit))
+    except NoStartError as error:
+        yield from (Result(*task, "skipped", str(error)) for task in error.tasks_left)
+
+
+def _outcome(name: str, result: Result) -> Outcome:
+    return Outcome(name, result.kernel_seconds, result.detail or None, result.gap)

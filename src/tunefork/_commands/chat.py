@@ -1,0 +1,36 @@
+"""`chat`: one reply, or a conversation."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from tunefork._config.reading import read_settings
+from tunefork._config.signatures import FilePath, with_keywords_of
+from tunefork._evaluation.settings import ChatSettings
+from tunefork._job.checkpoints import at_checkpoint
+from tunefork._job.objects import by_name
+
+
+@with_keywords_of(ChatSettings)
+def chat(model: FilePath, prompt: str | Sequence[dict[str, Any]], **settings: Any) -> str:
+    """A model's or a run's reply to a text or to a list of messages. Takes the options of `tunefork chat`."""
+    parsed = read_settings(ChatSettings, by_name({**settings, "model": model}))
+
+    from tunefork._evaluation.chatting import answer
+
+    with at_checkpoint(parsed) as asked:
+        return answer(asked, prompt)
+
+
+def main(prompt: str | None, **given: Any) -> int:
+    """Talk with a model or a run, or have it answer one prompt."""
+    settings = read_settings(ChatSettings, given)
+
+    from tunefork._evaluation.chatting import answer, converse, read_stdin
+
+    with at_checkpoint(settings) as asked:
+        if prompt is None:
+            converse(asked)
+        else:
+            answer(asked, read_stdin(sys.stdin.read).rstrip("\r\n") if prompt == "-" else prompt, shows=True)
+    return 0

@@ -1,1 +1,0 @@
-"""`migrate`: a TRL, axolotl or LLaMA-Factory config as tunefork's settings."""

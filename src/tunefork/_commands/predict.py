@@ -1,0 +1,35 @@
+"""`predict`: a model's reply to each record of a file."""
+
+from typing import Any
+
+from tunefork._config.reading import read_settings
+from tunefork._config.signatures import FilePath, with_keywords_of
+from tunefork._core.terminal import printable, say, show, stdout
+from tunefork._distributed.launch import launch
+from tunefork._evaluation.settings import PredictSettings
+from tunefork._job.checkpoints import at_checkpoint
+from tunefork._job.objects import by_name
+
+
+@with_keywords_of(PredictSettings)
+def predict(model: FilePath, **settings: Any) -> dict[str, Any]:
+    """Write a model's or a run's reply to each record of `data` into the file `out`. Returns what `--json` prints."""
+    parsed = read_settings(PredictSettings, by_name({**settings, "model": model}))
+
+    from tunefork._evaluation.predicting import predict_rank
+
+    with at_checkpoint(parsed) as asked:
+        request = asked.model_dump(mode="json", exclude_unset=True)
+        return launch(predict_rank, request, asked, asked.device)
+
+
+def main(as_json: bool, **given: Any) -> int:
+    """Write a model's or a run's reply to each record of a file."""
+
+    def print_for_people(result: dict[str, Any]) -> None:
+        for name, value in result["metrics"].items():
+            say(f"{name}: {value:.4f}")
+        stdout.print(printable(result["out"]))
+
+    show(predict(**given), as_json, print_for_people)
+    return 0

@@ -1,1 +1,0 @@
-"""`predict`: a model's reply to each record of a file."""

@@ -1,1 +1,0 @@
-"""`sweep`: one run for each point of a grid of settings, and the best of them."""

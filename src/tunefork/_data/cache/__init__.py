@@ -1,1 +1,0 @@
-"""Tokenised sources on disk."""

@@ -1,0 +1,77 @@
+"""Writing a run's defaults into its chat template, so that transformers and servers prompt as training did."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from tunefork._data.schema.messages import Message
+from tunefork._data.templates.rendering import Tools, with_fixed_date
+
+# A tokenizer has no template, one, or several by name.
+ChatTemplates = str | dict[str, str] | None
+
+# Engines drop the one line break after a tag, so the template that follows renders as it would alone.
+_OPENING, _CLOSING = "{#- Defaults from training, written by tunefork #}\n", "\n{#- End of the defaults #}\n"
+_WRAP_PROMPT = """{%- set tunefork_user = namespace(index=-1) %}
+{%- for message in messages %}{%- if message['role'] == 'user' and message['content'] is string %}\
+{%- set tunefork_user.index = loop.index0 %}{%- endif %}{%- endfor %}
+{%- if tunefork_user.index >= 0 %}{%- set tunefork_text = messages[tunefork_user.index]['content'] %}
+{%- if not (tunefork_text.startswith(tunefork_before) and tunefork_text.endswith(tunefork_after)) %}
+{%- set tunefork_asked = {'role': 'user', 'content': tunefork_before + tunefork_text + tunefork_after} %}
+{%- set messages = messages[:tunefork_user.index] + [tunefork_asked] + messages[tunefork_user.index + 1:] %}
+{%- endif %}{%- endif %}"""
+
+
+def defaults_preamble(
+    system: Message | None, tools: Tools, arguments: Mapping[str, Any] | None, around_prompt: tuple[str, str] | None
+) -> str:
+    """Jinja that fills in what a request leaves out. `around_prompt` goes around the last message of the user."""
+
+    def statements() -> Iterator[str]:
+        for name, value in (arguments or {}).items():
+            if name.isidentifier():
+                yield _set_if(f"{name} is not defined", name, literal(value))
+        if tools:
+            yield _set_if("not tools", "tools", literal(tools))
+        if around_prompt:
+            before, after = map(literal, around_prompt)
+            yield f"{{%- set tunefork_before = {before} %}}{{%- set tunefork_after = {after} %}}\n{_WRAP_PROMPT}"
+        if system:
+            is_absent = "messages[0]['role'] not in ['system', 'developer']"
+            yield _set_if(is_absent, "messages", f"{literal([system])} + messages")
+
+    body = "\n".join(statements())
+    return body and _OPENING + body + _CLOSING
+
+
+def with_defaults(templates: ChatTemplates, preamble: str, has_tools: bool) -> ChatTemplates:
+    """The date is fixed too, as it was in training."""
+    if isinstance(templates, dict) and has_tools and "tool_use" in templates:
+        # transformers picks a template by the request's tools, before the preamble can add them.
+        templates = templates | {"default": templates["tool_use"]}
+    return _for_each(templates, lambda source: preamble + with_fixed_date(source))
+
+
+def without_defaults(templates: ChatTemplates) -> ChatTemplates:
+    return _for_each(templates, lambda source: source.split(_CLOSING, 1)[-1] if source.startswith(_OPENING) else source)
+
+
+def _for_each(templates: ChatTemplates, change: Callable[[str], str]) -> ChatTemplates:
+    if isinstance(templates, dict):
+        return {name: change(source) for name, source in templates.items()}
+    return templates and change(templates)
+
+
+def _set_if(condition: str, name: str, value: str) -> str:
+    return f"{{%- if {condition} %}}{{%- set {name} = {value} %}}{{%- endif %}}"
+
+
+def literal(value: Any) -> str:
+    """A value as Jinja source. It has no escapes by number, which llama.cpp's Jinja does not know."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{literal(key)}: {literal(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(literal, value)) + "]"
+    if not isinstance(value, str):
+        return "none" if value is None else json.dumps(value)
+    return '"' + value.translate({ord("\\"): "\\\\", ord('"'): '\\"', 10: "\\n", 13: "\\r", 9: "\\t"}) + '"'

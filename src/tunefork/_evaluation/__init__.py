@@ -1,0 +1,1 @@
+"""The work of `eval`, `predict` and `chat`."""

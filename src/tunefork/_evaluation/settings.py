@@ -1,0 +1,62 @@
+"""The settings of `eval`, `predict` and `chat`."""
+
+import os
+from typing import Annotated, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from tunefork._config import LaunchSettings, flag
+from tunefork._config.inference import CheckpointSettings, InferenceSettings, MetricSettings, ReplySettings
+from tunefork._config.settings import PromptSettings, RecordSettings
+from tunefork._config.types import AbsolutePath, PromptTemplate, comma_separated
+
+
+class EvalSettings(InferenceSettings, ReplySettings, MetricSettings, CheckpointSettings, RecordSettings):
+    """Data and metrics"""
+
+    max_length: int | None = Field(None, ge=2)
+    """Longer records are cut on the right, and counted. Default: a run's own, or the model's context length."""
+    window: int | None = Field(None, ge=2)
+    """Split plain text into windows of this many tokens. Default: as in training."""
+    micro_tokens: int | None = Field(None, ge=1)
+    """Tokens in one micro-batch; changes speed and memory only. Default: from the device."""
+    reward_weights: Annotated[list[float] | None, BeforeValidator(comma_separated)] = None
+    """What each metric is multiplied by in the result's `reward`, as in 1,0.5. Default: 1 each."""
+    group_size: int = Field(1, ge=1)
+    """Replies to generate for each prompt."""
+
+    @model_validator(mode="after")
+    def _generating_has_a_reward(self) -> Self:
+        for name in (*ReplySettings.model_fields, "reward_weights", "group_size"):
+            if not self.metric and getattr(self, name) != EvalSettings.model_fields[name].default:
+                raise ValueError(f"{flag(name)} is for generated replies, which need a --metric: add one")
+        if self.group_size > 1 and not self.temperature:
+            raise ValueError("--group-size would repeat the likeliest reply: add a --temperature, such as 1")
+        return self
+
+
+class PredictSettings(
+    LaunchSettings, InferenceSettings, ReplySettings, MetricSettings, CheckpointSettings, RecordSettings
+):
+    """Predictions"""
+
+    out: AbsolutePath
+    """The JSON Lines file to write. The same command goes on where it stopped."""
+    overwrite: bool = False
+    """Replace the predictions that --out holds, once the new ones are whole."""
+    max_length: int | None = Field(None, ge=2)
+    """A longer prompt gets no prediction. Default: what the model's context leaves beside --max-new-tokens."""
+
+
+def _as_names(given: object) -> object:
+    several = given if isinstance(given, list | tuple) else [given]
+    return None if given is None else [os.fspath(each) if isinstance(each, os.PathLike) else each for each in several]
+
+
+class ChatSettings(InferenceSettings, ReplySettings, CheckpointSettings, PromptSettings):
+    """Conversation"""
+
+    prompt_template: PromptTemplate = None
+    """Each message is put into its one field, as in 'Review: {text}'. Default: a run's own; '' gives none."""
+    image: Annotated[list[str] | None, BeforeValidator(_as_names)] = None
+    """An image's file or URL, which goes with the first message. Give it again for more."""

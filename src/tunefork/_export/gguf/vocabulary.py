@@ -1,0 +1,109 @@
+"""The tokenizer in llama.cpp's terms. It goes by what the tokenizer does, which its name and files may not tell."""
+
+import json
+import re
+from collections.abc import Collection
+from typing import Any
+
+from gguf import TokenType
+from tokenizers import Regex, pre_tokenizers
+
+from tunefork._core.errors import RefusedError
+from tunefork._export.gguf.prompting import Prompting
+
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_BYTE = re.compile("<0x[0-9A-F]{2}>")
+
+_ENDINGS, _REST = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LLAMA3 = rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*{_REST}"
+_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+@|{_LEAD}{_UPPER}+{_LOWER}*@|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*{_REST}"
+# llama.cpp's pre-tokenizers that split by one regular expression, and whether each takes a whole word's token as it is.
+_SPLITS = {
+    "llama-bpe": (_LLAMA3, True),
+    "dbrx": (_LLAMA3, False),
+    "qwen2": (_LLAMA3.replace("{1,3}", ""), False),
+    "tekken": (_TEKKEN.replace("@", ""), True),
+    "gpt-4o": (_TEKKEN.replace("@", _ENDINGS + "?").replace(r"|\p{N}|", r"|\p{N}{1,3}|"), False),
+}
+# No two of them split this alike.
+_PROBE = "It'S camelCase, don't: 1234567 + 3.14  \n\n\tx=[1];\n/ naïve   世界 ok?\r\n  end "
+
+
+def pre_tokenizer_name(tokenizer: Any) -> str:
+    """By how the training tokenizer splits text, which can differ from what the model's published files say.
+
+    For example, transformers 5 does not split SmolLM2's digits.
+    """
+    backend = tokenizer.backend_tokenizer
+    words = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    only_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    known: dict[str, Any] = {
+        "gpt-2": words,
+        "smollm": pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), words]),
+    }
+    for name in sorted(_SPLITS, key=lambda name: _SPLITS[name][1] != backend.model.ignore_merges):
+        known[name] = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_SPLITS[name][0]), "isolated"), only_bytes])
+    own = [piece for piece, _ in backend.pre_tokenizer.pre_tokenize_str(_PROBE)]
+    for name, candidate in known.items():
+        if [piece for piece, _ in candidate.pre_tokenize_str(_PROBE)] == own:
+            return name
+    raise _refusal("it splits words in a way that tunefork knows no name of llama.cpp's for")
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any) -> None:
+        """Refuses one that llama.cpp could not follow."""
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        self._tokenizer, self._rules = tokenizer, json.loads(backend.to_str()) if backend else {"model": {}}
+        model, self._added = self._rules["model"], tokenizer.added_tokens_decoder
+        is_byte_level = "ByteLevel" in json.dumps(self._rules.get("pre_tokenizer"))
+        if model.get("type") != "BPE" or not (is_byte_level or model.get("byte_fallback")):
+            raise _refusal("it is neither byte-level BPE nor SentencePiece's BPE with bytes")
+        self._pre_tokenizer = pre_tokenizer_name(tokenizer) if is_byte_level else None
+        self._merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+
+    def describe(self, writer: Any, rows: int, prompting: Prompting) -> None:
+        tokenizer = self._tokenizer
+        tokens = [f"[PAD{row}]" for row in range(rows)]
+        kinds = [TokenType.UNUSED] * rows
+        for token, row in tokenizer.get_vocab().items():
+            if row < rows:
+                tokens[row], kinds[row] = token, self._kind_of(token, row, prompting.written_ids)
+        for row, added in tokenizer.added_tokens_decoder.items():
+            if row < rows and not self._pre_tokenizer and not added.special:
+                tokens[row] = tokens[row].replace(_SPACE, " ")
+        # By this name llama.cpp knows that special tokens swallow the white space after them.
+        strips = any(each.rstrip for each in tokenizer.added_tokens_decoder.values())
+        writer.add_name("phi3" if strips and {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= set(tokens) else "model")
+        writer.add_tokenizer_model("gpt2" if self._pre_tokenizer else "llama")
+        writer.add_tokenizer_pre(self._pre_tokenizer or "default")
+        writer.add_token_list(tokens)
+        writer.add_token_types(kinds)
+        if self._pre_tokenizer:
+            writer.add_token_merges([" ".join(pair) for pair in self._merges])
+        else:
+            # The pair with the highest score merges first, so the scores are the merges' order.
+            ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(self._merges)))}
+            writer.add_token_scores([-float(ranks.get(token, len(self._merges))) for token in tokens])
+            writer.add_add_space_prefix(prompting.adds_space)
+        adders = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
+        for add, row in zip(adders, prompting.stop_ids, strict=False):
+            add(row)
+        writer.add_bos_token_id(prompting.stop_ids[0] if prompting.bos_id is None else prompting.bos_id)
+        writer.add_add_bos_token(prompting.bos_id is not None)
+        writer.add_add_eos_token(False)
+        if tokenizer.unk_token_id is not None and tokenizer.unk_token_id < rows:
+            writer.add_unk_token_id(tokenizer.unk_token_id)
+
+    def _kind_of(self, token: str, row: int, written_ids: Collection[int]) -> Any:
+        if not self._pre_tokenizer and _BYTE.fullmatch(token):
+            return TokenType.BYTE
+        if (added := self._added.get(row)) is None:
+            return TokenType.NORMAL
+        # llama.cpp hides a control token from the reply.
+        return TokenType.CONTROL if added.special and row not in written_ids else TokenType.USER_DEFINED
+
+
+def _refusal(cause: str) -> RefusedError:
+    return RefusedError(f"The tokenizer cannot be written as GGUF: {cause}. Export it with --format transformers.")

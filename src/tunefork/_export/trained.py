@@ -1,0 +1,90 @@
+"""The model that is to be exported, as it was trained, in host memory."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from transformers import AutoModelForSequenceClassification
+
+from tunefork._config import ADAPTERS, ModelSettings
+from tunefork._core.errors import RefusedError
+from tunefork._devices import Cpu, Device, Precision
+from tunefork._export.measuring import upcast_all_but_matrices_in_blocks
+from tunefork._export.settings import ExportSettings
+from tunefork._job.checkpoints import rebuild
+from tunefork._job.prompt_format import PromptFormat
+from tunefork._models.adapters.saved import with_saved_adapter
+from tunefork._models.adapters.tokens import make_room_for_tokens
+from tunefork._models.loading import ModelFiles, own_attention
+from tunefork._models.location import refusing_unreadable
+from tunefork._models.prequantized import scheme_of
+from tunefork._models.source import ModelSource, open_model_source, published_auto_class
+from tunefork._runs.folder import Run
+
+_HALF = {"BF16": Precision("bf16"), "F16": Precision("fp16")}
+
+
+@dataclass(frozen=True)
+class Trained:
+    model: Any
+    source: ModelSource
+    prompt_format: PromptFormat
+    # That of the files which hold the whole weights.
+    stored: Precision
+
+    @property
+    def is_quantised(self) -> bool:
+        """The adapter was trained on weights that were rounded to NF4."""
+        return self.source.quantize == "nf4"
+
+
+def load_finished(folder: Path, settings: ExportSettings, device: Device) -> Trained:
+    named = ModelSettings(model=str(folder), base=settings.base, trust_remote_code=settings.trust_remote_code)
+    source = open_model_source(named)
+    if source.adapter and (kind := source.adapter_config.get("peft_type")) != "LORA":
+        raise unmergeable(folder, kind)
+    if source.adapter_config.get("alora_invocation_tokens"):
+        raise unmergeable(folder, "activated LoRA")
+    stored = stored_precision(source, settings)
+    model = ModelFiles(source, stored.dtype, Cpu(), source.is_reward_model).load()
+    upcast_all_but_matrices_in_blocks(model)
+    make_room_for_tokens(model, source)
+    if source.adapter:
+        model = with_saved_adapter(model, source.adapter_folder, device)
+    return Trained(model.eval(), source, PromptFormat.saved_with(source), stored)
+
+
+def load_checkpoint(run: Run, step: int, settings: ExportSettings, device: Device) -> Trained:
+    if not ADAPTERS[adapter := run.config["adapter"]].is_mergeable:
+        raise unmergeable(run.path, adapter.upper())
+    precision_for = partial(stored_precision, settings=settings)
+    return Trained(*rebuild(run, step, settings.base, settings.trust_remote_code, device, precision_for))
+
+
+def reload_model(folder: Path, source: ModelSource, is_reward_model: bool) -> Any:
+    """With transformers alone, as a user would."""
+    kind: Any = AutoModelForSequenceClassification if is_reward_model else published_auto_class(source.config)
+    attention = own_attention(source.config, Cpu())
+    return kind.from_pretrained(folder, attn_implementation=attention, trust_remote_code=source.trust_remote_code)
+
+
+def unmergeable(folder: Path, kind: object) -> RefusedError:
+    return RefusedError(
+        f"{folder} holds a {kind} adapter, which cannot be merged or exported: only LoRA, DoRA and EVA can. "
+        "Use it as it is, with `tunefork chat` or peft's AutoPeftModelForCausalLM, or train with --adapter lora."
+    )
+
+
+def stored_precision(source: ModelSource, settings: ExportSettings) -> Precision:
+    """The narrowest that loses nothing. The files are asked, since a config's `dtype` is often wrong."""
+    if scheme_of(source.config):
+        return Precision("bf16" if settings.dtype == "auto" else settings.dtype)  # What it is unpacked to.
+    kinds: set[str] = set()
+    for path in source.weight_files():
+        if path.suffix == ".safetensors" and not path.name.startswith("adapter_"):
+            with refusing_unreadable(source.base), safe_open(path, "pt") as file:
+                kinds |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118 (it is no dict)
+    floats = [kind for kind in kinds if "F" in kind]
+    return _HALF.get(floats[0], Precision("fp32")) if len(floats) == 1 else Precision("fp32")

@@ -1,1 +1,0 @@
-"""Users' functions as tools, and the episodes in which a model calls them. Only `episodes` needs torch."""

@@ -1,0 +1,112 @@
+"""Building a job's models and its sampler. Training, `eval`, `predict` and `chat` all get theirs here."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from tunefork._core.errors import RefusedError
+from tunefork._core.sequences import OutputKind
+from tunefork._devices import Precision
+from tunefork._distributed.parallel import Fsdp, Parallel
+from tunefork._generation.rewards import RewardSet
+from tunefork._generation.rewards.models import RewardModel
+from tunefork._generation.rollout_generator import RolloutGenerator, Sampling
+from tunefork._generation.sampling.sampler import DecodingPlan
+from tunefork._job.hardware import Hardware, is_sharded
+from tunefork._job.job import Job, scoring_encoder
+from tunefork._job.plan import Plan, Planner
+from tunefork._models.adapters.building import (
+    begin_trainable_model,
+    load_frozen_model,
+    load_trainable_model,
+    new_value_head,
+    policy_of,
+)
+from tunefork._models.adapters.spec import ModelSpec
+from tunefork._models.moving import move_to, receive_from_first_rank
+from tunefork._models.nf4 import nf4_weights
+from tunefork._models.policy import Policy
+from tunefork._models.source import ModelSource
+
+
+def load_frozen_policy(
+    source: ModelSource,
+    hardware: Hardware,
+    text: np.ndarray,
+    new_tokens: int = 0,
+    runs_tools: bool = False,
+    kernels: Mapping[str, str] | None = None,
+) -> tuple[Policy, Plan]:
+    """A model that does not train, whole on the device, and on the fast paths that pass their check on `text`.
+
+    With `new_tokens`, its plan also has a decoder. `kernels` are those that the job has chosen for another model.
+    """
+    device, precision = hardware.device.with_kernels(kernels or {}), hardware.precision
+    policy = policy_of(load_frozen_model(source, device, precision), device, precision)
+    policy.take_images(source)
+    move_to(policy, device)
+    plan = Planner(policy, Parallel(policy, hardware.ranks), source, hardware, text).for_inference(
+        new_tokens, runs_tools
+    )
+    plan.forward.apply(policy)
+    if not hardware.is_plain:
+        plan.say_what_is_off()
+    return policy, plan
+
+
+def load_reward_models(job: Job[Any], hardware: Hardware, kernels: Mapping[str, str] | None = None) -> None:
+    """Gives the job's rewards and metrics their models. One that serves both is loaded once."""
+    loaded = {}
+    for name, source in job.reward_models.items():
+        # Its tokenizer may not be the policy's, so the data's tokens cannot serve for the checks.
+        policy, _ = load_frozen_policy(source, hardware, np.arange(40) % source.vocabulary_size, kernels=kernels)
+        loaded[name] = RewardModel(policy, scoring_encoder(source), source.context_length, hardware.ranks)
+    for scorers in (job.rewards, job.eval_metrics):
+        scorers.load_models(loaded.__getitem__)
+
+
+def build_generator(
+    job: Job[Any],
+    policy: Policy,
+    parallel: Parallel,
+    plan: Plan,
+    sampling: Sampling,
+    stop_ids: Collection[int],
+    scorers: RewardSet | None = None,
+) -> RolloutGenerator:
+    """`stop_ids` are those of the prompts' template, beside the model's own. By default the job's rewards score."""
+    decoding = plan.decoding or DecodingPlan.reference("a server draws the samples")
+    scorers = scorers or job.rewards
+    return RolloutGenerator(policy, parallel, scorers, sampling, job.source, stop_ids, job.toolbox, decoding)
+
+
+def load_trainable_policy(spec: ModelSpec, head: OutputKind) -> tuple[Policy, Parallel]:
+    """The model with its adapter, on the device or sharded over the ranks. No fast path is on yet."""
+    settings, device, precision, ranks = spec.settings, spec.device, spec.precision, spec.ranks
+    if is_sharded(settings, ranks.size):
+        model, finish = begin_trainable_model(spec, defers_layers=True)
+    else:
+        model = load_trainable_model(spec)
+    value_head = new_value_head(model, settings.seed) if head is OutputKind.TOKENS_AND_VALUES else None
+    policy = policy_of(model, device, precision, value_head)
+    policy.take_images(spec.source)
+    if not is_sharded(settings, ranks.size):
+        move_to(policy, device)
+        return policy, Parallel(policy, ranks)
+    if not policy.layers:
+        raise RefusedError("This model marks no layers for FSDP to gather one at a time. Use --parallel ddp.")
+    policy.max_calls_over_ranks = lambda calls: ranks.all_reduce_max([calls])[0]
+    arrived: set[nn.Module] = set()
+
+    def materialise(module: nn.Module) -> None:
+        finish(module)
+        for packed in nf4_weights(module):
+            if packed not in arrived:
+                packed.make_shardable()
+        receive_from_first_rank(module, device, ranks, arrived)
+
+    dtypes = precision.dtype, Precision(settings.reduce_precision).dtype
+    shard_size = settings.shard_size or ranks.size
+    return policy, Fsdp(policy, ranks, device, policy.layers, materialise, shard_size, settings.offload, *dtypes)

@@ -1,0 +1,154 @@
+"""`--dry-run`: a run's steps, tokens and memory, worked out without its weights, and advice if it would not fit."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from itertools import takewhile
+from typing import Any
+
+from tunefork._config import TrainSettings, flag
+from tunefork._config.adapters import why_incompatible
+from tunefork._data import Dataset
+from tunefork._devices import Capability, Device, Precision, choose_device, choose_precision, find_accelerators
+from tunefork._devices.planned import PlannedCard
+from tunefork._job.forecast import Forecast, Forecaster, ranks_on_host
+from tunefork._job.hardware import refuse_impossible_sharding
+from tunefork._job.training import read_training_job
+from tunefork._objectives.methods import METHODS
+
+
+def plan_run(method: str, settings: TrainSettings) -> dict[str, Any]:
+    job, _ = read_training_job(method, settings)
+    settings = job.settings
+    device: Device
+    if settings.memory:
+        device = PlannedCard(settings.memory)
+    else:  # The first of --devices stands for all of them.
+        device = choose_device(settings.device, settings.devices[0] if settings.devices else None).value
+    refuse_impossible_sharding(settings, device, ranks_on_host(settings) * settings.nodes)
+    with device.in_use():
+        precision = choose_precision(settings.precision, device).value
+        forecaster = Forecaster(METHODS[method], job, device)
+        forecast = forecaster(settings, precision)
+        adviser = Adviser(forecaster, settings, precision, device, job.data)
+        advice = adviser.options() if forecast.fits is False else []
+    choices = asdict(forecast.plan) if forecast.plan else {"micro_tokens": None, "recompute": None}
+    return {
+        "device": {
+            "type": "accelerator" if settings.memory else device.type,
+            "vendor": device.vendor,
+            "name": device.name,
+        },
+        "precision": precision.name,
+        "ranks": forecast.ranks,
+        "parallel": settings.parallel if forecast.ranks > 1 or settings.offload else None,
+        "steps": forecaster.steps,
+        "tokens": forecaster.tokens,
+        "trained_tokens": forecaster.trained_tokens,
+        "tokens_are_upper_bounds": bool(settings.new_tokens),
+        "images": len(job.data.images),
+        "tower_weights": forecaster.tower_weights(settings) if job.source.needs_tower else 0,
+        **choices,
+        "largest_pass_tokens": forecast.micro_batch_tokens,
+        "memory_bytes": {**asdict(forecast.memory), "total": forecast.memory.total},
+        "why_no_activations": forecast.problem,
+        "offloaded_bytes": forecast.offloaded,
+        "free_memory_bytes": forecast.free,
+        "fits": forecast.fits,
+        "advice": advice,
+    }
+
+
+Changes = dict[str, Any]
+# The most devices that a host commonly has.
+_RANKS_ON_A_LARGE_HOST = 8
+
+
+@dataclass(frozen=True)
+class Adviser:
+    forecast: Forecaster
+    settings: TrainSettings
+    precision: Precision
+    device: Device
+    data: Dataset
+
+    def options(self) -> list[dict[str, Any]]:
+        """Each option is enough alone. Those that keep the run's result come first."""
+        lean = self._lean()
+        if lean and (found := self._first_to_fit([*({name: value} for name, value in lean.items()), lean])):
+            return found
+        cheaper = self._cheaper()
+        singles = [[{name: value}, {name: value, "recompute": True}] for name, value in cheaper.items()]
+        found = self._best_of_each(lean, [*self._spreads(), *singles, self._shorter()])
+        # Not everyone has more devices, so the search goes on until one device will do.
+        if not cheaper or any("nproc" not in option["settings"] for option in found):
+            return found
+        cheapest = [lean | cheaper, *([lean | cheaper | {"quantize": "nf4"}] if "adapter" in cheaper else [])]
+        ladders = [self._shorter()] if found else [*self._spreads(), self._shorter()]
+        return found + (self._first_to_fit(cheapest) or self._best_of_each(cheapest[-1], ladders))
+
+    def _lean(self) -> Changes:
+        """The changes that only cost speed: the smallest token budget, and gradient checkpointing."""
+        plan = self._under({}).plan
+        changes: Changes = {}
+        if plan and plan.micro_tokens.value > self.data.longest:
+            changes["micro_tokens"] = self.data.longest
+        if plan and not plan.recompute.value:
+            changes["recompute"] = True
+        return changes
+
+    def _cheaper(self) -> Changes:
+        changes: Changes = {}
+        if self.precision.name == "fp32" and not self.device.lacks(Capability.BF16):
+            changes["precision"] = "bf16"
+        if self.settings.adapter == "none":
+            changes["adapter"] = "lora"
+        elif self.settings.quantize == "none":
+            changes["quantize"] = "nf4"
+        return changes
+
+    def _spreads(self) -> list[list[Changes]]:
+        # The CPU's ranks share one memory, so more of them gain nothing.
+        if self.device.is_host or self.device.lacks(Capability.FSDP):
+            return []
+        if why_incompatible(self.settings.adapter, self.settings.quantize, "fsdp"):
+            return []
+        most = max(len(find_accelerators()), _RANKS_ON_A_LARGE_HOST)
+        now = ranks_on_host(self.settings)
+        # --devices fixes the number of ranks.
+        counts = (
+            [] if self.settings.devices else [count for count in range(now + 1, most + 1) if count.bit_count() == 1]
+        )
+        sharded: Changes = {"parallel": "fsdp"}
+        more = [sharded | {"nproc": count} for count in counts]
+        ladder = [sharded, *more]
+        if self.settings.shard_size:
+            ladder = [each | {"shard_size": each.get("nproc", now) * self.settings.nodes} for each in ladder]
+        return [ladder] if self.settings.offload else [ladder, [sharded | {"offload": True}]]
+
+    def _shorter(self) -> Iterator[Changes]:
+        """Powers of two, as long as most records keep a trained token."""
+        if self.settings.new_tokens:
+            return
+        first_targets = sorted(int(example.sequences[0].trained.argmax()) for example in self.data)
+        lengths = (2**power for power in range((self.data.longest - 1).bit_length() - 1, 0, -1))
+        for length in takewhile(lambda length: length > first_targets[len(first_targets) // 2], lengths):
+            has_budget = self.settings.micro_tokens or "micro_tokens" in self._lean()
+            yield {"max_length": length} | ({"micro_tokens": length} if has_budget else {})
+
+    def _best_of_each(self, common: Changes, ladders: Iterable[Iterable[Changes]]) -> list[dict[str, Any]]:
+        return [found for ladder in ladders for found in self._first_to_fit(common | each for each in ladder)]
+
+    def _first_to_fit(self, ladder: Iterable[Changes]) -> list[dict[str, Any]]:
+        for changes in ladder:
+            forecast = self._under(changes)
+            if forecast.fits_with_room:
+                return [{"flags": _flags(changes), "settings": changes, "total_bytes": forecast.memory.total}]
+        return []
+
+    def _under(self, changes: Changes) -> Forecast:
+        precision = Precision(changes.get("precision", self.precision.name))
+        return self.forecast(self.settings.model_copy(update=changes), precision)
+
+
+def _flags(changes: Changes) -> str:
+    return " ".join(flag(name) if value is True else f"{flag(name)} {value}" for name, value in changes.items())

@@ -1,0 +1,148 @@
+"""Opening a job: its model's description, prompt format, data files, tools and rewards. No weights are loaded.
+
+Every command that takes a model begins here, so all of them prompt it in the same way and depend on the same inputs.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from tunefork._config import flag
+from tunefork._config.functions import Importer
+from tunefork._config.settings import PromptSettings, RecordSettings
+from tunefork._core.errors import RefusedError
+from tunefork._core.sequences import Question, Takes
+from tunefork._core.terminal import say
+from tunefork._data.sources import DataSource
+from tunefork._data.templates.encoding import ScoringEncoder
+from tunefork._data.templates.tool_turns import ToolTurns
+from tunefork._generation.rewards import RewardSet, open_rewards
+from tunefork._generation.rewards.built_in import refuse_unreadable_calls
+from tunefork._generation.toolbox import Toolbox, open_toolbox, read_schemas
+from tunefork._job.inputs import Input, Inputs, of_model, of_named_files, of_records
+from tunefork._job.prompt_format import PromptFormat
+from tunefork._job.sources import check_first_record, inherited_reading, open_sources
+from tunefork._models.location import locate_model
+
+if TYPE_CHECKING:
+    from tunefork._models.source import ModelSource
+
+S = TypeVar("S", bound=PromptSettings)
+
+
+@dataclass(frozen=True)
+class Job(Generic[S]):
+    # With what they inherit from the model's training.
+    settings: S
+    source: "ModelSource"
+    prompt_format: PromptFormat
+    # The data, and then the held-out data.
+    data_sources: Sequence[DataSource]
+    # The functions of --tools.
+    toolbox: Toolbox | None
+    # --reward, or the --metric of `eval` and `predict`.
+    rewards: RewardSet
+    # --eval-metric.
+    eval_metrics: RewardSet
+    # For both of those, by name.
+    reward_models: Mapping[str, "ModelSource"]
+
+    def inputs(self) -> Inputs:
+        """This reads every file for its digest, and downloads weights that are on the hub."""
+        settings = self.settings
+        items: list[Input] = [*of_model("model", settings.model, self.source)]
+        for scorers in (self.rewards, self.eval_metrics):
+            for name in scorers.models:
+                items += of_model(scorers.option[2:].replace("-", "_"), name, self.reward_models[name])
+        trained = len(settings.data) if isinstance(settings, RecordSettings) else 0
+        items += [of_records("data" if n < trained else "eval_data", each) for n, each in enumerate(self.data_sources)]
+        return Inputs([*items, *of_named_files(settings, self.prompt_format.tools)])
+
+    def refuse_images_for(self, feature: str) -> None:
+        """Call it once the data has been read."""
+        if self.source.needs_tower:
+            raise RefusedError(f"{feature} does not work with images, and the data has some.")
+
+    def refuse_reward_model(self, way_out: str) -> None:
+        if self.source.is_reward_model:
+            raise RefusedError(f"{self.settings.model} is a reward model, which writes no text. {way_out}")
+
+    def check_tools(self) -> None:
+        """For a job that generates: refuses functions whose calls could not be run."""
+        if self.toolbox:
+            self.refuse_images_for("--tools")
+            ToolTurns(self.source.tokenizer, self.source.stop_ids).stop_of_call(self.toolbox.schemas)
+
+    def check_questions(self, scorers: RewardSet, questions: Sequence[Question]) -> None:
+        """Refuses records that could not be scored."""
+        scorers.check(questions)
+        for name in scorers.models:
+            self.refuse_images_for("A reward model")
+            scoring_encoder(self.reward_models[name]).check(questions)
+        if "tool_call" in scorers.names:
+            refuse_unreadable_calls(self.source.tokenizer, self.source.stop_ids, questions)
+
+
+def open_job(settings: S, takes: Takes | None, stored: PromptFormat | None = None, option: str = "--reward") -> Job[S]:
+    """Data of another kind than the job `takes` is refused, and None takes any kind.
+
+    A resumed run gives its `stored` format, and inherits nothing more. `option` is the flag that named the rewards.
+    """
+    importer = Importer()  # One for all, so that tools and rewards from the same file share their state.
+    toolbox = open_toolbox(settings, importer)
+    names = getattr(settings, "reward", None) or getattr(settings, "metric", None) or []
+    rewards = open_rewards(names, getattr(settings, "reward_weights", None), importer, option)
+    eval_metrics = open_rewards(getattr(settings, "eval_metric", None) or [], None, importer, "--eval-metric")
+
+    location = locate_model(settings)
+    trained = stored or PromptFormat.saved_with(location)
+    settings = settings if stored else _with_inherited(settings, takes, trained)
+    named_tools = toolbox.schemas if toolbox else read_schemas(settings)
+    prompt_format = PromptFormat(
+        system=settings.system or None,
+        system_role=trained.system_role if settings.system == trained.system else "system",
+        tools=(named_tools or None) if settings.tools else trained.tools,
+        template_args=settings.template_args or None,
+        layouts=trained.layouts,
+        plain_ending=trained.plain_ending,
+    )
+    data_sources = []
+    if isinstance(settings, RecordSettings):
+        data_sources = open_sources(settings, takes, prompt_format)
+        for each in data_sources:
+            check_first_record(each, settings, takes)
+
+    # Imported late, so that a bad file is refused without the seconds that torch takes to load.
+    from tunefork._generation.rewards.models import open_reward_model
+    from tunefork._models.source import open_model_source
+
+    source = open_model_source(settings, location)
+    reward_models = {
+        name: open_reward_model(name, scorers.option, settings.trust_remote_code)
+        for scorers in (rewards, eval_metrics)
+        for name in scorers.models
+    }
+    return Job(settings, source, prompt_format, data_sources, toolbox, rewards, eval_metrics, reward_models)
+
+
+def _with_inherited(settings: S, takes: Takes | None, trained: PromptFormat) -> S:
+    """Fills in what was left open from how the model was trained. Tools' functions are not inherited, only schemas:
+    a model's folder may come from someone else, and must not make its user run code.
+    """
+    found: dict[str, Any] = {
+        name: getattr(trained, name)
+        for name in ("system", "template_args")
+        if getattr(settings, name) is None and getattr(trained, name)
+    }
+    if isinstance(settings, RecordSettings):
+        found |= inherited_reading(settings.model_copy(update=found), takes, trained)
+    if names := [*map(flag, found), *["the list of tools"] * bool(trained.tools and not settings.tools)]:
+        say(f"As in the run that made the model: {', '.join(names)}.")
+    return settings.model_copy(update=found)
+
+
+def scoring_encoder(reward_model: "ModelSource") -> ScoringEncoder:
+    own = PromptFormat.saved_with(reward_model)
+    return ScoringEncoder(
+        reward_model.tokenizer, reward_model.stop_ids, own.system_message, own.tools, own.template_args
+    )

@@ -1,0 +1,175 @@
+"""`Plan`: every automatic choice of a job, with its reason. The checks decide it, and the job is then built from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from tunefork._checks.cache import CheckCache, describe_setup
+from tunefork._checks.decoding import choose_decoding
+from tunefork._checks.fast_paths import FastPathCheck, ForwardPlan
+from tunefork._checks.kernel_choice import choose_kernels
+from tunefork._core.choices import Choice
+from tunefork._core.terminal import say
+from tunefork._devices import Capability, choose_peak_flops
+from tunefork._distributed.parallel import Parallel
+from tunefork._distributed.ranks import local_part
+from tunefork._generation.sampling.sampler import DecodingPlan
+from tunefork._job.hardware import Hardware
+from tunefork._models.memory.plan import MemoryPlan, TeacherCost, place_reference, plan_memory
+from tunefork._models.policy import Policy
+from tunefork._models.source import ModelSource
+from tunefork._training.workload import Workload
+
+_RESUMED = "as before the run was resumed"
+
+
+@dataclass(frozen=True)
+class Plan:
+    hardware: Mapping[str, Choice[Any]]
+    forward: ForwardPlan
+    # None for a job that does not sample in this process.
+    decoding: DecodingPlan | None = None
+    # The rest is for training.
+    memory: MemoryPlan | None = None
+    reference_on_host: Choice[bool] | None = None
+    peak_flops: Choice[float] | None = None
+
+    def choices(self) -> dict[str, Choice[Any]]:
+        """As run.json lists them."""
+        forward = self.forward
+        found = {
+            **self.hardware,
+            **{path.value: choice for path, choice in forward.paths.items()},
+            "fused_layer_count": forward.fused_layer_count,
+            **{f"{operator}_kernel": choice for operator, choice in forward.kernels.items()},
+            "shared_decoding": self.decoding and self.decoding.is_shared,
+            "joined_weights": self.decoding and self.decoding.joins_weights,
+            "kept_turns": self.decoding and self.decoding.keeps_turns,
+            **(vars(self.memory) if self.memory else {}),
+            "reference_on_host": self.reference_on_host,
+            "peak_flops": self.peak_flops,
+        }
+        return {name: choice for name, choice in found.items() if choice}
+
+    def say_what_is_off(self) -> None:
+        choices = self.choices()
+        for name in (*self.forward.paths, "shared_decoding", "kept_turns"):
+            if name in choices and not choices[name].value:
+                say(f"{name.replace('_', ' ')} is off: {choices[name].reason}")
+
+
+@dataclass(frozen=True)
+class KeptChoices:
+    """What a run keeps of its plan when it is resumed on the same hardware, since another choice rounds differently."""
+
+    kernels: Mapping[str, str] | None = None
+    joins_weights: bool | None = None
+    # `micro_tokens` and `recompute`. They follow from the free memory, which varies.
+    budget: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, choices: Mapping[str, Any], budget: Mapping[str, Any] | None) -> Self:
+        """`choices` are run.json's. `budget` is that of the checkpoint, if there is one."""
+        values = {name: choice["value"] for name, choice in choices.items()}
+        kernels = {name.removesuffix("_kernel"): value for name, value in values.items() if name.endswith("_kernel")}
+        budget = budget or {name: values[name] for name in ("micro_tokens", "recompute")}
+        return cls(kernels, values.get("joined_weights"), budget)
+
+
+class Planner:
+    """Runs the checks on one loaded policy, which is afterwards as it was. All ranks make the same calls.
+
+    Results are remembered for this hardware, these library versions and this model, so a second run repeats no check.
+    """
+
+    def __init__(
+        self, policy: Policy, parallel: Parallel, source: ModelSource, hardware: Hardware, text: np.ndarray
+    ) -> None:
+        """`text` is tokens of real data."""
+        self._policy, self._parallel, self._hardware, self._text = policy, parallel, hardware, text
+        self._cache = CheckCache(_describe(policy, parallel, source), hardware.ranks)
+        self._check = FastPathCheck(policy, parallel, text, self._cache)
+
+    def for_inference(self, new_tokens: int = 0, runs_tools: bool = False) -> Plan:
+        """With `new_tokens`, the job samples."""
+        forward = self._check.choose_paths(self._hardware.is_plain)
+        with forward.applied(self._policy):
+            return Plan(self._hardware.choices, forward, self._decoding(new_tokens, runs_tools, None))
+
+    def forward_for_training(self, workload: Workload, kept: KeptChoices) -> ForwardPlan:
+        """The paths are checked with the reference kernels, and the kernels then on the paths that passed."""
+        paths = self._check.choose_paths(self._hardware.is_plain)
+        return choose_kernels(self._policy, self._parallel, workload, self._check, paths, kept.kernels)
+
+    def for_training(
+        self,
+        forward: ForwardPlan,
+        workload: Workload,
+        kept: KeptChoices,
+        needs_reference: bool,
+        teacher: Policy | None,
+    ) -> Plan:
+        """The teacher and the reward models must be on the device, since the token budget is what they leave free."""
+        policy, ranks, settings = self._policy, self._hardware.ranks, workload.settings
+        budget = {name: value for name, value in kept.budget.items() if getattr(settings, name) is None}
+        own_tokens = 0 if getattr(settings, "sampler", None) else settings.new_tokens
+        new_tokens = max(own_tokens, settings.metric_tokens if settings.eval_metric else 0)
+        with forward.applied(policy):
+            decoding = self._decoding(new_tokens, bool(settings.tool_functions), kept.joins_weights)
+            on_host = place_reference(policy, settings, ranks) if needs_reference else None
+            takes_room = on_host and (policy.device.is_host or not on_host.value)
+            memory = plan_memory(
+                policy,
+                settings.model_copy(update=budget),
+                workload.demand(policy),
+                ranks,
+                sum(local_part(weight).nbytes for weight in policy.trainable().values()) if takes_room else 0,
+                TeacherCost.of(teacher.language_model, policy) if teacher else None,
+            )
+        memory = replace(memory, **{name: Choice(value, _RESUMED) for name, value in budget.items()})
+        return Plan(self._hardware.choices, forward, decoding, memory, on_host, self.peak_flops())
+
+    def peak_flops(self) -> Choice[float]:
+        def measure() -> tuple[float, str]:
+            choice = self._hardware.ranks.broadcast_object(
+                choose_peak_flops(self._policy.device, self._policy.precision)
+            )
+            return choice.value, choice.reason
+
+        return Choice(*self._cache.verdict(["peak FLOP/s", torch.get_num_threads()], measure))
+
+    def _decoding(self, new_tokens: int, runs_tools: bool, joined: bool | None) -> DecodingPlan | None:
+        if not new_tokens:
+            return None
+        if self._hardware.is_plain:
+            return DecodingPlan.reference("--plain was asked for")
+        return choose_decoding(self._policy, self._parallel, self._text, self._cache, new_tokens, runs_tools, joined)
+
+
+def _describe(policy: Policy, parallel: Parallel, source: ModelSource) -> object | None:
+    """On rank 0, all that a check's result may depend on. None elsewhere, and for remote code, which can change."""
+    device = policy.device
+    withdrawn = [device.lacks(each) for each in (Capability.SDPA, Capability.CAUSAL_FLAG)]
+    setups = parallel.ranks.all_gather_object(
+        [describe_setup(device, policy.precision), withdrawn, sorted(device.proven)]
+    )
+    if not parallel.ranks.is_first or source.trust_remote_code:
+        return None
+    adapter = getattr(policy.model, "active_peft_config", None)
+    return {
+        "devices": setups,
+        "is sharded": parallel.in_lockstep,
+        # Not the shapes alone: a weight that is zero in one model could hide a fault that another model shows.
+        "base": source.base_digest(),
+        "adapter": {name: value for name, value in vars(adapter).items() if isinstance(value, int | float)}
+        if adapter
+        else None,
+        "modules": [(name, type(module).__name__) for name, module in policy.named_modules()],
+        "weights": [
+            (name, tuple(each.shape), each.dtype, each.requires_grad) for name, each in policy.named_parameters()
+        ],
+        "takes images": bool(policy.vision),
+    }

@@ -1,0 +1,155 @@
+"""Resuming a run: going on from a run's last whole checkpoint, on the same hardware or on other."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from tunefork._config import HardwareSettings, Settings, TrainSettings, flag
+from tunefork._config.reading import read_settings, refuse_unknown
+from tunefork._config.settings import ParallelSettings
+from tunefork._config.types import AbsolutePath, ModelName, Sources
+from tunefork._core.errors import RefusedError
+from tunefork._core.streams import forgiving
+from tunefork._core.terminal import say
+from tunefork._distributed.launch import is_first_rank, is_launched_outside
+from tunefork._job.prompt_format import PromptFormat
+from tunefork._job.stored import Resumption, stored_settings
+from tunefork._job.training import launch_training
+from tunefork._objectives.methods import find_method, refuse_incompatible
+from tunefork._runs.folder import Run, holding, open_run, refuse_if_live
+from tunefork._runs.writer import RunWriter
+from tunefork._training.schedule import Schedule
+
+
+class MovedFiles(Settings):
+    """Files that have moved; their contents must be the same"""
+
+    model: ModelName | None = None
+    """Where the model that the run began with now is."""
+    base: ModelName | None = None
+    """Where the base model now is. It differs from --model if the run began with an adapter."""
+    data: Sources | None = None
+    """Where the data now is."""
+    eval_data: Sources | None = None
+    """Where the held-out data now is."""
+    chat_template: AbsolutePath | None = None
+    """Where the chat template now is."""
+    reward: list[str] | None = None
+    """Where the rewards now are, or fixed ones."""
+    tokenizer: ModelName | None = None
+    """Where the tokenizer now is."""
+    callbacks: list[str] | None = None
+    """Where the callbacks now are, or others."""
+    loss: str | None = None
+    """Where your own loss now is."""
+    optimizer: str | None = None
+    """Where your own optimizer now is."""
+    eval_metric: list[str] | None = None
+    """Where the metrics now are, or fixed ones."""
+    tools: list[str] | None = None
+    """Where the tools now are, or fixed ones with the same schemas."""
+    teacher: ModelName | None = None
+    """Where the teacher now is."""
+    sampler: str | None = None
+    """Where the vLLM server now is."""
+    sampler_folder: AbsolutePath | None = None
+    """Where to put the adapter for it."""
+    sampler_timeout: float | None = None
+    """How long to wait for it."""
+
+
+class ExtensionSettings(Settings):
+    """Training a finished run on"""
+
+    epochs: float | None = Field(None, gt=0)
+    """Passes over the data in all. The old model is kept, in earlier_models/."""
+
+
+class ResumeSettings(ExtensionSettings, MovedFiles, ParallelSettings, HardwareSettings):
+    """Those of a run's settings that may change when it is resumed."""
+
+
+# A stored setting that belongs with one that is given anew is forgotten.
+_FORGOTTEN_WITH = {
+    "model": ("revision",),
+    "teacher": ("teacher_revision",),
+    "epochs": ("steps",),
+    "device": ("devices", "offload"),
+    "nproc": ("devices", "shard_size"),
+    "devices": ("nproc", "shard_size"),
+    "parallel": ("shard_size", "offload"),
+}
+
+
+def _read_resumed_settings(
+    kind: type[TrainSettings], run: Run, given: Mapping[str, Any], has_ranks: bool
+) -> TrainSettings:
+    """A run's own settings, with the hardware and the paths that are `given`. `has_ranks` is true under torchrun."""
+    fixed = [name for name in given if name in kind.model_fields.keys() - ResumeSettings.model_fields]
+    # Only a function can take the place of a function.
+    named = given.keys() & {"loss", "optimizer"}
+    fixed += [name for name in named if not all(":" in str(each.get(name)) for each in (given, run.config))]
+    if fixed:
+        raise RefusedError(
+            f"{flag(fixed[0])} cannot change when a run is resumed. Start a new run from its config.yaml."
+        )
+    refuse_unknown(ResumeSettings.model_fields, given, "")
+    # The hosts of a job differ from one start to the next.
+    forgotten = {"nodes", "node_rank", "rendezvous"}.union(*(_FORGOTTEN_WITH.get(name, ()) for name in given))
+    forgotten |= {"nproc", "devices"} if has_ranks else set()
+    given = {name: value for name, value in given.items() if name != "epochs" or value is not None}
+    base = given.pop("base", None)
+    stored = stored_settings(run, base and os.fspath(base))
+    kept = {name: value for name, value in stored.items() if name not in forgotten}
+    return read_settings(kind, {**kept, **given, "out": run.path})
+
+
+@forgiving("stdout", "stderr")
+def resume_run(folder: Path, given: Mapping[str, Any]) -> Run:
+    run = open_run(folder.absolute())
+    method = run.info["method"]
+    settings = _read_resumed_settings(find_method(method).settings, run, given, is_launched_outside())
+    refuse_incompatible(method, settings)
+    if is_first_rank(settings):
+        refuse_if_live(run.path)
+    info = run.info
+    is_longer = given.get("epochs") is not None and _is_made_longer(run, settings)
+    if info["status"] == "finished" and not is_longer:
+        say("The run has already finished. To train it on, give --epochs with more than it has had.")
+        return run
+    if run.model_path.is_dir() and not is_longer and not info.get("extension"):
+        if is_first_rank(settings):
+            _complete(run)
+        return run
+    return launch_training(
+        method, settings, Resumption(PromptFormat.model_validate(info["prompt_format"]), list(given))
+    )
+
+
+def _is_made_longer(run: Run, settings: TrainSettings) -> bool:
+    info = run.info
+    schedule = Schedule(settings, info["data"]["examples"])
+    is_finished = info["status"] == "finished"
+    if schedule.steps == info["steps"] and not is_finished:
+        return False
+    if not run.model_path.is_dir():
+        raise RefusedError("--epochs trains a finished run on. Resume this one without it first.")
+    # With --patience, these may be fewer than were planned.
+    taken = max((line["step"] for line in run.metrics), default=0)
+    if schedule.steps < taken:
+        had = taken / schedule.steps_per_epoch
+        raise RefusedError(f"--epochs counts all epochs, and the run already has {had:.3g}. Give more.")
+    return schedule.steps > taken or not is_finished
+
+
+def _complete(run: Run) -> None:
+    """For a run that was killed after saving `model/`. That is written atomically, so only the status is stale."""
+    from tunefork._runs.report import write_report
+
+    with holding(run.path):
+        RunWriter(run, writes=True, replaces=False).complete()
+    write_report([run.path])
+    say("The run had written its model, and is now marked as finished.")

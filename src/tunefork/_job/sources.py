@@ -1,0 +1,102 @@
+"""How each data source is read: as the settings say, or as the model's training data was read."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from tunefork._config.settings import PER_SOURCE_SETTINGS, RecordSettings
+from tunefork._core.errors import RefusedError
+from tunefork._core.sequences import Takes
+from tunefork._core.terminal import warn
+from tunefork._data.problems import BadRow
+from tunefork._data.schema.reading import Reading
+from tunefork._data.sources import DataSource, objection, open_data_source
+from tunefork._data.tokenising import refusal_of
+from tunefork._job.prompt_format import PromptFormat
+from tunefork._job.stored import training_of
+
+_RECORDS_TRIED = 100
+_METRICS_WITH_ANSWERS = {"number", "exact", "math"}
+
+
+def open_sources(settings: RecordSettings, takes: Takes | None, prompt_format: PromptFormat) -> list[DataSource]:
+    """The data, and then the held-out data."""
+    tools: dict[str, Any] = {"tools" if settings.tools else "default_tools": prompt_format.tools}
+    readings = (replace(each, system_role=prompt_format.system_role, **tools) for each in _readings(settings, takes))
+    return list(map(open_data_source, settings.sources, readings))
+
+
+def check_first_record(source: DataSource, settings: RecordSettings, takes: Takes | None) -> None:
+    """The first record shows most mistakes, such as columns that are not recognised, and the kind of all the others."""
+    for record in source.records(as_prompts=takes == "prompts"):
+        if not isinstance(record, BadRow):
+            if takes and (cause := objection(record, takes)):
+                raise RefusedError(str(BadRow(record.place, cause)))
+            break
+        if not settings.skip_bad_rows:
+            raise refusal_of(record)
+    for warning in source.warnings:
+        warn(warning)
+
+
+def inherited_reading(settings: RecordSettings, takes: Takes | None, trained: PromptFormat) -> dict[str, Any]:
+    """Values for the settings that were left open, from the model's training. Each serves the files that it fits."""
+    training = training_of(settings.model)
+    unset = [name for name in PER_SOURCE_SETTINGS if getattr(settings, name) is None]
+    readings = []
+    for source, own in zip(settings.sources, _readings(settings, takes), strict=True):
+        is_known = training and source in training.settings.sources
+        if training and is_known:
+            earlier = _candidates(training.settings, training.settings.sources.index(source))
+        else:  # An encoding belongs to a file, and does not pass to another.
+            earlier = [Reading(each.columns, each.prompt_template) for each in trained.layouts]
+        inherited = [replace(own, **{name: getattr(each, name) for name in unset}) for each in earlier]
+        plain = [replace(own, encoding=each.encoding) for each in inherited]
+        # Columns that are given by position fit any table, so a new file's own header comes first.
+        is_positional = any(column.isdecimal() for each in inherited for column in each.asked)
+        candidates = plain + inherited if is_positional and not is_known else inherited + plain
+        has_choice = any(each != own for each in candidates)
+        readings.append((_first_that_fits(source, candidates, takes) if has_choice else None) or own)
+    found = {name: [getattr(reading, name) for reading in readings] for name in unset}
+    return {name: each[0] if each.count(each[0]) == len(each) else each for name, each in found.items() if any(each)}
+
+
+def _readings(settings: RecordSettings, takes: Takes | None) -> Iterator[Reading]:
+    for index, source in enumerate(settings.sources):
+        candidates = _candidates(settings, index)
+        yield (_first_that_fits(source, candidates, takes) if len(candidates) > 1 else None) or candidates[0]
+
+
+def _candidates(settings: RecordSettings, index: int) -> list[Reading]:
+    """One reading. Held-out data gets several to choose from, if values were given only for each source of --data."""
+
+    def value(name: str, like: int) -> Any:
+        given = getattr(settings, name)
+        if not isinstance(given, list):
+            return given
+        return given[-1 if len(settings.sources) == 1 else index if index < len(given) else like]
+
+    scorers = getattr(settings, "reward", None) or getattr(settings, "metric", None) or ()
+    common = Reading(
+        system=settings.system,
+        template_args=settings.template_args,
+        needs_answer=not _METRICS_WITH_ANSWERS.isdisjoint(scorers),
+    )
+    candidates: list[Reading] = []
+    for like in range(len(settings.data)):
+        reading = replace(common, **{name: value(name, like) for name in PER_SOURCE_SETTINGS})
+        candidates += [] if reading in candidates else [reading]
+    return candidates
+
+
+def _first_that_fits(source: str, readings: Iterable[Reading], takes: Takes | None) -> Reading | None:
+    for reading in readings:
+        try:
+            records = islice(open_data_source(source, reading).records(takes == "prompts"), _RECORDS_TRIED)
+            first = next((record for record in records if not isinstance(record, BadRow)), None)
+        except RefusedError:
+            continue  # If none fits, the job's own reading gives the refusal.
+        if first is not None and not (takes and objection(first, takes)):
+            return reading
+    return None

@@ -1,1 +1,0 @@
-"""QLoRA: frozen linear layers that are held in NF4."""

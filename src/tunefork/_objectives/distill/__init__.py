@@ -1,1 +1,0 @@
-"""Distillation: learning a teacher's distribution."""

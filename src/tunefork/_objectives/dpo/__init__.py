@@ -1,1 +1,0 @@
-"""Direct preference optimisation, and the other losses on pairs."""

@@ -1,1 +1,0 @@
-"""Kahneman-Tversky optimisation, on replies that are labelled good or bad."""

@@ -1,0 +1,1 @@
+"""Translating the configs of TRL, axolotl and LLaMA-Factory."""

@@ -1,0 +1,144 @@
+"""A sweep's folder: its points' runs, sweep.json and one report."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tunefork._config import HardwareSettings, LaunchSettings, TrainSettings, flag
+from tunefork._config.reading import ConfigFile, read_settings, refuse_unknown
+from tunefork._config.settings import FUNCTION_SETTINGS, ModelSettings
+from tunefork._core.errors import RefusedError
+from tunefork._core.files import sole_writer
+from tunefork._core.streams import forgiving
+from tunefork._core.terminal import warn
+from tunefork._distributed.launch import is_launched_outside
+from tunefork._job.inputs import Input, Inputs
+from tunefork._job.job import open_job
+from tunefork._job.tokenised import TokenisedJob, tokenise_for_training
+from tunefork._objectives.methods import find_method, refuse_incompatible
+from tunefork._runs.folder import REPORT, SWEEP, holds_run, read_sweep
+from tunefork._runs.migration import FORMAT
+from tunefork._runs.outputs import OutputFolder
+from tunefork._runs.report import write_report
+from tunefork._sweep.points import Grid, best_of, folder_name, outcome_of, points_of, read_grid
+
+_HARDWARE = {*HardwareSettings.model_fields, *LaunchSettings.model_fields}
+# Points that differ in none of these read the same files.
+_NAME_FILES = {*ModelSettings.model_fields, *FUNCTION_SETTINGS, "data", "teacher", "teacher_revision"}
+
+
+def resume_sweep(folder: Path, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Goes on with the sweep's latest grid. Only the hardware may be `given` anew."""
+    refuse_unknown(_HARDWARE, given, " for a sweep")
+    stored = read_sweep(folder)
+    grid: dict[str, list[Any]] = {}
+    for name, value in (each for point in stored["points"] for each in point["settings"].items()):
+        if value not in grid.setdefault(name, []):
+            grid[name].append(value)
+    return run_sweep(stored["method"], grid, {**stored["request"], **given, "out": folder}, None)
+
+
+@forgiving("stdout", "stderr")
+def run_sweep(method: str, grid: Grid, given: Mapping[str, Any], config: ConfigFile | None) -> dict[str, Any]:
+    """Returns what sweep.json holds."""
+    axes = read_grid(grid, find_method(method).settings)
+    if twice := axes.keys() & given.keys():
+        raise RefusedError(f"{flag(min(twice))} is given both in --grid and outside it. Keep one.")
+    points = [read_settings(find_method(method).settings, {**given, **values}, config) for values in points_of(axes)]
+    for point in points:
+        refuse_incompatible(method, point)
+    first = points[0]
+    if first.out is None or first.dry_run or first.nodes > 1 or is_launched_outside():
+        raise RefusedError("A sweep needs --out DIR, and runs on one host, without --dry-run, torchrun or srun.")
+    folder, varied = first.out, [point.model_dump(mode="json", include=set(axes)) for point in points]
+    by_name = {folder_name(values): (point, values) for point, values in zip(points, varied, strict=True)}
+    if len(by_name) < len(points):
+        raise RefusedError("--grid gives one point twice, or two whose names are the same.")
+    if not (first.eval_data or first.eval_share):
+        warn("Without --eval-share or --eval-data the runs are judged on their training data, so overfitting wins.")
+    elif first.eval_share and "seed" in axes:
+        warn("--seed also picks the --eval-share, so the points are judged on different records. Give --eval-data.")
+
+    # Bad data is refused once, and every point then finds its tokens in the cache.
+    jobs = _open_distinct_jobs(method, points)
+    inputs = [each for job in jobs for each in job.inputs().items]
+    sweep: dict[str, Any] = {
+        "format": FORMAT,
+        "method": method,
+        # What all points share, to compare with a later command; and what `resume` gives again.
+        "settings": jobs[0].settings.model_dump(mode="json", exclude={"out", *_HARDWARE, *axes}, exclude_defaults=True),
+        "request": first.model_dump(mode="json", exclude={"out", *axes}, exclude_unset=True),
+    }
+    output, failures = OutputFolder(folder, "sweep"), dict[str, str | None]()
+
+    def record() -> dict[str, Any]:
+        outcomes = [
+            {"name": name, "settings": values, **outcome_of(folder / name, values, failures.get(name))}
+            for name, (_, values) in by_name.items()
+        ]
+        result = sweep | {"points": outcomes, "best": best_of(outcomes)}
+        with output.writing(SWEEP) as partial:
+            partial.write_text(json.dumps(result, indent=2) + "\n")
+        if runs := [folder / name for name in by_name if holds_run(folder / name)]:
+            write_report(runs, folder / REPORT)
+        if result["best"]:
+            output.drop_replaced()
+        return result | {"out": str(folder)}
+
+    def on_end(point: TrainSettings, failure: str | None) -> None:
+        assert point.out is not None
+        failures[point.out.name] = failure
+        record()
+
+    from tunefork._sweep.running import run_points
+
+    with sole_writer(folder):
+        sweep["inputs"] = _take_folder(output, sweep, inputs, list(by_name), first.overwrite).to_json()
+        left = [each["name"] for each in record()["points"] if each["status"] not in ("finished", "diverged")]
+        own = [by_name[name][0].model_copy(update={"out": folder / name, "overwrite": False}) for name in left]
+        try:
+            run_points(method, own, on_end)
+        finally:
+            result = record()
+        if not any(holds_run(folder / name) for name in by_name) and output.restore_replaced():
+            raise RefusedError(f"No point could start, so {folder} keeps its old sweep. {result['points'][0]['error']}")
+    return result
+
+
+def _open_distinct_jobs(method: str, points: Sequence[TrainSettings]) -> list[TokenisedJob[TrainSettings]]:
+    distinct: dict[str, TrainSettings] = {}
+    for point in points:
+        distinct.setdefault(point.model_dump_json(include=_NAME_FILES), point)
+    takes = find_method(method).takes_under
+    return [tokenise_for_training(open_job(each, takes(each)), takes(each)) for each in distinct.values()]
+
+
+def _take_folder(
+    output: OutputFolder, sweep: Mapping[str, Any], inputs: Sequence[Input], names: Sequence[str], overwrite: bool
+) -> Inputs:
+    """The same sweep goes on, also with other points. Returns the inputs of all the points that it has had."""
+    logs = [own for name in names for own in (f"{name}.log", f".{name}.yaml")]
+    known = {(each.setting, each.kind, each.location): each for each in inputs}
+    if overwrite or not (output.holds_output and (output.path / SWEEP).is_file()):
+        output.refuse_unfit(Inputs(inputs).paths(), overwrite, [*names, *logs])
+        output.set_aside()
+    else:
+        output.refuse_foreign_files([*names, *logs], in_parts=False)
+        earlier = read_sweep(output.path)
+        before = {(each.setting, each.kind, each.location): each for each in Inputs.from_json(earlier["inputs"]).items}
+        stored, now = (each["settings"] | {"method": each["method"]} for each in (earlier, sweep))
+        unlike = [f"differs in its {name}" for name in sorted({*stored, *now}) if stored.get(name) != now.get(name)]
+        common = [key for key in known if key in before]
+        changes = Inputs([known[key] for key in common]).changed_since(Inputs([before[key] for key in common]))
+        # Until a point has finished, the user may fix a function that made the points fail.
+        unlike += [
+            f"had other inputs. {each} has changed" for each in changes if each.kind != "code" or earlier["best"]
+        ]
+        if unlike:
+            raise RefusedError(
+                f"{output.path} holds a sweep that {unlike[0]}. Choose another --out, or pass --overwrite."
+            )
+        known = before | known
+    output.claim(SWEEP, REPORT, *logs, parts=names)
+    return Inputs(list(known.values()))
