@@ -47,7 +47,7 @@ DATA = {
         ["my.jsonl", "train.jsonl", "test.jsonl", "reviews.jsonl", "chats/a.json"],
         uneven_records(12),
     ),
-    **dict.fromkeys(["instruction-data.json", "alpaca_format_instructions.json"], uneven_records(12)),
+    "instruction-data.json": uneven_records(12),
     **dict.fromkeys(["pairs.jsonl", "politeness_preferences.json"], uneven_pairs(8)),
     **dict.fromkeys(["gsm8k_train.jsonl", "maths.jsonl", "questions.jsonl", "held-out.jsonl"], _SUMS),
     "labelled.jsonl": [record | {"label": row % 2 == 0} for row, record in enumerate(uneven_records(8))],
@@ -126,7 +126,7 @@ def stand_ins(tmp_path_factory):
     (folder / "faq.csv").write_text("title,body\n" + "".join(f"{row['question']},{row['answer']}\n" for row in _SUMS))
     for name in ("reviews-train.tsv", "reviews-test.tsv"):
         (folder / name).write_text("".join(f"Review {row}.\t{row % 2}\n" for row in range(10)))
-    (folder / "other.py").write_text("def mended(completions):\n    return [len(text) for text in completions]\n")
+    (folder / "other.py").write_text("def fixed(completions):\n    return [len(text) for text in completions]\n")
     (folder / "tools.py").write_text(re.search(r"```python\n(.*?)```", text_of("docs/guides/tools.md"), re.S)[1])
     (folder / "run.yaml").write_text("model: MODEL\ndata: train.jsonl\n")
     shutil.copytree(ROOT / "examples", folder / "examples")
