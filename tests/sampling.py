@@ -43,12 +43,12 @@ def policy_of(model, device=None, precision="fp32"):
     return policy
 
 
-def decoding_of(policy, new=NEW, runs_tools=False, text=TEXT):
+def decoding_plan(policy, new=NEW, runs_tools=False, text=TEXT):
     return choose_decoding(policy, Parallel(policy, ALONE), text, CheckCache(None), new, runs_tools)
 
 
 def sampler_of(policy, plain=False, stops=STOPS, new=NEW, temperature=1.0, runs_tools=False):
-    plan = DecodingPlan.reference("plain") if plain else decoding_of(policy, new, runs_tools)
+    plan = DecodingPlan.reference("plain") if plain else decoding_plan(policy, new, runs_tools)
     assert plan.is_shared.value == (not plain), plan.is_shared.reason
     assert not runs_tools or plan.keeps_turns.value
     return Sampler(policy, Parallel(policy, ALONE), stops, new, temperature, plan)

@@ -9,7 +9,7 @@ from sampling import (
     REQUESTS,
     TEXT,
     assert_own_logprobs,
-    decoding_of,
+    decoding_plan,
     ids_of,
     policy_of,
     sampler_of,
@@ -75,7 +75,8 @@ class CpuWithGraphs(Cpu):
 
 
 def reason_of(policy):
-    return " ".join(choice.reason for choice in ((plan := decoding_of(policy, 16)).is_shared, plan.joins_weights))
+    plan = decoding_plan(policy, 16)
+    return f"{plan.is_shared.reason}. {plan.joins_weights.reason}"
 
 
 def many_requests(count):

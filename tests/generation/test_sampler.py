@@ -13,7 +13,7 @@ from sampling import (
     STOPS,
     TEXT,
     assert_own_logprobs,
-    decoding_of,
+    decoding_plan,
     ids_of,
     next_logprobs,
     policy_of,
@@ -276,7 +276,7 @@ def test_a_faulty_fast_decoder_gives_way_to_the_plain_one(mask, reason, monkeypa
     sampler = sampler_of(policy)
     expected = ids_of(sampler(REQUESTS))
     monkeypatch.setattr(KvCache, "_mask", mask)
-    plan = decoding_of(policy)
+    plan = decoding_plan(policy)
     assert not plan.is_shared.value
     assert reason in plan.is_shared.reason
     sampler = Sampler(policy, Parallel(policy, ALONE), STOPS, NEW, 1.0, plan)
@@ -292,5 +292,5 @@ def test_the_check_sees_a_fault_in_a_new_adapters_arithmetic(monkeypatch):
             return start(decoder)
 
     monkeypatch.setattr(FastDecoder, "start", start_without_the_adapter)
-    assert "differ from the plain" in decoding_of(policy).is_shared.reason
+    assert "differ from the plain" in decoding_plan(policy).is_shared.reason
     assert not any(weight.any() for name, weight in policy.trainable().items() if "lora_B" in name)

@@ -41,7 +41,7 @@ class CheckCache:
 
     def verdict(self, question: object, check: Callable[[], T]) -> T:
         """All ranks call it. `check` runs only if its result is not known, and must give the same JSON on all."""
-        key = json.dumps(question)
+        key = json.dumps(question, default=str)
         if key in self._results:
             return self._results[key]
         result = check()
