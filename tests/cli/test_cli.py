@@ -52,7 +52,7 @@ def test_the_run_folder_holds_what_is_promised(command, tmp_path):
     assert "tokens/s" in err
     assert set(run.config) == {*TrainSettings.model_fields, "loss"} - {"overwrite", "dry_run", "memory"}
     assert (run.config["lr"], run.config["shuffle"]) == (2e-4, False)
-    assert (run.info["format"], run.info["status"], run.info["device"]["type"]) == (1, "finished", "cpu")
+    assert (run.info["format"], run.info["status"], run.info["device"]["type"]) == (2, "finished", "cpu")
     assert run.info["data"]["rows"] == 13
     assert all(choice["reason"] for choice in run.info["choices"].values())
     assert column(run, "step") == [1, 2, 3]
@@ -70,7 +70,7 @@ def test_a_run_is_replaced_only_when_asked_and_only_by_one_that_starts(command, 
         ([], "already holds a run"),
         (["--config", "kept/config.yaml"], "already holds a run"),
         (["--overwrite", "--data", "absent.jsonl"], "absent.jsonl"),
-        (["--overwrite", "--model", "kept"], "starts from"),
+        (["--overwrite", "--model", "kept"], "which this job reads"),
     ]:
         status, _, err = command("--out", "kept", *flags)
         assert (status, cause in err, run.metrics) == (2, True, before)
@@ -82,9 +82,10 @@ def test_a_run_is_replaced_only_when_asked_and_only_by_one_that_starts(command, 
 
 def test_a_folder_with_someone_elses_model_is_left_alone(command, tmp_path):
     (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "net.py").touch()
     status, _, err = command("--out", ".", "--overwrite")
     assert status == 2
-    assert "is not a run" in err
+    assert "model/net.py, which tunefork did not write" in err
 
 
 @pytest.mark.parametrize(

@@ -213,7 +213,7 @@ def test_users_text_stays_text(tmp_path, capsys):
 
 
 def test_every_portable_form_exists_in_torch():
-    advice = (PACKAGE / "_commands/audit/rules.toml").read_text().partition("[portable]")[2]
+    advice = (PACKAGE / "_audit/rules.toml").read_text().partition("[portable]")[2]
     names = set(re.findall(r"torch(?:\.\w+)+", advice))
     assert len(names) > 30
     for name in names:

@@ -49,11 +49,11 @@ def scripted(monkeypatch):
     """Makes the model say `script["reply"]`, in which None is Ctrl-C, and notes its prompts."""
     script, stream = {"prompts": []}, Sampler.stream
 
-    def replaced(sampler, prompt, key, on_token):
-        script["prompts"].append(prompt.tolist())
+    def replaced(sampler, request, on_token):
+        script["prompts"].append(request.prompt.tolist())
         for token in script.get("reply", []):
             signal.raise_signal(signal.SIGINT) if token is None else on_token(token)
-        return stream(sampler, prompt, key, (lambda _: None) if "reply" in script else on_token)
+        return stream(sampler, request, (lambda _: None) if "reply" in script else on_token)
 
     monkeypatch.setattr(Sampler, "stream", replaced)
     return script

@@ -58,7 +58,7 @@ def test_the_base_may_be_an_earlier_run_or_changed_or_gone(train, tuned, tmp_pat
     assert "has changed" not in capsys.readouterr().err
     with (earlier / "model" / "adapter_config.json").open("a") as file:
         file.write("\n")
-    assert tunefork.eval(later, data=PAIRS, **CPU)["base"]
+    assert tunefork.eval(later, data=PAIRS, **CPU)["base"] is None
     assert "has changed" in capsys.readouterr().err
     shutil.rmtree(earlier)
     result = tunefork.eval(later, data=PAIRS, **CPU)
@@ -128,16 +128,16 @@ def test_the_reward_is_that_of_generates_answers(llama, tuned):
     def code_points(completions, **_):
         return [sum(map(ord, text)) for text in completions]
 
-    result = tunefork.eval(tuned, data=RECORDS[:3], reward=code_points, max_new_tokens=5, **CPU)
+    result = tunefork.eval(tuned, data=RECORDS[:3], metric=code_points, max_new_tokens=5, **CPU)
     for side, model in (("base", loaded(llama)), ("model", loaded(llama, tuned))):
         answers = [generated(model, asking(user(record["prompt"])), 5) for record in RECORDS[:3]]
         assert result[side]["reward"] == pytest.approx(sum(code_points(answers)) / 3)
 
 
 def test_sampled_rewards_are_the_runs_own(train):
-    sampling = {"reward": "pattern:e", "max_new_tokens": 6, "temperature": 1, "group_size": 3, "seed": 5}
-    run = train("grpo", RECORDS[:3], steps=1, **sampling)
-    result = tunefork.eval(run, data=RECORDS[:3], **sampling, **CPU)
+    sampling = {"max_new_tokens": 6, "temperature": 1, "group_size": 3, "seed": 5}
+    run = train("grpo", RECORDS[:3], steps=1, reward="pattern:e", **sampling)
+    result = tunefork.eval(run, data=RECORDS[:3], metric="pattern:e", **sampling, **CPU)
     assert [result[side]["reward"] for side in ("base", "model")] == pytest.approx(column(run, "reward", "eval"))
     assert 0 < result["base"]["reward"] < 1
 
@@ -175,7 +175,7 @@ def test_one_model_is_held_at_a_time_and_a_micro_batch_shrinks_to_fit(tuned, mon
         ({"data": [{"prompt": "Why?"}]}, "Add --metric"),
         ({"data": [RECORDS, PAIRS]}, "one kind at a time"),
         ({"data": RECORDS, "temperature": 1}, "need a --metric"),
-        ({"data": RECORDS, "reward": "exact", "group_size": 2}, "add a --temperature"),
+        ({"data": RECORDS, "metric": "exact", "group_size": 2}, "add a --temperature"),
         ({"data": [{"prompt": "Why?", "completion": None}, *RECORDS]}, "--skip-bad-rows"),
     ],
 )

@@ -247,16 +247,16 @@ def test_the_best_checkpoint(sft, llama, tmp_path):
 def test_a_folder_is_replaced_only_on_request(run, tmp_path):
     out = tmp_path / "out"
     out.mkdir()
-    (out / "train.jsonl").touch()
-    with pytest.raises(RefusedError, match="no part of an export"):
+    (out / "merges.txt").touch()
+    with pytest.raises(RefusedError, match=r"merges\.txt, which tunefork did not write"):
         export(run, out, overwrite=True)
-    (out / "train.jsonl").rename(out / "merges.txt")
+    (out / "merges.txt").unlink()
+    export(run, out, format="adapter")
     with pytest.raises(RefusedError, match="--overwrite"):
         export(run, out)
     export(run, out, overwrite=True)
     assert (out / "model.safetensors").exists()
-    assert not (out / "merges.txt").exists()
-    export(run, out, overwrite=True)
+    assert not (out / "adapter_config.json").exists()
     assert list(tmp_path.iterdir()) == [out]
 
 

@@ -192,7 +192,7 @@ def test_a_quantised_file_is_smaller_and_its_gap_is_measured(sft, tmp_path, kind
     result = tunefork.export(run, out=tmp_path / "out", quantize=kind, **GGUF)
     assert result["f16_logprob_gap"] < result["logprob_gap"]
     assert fields_of(tmp_path / "out")["general.file_type"] == gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"]
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["Modelfile", "README.md", "model.gguf"]
+    assert sorted(path.name for path in (tmp_path / "out").glob("[!.]*")) == ["Modelfile", "README.md", "model.gguf"]
 
 
 def test_without_llama_cpp_the_export_says_that_it_is_unchecked(sft, tmp_path, monkeypatch, command):

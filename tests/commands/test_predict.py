@@ -48,10 +48,11 @@ def test_the_same_command_goes_on_after_a_kill(llama, tmp_path, monkeypatch, kep
 def test_no_other_file_is_replaced_unasked(llama, tmp_path):
     data, out = write_jsonl(tmp_path / "data.jsonl", RECORDS[:2]), tmp_path / "out.jsonl"
     out.write_text("mine\n")
-    for options in ({"out": out}, {"out": data, "overwrite": True}):
-        with pytest.raises(tunefork.RefusedError, match="another --out"):
-            tunefork.predict(llama, data=data, **options, **SHORT)
-    tunefork.predict(llama, data=data, out=out, overwrite=True, **SHORT)
+    for file, cause in ((out, "not a file of tunefork's predictions"), (data, "which this job reads")):
+        with pytest.raises(tunefork.RefusedError, match=cause):
+            tunefork.predict(llama, data=data, out=file, overwrite=True, **SHORT)
+    out.unlink()
+    tunefork.predict(llama, data=data, out=out, **SHORT)
     with pytest.raises(tunefork.RefusedError, match="not written with this model"):
         tunefork.predict(llama, data=data, out=out, system="Other.", **SHORT)
     out.write_text("mine\n")

@@ -106,9 +106,16 @@ def push(tuned, tmp_path):
 def test_the_export_is_uploaded_privately_with_no_path_or_record(hub, push, tmp_path, kind, weights):
     assert push(format=kind)["pushed"].endswith(NAME)
     assert (hub.is_private, hub.files[weights]) == (True, (tmp_path / "out" / weights).read_bytes())
-    assert hub.files.keys() == {path.name for path in (tmp_path / "out").iterdir()}
+    assert hub.files.keys() == {path.name for path in (tmp_path / "out").glob("[!.]*")}
     secrets = str(tmp_path.parent).encode(), b"What is 1?"
     assert [name for name, content in hub.files.items() if any(each in content for each in secrets)] == []
+
+
+@pytest.mark.parametrize(("first", "second"), [("adapter", "transformers"), ("gguf", "adapter")])
+def test_a_second_push_leaves_one_whole_export(hub, push, tmp_path, first, second):
+    push(format=first)
+    push(format=second, overwrite=True)
+    assert hub.files == {path.name: path.read_bytes() for path in (tmp_path / "out").glob("[!.]*")}
 
 
 def test_a_public_repository_needs_the_flag_and_loses_only_its_old_weights(hub, push):

@@ -50,7 +50,7 @@ def test_no_run_of_other_data_or_settings_is_ranked_beside_new_ones(llama, recor
     for grid in ("rank=2,4", "rank=2"):
         tunefork.sweep("sft", grid=grid, **options)
     Path(data).write_text(records.read_text().replace("red", "blue"))
-    with pytest.raises(tunefork.RefusedError, match="data's contents"):
+    with pytest.raises(tunefork.RefusedError, match=r"had other inputs\. The data in"):
         tunefork.sweep("sft", grid="rank=2,4", **options)
     tunefork.sweep("sft", grid="rank=2", overwrite=True, **options)
     assert [path.name for path in (tmp_path / "sweep").glob("rank*")] == ["rank-2"]

@@ -271,6 +271,22 @@ def test_a_url_is_fetched_only_when_asked_for(seen, tmp_path):
         server.shutdown()
 
 
+def test_an_image_that_could_not_be_fetched_is_tried_again(seen, tmp_path):
+    is_down = True
+
+    class Handler(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(503) if is_down else super().do_GET()
+
+    with HTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        records = [ASKED, ASKED | {"image": f"http://127.0.0.1:{server.server_port}/a.png"}]
+        assert len(seen(records, fetch_images=True, skip_bad_rows=True)) == 1
+        is_down = False
+        assert len(seen(records, fetch_images=True, skip_bad_rows=True)) == 2
+        server.shutdown()
+
+
 def test_a_text_model_still_trains_on_such_a_file_once_its_columns_are_named(llama, capsys):
     records = [ASKED | {"image": 7}]
     rows = tunefork.preview(model=llama, data=records, columns="prompt=prompt,completion=completion")

@@ -31,13 +31,13 @@ COMMANDS = {"document": "sft", "prompt": "grpo", "reply": "sft", "labelled": "kt
 
 @pytest.mark.parametrize("takes", TAKEN)
 @pytest.mark.parametrize("kind", KINDS)
-def test_data_of_another_kind_is_refused_with_a_way_out_before_the_model_is_read(prepare, kind, takes):
+def test_data_of_another_kind_is_refused_with_a_way_out_before_the_model_is_read(prepare, kind, takes, tmp_path):
     if kind in TAKEN[takes]:
         assert len(prepare([KINDS[kind]], takes)) == 1
         return
     way_out = "" if takes == "prompts" else f"Train it with {COMMANDS[kind]}"
     with pytest.raises(RefusedError, match=rf"line 2: .*{way_out}.* add --columns"):
-        prepare([None, KINDS[kind]], takes, model="absent", skip_bad_rows=True)
+        prepare([None, KINDS[kind]], takes, model=tmp_path, skip_bad_rows=True)
 
 
 @pytest.mark.parametrize(("kind", "takes"), [("prompt", "replies"), ("document", "prompts")])

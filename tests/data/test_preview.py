@@ -7,8 +7,6 @@ from rich.console import Console
 from tiny import save_tiny_model, tiny_tokenizer, write_jsonl
 
 from tunefork._commands import preview as command
-from tunefork._commands import preview as summary
-from tunefork._config import DataSettings
 
 RECORDS = [{"prompt": "Q", "completion": ""}, {"prompt": "[red]é", "completion": "🙂\x1b[2J"}] * 7
 
@@ -16,25 +14,29 @@ RECORDS = [{"prompt": "Q", "completion": ""}, {"prompt": "[red]é", "completion"
 @pytest.fixture(scope="module")
 def settings(tmp_path_factory):
     folder = tmp_path_factory.mktemp("preview")
-    return DataSettings(model=save_tiny_model(folder / "model"), data=write_jsonl(folder / "data.jsonl", RECORDS))
+    return {"model": save_tiny_model(folder / "model"), "data": write_jsonl(folder / "data.jsonl", RECORDS)}
+
+
+def run_preview(as_json=False, method=None, rows=None, **settings):
+    command.main(as_json, method, rows, None, **settings)
 
 
 def test_json_has_one_line_for_every_sequence(settings, capsys):
-    command.run_preview(settings, None, as_json=True, rows=None)
+    run_preview(as_json=True, **settings)
     printed = capsys.readouterr()
     lines = [json.loads(line) for line in printed.out.splitlines()]
     assert [line["row"] for line in lines] == [1, 3, 5, 7, 9, 11, 13]
     targets = [token for token, is_trained in zip(lines[0]["ids"], lines[0]["trained"], strict=True) if is_trained]
     assert tiny_tokenizer().decode(targets) == "🙂\x1b[2J<|im_end|>"
     assert "7 records dropped" in printed.err
-    assert lines == command.preview_sequences(settings)
+    assert lines == command.preview(**settings)
 
 
 @pytest.mark.parametrize(("rows", "shown"), [(None, 5), (2, 2), (10**30, 7)])
 def test_without_colour_trained_text_is_bracketed_and_stays_text(settings, monkeypatch, rows, shown):
     pipe = io.StringIO()
     monkeypatch.setattr(command, "stdout", Console(file=pipe, color_system=None))
-    command.run_preview(settings, None, as_json=False, rows=rows)
+    run_preview(rows=rows, **settings)
     assert pipe.getvalue().count("[red]é<|im_end|>\n<|im_start|>assistant\n⟦🙂\\x1b[2J<|im_end|>⟧") == shown
     assert "\x1b" not in pipe.getvalue()
 
@@ -51,9 +53,9 @@ def test_on_a_terminal_trained_text_is_green(load, monkeypatch):
 def shown(settings, tmp_path, capsys):
     """What `preview` prints of some records."""
 
-    def show(records, as_json=False, takes=None, **options):
+    def show(records, **options):
         data = write_jsonl(tmp_path / "shown.jsonl", records)
-        command.run_preview(DataSettings(model=settings.model, data=data, **options), takes, as_json, rows=None)
+        run_preview(model=settings["model"], data=data, **options)
         return capsys.readouterr()
 
     return show
@@ -76,7 +78,7 @@ def test_sharing_is_counted_at_the_batch_size_and_sampled_when_large(shown, monk
     records = [{"text": "0123"}] * 8
     assert "30 of 40 tokens saved (4.00x) at 4 records a step\n" in shown(records, batch_size=4).out
     assert "80.0% of 40 tokens" in shown(records, as_json=True).err
-    monkeypatch.setattr(summary, "_EXAMPLES_SAMPLED", 4)
+    monkeypatch.setattr(command, "_EXAMPLES_SAMPLED", 4)
     assert "(2.00x) at 2 records a step, in a sample of 2 of the 4 steps" in shown(records, batch_size=2).out
 
 
@@ -102,8 +104,8 @@ def test_prompts_alone_are_shown_without_a_method(shown, record):
 
 def test_a_method_decides_what_is_shown(shown):
     pair = [{"prompt": "Q", "chosen": "red", "rejected": "blue"}]
-    assert "red<|im_end|>⟦\n⟧" in shown(pair, takes="whole_pairs").out
-    (line,) = map(json.loads, shown(pair, as_json=True, takes="prompts").out.splitlines())
+    assert "red<|im_end|>⟦\n⟧" in shown(pair, method="reward").out
+    (line,) = map(json.loads, shown(pair, as_json=True, method="grpo").out.splitlines())
     assert (line["answer"], any(line["trained"])) == ("red", False)
 
 
@@ -111,7 +113,7 @@ def test_markup_and_escapes_stay_text_in_records_names_and_warnings(settings, tm
     hostile = "<script>alert(1)</script>[bold]\x1b]0;title\x07\x9b2J"
     records = [{"prompt": "Q", "completion": hostile}, {"messages": [{"role": hostile, "content": "A"}]}]
     data = write_jsonl(tmp_path / "\x1b[2J.jsonl", records)
-    command.run_preview(DataSettings(model=settings.model, data=data, weights=2, skip_bad_rows=True), None, False, None)
+    run_preview(model=settings["model"], data=data, weights=2, skip_bad_rows=True)
     printed = capsys.readouterr()
     assert "<script>alert(1)</script>[bold]\\x1b]0;title\\x07\\x9b2J" in printed.out
     assert not set("\x1b\x07\x9b") & set(printed.out + printed.err)

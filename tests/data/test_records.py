@@ -6,6 +6,7 @@ import os
 
 import numpy as np
 import pytest
+import yaml
 from data_helpers import chat, records_in, turns
 from openpyxl import Workbook
 from oracles import column, stopping_after
@@ -78,7 +79,7 @@ def test_a_prompt_that_ends_with_the_assistant_is_continued(llama, shown):
 
 
 def test_a_prompts_last_reply_is_the_answer_where_a_reward_needs_one(llama):
-    result = tunefork.eval(llama, data=[{"prompt": chat("1+1?", "2")}], reward="number", max_new_tokens=1, **CPU)
+    result = tunefork.eval(llama, data=[{"prompt": chat("1+1?", "2")}], metric="number", max_new_tokens=1, **CPU)
     assert result["model"]["samples"][0]["prompt"] == chat("1+1?")
 
 
@@ -314,7 +315,7 @@ def test_template_arguments_reach_training_sampling_and_chat(llama, shown, sft):
 
 
 def test_a_runs_way_of_reading_serves_eval_chat_and_the_next_run(sft, shown, tmp_path):
-    for name, encoding in (("train", "cp1252"), ("test", "cp1252"), ("unicode", "utf-8")):
+    for name, encoding in (("train", "cp1252"), ("test", "utf-8")):
         (tmp_path / f"{name}.csv").write_text("text,label\nCafé {ok},good\n", encoding=encoding)
     reading = {
         "columns": "completion=label",
@@ -324,7 +325,7 @@ def test_a_runs_way_of_reading_serves_eval_chat_and_the_next_run(sft, shown, tmp
     }
     run, system = sft(data=tmp_path / "train.csv", steps=1, **reading), "<|im_start|>system\nJudge.<|im_end|>\n"
     prompt = system + ASKING.format("Review: Café {ok}")
-    for name in ("train", "test", "unicode"):
+    for name in ("train", "test"):
         assert shown(tmp_path / f"{name}.csv", model=run.path) == [(prompt, "good")]
     assert shown([{"messages": chat("A?", "B.")}], model=run.path) == [(system + ASKING.format("A?"), "B.")]
     assert shown([{"messages": chat("A?", "B.")}], model=run.path, system="") == [(ASKING.format("A?"), "B.")]
@@ -354,13 +355,15 @@ def test_a_prompt_template_without_a_field_is_refused_where_there_is_no_image(ll
         tunefork.preview(model=llama, data=[{"label": "A"}], columns="completion=label", prompt_template="No field")
 
 
-def test_a_run_of_the_first_release_is_resumed_by_its_own_rules(sft, tmp_path):
+def test_a_run_of_the_first_release_goes_on_reading_a_text_file_as_plain_text(sft, tmp_path):
     (tmp_path / "data.txt").write_text('{"prompt": "A?", "completion": "B."}\n')
     with stopping_after(1):
-        sft(data=tmp_path / "data.txt", data_rules=1, steps=2, out=tmp_path / "run")
+        sft(data=tmp_path / "data.txt", columns="text=text", steps=2, out=tmp_path / "run")
     config = tmp_path / "run" / "config.yaml"
-    config.write_text(config.read_text().replace("data_rules: 1\n", ""))
-    assert column(tunefork.resume(tmp_path / "run"), "step") == [1, 2]
+    config.write_text(yaml.safe_dump(yaml.safe_load(config.read_text()) | {"columns": None, "data_rules": 1}))
+    run = tunefork.resume(tmp_path / "run")
+    assert column(run, "step") == [1, 2]
+    assert len(set(column(run, "tokens"))) == 1
 
 
 def test_the_token_cache_drops_what_was_used_longest_ago(load, tmp_path, monkeypatch):

@@ -150,7 +150,7 @@ def test_the_device_is_read_once_in_eight_tokens(monkeypatch):
 def test_joining_the_adapter_leaves_every_weight_as_it_was(precision):
     policy = policy_of(with_lora(tiny_model("qwen2").to(Precision(precision).dtype)), precision=precision)
     before = {name: weight.clone() for name, weight in policy.state_dict().items()}
-    assert "It reads a joined copy" in reason_of(policy)
+    assert "merged into a copy of the weights" in reason_of(policy)
     sampler_of(policy)(REQUESTS)
     assert all(torch.equal(weight, before[name]) for name, weight in policy.state_dict().items())
 

@@ -85,7 +85,7 @@ def test_number_gives_nothing_to_a_wrong_answer(answer, completion):
 
 @pytest.mark.parametrize("answer", [r"\sqrt{2}", r"2\pi", "x^2", "(1, 2)", "3 to 5", "2+3i", "12,3456", "many", None])
 def test_an_answer_that_number_cannot_read_is_refused_naming_math(answer):
-    with pytest.raises(tunefork.RefusedError, match="--reward math"):
+    with pytest.raises(tunefork.RefusedError, match="use math"):
         score(rewards.number, answer, "2")
 
 
@@ -291,7 +291,7 @@ def test_added_tokens_reach_rewards_and_chat(tmp_path, writes):
     tokenizer.add_tokens(["<ans>", "</ans>"], special_tokens=True)
     tokenizer.save_pretrained(folder)
     writes(tokenizer, "<ans>4</ans>")
-    tunefork.eval(folder, data=[{"prompt": "2+2?"}], reward=lambda completions: seen.extend(completions) or [0], **CPU)
+    tunefork.eval(folder, data=[{"prompt": "2+2?"}], metric=lambda completions: seen.extend(completions) or [0], **CPU)
     assert seen == [tunefork.chat(folder, "2+2?", **CPU)] == ["<ans>4</ans>"]
 
 
@@ -316,6 +316,6 @@ def test_built_in_rewards_read_what_follows_the_reasoning(llama, tmp_path, write
 
     data = [{"question": "Use <think>", "answer": "Paris"}]
     names = [rewards.exact, "pattern:^Paris", own, "pattern:</think>"]
-    found = tunefork.eval(llama, data=data, chat_template=template, reward=names, **CPU)["model"]
-    assert [value for name, value in found.items() if name.startswith("reward/")][:3] == [expected] * 3
-    assert (seen, found["reward/pattern.4"]) == ([text], "</think>" in text)
+    found = tunefork.eval(llama, data=data, chat_template=template, metric=names, **CPU)["model"]
+    assert [value for name, value in found.items() if name.startswith("metric/")][:3] == [expected] * 3
+    assert (seen, found["metric/pattern.4"]) == ([text], "</think>" in text)

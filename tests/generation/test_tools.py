@@ -264,12 +264,19 @@ def test_predict_eval_and_chat_run_the_same_episodes(caller, tools, tmp_path, ca
     assert not any(CALLS["good"] in reply for reply in replies)
 
 
-def test_sft_lists_the_tools_and_a_run_does_not_run_them_unasked(sft, caller, tools, capsys, episodes):
-    run = sft(model=caller, tools=tools, steps=1, eval_share=0.2, eval_metric="exact", eval_max_new_tokens=200)
+def test_sft_lists_the_tools_and_a_run_does_not_run_them_unasked(sft, caller, records, tmp_path, episodes):
+    (tools := tmp_path / "tools.py").write_text(TOOLS)
+    run = sft(model=caller, tools=tools, eval_data=records, steps=1, eval_metric="exact", eval_max_new_tokens=200)
     assert '"name": "add"' in json.loads((run.path / "samples.jsonl").read_text().splitlines()[0])["prompt"]
     assert all(each.transcript for each in episodes or [None])
-    tunefork.chat(run, "Hello", max_new_tokens=2, **CPU)
-    assert f"add --tools {tools}" in capsys.readouterr().err
+
+    tools.write_text("raise SystemExit('The file was run.')")
+    episodes.clear()
+    assert tunefork.chat(run, "Hello", max_new_tokens=2, **CPU)
+    result = tunefork.eval(run, data=records, **CPU)
+    assert result["model"]["loss"] == pytest.approx(column(run, "loss", "eval")[-1], rel=1e-5)
+    tunefork.eval(run, data=PROMPTS[:1], metric="exact", max_new_tokens=200, **CPU)
+    assert not any(each.transcript for each in episodes)
 
 
 @pytest.mark.parametrize(

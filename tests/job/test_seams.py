@@ -302,7 +302,7 @@ def test_every_command_refuses_an_adapter_whose_base_has_changed(name, trained, 
     with changed(world.model / "model.safetensors"):
         later["model"] = world.base
         works = [lambda use=use: use(run, tmp_path, PAIR) for use in (uses_of(name) | AS_A_LATER_STAGE).values()]
-        works += [lambda use=use: use(run, tmp_path, PAIR, checkpoint=1) for use in uses_of(name).values()]
+        works += [lambda use=use: use(run, tmp_path, PAIR, checkpoint=2) for use in uses_of(name).values()]
         for work in (*works, *other_roles.values(), tunefork.Run(run).load_model):
             with pytest.raises(RefusedError, match="base model"):
                 work()

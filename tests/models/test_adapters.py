@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -22,12 +23,12 @@ from tiny import CHATML, save_tiny_model, tiny_model, uneven_pairs
 from transformers import AutoModelForCausalLM
 
 import tunefork
-from tunefork._config.adapters import why_incompatible
+from tunefork._config import TrainSettings
 from tunefork._devices import Cpu
 from tunefork._job.trainer import gather_to_cpu
 from tunefork._kernels.nf4 import rounded_as_nf4
 from tunefork._models.adapters.lora import with_lora
-from tunefork._objectives.methods import METHODS
+from tunefork._objectives.methods import METHODS, refuse_incompatible
 
 ADAPTERS = {
     "lora": {"targets": "q_proj,mlp"},
@@ -157,7 +158,9 @@ def test_the_manuals_table_is_what_is_refused_before_anything_is_read():
         for method, quantize, parallel in itertools.product(METHODS, ("none", "nf4"), ("ddp", "fsdp")):
             fits = (sft if method == "sft" else others) and (ddp if parallel == "ddp" else fsdp)
             fits &= quantize == "none" or nf4
-            assert (why_incompatible(method, adapter, quantize, parallel) is None) == fits
+            settings = TrainSettings.model_construct(adapter=adapter, quantize=quantize, parallel=parallel)
+            with nullcontext() if fits else pytest.raises(tunefork.RefusedError):
+                refuse_incompatible(method, settings)
     with pytest.raises(tunefork.RefusedError, match="cannot train by dpo"):
         tunefork.dpo(model="no such model", data="no such file", adapter="cpt")
 
@@ -187,5 +190,5 @@ def test_a_run_with_new_tokens_is_evaluated_beside_its_base_and_needs_that_base_
     assert [result["base"]["loss"], result["model"]["loss"]] == pytest.approx(column(run, "loss", "eval"), rel=1e-5)
 
     save_tiny_model(base, rms_norm_eps=0.1)
-    with pytest.raises(tunefork.RefusedError, match="has changed since the run"):
+    with pytest.raises(tunefork.RefusedError, match="is not the base model that"):
         tunefork.export(run.path, out=tmp_path / "merged")

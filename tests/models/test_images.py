@@ -149,7 +149,8 @@ def test_dpo_reads_transformers_logprobs_and_runs_the_tower_once_for_an_image(ca
     tower_runs.clear()
     pairs = [{"prompt": prompt, "chosen": "Red", "rejected": "Blue or red"} for prompt in case.prompts]
     run = tunefork.dpo(model=case.first.path, data=pairs, epochs=2, loss="simpo", beta=1, out=tmp_path, **CPU)
-    assert list(tower_runs.values()) == [1] * 4  # The last is the start-up check's.
+    # The start-up check has an image of its own, unless its result is already known.
+    assert list(tower_runs.values()) in ([1] * 3, [1] * 4)
     model, processor = with_peft(case), own_processor(case.base)
     chosen = zip(case.prompts, tunefork.preview(model=case.base, data=pairs)[::2], strict=True)
     means = [own_logprobs(model, processor, prompt, reply_of(row)).mean().item() for prompt, row in chosen]
@@ -225,7 +226,7 @@ def test_a_resume_is_exact_and_notices_a_changed_image(case, tmp_path):
         tunefork.sft(**job, out=tmp_path / "stopped")
     original = shutil.copy(tmp_path / "one.png", tmp_path / "kept")
     noise(9, (100, 60)).save(tmp_path / "one.png")
-    with pytest.raises(RefusedError, match=r"images.* is not what this run began with"):
+    with pytest.raises(RefusedError, match=r"An image of .* is not what this run began with"):
         tunefork.resume(tmp_path / "stopped")
     shutil.copy(original, tmp_path / "one.png")
     assert torch.equal(flat(saved_weights(tunefork.resume(tmp_path / "stopped"))), flat(saved_weights(whole)))
@@ -285,7 +286,7 @@ def test_what_cannot_take_images_refuses_by_name(case, llama, tmp_path):
         ("sft", {"targets": "text,twoer"}, "twoer names no linear layer"),
         ("sft", {"targets": "tower", "data": [{"text": "Red"}]}, "the data has no images"),
         ("reward", {"data": pairs}, "A reward model cannot be trained on images"),
-        ("distill", {"teacher": case.base}, "distill does not work with images"),
+        ("distill", {"teacher": case.base}, "A teacher does not work with images"),
         ("grpo", {"reward": "exact", "sampler": "http://127.0.0.1:9"}, "--sampler does not work with images"),
     ]:
         with pytest.raises(RefusedError, match=cause):

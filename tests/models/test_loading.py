@@ -9,6 +9,7 @@ from transformers import core_model_loading
 
 from tunefork._config import ModelSettings
 from tunefork._devices import Cpu
+from tunefork._job.prompt_format import PromptFormat
 from tunefork._models import loading
 from tunefork._models.loading import ModelFiles
 from tunefork._models.saving import save_model
@@ -61,7 +62,7 @@ def test_the_size_of_the_parts_changes_no_bit(adapter, sft, tmp_path, monkeypatc
 def test_a_model_that_is_written_in_many_files_loads_as_it_was(family, tmp_path):
     base = save_family(tmp_path / "base", family)
     source = open_model_source(ModelSettings(model=str(base)))
-    save_model(files_of(base).load(), source, [], tmp_path / "saved", file_size=20_000)
+    save_model(files_of(base).load(), source, PromptFormat(), tmp_path / "saved", file_size=20_000)
     assert len(list((tmp_path / "saved").glob("model-*.safetensors"))) > 2
     assert tensor_shapes(tmp_path / "saved") == tensor_shapes(base)
     found, expected = (

@@ -135,7 +135,7 @@ def test_it_learns_and_resumes_bit_for_bit_with_the_same_teacher(distill, teache
     options = options | {"steps": 6, "lr": 0.01, "eval_share": 0.3, "teacher": shutil.copytree(teacher, tmp_path / "t")}
     with stopping_after(2):
         distill(**options, out=tmp_path / "run")
-    with pytest.raises(tunefork.RefusedError, match="The teacher is not what"):
+    with pytest.raises(tunefork.RefusedError, match=r"The teacher .* is not what"):
         tunefork.resume(tmp_path / "run", teacher=llama)
     resumed, unbroken = tunefork.resume(tmp_path / "run", teacher=teacher), distill(**options)
     assert all(weight.equal(saved_weights(unbroken)[name]) for name, weight in saved_weights(resumed).items())

@@ -133,4 +133,4 @@ def test_an_unreadable_completion_saves_the_run_and_a_changed_reward_model_must_
     info = tunefork.resume(judged["out"], reward=judged["reward"]).info
     (earlier,) = info["earlier_stretches"]
     assert earlier["until_step"] == 1
-    assert earlier["reward"]["fingerprints"] != info["reward"]["fingerprints"]
+    assert {each["setting"] for each in info["inputs"] if each not in earlier["inputs"]} == {"reward"}

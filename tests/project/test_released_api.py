@@ -1,6 +1,7 @@
-"""What a program that was written against the first release relies on.
+"""What a program that was written against a release relies on.
 
-That release's own code wrote `fixtures/release-1/`. Things may be added to tunefork, but none of these may change.
+Each release's own code wrote its folder in `fixtures/`. Things may be added to tunefork, but these may change only
+with an upgrade step in CHANGELOG.md.
 """
 
 import inspect
@@ -15,29 +16,45 @@ from pydantic_core import to_jsonable_python
 import tunefork
 from tunefork._cli.commands import COMMANDS
 from tunefork._cli.parsing import parse
+from tunefork._config import flag
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-API = json.loads((FIXTURES / "release-1" / "api.json").read_text())
-CURVES = json.loads((FIXTURES / "release-1" / "curves.json").read_text())
+RELEASES = {path.name: json.loads((path / "api.json").read_text()) for path in sorted(FIXTURES.glob("release-*"))}
+CURVES = {
+    f"{release} {name}": curve
+    for release in RELEASES
+    for name, curve in json.loads((FIXTURES / release / "curves.json").read_text()).items()
+}
+# By command. The changelog has the upgrade step of each.
+REMOVED = {"eval": {"reward"}, "predict": {"reward"}}
+REMOVED_EVERYWHERE = {"data_rules"}
 
 
-def options_of(command):
-    released = API["commands"][command]
-    return (API["training_options"] if released["trains"] else {}) | released["options"]
+def options_of(release, command):
+    api = RELEASES[release]
+    options = (api["training_options"] if api["commands"][command]["trains"] else {}) | api["commands"][command][
+        "options"
+    ]
+    removed = REMOVED.get(command, set()) | REMOVED_EVERYWHERE
+    return {name: default for name, default in options.items() if name not in removed}
 
 
-@pytest.mark.parametrize("name", API["names"])
-def test_a_public_name_takes_the_arguments_that_it_took(name):
+def each_of(part):
+    return [(release, name) for release, api in RELEASES.items() for name in api[part]]
+
+
+@pytest.mark.parametrize(("release", "name"), each_of("names"))
+def test_a_public_name_takes_the_arguments_that_it_took(release, name):
     assert name.partition(".")[0] in tunefork.__all__
     found = reduce(getattr, name.split("."), tunefork)
-    if released := API["names"][name]:
+    if released := RELEASES[release]["names"][name]:
         stars = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
         now = [
             stars.get(each.kind, "") + each.name + ("" if each.default is each.empty else f"={each.default!r}")
             for each in inspect.signature(found).parameters.values()
         ]
         assert [each for each in now if each in released] == released
-        assert all("=" in each for each in now if each not in released)
+        assert all("=" in each or each.startswith("**") for each in now if each not in released)
 
 
 def test_errors_keep_their_family_and_exit_status():
@@ -46,24 +63,29 @@ def test_errors_keep_their_family_and_exit_status():
     assert [error.exit_status for error in errors] == [1, 2, 130]
 
 
-@pytest.mark.parametrize("command", API["commands"])
-def test_a_command_keeps_its_keywords_and_their_defaults(command):
-    kind = COMMANDS[command].settings
-    fields = kind.model_fields.items() if kind else ()
+# The keywords of a command without settings are those of its function, which the test above covers.
+@pytest.mark.parametrize(("release", "command"), [each for each in each_of("commands") if options_of(*each)])
+def test_a_command_keeps_its_keywords_and_their_defaults(release, command):
+    fields = COMMANDS[command].settings.model_fields.items()
     now = {name: "required" if field.is_required() else to_jsonable_python(field.default) for name, field in fields}
-    released = options_of(command)
+    released = options_of(release, command)
     assert {name: now.get(name, "gone") for name in released} == released
     assert [name for name in now.keys() - released if now[name] == "required"] == []
 
 
-@pytest.mark.parametrize("command", API["commands"])
-def test_a_command_keeps_its_flags(command, capsys):
+@pytest.mark.parametrize(("release", "command"), each_of("commands"))
+def test_a_command_keeps_its_flags(release, command, capsys):
     with pytest.raises(SystemExit):
         parse([command, "--help"], COMMANDS, None)
     shown = capsys.readouterr().out.replace(",", " ").split()
-    arguments = API["commands"][command]["arguments"]
-    flags = ["--" + name.replace("_", "-") for name in options_of(command) if name not in arguments]
+    arguments = RELEASES[release]["commands"][command]["arguments"]
+    flags = ["--" + name.replace("_", "-") for name in options_of(release, command) if name not in arguments]
     assert [name for name in arguments + flags if name not in shown] == []
+
+
+def test_the_changelog_names_what_was_removed():
+    changelog = (FIXTURES.parents[1] / "CHANGELOG.md").read_text()
+    assert all(flag(name) in changelog for name in REMOVED_EVERYWHERE.union(*REMOVED.values()))
 
 
 @pytest.mark.slow

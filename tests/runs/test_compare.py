@@ -251,7 +251,7 @@ def test_cost_and_circumstances_are_shown_as_text(trained, copy, capsys):
         ("run.json", None, "not a run"),
         ("run.json", "{", "Cannot read run.json"),
         ("run.json", "[]", "Cannot read run.json"),
-        ("run.json", '{"format": 2}', "format 2"),
+        ("run.json", '{"format": 99}', "format 99"),
         ("run.json", '{"format": 1}', "status"),
         ("config.yaml", "a: [", "Cannot read config.yaml"),
         ("config.yaml", "", "Cannot read config.yaml"),

@@ -7,16 +7,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from oracles import column, eager_logprobs, flat, relative_gap, saved_weights
+from oracles import column, eager_logprobs, flat, relative_gap, saved_weights, stopping_after
 from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import tunefork
 from tunefork._cli import main
+from tunefork._generation.sampling import Sampler
 
 FROZEN = Path(__file__).parents[1] / "fixtures" / "format-1"
 KINDS = FROZEN.with_name("format-1-kinds")
+RELEASE_2 = FROZEN.with_name("release-2")
 METRICS = json.loads((FROZEN / "figures.json").read_text())
 
 
@@ -38,7 +40,7 @@ def held_out_loss(model):
         return -float(torch.cat([eager_logprobs(model, row["ids"], row["trained"]) for row in rows]).mean())
 
 
-@pytest.mark.parametrize(("folder", "most"), [(FROZEN, 300_000), (KINDS, 800_000)])
+@pytest.mark.parametrize(("folder", "most"), [(FROZEN, 300_000), (KINDS, 800_000), (RELEASE_2, 100_000)])
 def test_the_fixtures_are_small_and_name_no_machines_path(folder, most):
     files = [path for path in folder.rglob("*") if path.is_file()]
     assert sum(path.stat().st_size for path in files) < most
@@ -46,7 +48,7 @@ def test_the_fixtures_are_small_and_name_no_machines_path(folder, most):
 
 
 def test_a_finished_run_opens(finished):
-    assert (finished.info["format"], finished.info["method"], finished.info["status"]) == (1, "sft", "finished")
+    assert (finished.info["format"], finished.info["method"], finished.info["status"]) == (2, "sft", "finished")
     assert finished.config["rank"] == 2
     assert column(finished, "loss") == METRICS["sft"]["loss"]
 
@@ -123,3 +125,46 @@ def test_a_sweep_opens_and_a_stopped_one_goes_on(kinds):
     first = tunefork.Run(kinds / "stopped-sweep" / earlier["points"][0]["name"])
     assert [stretch["until_step"] for stretch in first.info["earlier_stretches"]] == [2]
     assert tunefork.export(kinds / "finished-sweep", out=kinds / "merged", device="cpu")["step"] == 4
+
+
+def test_half_written_predictions_go_on(finished, tmp_path, monkeypatch):
+    stored = shutil.copytree(RELEASE_2, tmp_path / "stored")
+    job = {
+        "data": "records.jsonl",
+        "out": stored / "half.jsonl",
+        "metric": "exact",
+        "device": "cpu",
+        "precision": "fp32",
+    }
+    with pytest.raises(tunefork.RefusedError, match="--overwrite"):
+        tunefork.predict("finished-sft", **job, max_new_tokens=5)
+    asked, sample = [], Sampler._sample
+    monkeypatch.setattr(Sampler, "_sample", lambda self, groups, *a: asked.extend(groups) or sample(self, groups, *a))
+    kept = job["out"].read_text().count("\n")
+    tunefork.predict("finished-sft", **job, max_new_tokens=4)
+    found, expected = (
+        [json.loads(line) for line in (stored / name).read_text().splitlines()]
+        for name in ("half.jsonl", "predictions.jsonl")
+    )
+    assert [line["prediction"] for line in found] == [line["prediction"] for line in expected]
+    assert 0 < len(asked) == len(expected) - kept < len(expected)
+
+
+def test_a_stored_export_opens_and_stored_outputs_are_replaced_on_request(finished, copy, tmp_path):
+    export = shutil.copytree(RELEASE_2 / "export", tmp_path / "export")
+    result = tunefork.eval(export, base="base", data="records.jsonl", device="cpu", precision="fp32")
+    assert result["model"]["loss"] == pytest.approx(METRICS["sft"]["eval_loss"][-1], rel=1e-5)
+    tunefork.export(finished, out=export, overwrite=True, device="cpu")
+    assert not (export / "adapter_config.json").exists()
+    run = tunefork.sft(model="base", data="records.jsonl", steps=1, device="cpu", out="stopped-dpo", overwrite=True)
+    assert (run.info["method"], (run.path / "checkpoints" / "step-3").exists()) == ("sft", False)
+
+
+def test_a_stopped_run_goes_on_with_a_corrected_reading_of_its_unchanged_files(sft, tmp_path, capsys):
+    with stopping_after(1):
+        sft(steps=2, out=tmp_path / "run")
+    info = tunefork.Run(tmp_path / "run").info
+    info["data"]["fingerprint"] = "that of an earlier reading"
+    (tmp_path / "run" / "run.json").write_text(json.dumps(info))
+    assert column(tunefork.resume(tmp_path / "run"), "step") == [1, 2]
+    assert "goes on with the corrected reading" in capsys.readouterr().err

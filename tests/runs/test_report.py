@@ -184,7 +184,7 @@ def test_a_comparison_is_drawn_with_its_reasons_and_first_departure(tmp_path):
         ("run.json", None, "is not a run: it holds no run.json"),
         ("run.json", "{", "Cannot read run.json"),
         ("run.json", "[]", "Cannot read run.json"),
-        ("run.json", '{"format": 2}', "has format 2"),
+        ("run.json", '{"format": 99}', "has format 99"),
         ("run.json", '{"format": 1, "status": "running", "choices": 3}', "run.json .* choices"),
         ("config.yaml", None, "Cannot read config.yaml"),
         ("config.yaml", "a: [", "Cannot read config.yaml"),

@@ -10,6 +10,7 @@ from tiny import VOCABULARY, save_tiny_model, uneven_pairs, uneven_records, writ
 from transformers import GenerationConfig
 
 import tunefork
+from tunefork._objectives.methods import METHODS
 
 # Seven records, so that a step of one leaves a rank without work; and micro-batches so small that their numbers differ.
 COMMON = {"batch_size": 3, "steps": 4, "lr": 1e-3, "micro_tokens": 60, "precision": "fp32", "eval_every": 2}
@@ -21,6 +22,7 @@ LEARNING = {
     "reward": {},
     "grpo": {**SAMPLING, "group_size": 3},
     "ppo": SAMPLING,
+    "distill": {},
 }
 FULL, PLAIN, RESUMED = {"adapter": "none"}, {"plain": True}, {"stop_after": 1}
 # For each method, what goes with one process, with DDP and with FSDP.
@@ -31,6 +33,7 @@ CASES = {
     "reward": (RESUMED, FULL | RESUMED, PLAIN),
     "grpo": (RESUMED, FULL | PLAIN, RESUMED),
     "ppo": (FULL | RESUMED, RESUMED, PLAIN),
+    "distill": (RESUMED, PLAIN, FULL | RESUMED),
 }
 PLACES = ("alone", "ddp", "fsdp")
 NOT_COMPARED = {"split", "seconds", "phases", "computed_tokens", "flops_per_second", "utilisation"}
@@ -47,12 +50,14 @@ def jobs(tmp_path_factory):
         write_jsonl(folder / "b.jsonl", uneven_pairs(7)),
     )
     judge = tunefork.reward(model=model, data=pairs, out=folder / "judge", steps=1, device="cpu", precision="fp32")
+    teacher = save_tiny_model(folder / "teacher", num_hidden_layers=1)
     found = {}
     for method, own in LEARNING.items():
         data = pairs if method in ("dpo", "kto", "reward") else replies
         rewards = {"reward": [str(judge.path), "pattern:[a-m]"]} if "temperature" in own else {}
+        own = own | rewards | ({"teacher": teacher} if method == "distill" else {})
         for place, case in zip(PLACES, CASES[method], strict=True):
-            found[method, place] = {"model": model, "data": data, "eval_data": data, **COMMON, **own, **rewards, **case}
+            found[method, place] = {"model": model, "data": data, "eval_data": data, **COMMON, **own, **case}
     return found
 
 
@@ -93,7 +98,7 @@ def on_cpu(tmp_path_factory):
 
 
 @pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("method", CASES)
+@pytest.mark.parametrize("method", METHODS)
 def test_a_run_is_the_same_wherever_it_runs_and_stops(method, place, device, jobs, on_two_ranks, on_cpu, tmp_path, ran):
     train, job = getattr(tunefork, method), dict(jobs[method, place])
     stop_after = job.pop("stop_after", None)

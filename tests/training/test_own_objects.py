@@ -156,6 +156,21 @@ def test_a_loaded_model_trains_as_its_folder_does_and_is_left_alone(sft, tmp_pat
     assert [name for name, each in model.state_dict().items() if not each.equal(before[name])] == []
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda mlp: setattr(mlp, "act_fn", torch.nn.ReLU()),
+        lambda mlp: mlp.register_forward_hook(lambda _, __, output: output * 2),
+    ],
+    ids=["module", "hook"],
+)
+def test_a_loaded_model_whose_change_cannot_be_saved_is_refused(sft, llama, change):
+    model = AutoModelForCausalLM.from_pretrained(llama)
+    change(model.model.layers[0].mlp)
+    with pytest.raises(tunefork.RefusedError, match="computes something that its saved files do not"):
+        sft(model=model, tokenizer=tiny_tokenizer())
+
+
 def test_a_loaded_peft_model_goes_on_training_its_adapter(sft, llama):
     model = get_peft_model(
         AutoModelForCausalLM.from_pretrained(llama), LoraConfig(r=3, lora_dropout=0.1, modules_to_save=["lm_head"])

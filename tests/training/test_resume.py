@@ -159,7 +159,7 @@ def test_what_cannot_be_resumed_is_refused(sft, stopped, tmp_path):
         tunefork.resume(run, lr=1)
     with pytest.raises(RefusedError, match="holds no run"):
         tunefork.resume(tmp_path)
-    (run.path / "run.json").write_text(json.dumps({**run.info, "format": 2}))
+    (run.path / "run.json").write_text(json.dumps({**run.info, "format": 99}))
     with pytest.raises(RefusedError, match="later tunefork"):
         tunefork.resume(run)
 

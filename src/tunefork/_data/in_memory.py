@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from datetime import date, time
 from decimal import Decimal
 from functools import partial
@@ -90,7 +91,11 @@ def spill(records: Iterable[Mapping[str, Any]], folder: Path, image_names: Colle
     digest = hashlib.sha256()
     folder.mkdir(parents=True, exist_ok=True)
     # The lock keeps another process from dropping the folder while it is written.
-    with FileLock(folder / f"{(key := uuid4().hex)}.lock") as lock, partial_beside(folder / key) as unnamed:
+    lock = folder / f"{(key := uuid4().hex)}.lock"
+    with ExitStack() as stack:
+        stack.callback(lock.unlink, missing_ok=True)
+        stack.enter_context(FileLock(lock))
+        unnamed = stack.enter_context(partial_beside(folder / key))
         unnamed.mkdir()
         with (unnamed / RECORDS_FILE).open("wb") as file:
             for number, record in enumerate(rows_of(records) if is_arrow else records, 1):
@@ -106,7 +111,6 @@ def spill(records: Iterable[Mapping[str, Any]], folder: Path, image_names: Colle
             os.utime(entry)
         else:
             publish(unnamed, entry)
-    Path(lock.lock_file).unlink(missing_ok=True)
     return entry
 
 

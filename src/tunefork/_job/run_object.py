@@ -36,10 +36,13 @@ class Run(folder.Run):
         return model
 
     def load_tokenizer(self, trust_remote_code: bool = False) -> Any:
-        """With the chat template that the model was trained under."""
+        """Its chat template gives the trained prompt, with the run's system message and tools as defaults."""
+        from tunefork._job.prompt_format import PromptFormat
         from tunefork._models.source import open_model_source
 
-        return open_model_source(ModelSettings(model=str(self.path), trust_remote_code=trust_remote_code)).tokenizer
+        source = open_model_source(ModelSettings(model=str(self.path), trust_remote_code=trust_remote_code))
+        source.tokenizer.chat_template = PromptFormat.saved_with(source).served_template(source.tokenizer)
+        return source.tokenizer
 
     def _repr_html_(self) -> str:
         from tunefork._runs.report.page import render_page

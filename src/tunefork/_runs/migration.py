@@ -125,7 +125,7 @@ def _prompt_format(info: Json, config: Json, folder: Path) -> Json:
         for name in ("columns", "prompt_template")
     )
     first_prompt = ""
-    with suppress(OSError, ValueError), (folder / "samples.jsonl").open("rb") as samples:
+    with suppress(OSError, ValueError, AttributeError), (folder / "samples.jsonl").open("rb") as samples:
         first_prompt = str(json.loads(samples.readline()).get("prompt"))
     return {
         "system": config.get("system") or None,
