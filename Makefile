@@ -6,7 +6,7 @@ WORKERS ?= --numprocesses 2 --dist loadfile --no-loadscope-reorder
 MINUTES ?= 8
 BIN := .venv/bin
 
-.PHONY: setup test test-quick test-stops test-families lint docs demo device-report
+.PHONY: setup compile test test-full test-quick test-stops test-families lint docs demo device-report
 
 setup: .venv/.installed
 
@@ -17,14 +17,22 @@ setup: .venv/.installed
 	$(BIN)/python -m pip install --quiet --no-deps --editable simulator
 	touch $@
 
+# The tests start many interpreters, and each would compile the source again where PYTHONDONTWRITEBYTECODE is set.
+compile: setup
+	$(BIN)/python -m compileall -q src
+	TORCH_SIM=sim $(BIN)/python -c 'import torch'  # builds the simulator, once
+
 # A process has one kind of accelerator: first any real one, then the simulator.
-test: setup
-	TORCH_SIM=sim $(BIN)/python -c 'import torch'  # compiles the simulator, once
+test: compile
+	$(BIN)/python -m pytest $(WORKERS) -m "not exhaustive"
+	TORCH_SIM=sim $(BIN)/python -m pytest $(WORKERS) -m "accelerator and not exhaustive"
+
+test-full: compile
 	$(BIN)/python -m pytest $(WORKERS)
 	TORCH_SIM=sim $(BIN)/python -m pytest $(WORKERS) -m accelerator
 
-test-quick: setup
-	$(BIN)/python -m pytest $(WORKERS) -m "not slow"
+test-quick: compile
+	$(BIN)/python -m pytest $(WORKERS) -m "not slow and not exhaustive"
 
 test-stops: setup
 	$(BIN)/python tests/stress_stops.py 200

@@ -3,6 +3,7 @@ import gc
 import os
 import signal
 import sys
+from collections import defaultdict
 
 # Tiny models gain nothing from threads, and threads that spin for a busy core lose a great deal.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -36,6 +37,7 @@ LONG_FILES = [
     "distributed/test_parallel.py",
     "training/test_stopping.py",
     "training/test_every_objective.py",
+    "job/test_seams.py",
     "commands/test_doctor.py",
     "models/test_images.py",
     "models/test_families.py",
@@ -56,6 +58,8 @@ LONG_FILES = [
     "training/test_resume.py",
     "data/test_every_template.py",
 ]
+# Of a test's cases on an accelerator, `make test` runs one in so many.
+ON_AN_ACCELERATOR = 4
 # All their tests are `slow`. Other files mark their own.
 SLOW_FILES = {
     "commands/test_dry_run.py",
@@ -66,9 +70,18 @@ SLOW_FILES = {
     "distributed/test_launch.py",
     "distributed/test_reservations.py",
     "distributed/test_two_hosts.py",
+    "generation/test_server.py",
+    "generation/test_tools.py",
+    "job/test_seams.py",
+    "models/test_families.py",
+    "models/test_hub.py",
+    "objectives/test_distillation.py",
     "project/test_benchmark.py",
     "project/test_packaging.py",
+    "training/test_choosing.py",
     "training/test_every_objective.py",
+    "training/test_own_objects.py",
+    "training/test_stopping.py",
 }
 
 
@@ -83,7 +96,27 @@ def pytest_collection_modifyitems(items):
     for item, file in files.items():
         if file in SLOW_FILES:
             item.add_marker(pytest.mark.slow)
+    mark_exhaustive(items)
     items.sort(key=lambda item: LONG_FILES.index(files[item]) if files[item] in LONG_FILES else len(LONG_FILES))
+
+
+def mark_exhaustive(items):
+    """Marks the cases of a cross product that only `make test-full` runs.
+
+    On an accelerator every cross product is sampled, since the CPU has run its cases. The two take different samples.
+    """
+    cases = defaultdict(list)
+    for item in items:
+        cases[item.path, item.originalname, bool(item.get_closest_marker("accelerator"))].append(item)
+    for (*_, on_accelerator), group in cases.items():
+        marker = group[0].get_closest_marker("sampled")
+        every = max(marker.kwargs["every"] if marker else 1, ON_AN_ACCELERATOR if on_accelerator else 1)
+        # A marked test with one case for each device runs only the CPU's.
+        first = 1 if on_accelerator and (marker or len(group) > 1) else 0
+        kept = set(group[first::every])
+        for item in group:
+            if item not in kept:
+                item.add_marker(pytest.mark.exhaustive)
 
 
 def pytest_collection_finish():

@@ -167,6 +167,7 @@ HYBRID_27B = {
     [(MOE_30B, 30.5, 24), ({"model_type": "qwen3_5", "text_config": HYBRID_27B}, 26.9, 80)],
     ids=["30B mixture of experts", "27B hybrid"],
 )
+@pytest.mark.sampled(every=2)
 def test_a_full_size_config_is_planned_for_a_card_that_is_not_here(config, billions, card, records, tmp_path):
     AutoConfig.for_model(**config).save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)
@@ -213,6 +214,7 @@ def test_settings_that_hold_the_run_back_are_named_first(sft, models, long_recor
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gemma2", "gpt2", "lfm2"])
+@pytest.mark.sampled(every=2)
 def test_the_memory_of_other_families_is_traced(sft, tmp_path, family):
     plan = sft(dry_run=True, model=save_tiny_model(tmp_path, family))
     assert plan["why_no_activations"] is None

@@ -50,6 +50,7 @@ def fields_of(folder):
 
 @needs_llama_cpp
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.sampled(every=3)
 def test_llama_cpp_gives_the_trained_models_log_probabilities(sft, tmp_path, name):
     family, changes = FAMILIES[name]
     base = save_tiny_model(tmp_path / "base", family, **changes)
@@ -137,6 +138,7 @@ def base_with(folder, name):
 
 @needs_llama_cpp
 @pytest.mark.parametrize("name", TOKENIZERS)
+@pytest.mark.sampled(every=3)
 def test_the_pre_tokenizer_is_chosen_by_what_the_tokenizer_does(sft, tmp_path, name):
     run = sft(model=base_with(tmp_path / "base", name), steps=1, train_tokens="none")
     assert tunefork.export(run, out=tmp_path / "out", **GGUF)["prompts"] == 15
@@ -169,6 +171,7 @@ def test_the_runs_system_message_and_arguments_stay_text_in_both_templates(sft, 
 
 @needs_llama_cpp
 @pytest.mark.parametrize("template", ["llama3_1", "llama3_2", "qwen2_5", "gemma3", "smollm2", "mistral_v2"])
+@pytest.mark.sampled(every=2)
 def test_llama_cpp_renders_dates_and_tools_as_training_did(sft, tmp_path, template):
     base, tokenizer = save_tiny_model(tmp_path / "base", vocab_size=352, max_position_embeddings=2048), stock(template)
     tokenizer.save_pretrained(base)

@@ -55,10 +55,10 @@ def test_no_other_file_is_replaced_unasked(llama, tmp_path):
     tunefork.predict(llama, data=data, out=out, **SHORT)
     with pytest.raises(tunefork.RefusedError, match="not written with this model"):
         tunefork.predict(llama, data=data, out=out, system="Other.", **SHORT)
-    out.write_text("mine\n")
-    with pytest.raises(tunefork.RefusedError, match="changed at line 1"):
+    out.write_text(edited := out.read_text().splitlines(True)[0] + "mine\n")
+    with pytest.raises(tunefork.RefusedError, match="changed at line 2"):
         tunefork.predict(llama, data=data, out=out, **SHORT)
-    assert (out.read_text(), lines_of(data)) == ("mine\n", RECORDS[:2])
+    assert (out.read_text(), lines_of(data)) == (edited, RECORDS[:2])
 
 
 def test_a_record_that_cannot_be_answered_keeps_its_line(llama, tmp_path, command):

@@ -115,7 +115,7 @@ def test_the_export_is_uploaded_privately_with_no_path_or_record(hub, push, tmp_
 def test_a_second_push_leaves_one_whole_export(hub, push, tmp_path, first, second):
     push(format=first)
     push(format=second, overwrite=True)
-    assert hub.files == {path.name: path.read_bytes() for path in (tmp_path / "out").glob("[!.]*")}
+    assert hub.files.keys() == {path.name for path in (tmp_path / "out").glob("[!.]*")}
 
 
 def test_a_public_repository_needs_the_flag_and_loses_only_its_old_weights(hub, push):

@@ -144,6 +144,7 @@ def trained_replies(tokenizer, writer, messages, tools):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sampled(every=3)
 def test_a_template_trains_exactly_the_replies_or_is_refused_with_the_cause(name, monkeypatch):
     monkeypatch.setattr(chat_template_utils, "datetime", SimpleNamespace(now=lambda: datetime(2026, 1, 1)))
     tokenizer = stock(name)

@@ -24,13 +24,13 @@ TAKEN = {
     "whole_pairs": {"pair"},
     "labels": {"labelled", "pair"},
     "prompts": {"prompt", "reply", "labelled", "pair"},
-    None: set(KINDS),
+    # Prompts alone must be asked for, as `preview` does when it finds no replies.
+    None: set(KINDS) - {"prompt"},
 }
 COMMANDS = {"document": "sft", "prompt": "grpo", "reply": "sft", "labelled": "kto", "pair": "dpo"}
 
 
-@pytest.mark.parametrize("takes", TAKEN)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "takes"), [(k, t) for k in KINDS for t in TAKEN if t or k in TAKEN[t]])
 def test_data_of_another_kind_is_refused_with_a_way_out_before_the_model_is_read(prepare, kind, takes, tmp_path):
     if kind in TAKEN[takes]:
         assert len(prepare([KINDS[kind]], takes)) == 1

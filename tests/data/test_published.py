@@ -36,6 +36,7 @@ def test_every_file_is_listed():
 
 
 @pytest.mark.parametrize("name", ROWS)
+@pytest.mark.sampled(every=2)
 def test_preview_reads_every_row(model, capsys, name):
     columns = ["--columns", COLUMNS[name]] if name in COLUMNS else []
     status = main(["preview", "--model", str(model), "--data", str(FOLDER / name), *columns])
@@ -76,6 +77,7 @@ def test_judged_replies_serve_as_prompts(prepare, model, name):
 
 
 @pytest.mark.parametrize("name", sorted(ROWS.keys() - NOT_FOR_SFT))
+@pytest.mark.sampled(every=3)
 def test_sft_takes_a_step(sft, model, name):
     run = sft(model=model, data=FOLDER / name, columns=COLUMNS.get(name), steps=1, batch_size=2, shuffle=False)
     assert run.info["data"]["rows"] == run.info["data"]["kept"] == int(ROWS[name])

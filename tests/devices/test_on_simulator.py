@@ -59,6 +59,7 @@ def on_cpu(llama, records, tmp_path_factory):
         ("npu", "accelerator_memory,events"),
     ],
 )
+@pytest.mark.sampled(every=5)
 def test_training_with_tied_embeddings_equals_the_cpus(simulate, on_cpu, name, lacks):
     precisions = ["fp32", "fp16", "bf16", "auto"]
     jobs = [{"adapter": "none", "precision": precision} for precision in precisions]

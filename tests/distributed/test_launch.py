@@ -132,6 +132,7 @@ def test_the_time_limit_ends_the_ranks(tmp_path):
 
 
 @pytest.mark.parametrize(("number", "seconds"), [(signal.SIGINT, 0.3), (signal.SIGTERM, 3)])
+@pytest.mark.sampled(every=2)
 def test_a_signal_reaches_each_rank_once_and_they_get_time_to_save(number, seconds, tmp_path):
     with running(command(save_on_signal, {"folder": tmp_path, "seconds": seconds}, nproc=2)) as process:
         wait_for(lambda: len(announced(tmp_path)) == 2)

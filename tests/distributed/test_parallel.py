@@ -61,42 +61,35 @@ def assert_like_one_process(sft):
     return check
 
 
+@pytest.fixture
+def compared_on_two_ranks(on_ranks, assert_like_one_process, device):
+    def run(jobs):
+        runs, (first, second) = on_ranks(2, jobs)
+        for name, run in runs.items():
+            assert (run.info["device"]["type"], run.info["device"]["count"]) == (device.type, 2)
+            assert run.info["choices"]["prefix_forest"]["value"] == (not name.endswith("plain")), name
+            assert_like_one_process(run, jobs[name])
+        assert first["read_weights"] == list(jobs)
+        assert second["read_weights"] == [name for name in jobs if name.startswith("ddp")]
+        if device.type == "cpu":
+            assert first["table"] == second["table"] == [1.75, 1.75]
+        return runs
+
+    return run
+
+
 @pytest.mark.slow
-def test_two_ranks_equal_one_process(on_ranks, assert_like_one_process, sft, device, tmp_path):
+def test_two_ranks_equal_one_process(compared_on_two_ranks, device, tmp_path):
     five, eight = (write_jsonl(tmp_path / f"{count}.jsonl", uneven_records(count)) for count in (5, 8))
-    hybrid = save_family(tmp_path / "hybrid", "qwen3_5_moe")
     jobs = {
         "ddp": {"eval_data": five},
         "ddp-full": {**FULL, "eval_data": eight},
-        "ddp-fp16": {"precision": "fp16"},
-        "ddp-bf16": {"precision": "bf16", "reduce_precision": "bf16"},
         "fsdp": {**FSDP, "eval_data": five, "eval_every": 3},
         "fsdp-full": {**FSDP, **FULL, "eval_data": eight, "weight_decay": 0.1},
-        "fsdp-plain": {**FSDP, "plain": True, "recompute": True},
-        "fsdp-fp16": {**FSDP, **FULL, "precision": "fp16"},
-        "fsdp-bf16": {**FSDP, "precision": "bf16"},
-        "fsdp-experts": {**FSDP, **FULL, "model": save_tiny_model(tmp_path / "experts", "qwen3_moe")},
-        "fsdp-folded": {**FSDP, "model": save_tiny_model(tmp_path / "capped", "gemma2")},
-        "fsdp-multimodal": {**FSDP, "model": hybrid, "recompute": True},
-        "fsdp-multimodal-full": {**FSDP, **FULL, "model": hybrid},
-        "fsdp-qlora": {**FSDP, "model": hybrid, "quantize": "nf4"},
-        "fsdp-qlora-plain": {**FSDP, "model": hybrid, "quantize": "nf4", "plain": True},
-        "fsdp-qdora": {**FSDP, "adapter": "dora", "quantize": "nf4"},
-        "ddp-qlora": {"model": hybrid, "quantize": "nf4"},
-        "fsdp-from-a-run": {**FSDP, "model": sft(rank=2)},
     }
     if device.type != "cpu":
         jobs["fsdp-offload"] = {**FSDP, **FULL, "offload": True}
-    runs, (first, second) = on_ranks(2, jobs)
-    for name, run in runs.items():
-        assert (run.info["device"]["type"], run.info["device"]["count"]) == (device.type, 2)
-        assert run.info["choices"]["prefix_forest"]["value"] == (not name.endswith("plain")), name
-        assert_like_one_process(run, jobs[name])
-
-    assert first["read_weights"] == list(jobs)
-    assert second["read_weights"] == [name for name in jobs if name.startswith("ddp")]
-    if device.type == "cpu":
-        assert first["table"] == second["table"] == [1.75, 1.75]
+    runs = compared_on_two_ranks(jobs)
     assert [column(runs[name], "records", "eval")[0] for name in ("ddp", "ddp-full")] == [5, 8]
     for name, weight in saved_weights(runs["fsdp"]).items():
         assert all(half.any() for half in weight.chunk(2)), name
@@ -104,7 +97,38 @@ def test_two_ranks_equal_one_process(on_ranks, assert_like_one_process, sft, dev
     assert tied.lm_head.weight is tied.model.embed_tokens.weight
 
 
+# A model is named by its family.
+VARIANTS = {
+    "ddp-fp16": {"precision": "fp16"},
+    "ddp-bf16": {"precision": "bf16", "reduce_precision": "bf16"},
+    "fsdp-plain": {**FSDP, "plain": True, "recompute": True},
+    "fsdp-fp16": {**FSDP, **FULL, "precision": "fp16"},
+    "fsdp-qlora": {**FSDP, "model": "qwen3_5_moe", "quantize": "nf4"},
+    "fsdp-bf16": {**FSDP, "precision": "bf16"},
+    "fsdp-experts": {**FSDP, **FULL, "model": "qwen3_moe"},
+    "fsdp-folded": {**FSDP, "model": "gemma2"},
+    "fsdp-qdora": {**FSDP, "adapter": "dora", "quantize": "nf4"},
+    "fsdp-from-a-run": {**FSDP, "model": "a run"},
+    "fsdp-multimodal": {**FSDP, "model": "qwen3_5_moe", "recompute": True},
+    "fsdp-multimodal-full": {**FSDP, **FULL, "model": "qwen3_5_moe"},
+    "fsdp-qlora-plain": {**FSDP, "model": "qwen3_5_moe", "quantize": "nf4", "plain": True},
+    "ddp-qlora": {"model": "qwen3_5_moe", "quantize": "nf4"},
+}
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.sampled(every=4)
+def test_so_they_do_in_other_precisions_and_families(name, compared_on_two_ranks, sft, tmp_path):
+    job = dict(VARIANTS[name])
+    if family := job.get("model"):
+        save = save_family if family == "qwen3_5_moe" else save_tiny_model
+        job["model"] = sft(rank=2) if family == "a run" else save(tmp_path / "model", family)
+    compared_on_two_ranks({name: job})
+
+
+@pytest.mark.slow
+@pytest.mark.sampled(every=2)
 def test_three_ranks_and_runs_that_move_between_kinds_of_parallelism(
     on_ranks, assert_like_one_process, sft, device, tmp_path
 ):
@@ -131,6 +155,7 @@ def test_three_ranks_and_runs_that_move_between_kinds_of_parallelism(
 
 
 @pytest.mark.slow
+@pytest.mark.sampled(every=2)
 def test_hybrid_sharding_on_four_ranks(on_ranks, assert_like_one_process, tmp_path):
     jobs = {"lora": {**FSDP, "shard_size": 2}, "full": {**FSDP, **FULL, "shard_size": 2, "stop_after": 3}}
     runs, _ = on_ranks(4, {**jobs, "resumed": {"run": tmp_path / "full"}})

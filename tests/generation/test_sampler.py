@@ -62,6 +62,7 @@ def assert_frequencies(tokens, probabilities):
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize("adapt", [with_lora, lambda model: model], ids=["lora", "full"])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sampled(every=3)
 def test_greedy_equals_generate(family, adapt, device, ran):
     model = adapt(tiny_model(family))
     stops = STOPS[::3]

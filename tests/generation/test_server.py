@@ -170,6 +170,7 @@ def test_a_server_that_starts_again_gets_the_adapter_again(grpo, server):
 
 
 @pytest.mark.parametrize("stalls", [False, True])
+@pytest.mark.sampled(every=2)
 def test_a_server_that_dies_or_stalls_makes_the_run_save_and_stop(grpo, server, tmp_path, stalls):
     mended = threading.Event()
 

@@ -81,6 +81,7 @@ def toolbox_of(*tools, **settings):
     ],
     ids=["kept", "rewritten", "window", "experts", "hybrid"],
 )
+@pytest.mark.sampled(every=2)
 def test_three_turns_have_the_samplers_log_probabilities(grpo, episodes, tmp_path, family, template, options):
     folder = save_calling_model(tmp_path, family, template)
     run = grpo(model=folder, steps=1, **options)
@@ -147,8 +148,8 @@ def test_earlier_turns_are_not_computed_again(family, device):
 
 
 @pytest.mark.usefixtures("warm_ranks")
-@pytest.mark.slow
 @pytest.mark.parametrize(("parallel", "template"), [("ddp", CHATML), ("fsdp", REWRITING)], ids=["ddp", "fsdp"])
+@pytest.mark.sampled(every=2)
 def test_two_ranks_equal_one(grpo, tmp_path, parallel, template):
     model = save_calling_model(tmp_path, template=template)
     two, one = grpo(model=model, nproc=2, parallel=parallel), grpo(model=model)

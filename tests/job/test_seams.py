@@ -194,8 +194,8 @@ def test_a_command_sees_the_trained_prompt(name, use, trained, tmp_path):
     assert_has_the_trained_prompt((uses_of(name) | AS_A_LATER_STAGE)[use](trained(name), tmp_path, PAIR))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("name", "use"), [(name, use) for name in METHODS for use in uses_of(name)])
+@pytest.mark.sampled(every=3)
 def test_a_checkpoint_has_the_prompt_that_all_records_shared_and_needs_no_data(name, use, trained, tmp_path):
     assert_has_the_trained_prompt(uses_of(name)[use](trained(name, "from-records"), tmp_path, PAIR, checkpoint=1))
 

@@ -76,6 +76,7 @@ def test_flexattention_has_the_right_mask_and_skips_no_tile_in_use(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float16"])  # The interpreter's bf16 is not sound.
+@pytest.mark.sampled(every=2)
 def test_the_triton_kernels_are_right_in_the_interpreter(dtype):
     pytest.importorskip("triton", reason=NO_TRITON)
     command, environment = [sys.executable, forest_attention.__file__, dtype], os.environ | {"TRITON_INTERPRET": "1"}
@@ -91,6 +92,7 @@ def test_the_triton_kernels_are_right_in_the_interpreter(dtype):
     [(("cuda", 80, 32), "cubin", 99), (("cuda", 90, 32), "cubin", 227), (("hip", "gfx942", 64), "hsaco", 64)],
     ids=["sm_80", "sm_90", "gfx942"],
 )
+@pytest.mark.sampled(every=4)
 def test_the_triton_kernels_compile_and_fit_in_shared_memory(name, target, binary, shared_kilobytes):
     triton = pytest.importorskip("triton", reason=NO_TRITON)
     from tunefork._kernels.attention import triton_forest

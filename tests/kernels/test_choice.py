@@ -45,6 +45,7 @@ def test_a_later_kernel_needs_a_clear_lead():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.sampled(every=2)
 def test_a_wrong_a_slow_a_crashing_a_hanging_and_an_absent_kernel_all_lose(precision, capsys):
     names = ["WRONG", "SLOW", "CRASHING", "ABSENT", *["HANGING"] * (precision == "fp32")]
     candidates = {Operator.NORM: [*map(planted, names), EAGER]}
@@ -88,6 +89,7 @@ def test_a_compiled_kernel_is_right_and_serves_any_number_of_rows(device):
 @pytest.mark.slow
 @pytest.mark.parametrize("adapter", ["lora", "none"])
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
+@pytest.mark.sampled(every=2)
 def test_other_kernels_give_the_same_training(family, adapter, sft, tmp_path, monkeypatch):
     monkeypatch.setattr(Fused, "compiled", property(lambda fused: fused.formula))
     monkeypatch.setattr("tunefork._checks.kernel_choice.try_kernels", _all_level)

@@ -60,6 +60,7 @@ def loaded_by_peft(run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ADAPTERS)
+@pytest.mark.sampled(every=2)
 def test_an_adapter_resumes_to_the_cpus_result_and_loads_and_exports_as_trained(
     name, device, sft, tmp_path, monkeypatch
 ):
@@ -97,6 +98,7 @@ def test_dora_is_set_up_as_peft_sets_it_up():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["dora", "rslora", "lora", "eva", "tokens"])
+@pytest.mark.sampled(every=2)
 def test_an_adapter_goes_on_as_it_was_with_the_gradient_that_peft_gives(name, sft, llama, records):
     first = sft(**ADAPTERS[name], **LEARNING, lr=1e-2)
     again = sft(model=first.path, batch_size=13, steps=1)
@@ -129,6 +131,7 @@ def test_targets_choose_the_layers(sft):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled(every=2)
 def test_adapters_on_two_ranks_equal_one_process(device, sft, llama, records, tmp_path):
     earlier = sft(adapter="dora", **LEARNING)
     cases = {

@@ -21,7 +21,6 @@ FIRST_RELEASE = Path(__file__).parents[1] / "fixtures" / "release-1" / "families
 CPU = {"device": "cpu", "precision": "fp32"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "is_folded", "fused_whole", "adapts_experts"),
     [
@@ -36,6 +35,7 @@ CPU = {"device": "cpu", "precision": "fp32"}
         ("llama4", True, 0, True),  # Multimodal, with chunked attention and experts of its own kind.
     ],
 )
+@pytest.mark.sampled(every=3)
 def test_a_family_goes_from_training_to_export(family, is_folded, fused_whole, adapts_experts, tmp_path):
     found = check_family(family, tmp_path)
     assert (found["is_folded"], found["fused_whole"], found["adapts_experts"]) == (
@@ -57,6 +57,7 @@ def test_the_page_of_models_lists_every_family_that_is_checked():
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma3"])
 @pytest.mark.parametrize("settings", [{}, {"quantize": "nf4"}, {"adapter": "none"}, {"recompute": True}], ids=str)
+@pytest.mark.sampled(every=3)
 def test_a_run_in_bf16_takes_the_fast_paths_and_follows_the_one_in_fp32(family, settings, sft, device, tmp_path):
     base = save_family(tmp_path, family)
     half = sft(model=base, steps=2, device=device.type, precision="bf16", **settings)

@@ -95,6 +95,7 @@ def unchecked(policy):
 )
 @pytest.mark.parametrize("adapt", [with_lora, lambda model: model], ids=["lora", "full"])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sampled(every=5)
 def test_logprobs_and_gradients_equal_the_eager_forward(family, adapt, budget, device, ran):
     def prepare(policy):
         checked(policy)

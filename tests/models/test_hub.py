@@ -151,7 +151,6 @@ def test_an_export_keeps_its_bases_files_and_names_one_set_of_stop_tokens(sft, t
     assert stops == [[0, 2]] * 2
 
 
-@pytest.mark.slow
 def test_a_run_that_quantises_nothing_never_imports_bitsandbytes(llama, records, tmp_path):
     script = f"""
 import sys, tunefork

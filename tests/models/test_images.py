@@ -72,6 +72,7 @@ def assert_is_transformers_step(run, case):
 
 
 @pytest.mark.parametrize("family", MAIN)
+@pytest.mark.sampled(every=2)
 def test_tokens_are_those_of_the_models_own_processor(case, family):
     case = case(family)
     processor, rows = own_processor(case.base), tunefork.preview(model=case.base, data=case.data)
@@ -81,6 +82,7 @@ def test_tokens_are_those_of_the_models_own_processor(case, family):
 
 
 @pytest.mark.parametrize("family", SEEING)
+@pytest.mark.sampled(every=3)
 def test_loss_and_gradients_are_transformers(case, family, device, tmp_path):
     case = case(family)
     run = tunefork.sft(**case.step, device=device.type, out=tmp_path)
@@ -97,6 +99,7 @@ def test_so_they_are_on_other_paths(case, family, options, tmp_path):
     assert_is_transformers_step(tunefork.sft(**case(family).step, **options, device="cpu", out=tmp_path), case(family))
 
 
+@pytest.mark.sampled(every=2)
 def test_so_they_are_on_two_ranks(case, device, tmp_path):
     cases = {family: case(family) for family in MAIN} | {"sharded": case("qwen3_vl", "text,projector,tower")}
     cases["a rank with text alone"] = case("mistral3", "projector")
@@ -128,6 +131,7 @@ def test_the_tower_and_the_projector_train_when_named_and_are_merged(case, famil
 
 
 @pytest.mark.parametrize(("family", "plain"), [*((family, False) for family in MAIN), ("qwen3_vl", True)])
+@pytest.mark.sampled(every=3)
 def test_predictions_are_transformers_greedy_text(case, family, plain, device, tmp_path):
     case, out = case(family), tmp_path / "out.jsonl"
     options = {"max_new_tokens": 10, "plain": plain, "device": device.type, "precision": "fp32"}
@@ -158,6 +162,7 @@ def test_dpo_reads_transformers_logprobs_and_runs_the_tower_once_for_an_image(ca
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "gemma3"])
+@pytest.mark.sampled(every=2)
 def test_grpo_shares_an_image_and_takes_a_sampled_image_token_for_text(case, family, tower_runs, tmp_path):
     case = case(family)
     tower_runs.clear()
@@ -188,6 +193,7 @@ def test_grpo_shares_an_image_and_takes_a_sampled_image_token_for_text(case, fam
         ("dpo", {"adapter": "dora", "quantize": "nf4"}),
     ],
 )
+@pytest.mark.sampled(every=2)
 def test_other_methods_and_adapters_agree_with_the_plain_path(case, method, options, tmp_path):
     case = case("qwen3_vl")
     pairs = [{"prompt": prompt, "chosen": "Red", "rejected": "Blue or red"} for prompt in case.prompts]
@@ -233,6 +239,7 @@ def test_a_resume_is_exact_and_notices_a_changed_image(case, tmp_path):
 
 
 @pytest.mark.parametrize(("family", "side"), [("idefics3", 28), ("qwen3_vl", 64), ("mistral3", 56)])
+@pytest.mark.sampled(every=2)
 def test_the_image_size_is_saved_and_serves_chat_eval_and_the_export(case, family, side, tmp_path, capsys):
     case, merged = case(family), tmp_path / "merged"
     run = tunefork.sft(model=case.base, data=case.data, image_size=side, lr=1e-2, out=tmp_path / "run", **CPU)

@@ -147,7 +147,6 @@ def test_it_learns_and_resumes_bit_for_bit_with_the_same_teacher(distill, teache
 
 
 @pytest.mark.usefixtures("warm_ranks")
-@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"parallel": "ddp"}, {"parallel": "fsdp", "adapter": "none", **ON_POLICY}])
 def test_two_ranks_equal_one(distill, options):
     alone = {name: value for name, value in options.items() if name != "parallel"}

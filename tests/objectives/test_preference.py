@@ -424,6 +424,7 @@ def long_llama(tmp_path_factory):
         ("reward", "hh_helpful_100.jsonl"),
     ],
 )
+@pytest.mark.sampled(every=3)
 def test_real_preference_data_trains(method, name, train, long_llama):
     run = train(method, model=long_llama, data=SHARED / name, steps=1, batch_size=2)
     assert column(run, "grad_norm")[0] > 0

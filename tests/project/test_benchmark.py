@@ -94,6 +94,7 @@ def pairs(count):
     ],
     ids=["sft", "dpo"],
 )
+@pytest.mark.sampled(every=2)
 def test_both_trainers_take_the_same_steps(benchmark_here, capsys, flags, records):
     ours, best, defaults = first_round(benchmark_here(flags, records))
     assert ours.each("step") == [1, 2, 3]
@@ -116,6 +117,7 @@ def test_both_trainers_distil_with_the_same_loss(benchmark_here, tmp_path_factor
 
 
 @pytest.mark.parametrize("flags", ["sft --questions 4", "dpo --questions 1"])
+@pytest.mark.sampled(every=2)
 def test_both_trainers_see_the_same_images(benchmark_here, tmp_path_factory, flags):
     model = save_seeing(tmp_path_factory.mktemp("seeing"), "idefics3")
     flags += f" --model {model} --image-size 28 --rows 16 --no-defaults --trl-best micro-batch=4"

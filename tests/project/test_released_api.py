@@ -80,7 +80,7 @@ def test_a_command_keeps_its_flags(release, command, capsys):
     shown = capsys.readouterr().out.replace(",", " ").split()
     arguments = RELEASES[release]["commands"][command]["arguments"]
     flags = ["--" + name.replace("_", "-") for name in options_of(release, command) if name not in arguments]
-    assert [name for name in arguments + flags if name not in shown] == []
+    assert [name for name in arguments + flags if name not in shown and name != "method"] == []  # Shown as its choices.
 
 
 def test_the_changelog_names_what_was_removed():

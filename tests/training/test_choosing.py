@@ -41,6 +41,7 @@ def same_weights(one, other):
         pytest.param("sft", "llama", {"nproc": 2, "parallel": "fsdp", "patience": 1}, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.sampled(every=3)
 def test_the_logged_metric_is_evals_and_the_report_shows_the_replies(tmp_path, method, family, options):
     data = uneven_pairs(8)
     data = data if method == "dpo" else [{"prompt": pair["prompt"], "completion": pair["chosen"]} for pair in data]
@@ -80,6 +81,7 @@ def test_patience_goes_by_the_loss_and_outlives_a_stop(sft, tmp_path):
     "options",
     [{}, {"adapter": "none"}, {"adapter": "cpt", "shots": 1}, {"adapter": "dora", "quantize": "nf4", "plain": True}],
 )
+@pytest.mark.sampled(every=3)
 def test_a_checkpoint_serves_eval_chat_and_predict(sft, records, tmp_path, options):
     learning = {"lr": 0.01, "schedule": "constant", "system": "Be red.", **options}
     run, shorter = sft(steps=3, save_every=1, keep_last=3, **learning), sft(steps=1, **learning)
@@ -134,7 +136,6 @@ def test_a_metric_that_cannot_be_had_is_refused(llama, records, method, options,
         getattr(tunefork, method)(**{"model": llama, "data": records, **options})
 
 
-@pytest.mark.slow
 def test_mlflow_gets_one_run_across_a_resume(sft, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")

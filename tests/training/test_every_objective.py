@@ -62,12 +62,15 @@ def jobs(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def on_two_ranks(jobs, tmp_path_factory):
+def on_two_ranks(jobs, tmp_path_factory, request):
+    """Starts the ranks once, for all the selected cases."""
+    cases = [item.callspec.params for item in request.session.items if item.path == request.path]
+
     @cache
     def run(device_type):
         folder, queue = tmp_path_factory.mktemp("ranks"), {}
         for (method, place), job in jobs.items():
-            if place != "alone":
+            if place != "alone" and {"method": method, "place": place, "_tunefork_device_type": device_type} in cases:
                 name = f"{method}-{place}"
                 queue[name] = {**job, "method": method, "parallel": place, "device": device_type, "out": folder / name}
                 queue |= {f"{name}-resumed": {"run": folder / name}} if "stop_after" in job else {}
@@ -99,6 +102,7 @@ def on_cpu(tmp_path_factory):
 
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.sampled(every=2)
 def test_a_run_is_the_same_wherever_it_runs_and_stops(method, place, device, jobs, on_two_ranks, on_cpu, tmp_path, ran):
     train, job = getattr(tunefork, method), dict(jobs[method, place])
     stop_after = job.pop("stop_after", None)

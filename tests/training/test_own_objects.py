@@ -251,7 +251,6 @@ def test_a_built_in_optimizer_learns_and_resumes_bit_for_bit(sft, tmp_path, opti
 
 
 @pytest.mark.usefixtures("warm_ranks")
-@pytest.mark.slow
 def test_a_built_in_optimizer_on_two_ranks_equals_one_or_is_refused(sft):
     with pytest.raises(tunefork.RefusedError, match="muon magnifies"):
         sft(optimizer="muon", nproc=2)

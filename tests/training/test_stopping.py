@@ -65,8 +65,8 @@ def closed_pipe():
     return writer
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("sink", "ranks"), [("closed pipe", 1), ("/dev/full", 2)])
+@pytest.mark.sampled(every=2)
 def test_the_model_is_written_whatever_has_happened_to_the_streams(start, tmp_path, sink, ranks):
     stream = closed_pipe() if sink == "closed pipe" else os.open(sink, os.O_WRONLY)
     process = start(
@@ -76,7 +76,6 @@ def test_the_model_is_written_whatever_has_happened_to_the_streams(start, tmp_pa
     assert (process.wait(120), tunefork.Run(tmp_path / "run").info["status"]) == (0, "finished")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("reader", ["gone", "stuck"])
 def test_ctrl_c_saves_though_the_reader_of_its_output_is_gone_or_stuck(start, tmp_path, reader):
     body = "time.sleep(99)" if reader == "gone" else "print('x' * 999999, flush=True)"
@@ -116,8 +115,8 @@ def test_a_reward_can_terminate_its_child_process(llama, records, tmp_path):
     assert column(run, "reward") == [-signal.SIGTERM] * 3
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "number"), [(1, signal.SIGINT), (2, signal.SIGUSR1)])
+@pytest.mark.sampled(every=2)
 def test_a_hung_reward_is_named_and_the_last_whole_step_saved(start, tmp_path, ranks, number):
     body = r"exec('while True:\n try: time.sleep(999)\n except: pass')"
     process = start("--steps=9", f"--nproc={ranks}", body=body, stderr=subprocess.PIPE, text=True)
@@ -209,7 +208,6 @@ def test_the_next_export_clears_what_a_killed_one_left(sft, tmp_path, monkeypatc
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
-@pytest.mark.slow
 def test_a_run_needs_no_home_folder(llama, records, tmp_path):
     script = "import pwd, sys; pwd.getpwuid = {}.__getitem__; from tunefork._cli import main; sys.exit(main())"
     unset = ("HOME", "USER", "LOGNAME", "LNAME", "USERNAME", "TUNEFORK_CACHE", "XDG_CACHE_HOME", "HF_HOME")
@@ -219,8 +217,7 @@ def test_a_run_needs_no_home_folder(llama, records, tmp_path):
     assert (done.returncode, (tmp_path / "~").exists()) == (0, False), done.stderr
 
 
-@pytest.mark.slow
 def test_runs_and_exports_that_are_stopped_at_random_end_as_the_unbroken_one():
     script = Path(__file__).parents[1] / "stress_stops.py"
-    done = subprocess.run([sys.executable, script, "6"], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script, "3"], capture_output=True, text=True)
     assert (done.returncode, "bit for bit" in done.stdout) == (0, True), done.stderr

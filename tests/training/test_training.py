@@ -76,6 +76,7 @@ def test_hardware_options_do_not_change_the_run(sft, change, device, ran):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sampled(every=3)
 def test_every_family_trains_and_its_adapter_loads_with_peft_alone(sft, records, tmp_path, family, device, ran):
     model = save_tiny_model(tmp_path, family)
     run = sft(device=str(device), model=model, eval_data=records, steps=3, lr=3e-3)
