@@ -24,7 +24,7 @@ from tunefork._devices import choose_device
 from tunefork._generation.rollout_generator import RolloutGenerator
 from tunefork._generation.sampling import SamplingRequest
 from tunefork._generation.toolbox import open_toolbox
-from tunefork._job.objects import by_name
+from tunefork._job.objects import with_objects_named
 
 CPU = {"device": "cpu", "precision": "fp32"}
 PROMPTS = [{"prompt": f"What is {number}?", "answer": "3"} for number in range(4)]
@@ -67,7 +67,7 @@ def episodes(monkeypatch):
 
 
 def toolbox_of(*tools, **settings):
-    return open_toolbox(ToolSettings(**by_name({"tools": list(tools)}), **settings))
+    return open_toolbox(ToolSettings(**with_objects_named({"tools": list(tools)}), **settings))
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,13 @@ from tunefork._config.reading import read_settings
 from tunefork._config.signatures import FilePath, with_keywords_of
 from tunefork._evaluation.settings import ChatSettings
 from tunefork._job.checkpoints import at_checkpoint
-from tunefork._job.objects import by_name
+from tunefork._job.objects import with_objects_named
 
 
 @with_keywords_of(ChatSettings)
 def chat(model: FilePath, prompt: str | Sequence[dict[str, Any]], **settings: Any) -> str:
     """A model's or a run's reply to a text or to a list of messages. Takes the options of `tunefork chat`."""
-    parsed = read_settings(ChatSettings, by_name({**settings, "model": model}))
+    parsed = read_settings(ChatSettings, with_objects_named({**settings, "model": model}))
 
     from tunefork._evaluation.chatting import answer
 

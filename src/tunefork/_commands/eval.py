@@ -10,7 +10,7 @@ from tunefork._data.account import counted
 from tunefork._evaluation.settings import EvalSettings
 from tunefork._evaluation.task import read_task
 from tunefork._job.checkpoints import at_checkpoint
-from tunefork._job.objects import by_name
+from tunefork._job.objects import with_objects_named
 
 _LABELS = {
     "pairs": {
@@ -45,7 +45,7 @@ def eval(model: FilePath, **settings: Any) -> dict[str, Any]:
 
     Takes the options of `tunefork eval` as keywords. `data` may also be a list of dicts, and `metric` a function.
     """
-    parsed = read_settings(EvalSettings, by_name({**settings, "model": model}))
+    parsed = read_settings(EvalSettings, with_objects_named({**settings, "model": model}))
     with at_checkpoint(parsed) as asked:
         task = read_task(asked)
         from tunefork._evaluation.evaluating import evaluate_model

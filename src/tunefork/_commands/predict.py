@@ -8,13 +8,13 @@ from tunefork._core.terminal import printable, say, show, stdout
 from tunefork._distributed.launch import launch
 from tunefork._evaluation.settings import PredictSettings
 from tunefork._job.checkpoints import at_checkpoint
-from tunefork._job.objects import by_name
+from tunefork._job.objects import with_objects_named
 
 
 @with_keywords_of(PredictSettings)
 def predict(model: FilePath, **settings: Any) -> dict[str, Any]:
     """Write a model's or a run's reply to each record of `data` into the file `out`. Returns what `--json` prints."""
-    parsed = read_settings(PredictSettings, by_name({**settings, "model": model}))
+    parsed = read_settings(PredictSettings, with_objects_named({**settings, "model": model}))
 
     from tunefork._evaluation.predicting import predict_rank
 

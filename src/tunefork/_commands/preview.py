@@ -26,7 +26,7 @@ from tunefork._data.schema.columns import listed
 from tunefork._data.sources import lacks_reply
 from tunefork._generation.settings import RolloutSettings
 from tunefork._job.job import open_job
-from tunefork._job.objects import by_name
+from tunefork._job.objects import with_objects_named
 from tunefork._job.tokenised import TokenisedJob, tokenise
 from tunefork._objectives.methods import METHODS, find_method, training_options
 from tunefork._runs.folder import open_config
@@ -53,7 +53,7 @@ def preview(*, method: str | None = None, config: FilePath | None = None, **sett
     Takes the data options as keywords, and returns `{"row", "ids", "trained"}` for each sequence,
     with `"label"` where the data has pairs or labels.
     """
-    parsed = read_settings(PreviewSettings, by_name(settings), open_config(config), training_options())
+    parsed = read_settings(PreviewSettings, with_objects_named(settings), open_config(config), training_options())
     return list(_sequence_lines(_read(parsed, find_method(method).takes if method else None), None))
 
 

@@ -9,7 +9,7 @@ from tunefork._config.signatures import FilePath, with_keywords_of
 from tunefork._core.errors import RunFailedError
 from tunefork._core.streams import forgiving
 from tunefork._core.terminal import printable, stdout
-from tunefork._job.objects import by_name
+from tunefork._job.objects import with_objects_named
 from tunefork._job.resuming import ResumeSettings, resume_run
 from tunefork._job.run_object import Run
 from tunefork._runs.folder import SWEEP
@@ -22,7 +22,9 @@ def resume(run: FilePath, **settings: Any) -> Run:
     For a sweep's folder, it goes on with the points that are left, and returns the best run.
     """
     if not Path(run, SWEEP).is_file():
-        return say_what_changed(Run(resume_run(Path(run), by_name(settings)).path), int(settings.get("node_rank") or 0))
+        return say_what_changed(
+            Run(resume_run(Path(run), with_objects_named(settings)).path), int(settings.get("node_rank") or 0)
+        )
     if not (best := _resume_sweep(run, settings)["best"]):
         raise RunFailedError(f"No point of the sweep in {run} has finished. Its {SWEEP} has the errors.")
     return Run(Path(run, best).absolute())

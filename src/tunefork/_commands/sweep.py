@@ -7,7 +7,7 @@ from typing import Any
 from tunefork._config import TrainSettings
 from tunefork._config.signatures import FilePath, with_keywords_of
 from tunefork._core.terminal import show, write, write_table
-from tunefork._job.objects import by_name
+from tunefork._job.objects import with_objects_named
 from tunefork._runs.folder import REPORT, open_config
 from tunefork._sweep.points import Grid
 
@@ -20,7 +20,7 @@ def sweep(method: str, *, grid: Grid, config: FilePath | None = None, **settings
     """
     from tunefork._sweep.folder import run_sweep
 
-    return run_sweep(method, grid, by_name(settings, trains=True), open_config(config))
+    return run_sweep(method, grid, with_objects_named(settings, trains=True), open_config(config))
 
 
 def main(as_json: bool, **given: Any) -> int:

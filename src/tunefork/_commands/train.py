@@ -16,9 +16,9 @@ from tunefork._core.sequences import OutputKind
 from tunefork._core.streams import forgiving
 from tunefork._core.terminal import printable, say, stdout
 from tunefork._distributed.launch import is_first_rank
-from tunefork._job.objects import by_name
+from tunefork._job.launching import launch_training
+from tunefork._job.objects import with_objects_named
 from tunefork._job.run_object import Run
-from tunefork._job.training import launch_training
 from tunefork._objectives.methods import METHODS, refuse_incompatible
 from tunefork._runs.folder import REPORT, holds_run, model_step, open_config
 
@@ -38,7 +38,7 @@ def trainer(method: str) -> Trainer:
     """The Python function of one of the `METHODS`."""
 
     def train(*, config: FilePath | None = None, **settings: Any) -> Any:
-        parsed = read_settings(METHODS[method].settings, by_name(settings, trains=True), open_config(config))
+        parsed = read_settings(METHODS[method].settings, with_objects_named(settings, trains=True), open_config(config))
         refuse_incompatible(method, parsed)
         if parsed.dry_run:
             from tunefork._job.dry_run import plan_run

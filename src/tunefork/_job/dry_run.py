@@ -12,7 +12,7 @@ from tunefork._devices import Capability, Device, Precision, choose_device, choo
 from tunefork._devices.planned import PlannedCard
 from tunefork._job.forecast import Forecast, Forecaster, ranks_on_host
 from tunefork._job.hardware import refuse_impossible_sharding
-from tunefork._job.training import read_training_job
+from tunefork._job.launching import read_training_job
 from tunefork._objectives.methods import METHODS
 
 

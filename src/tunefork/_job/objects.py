@@ -13,7 +13,7 @@ from tunefork._data.cache import release_entries
 from tunefork._data.in_memory import source_names
 
 
-def by_name(given: dict[str, Any], trains: bool = False) -> dict[str, Any]:
+def with_objects_named(given: dict[str, Any], trains: bool = False) -> dict[str, Any]:
     """`given` with a name in place of each model, tokenizer, data set, function and `LoraConfig`."""
     forget_functions_in_files()
     release_entries()

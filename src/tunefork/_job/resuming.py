@@ -15,9 +15,9 @@ from tunefork._core.errors import RefusedError
 from tunefork._core.streams import forgiving
 from tunefork._core.terminal import say
 from tunefork._distributed.launch import is_first_rank, is_launched_outside
+from tunefork._job.launching import launch_training
 from tunefork._job.prompt_format import PromptFormat
 from tunefork._job.stored import Resumption, stored_settings
-from tunefork._job.training import launch_training
 from tunefork._objectives.methods import find_method, refuse_incompatible
 from tunefork._runs.folder import Run, holding, open_run, refuse_if_live
 from tunefork._runs.writer import RunWriter

@@ -37,6 +37,10 @@ class Start:
     # For a resumed run, what its run.json said.
     earlier: Mapping[str, Any] | None = None
 
+    @property
+    def is_new(self) -> bool:
+        return self.earlier is None
+
 
 def begin_anew(job: TokenisedJob[TrainSettings]) -> Start:
     inputs = job.inputs()

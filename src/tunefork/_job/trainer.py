@@ -58,9 +58,9 @@ def train(
     start: Start | None,
     locks: ExitStack,
 ) -> Path:
-    """Returns the run's folder. `start` is None on every rank but the first."""
+    """Returns the run's folder. Only rank 0 has a `start`."""
     method, settings = METHODS[name], job.settings
-    if start and not start.earlier:
+    if start and start.is_new:
         refuse_absent_trackers(settings.track)
     with take_hardware(settings, job.source) as hardware, ExitStack() as stack:
         device, precision, ranks = hardware.device, hardware.precision, hardware.ranks
@@ -68,7 +68,7 @@ def train(
         refuse_absent_kernels(settings, device, precision)
         refuse_unlike_ranks(job, ranks)
         objective, callbacks = method.objective(settings), Callbacks(settings.callbacks or [], ranks)
-        # For a resumed run: its checkpoint, and the choices that it keeps.
+        # Rank 0 reads a resumed run's checkpoint and the choices that it keeps. A new run's history has neither.
         history = cast(History, ranks.broadcast_object(start and read_history(name, job, start, hardware)))
         job = replace(job, source=replace(job.source, unquantised=history.adapter.get("unquantised", ())))
 
@@ -80,7 +80,7 @@ def train(
 
         # Load the frozen models, and decide the rest in the memory that they leave.
         kernels, teacher = forward.kernel_targets(device), None
-        load_reward_models(job, hardware, kernels)
+        load_reward_models(job, hardware, kernels)  # Into `job.rewards`, which the generator scores with.
         if job.teacher:
             say("Loading the teacher.")
             teacher, _ = load_frozen_policy(job.teacher, hardware, workload.text, kernels=kernels)
@@ -94,11 +94,12 @@ def train(
         policy.patches.set_gradient_checkpointing(plan.memory.recompute.value)
         choices = {**defaults, **plan.choices()}
         reference = generator = task_metrics = None
+        samples_completions = settings.new_tokens > 0
         if teacher:
             objective.teacher = Teacher(teacher, policy)
-        if plan.reference_on_host:
+        if plan.reference_on_host is not None:  # None for a method that has no reference.
             reference = Reference(policy.trainable().values(), plan.reference_on_host.value)
-        if settings.new_tokens:  # The method samples completions, and its rewards score them.
+        if samples_completions:
             generator = build_generator(job, policy, parallel, plan, cast(Sampling, settings), job.data.stop_ids)
             choices |= generator.check_server(workload.text)
         if job.metric_prompts:
@@ -106,6 +107,7 @@ def train(
             replying = build_generator(job, policy, parallel, plan, greedy, job.data.stop_ids, job.eval_metrics)
             task_metrics = TaskMetrics(replying, job.metric_prompts)
         if ranks.size > 1 and not is_sharded(settings, ranks.size):
+            # Last, since DDP only averages gradients: the checks and the samplers run the policy without it.
             parallel = Ddp(policy, ranks, Precision(settings.reduce_precision).dtype)
         optimizer, schedule = (
             Optimizer(policy.trainable(), settings, device, precision),
@@ -153,9 +155,7 @@ def train(
             # When extending a run, keep the old `model_step` until the new model is saved.
             writer.update(**{} if history.extension.after_step else {"model_step": model_step})
             _save(job, policy, parallel, optimizer, writer)
-            writer.update(model_step=model_step, extension=None)
-        else:
-            writer.update(extension=None)
+        writer.update(extension=None, **{} if model_step is None else {"model_step": model_step})
         # A rank that stopped listening would die of a signal, and the launcher would then kill rank 0 while it saves.
         ranks.barrier()
     return writer.run.path
@@ -179,7 +179,7 @@ def _load_policy(
     )
     policy, parallel = load_trainable_policy(spec, head)
     say(_describe_training(policy, settings.adapter, history.adapter["adapted_share"]))
-    # If the user has asked for it, the checks need it too.
+    # Apply --recompute now, so that the planner's trial passes fit in memory.
     policy.patches.set_gradient_checkpointing(bool(settings.recompute))
     return policy, parallel
 
@@ -187,7 +187,7 @@ def _load_policy(
 def _open_folder(
     job: TokenisedJob[TrainSettings], start: Start | None, hardware: Hardware, locks: ExitStack
 ) -> RunWriter:
-    folder, is_new = job.settings.out, bool(start and not start.earlier)
+    folder, is_new = job.settings.out, bool(start and start.is_new)
     if start and is_new:
         folder = choose_folder(job.settings, start.inputs)  # Again, since loading may have taken minutes.
         locks.enter_context(holding(folder))

@@ -21,8 +21,8 @@ from tunefork._core.stopping import handling_stop_signals
 from tunefork._core.terminal import say, warn
 from tunefork._devices import choose_device, find_accelerators
 from tunefork._distributed.launch import reserve_devices
+from tunefork._job.launching import launch_training
 from tunefork._job.resuming import resume_run
-from tunefork._job.training import launch_training
 from tunefork._runs.folder import Run, holds_run, resume_command
 
 # Called for each point that ends, with the reason if it failed.

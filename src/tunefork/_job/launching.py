@@ -41,7 +41,7 @@ def train_rank(request: dict[str, Any]) -> Path:
     method, resumption = request["method"], request["resumption"]
     settings = METHODS[method].settings.model_validate(request["settings"])
     if is_first_rank() and settings.out and not resumption:
-        # Before anything slow. `begin_anew` asks the guard again, once the inputs are known.
+        # Fail early on an unusable --out. `begin_anew` checks the folder again, against the inputs' paths.
         OutputFolder(settings.out, "run").refuse_unfit((), settings.overwrite)
     job, defaults = read_training_job(method, settings, resumption and resumption.prompt_format)
 
@@ -63,16 +63,16 @@ def read_training_job(
 
     config.yaml gets the filled-in values, so that it gives the same run after a change of defaults.
     """
-    takes = METHODS[method].takes_under(settings)
+    takes = METHODS[method].takes_under(settings)  # The kind of data: replies, pairs, labels or prompts.
     job = tokenise_for_training(open_job(settings, takes, stored), takes)
     defaults = _choose_defaults(job)
+    _check_against_data(job)
     settings = job.settings.model_copy(update={name: choice.value for name, choice in defaults.items()})
     refuse_incompatible(method, settings)  # Again, with what was inherited from an adapter.
     return replace(job, settings=settings, source=replace(job.source, quantize=settings.quantize)), defaults
 
 
 def _choose_defaults(job: TokenisedJob[TrainSettings]) -> Choices:
-    from tunefork._models.adapters.building import refuse_unfit_data
     from tunefork._models.adapters.saved import inherited_settings
 
     settings, source = job.settings, job.source
@@ -94,6 +94,13 @@ def _choose_defaults(job: TokenisedJob[TrainSettings]) -> Choices:
     for name, value in inherited_settings(source, settings).items():
         choices[name] = Choice(value, "that of the adapter which goes on training")
 
+    return choices
+
+
+def _check_against_data(job: TokenisedJob[TrainSettings]) -> None:
+    from tunefork._models.adapters.building import refuse_unfit_data
+
+    settings, source, schedule = job.settings, job.source, Schedule(job.settings, len(job.data))
     refuse_unfit_data(source, settings, job.data, job.eval_data)
     if settings.adapter != "none" and (new := sorted(set(job.data.stop_ids) - source.stop_ids)):
         tokens = ", ".join(source.tokenizer.convert_ids_to_tokens(new))
@@ -103,4 +110,3 @@ def _choose_defaults(job: TokenisedJob[TrainSettings]) -> Choices:
         )
     if schedule.warmup >= schedule.steps:
         warn(f"The warm-up of {schedule.warmup:,} steps outlasts the run's {schedule.steps:,}: --lr is never reached.")
-    return choices
