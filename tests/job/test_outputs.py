@@ -184,3 +184,63 @@ def test_records_from_python_are_dropped_unless_an_unfinished_run_needs_them(sft
     assert tunefork.resume(tmp_path / "stopped").info["status"] == "finished"
     tunefork.preview(model=llama, data=uneven_records(7))
     assert len(list(cache.glob("records/*/*.jsonl"))) == 1
+
+
+def test_a_model_whose_record_is_gone_is_replaced_only_on_request(sft):
+    run = sft(steps=1)
+    (run.path / "run.json").unlink()
+    with pytest.raises(RefusedError, match="--overwrite"):
+        sft(out=run.path)
+
+
+def test_a_users_file_among_the_trackers_stays(sft):
+    run = sft(steps=1, track="tensorboard")
+    (run.path / "trackers" / "notes.txt").touch()
+    with pytest.raises(RefusedError, match=r"trackers/notes\.txt"):
+        sft(out=run.path, overwrite=True)
+
+
+@pytest.mark.parametrize("source", ["", "*.jsonl"])
+def test_a_file_of_a_folder_or_a_glob_that_was_trained_is_not_replaced(source, sft, llama, records, tmp_path):
+    job = {"data": records, "out": tmp_path / "replies.jsonl", "max_new_tokens": 1, **CPU}
+    tunefork.predict(llama, **job)
+    run = sft(data=tmp_path / source, steps=1)
+    with pytest.raises(RefusedError, match="was made from"):
+        tunefork.predict(run, **job, overwrite=True)
+
+
+def test_an_export_that_gave_a_run_its_tokenizer_is_not_replaced(sft, tmp_path):
+    tunefork.export(sft(steps=1), out=tmp_path, device="cpu")
+    with pytest.raises(RefusedError, match="was made from"):
+        tunefork.export(sft(steps=1, tokenizer=tmp_path), out=tmp_path, device="cpu", overwrite=True)
+
+
+def test_a_moved_project_finds_the_model_of_a_stage_that_was_extended(sft, llama, records, tmp_path):
+    base = shutil.copytree(llama, tmp_path / "old" / "base")
+    first = sft(model=base, out=tmp_path / "old" / "first")
+    sft(model=first.path, out=tmp_path / "old" / "second", steps=1)
+    before = tunefork.eval(tmp_path / "old" / "second", data=records, **CPU)["base"]["loss"]
+    tunefork.resume(first, epochs=2)
+    (tmp_path / "old").rename(tmp_path / "new")
+    assert tunefork.eval(tmp_path / "new" / "second", data=records, **CPU)["base"]["loss"] == before
+
+
+def test_a_point_that_was_trained_on_other_data_is_not_ranked(sft, llama, records, tmp_path):
+    job = {"model": llama, "data": records, "steps": 1, "out": tmp_path, **CPU}
+    tunefork.sweep("sft", grid={"lr": [1e-4, 1e-3]}, **job)
+    sft(data=uneven_records(2), out=tmp_path / "lr-0.001", overwrite=True, steps=9, lr=0.1)
+    result = tunefork.sweep("sft", grid={"lr": [1e-4, 1e-3]}, **job)
+    assert (result["best"], result["points"][1]["status"]) == ("lr-0.0001", "failed")
+
+
+def test_a_package_that_a_metric_imports_is_an_input(llama, records, tmp_path):
+    (tmp_path / "scale_of_metric").mkdir()
+    (package := tmp_path / "scale_of_metric" / "__init__.py").write_text("VALUE = 1")
+    (tmp_path / "m.py").write_text(
+        "from scale_of_metric import VALUE\nf = lambda completions: [VALUE] * len(completions)"
+    )
+    job = {"data": records, "out": tmp_path / "out.jsonl", "max_new_tokens": 1, "metric": f"{tmp_path}/m.py:f", **CPU}
+    tunefork.predict(llama, **job)
+    package.write_text("VALUE = 20")
+    with pytest.raises(RefusedError, match="has changed"):
+        tunefork.predict(llama, **job)

@@ -1,5 +1,7 @@
 """What the checks found is remembered for the same hardware, versions and weights, and for nothing else."""
 
+from types import SimpleNamespace
+
 import pytest
 from oracles import column
 from tiny import save_tiny_model
@@ -52,3 +54,17 @@ def test_a_check_that_raised_is_not_remembered(checked):
     for result in (f"{FAILS_HERE}: out of memory", "it agrees", "not asked"):
         found = CheckCache("a setup").verdict("a question", lambda result=result: result)
     assert (found, len(checked)) == ("it agrees", 2)
+
+
+def test_a_result_for_one_stored_adapter_does_not_serve_another(sft, records, checked):
+    first, second = sft(steps=1), sft(steps=2)
+    tunefork.eval(first, data=records, device="cpu")
+    checked.clear()
+    tunefork.eval(second, data=records, device="cpu")
+    assert checked
+
+
+def test_all_ranks_ask_rank_zeros_question(checked):
+    ranks = SimpleNamespace(broadcast_object=lambda own: '"rank 0 has 8 threads"' if isinstance(own, str) else own)
+    CheckCache("a setup", ranks).verdict("rank 0 has 8 threads", lambda: 1)
+    assert CheckCache("a setup", ranks).verdict("rank 1 has 2 threads", lambda: 2) == 1

@@ -171,6 +171,13 @@ def test_a_loaded_model_whose_change_cannot_be_saved_is_refused(sft, llama, chan
         sft(model=model, tokenizer=tiny_tokenizer())
 
 
+def test_a_replaced_module_is_refused_where_half_precision_would_hide_it(sft):
+    model = tiny_model(num_hidden_layers=12).bfloat16()
+    model.model.layers[-1].mlp.act_fn = torch.nn.ReLU()
+    with pytest.raises(tunefork.RefusedError, match=r"layers\.11\.mlp\.act_fn is a ReLU"):
+        sft(model=model, tokenizer=tiny_tokenizer())
+
+
 def test_a_loaded_peft_model_goes_on_training_its_adapter(sft, llama):
     model = get_peft_model(
         AutoModelForCausalLM.from_pretrained(llama), LoraConfig(r=3, lora_dropout=0.1, modules_to_save=["lm_head"])

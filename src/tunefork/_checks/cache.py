@@ -22,7 +22,7 @@ from tunefork._kernels.candidates import Widths
 
 T = TypeVar("T")
 
-# Begins the verdict of a check that raised. Another process may have caused that, so it is not remembered.
+# The prefix of the verdict of a check that raised. The cause may be temporary, so that verdict is not cached.
 FAILS_HERE = "it fails on this model and device"
 # A skipped probe is not remembered, since a busy device can seem to lack a capability.
 _VERDICTS = ("passed", "failed")
@@ -41,7 +41,8 @@ class CheckCache:
 
     def verdict(self, question: object, check: Callable[[], T]) -> T:
         """All ranks call it. `check` runs only if its result is not known, and must give the same JSON on all."""
-        key = json.dumps(question, default=str)
+        # Rank 0's, so that all ranks agree on whether the check runs.
+        key = self._ranks.broadcast_object(json.dumps(question, default=str))
         if key in self._results:
             return self._results[key]
         result = check()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tunefork._core.errors import RefusedError, first_line
+from tunefork._core.files import cache_folder
 from tunefork._core.sequences import Takes
 from tunefork._data.problems import BadRecordError, BadRow, Place
 from tunefork._data.readers.columnar import without_padding
@@ -150,6 +151,8 @@ def open_data_source(name: str, reading: Reading | None = None) -> DataSource:
         raise RefusedError(f"Cannot read {name}: it has no file named as {FORMATS}.{found}")
     if is_hub_name(name):
         return _Hub(name, reading)
+    if path.is_relative_to(cache_folder().absolute()):
+        raise RefusedError("The records that were given in Python have left the cache. Give them again, as data=.")
     raise RefusedError(f"Cannot read {name}: no such file or folder.")
 
 

@@ -46,7 +46,7 @@ class Predictions:
         self.path = path
         self.count = 0
         self._out = self._written = OutputFile(path)
-        # The record that the file is still to be begun with.
+        # The description of the job, if that is still to be written before the first line.
         self._new_record: str | None = None
         self._sums: Counter[str] = Counter()
         self._scored: Counter[str] = Counter()

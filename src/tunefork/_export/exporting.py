@@ -1,6 +1,7 @@
 """Merge, write, load again, and compare with the model that was trained."""
 
 import gc
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ from tunefork._models.loading import quiet_transformers
 from tunefork._models.saving import save_model
 from tunefork._models.source import open_model_source
 from tunefork._models.structure import has_score_head
-from tunefork._runs.folder import Run, model_step, run_of_model
+from tunefork._runs.folder import EARLIER_MODELS, Run, model_step, run_of_model
 from tunefork._runs.outputs import OutputFolder
 
 
@@ -68,7 +69,7 @@ def write_export(origin: Path, settings: ExportSettings) -> dict[str, Any]:
         result = {
             "out": str(settings.out),
             "format": settings.format,
-            "step": step or (model_step(run) if run else None),
+            "step": step or (_step_of(origin, run) if run else None),
             "bytes": sum(path.stat().st_size for path in weights),
             "compared": description["compared"],
             **measured,
@@ -137,6 +138,11 @@ def _as_gguf(job: _Job) -> dict[str, Any]:
 
 
 _FORMATS = {"transformers": _as_transformers, "adapter": _as_adapter, "gguf": _as_gguf}
+
+
+def _step_of(model: Path, run: Run) -> int | None:
+    earlier = re.match(r"step-(\d+)", model.name) if model.parent.name == EARLIER_MODELS else None
+    return int(earlier[1]) if earlier else model_step(run)
 
 
 def _free_model() -> None:

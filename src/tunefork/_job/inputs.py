@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
 
 from tunefork._config import Settings, flag
 from tunefork._config.rewards import IN_THIS_PROCESS, code_file, is_schema_file
@@ -19,13 +19,13 @@ from tunefork._config.settings import named_functions
 from tunefork._core.files import file_digest, json_digest
 from tunefork._data.sources import DataSource
 from tunefork._models.location import digest_of_files, refusing_unreadable
-from tunefork._runs.folder import EARLIER_MODELS, relocated, run_of_model
+from tunefork._runs.folder import relocated, run_of_model
 from tunefork._runs.outputs import read_listing
 
 if TYPE_CHECKING:
     from tunefork._models.source import ModelSource
 
-# `weights` include any adapter's, and `base` are those under it. An `origin` is not read: a model was made from it.
+# `base` is the `weights` without any adapter. An `origin` is not read: a model was made from it.
 Kind = Literal["weights", "base", "tokenizer", "template", "records", "images", "schemas", "code", "origin"]
 _MODEL_NAMES = {"model": "base model", "teacher": "teacher"}
 
@@ -40,8 +40,8 @@ class Input(BaseModel):
     digest: str | None = None
     # Without a digest: the files are known to be older than the job that read them.
     is_untouched: bool = False
-    # Those that the location stands for.
-    files: tuple[Path, ...] = Field(default=(), exclude=True)
+    # The files that the location expands to.
+    files: tuple[Path, ...] = ()
 
     def __str__(self) -> str:
         model = f"{_MODEL_NAMES.get(self.setting, 'reward model')} {self.location}"
@@ -98,12 +98,14 @@ class Inputs:
         return all(is_same(each) for each in self.items if each.kind in kinds)
 
 
-def of_model(setting: str, name: str, source: "ModelSource") -> Iterator[Input]:
+def of_model(setting: str, name: str, source: "ModelSource", tokenizer: str | None = None) -> Iterator[Input]:
     """Weights on the hub are downloaded."""
     yield Input(setting=setting, kind="weights", location=name, digest=source.digest())
     yield Input(setting=setting, kind="base", location=source.base, digest=source.base_digest())
     files = tuple(source.tokenizer_files)
-    yield Input(setting=setting, kind="tokenizer", location=name, digest=digest_of_files(files), files=files)
+    yield Input(
+        setting=setting, kind="tokenizer", location=tokenizer or name, digest=digest_of_files(files), files=files
+    )
     yield from (
         Input(setting=setting, kind="origin", location=str(path))
         for path in origins_of([source.files.name, source.base])
@@ -123,7 +125,7 @@ def of_named_files(settings: Settings, schemas: list[dict[str, Any]] | None) -> 
         if name.startswith(IN_THIS_PROCESS):  # Such a name holds a digest of the function's code.
             yield Input(setting=setting, kind="code", location=name, digest=name.split(":")[1])
         elif (file := code_file(name)) and file.is_file():
-            modules = _with_imported_neighbours(file, {})
+            modules = _with_imported_neighbours(file, file.parent, {})
             digest = json_digest(list(modules.values()))
             yield Input(setting=setting, kind="code", location=name, digest=digest, files=tuple(modules))
     if schemas and (names := getattr(settings, "tools", None)):
@@ -133,8 +135,8 @@ def of_named_files(settings: Settings, schemas: list[dict[str, Any]] | None) -> 
         )
 
 
-def _with_imported_neighbours(file: Path, found: dict[Path, str]) -> dict[Path, str]:
-    """The code of a module, and of the modules beside it that it imports.
+def _with_imported_neighbours(file: Path, root: Path, found: dict[Path, str]) -> dict[Path, str]:
+    """The code of a module, and of the modules and packages under `root` that it imports.
 
     Comments are left out, and so is the block under a main guard, where a script starts its runs.
     """
@@ -148,11 +150,13 @@ def _with_imported_neighbours(file: Path, found: dict[Path, str]) -> dict[Path, 
     found[file] = ast.unparse(module)
     for node in ast.walk(module):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            package = getattr(node, "module", None) or ""
-            for name in (package, *(f"{package}.{alias.name}".lstrip(".") for alias in node.names)):
-                neighbour = file.parent / f"{name.replace('.', '/')}.py"
-                if neighbour.is_file() and neighbour not in found:
-                    found = _with_imported_neighbours(neighbour, found)
+            package, level = getattr(node, "module", None) or "", getattr(node, "level", 0)
+            start = file.parents[min(level, len(file.parents)) - 1] if level else root
+            for names in (f"{package}.{alias.name}".lstrip(".").split(".") for alias in node.names):
+                for path in (start.joinpath(*names[:depth]) for depth in range(1, len(names) + 1)):
+                    for neighbour in (path.with_suffix(".py"), path / "__init__.py"):
+                        if neighbour.is_file() and neighbour not in found:
+                            found = _with_imported_neighbours(neighbour, root, found)
     return found
 
 
@@ -167,12 +171,12 @@ def origins_of(models: Iterable[str]) -> list[Path]:
         found[path] = None
         if not is_model:
             continue
-        folder = path.parents[1] if path.parent.name == EARLIER_MODELS else path
-        if run := run_of_model(folder):
+        if run := run_of_model(path):
             found |= dict.fromkeys([run.path, run.model_path])
             for each in Inputs.from_json(run.info["inputs"]).items:
                 location = str(code_file(each.location) or each.location)
                 waiting.append((relocated(location, run), each.kind in ("weights", "base")))
+                waiting += [(relocated(str(file), run), False) for file in each.files]
         elif listing := read_listing(path):
             waiting += [(os.path.normpath(path / origin), False) for origin in listing.made_from]
         if (adapter := path / "adapter_config.json").is_file():

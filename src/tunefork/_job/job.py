@@ -50,7 +50,7 @@ class Job(Generic[S]):
     def inputs(self) -> Inputs:
         """This reads every file for its digest, and downloads weights that are on the hub."""
         settings = self.settings
-        items: list[Input] = [*of_model("model", settings.model, self.source)]
+        items: list[Input] = [*of_model("model", settings.model, self.source, settings.tokenizer)]
         for scorers in (self.rewards, self.eval_metrics):
             for name in scorers.models:
                 items += of_model(scorers.option[2:].replace("-", "_"), name, self.reward_models[name])
@@ -99,8 +99,9 @@ def open_job(settings: S, takes: Takes | None, stored: PromptFormat | None = Non
     settings = settings if stored else _with_inherited(settings, takes, trained)
     named_tools = toolbox.schemas if toolbox else read_schemas(settings)
     prompt_format = PromptFormat(
-        system=settings.system or None,
-        system_role=trained.system_role if settings.system == trained.system else "system",
+        # An empty --system means none, but the records of a run may all have had an empty system message.
+        system=trained.system if settings.system is None else settings.system or None,
+        system_role=trained.system_role if settings.system in (None, trained.system) else "system",
         tools=(named_tools or None) if settings.tools else trained.tools,
         template_args=settings.template_args or None,
         layouts=trained.layouts,

@@ -149,6 +149,11 @@ class Planner:
         return choose_decoding(self._policy, self._parallel, self._text, self._cache, new_tokens, runs_tools, joined)
 
 
+def _sorted(value: object) -> str:
+    """peft keeps some names in sets, whose order differs from one process to the next."""
+    return repr(sorted(value) if isinstance(value, set) else value)
+
+
 def _describe(policy: Policy, parallel: Parallel, source: ModelSource) -> object | None:
     """On rank 0, all that a check's result may depend on. None elsewhere, and for remote code, which can change."""
     device = policy.device
@@ -163,10 +168,8 @@ def _describe(policy: Policy, parallel: Parallel, source: ModelSource) -> object
         "devices": setups,
         "is sharded": parallel.in_lockstep,
         # Not the shapes alone: a weight that is zero in one model could hide a fault that another model shows.
-        "base": source.base_digest(),
-        "adapter": {name: value for name, value in vars(adapter).items() if isinstance(value, int | float)}
-        if adapter
-        else None,
+        "stored weights": source.digest(),
+        "adapter": {name: _sorted(value) for name, value in vars(adapter).items()} if adapter else None,
         "modules": [(name, type(module).__name__) for name, module in policy.named_modules()],
         "weights": [
             (name, tuple(each.shape), each.dtype, each.requires_grad) for name, each in policy.named_parameters()

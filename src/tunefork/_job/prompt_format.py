@@ -54,7 +54,7 @@ class PromptFormat(BaseModel):
 
     @property
     def system_message(self) -> Message | None:
-        return {"role": self.system_role, "content": self.system} if self.system else None
+        return {"role": self.system_role, "content": self.system} if self.system is not None else None
 
     @property
     def prompt_templates(self) -> list[str | None]:

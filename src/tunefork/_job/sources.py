@@ -23,8 +23,21 @@ _METRICS_WITH_ANSWERS = {"number", "exact", "math"}
 def open_sources(settings: RecordSettings, takes: Takes | None, prompt_format: PromptFormat) -> list[DataSource]:
     """The data, and then the held-out data."""
     tools: dict[str, Any] = {"tools" if settings.tools else "default_tools": prompt_format.tools}
-    readings = (replace(each, system_role=prompt_format.system_role, **tools) for each in _readings(settings, takes))
+    system: dict[str, Any] = {"system": prompt_format.system, "system_role": prompt_format.system_role}
+    readings = (replace(each, **system, **tools) for each in _readings(settings, takes))
     return list(map(open_data_source, settings.sources, readings))
+
+
+def with_trained_defaults(source: DataSource, trained: PromptFormat) -> DataSource:
+    """Held-out records get what all the training records share, as they would in a later `eval`."""
+    reading = replace(
+        source.reading,
+        system=trained.system,
+        system_role=trained.system_role,
+        default_tools=trained.tools,
+        template_args=trained.template_args,
+    )
+    return source if reading == source.reading else open_data_source(source.name, reading)
 
 
 def check_first_record(source: DataSource, settings: RecordSettings, takes: Takes | None) -> None:
@@ -79,7 +92,7 @@ def _candidates(settings: RecordSettings, index: int) -> list[Reading]:
 
     scorers = getattr(settings, "reward", None) or getattr(settings, "metric", None) or ()
     common = Reading(
-        system=settings.system,
+        system=settings.system or None,
         template_args=settings.template_args,
         needs_answer=not _METRICS_WITH_ANSWERS.isdisjoint(scorers),
     )

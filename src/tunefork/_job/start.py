@@ -106,7 +106,10 @@ def _refuse_changed_inputs(
             f"{what}, as tokenised and with any images, is not what this run began with. "
             "Put the original back, or start a new run."
         )
-    say(f"{what} is unchanged, but it is now read differently. The run goes on with the corrected reading.")
+    say(
+        f"{what} is unchanged, but this version of tunefork reads it differently. The run goes on with the corrected "
+        "reading, so its losses before and after this step are not comparable."
+    )
 
 
 Info = dict[str, Any]
@@ -127,7 +130,7 @@ _OF_A_STRETCH = ("device", "layout", "precision", "versions", "choices", "inputs
 
 @dataclass(frozen=True)
 class History:
-    """For a new run, only `info` says anything."""
+    """What a run brings to its start. A new run has no checkpoint, kept choices or extension."""
 
     # What run.json is to say, but for the adapter and the choices.
     info: Info
@@ -165,7 +168,7 @@ def read_history(method: str, job: TokenisedJob[TrainSettings], start: Start, ha
     )
     info |= {
         "id": earlier["id"],
-        # The run's other figures are those of its latest stretch.
+        # A stretch is the steps between two resumes. The run's precision is the coarsest of all its stretches.
         "precision": max(earlier["precision"], info["precision"], key=_COARSEST_LAST.index),
         "earlier_stretches": [*earlier.get("earlier_stretches", []), stretch],
     }

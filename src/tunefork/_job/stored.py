@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,14 @@ def stored_settings(run: Run, base: str | None = None) -> dict[str, Any]:
         name = relocated(name, run)
         # A run that has been extended since has kept the model that was used here.
         kept = map(str, earlier_models(Path(name)) if digests else ())
-        return next((each for each in kept if locate_model(ModelSettings(model=each)).digest() in digests), name)
+        for each in kept:
+            with suppress(RefusedError):  # Its base is elsewhere, which opening the model will say.
+                if (
+                    locate_model(ModelSettings(model=each, base=base if setting == "model" else None)).digest()
+                    in digests
+                ):
+                    return each
+        return name
 
     stored = migration.upgrade_run_config(read_yaml(run.path / CONFIG), run.path)
     for name in _FILE_SETTINGS:

@@ -17,7 +17,7 @@ from tunefork._data.templates.markers import spelled_out_markers
 from tunefork._generation.settings import ServerSettings
 from tunefork._job.inputs import Input, Inputs, of_model
 from tunefork._job.job import Job
-from tunefork._job.sources import open_sources
+from tunefork._job.sources import open_sources, with_trained_defaults
 
 if TYPE_CHECKING:
     from tunefork._models.source import ModelSource
@@ -70,6 +70,8 @@ def tokenise(job: Job[D], takes: Takes | None, new_tokens: int = 0) -> Tokenised
     tokeniser = Tokeniser(model.tokenizer, model.stop_ids, options, model.processor)
     sources, eval_sources = job.data_sources[: len(settings.data)], job.data_sources[len(settings.data) :]
     data = load_sources(sources, tokeniser)
+    prompt_format = job.prompt_format.trained_on(data, [each.reading for each in job.data_sources])
+    eval_sources = [with_trained_defaults(each, prompt_format) for each in eval_sources]
     eval_data = load_sources(eval_sources, tokeniser) if eval_sources else None
     if settings.eval_share:
         data, eval_data = hold_out(data, settings.eval_share, settings.seed)
@@ -100,7 +102,6 @@ def tokenise(job: Job[D], takes: Takes | None, new_tokens: int = 0) -> Tokenised
         say(f"columns not used: {listed(unused)}.")
 
     rows = model.vocabulary_size if model.vocabulary_size > job.source.vocabulary_size else None
-    prompt_format = job.prompt_format.trained_on(data, [each.reading for each in job.data_sources])
     prompt_format = prompt_format.model_copy(update={"chat_template": template, "vocabulary_size": rows})
     opened: dict[str, Any] = vars(job) | {"source": model, "prompt_format": prompt_format}
     return TokenisedJob(**opened, takes=takes, data=data, eval_data=eval_data, unused_columns=unused)
@@ -141,7 +142,7 @@ def _held_out_prompts(opened: Job[T], job: TokenisedJob[T]) -> Dataset:
     settings, model, held = job.settings, job.source, job.eval_data
     assert held is not None
     every_source, count = open_sources(settings, "prompts", opened.prompt_format), len(settings.data)
-    sources = every_source[count:] or every_source[:count]
+    sources = [with_trained_defaults(each, job.prompt_format) for each in every_source[count:]] or every_source[:count]
     for source in sources:
         if isinstance(first := next(source.records(as_prompts=True)), Document):
             raise RefusedError(f"--eval-metric needs prompts and their answers, and {first.place.path} is plain text.")

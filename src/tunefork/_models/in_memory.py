@@ -32,6 +32,8 @@ from tunefork._models.structure import decoder_layers, layer_configs
 _HOW_IT_WAS_LOADED = {"dtype", "_name_or_path", "use_cache", "transformers_version", "pad_token_id", "architectures"}
 _PROBE_TOKENS, _PROBE_VOCABULARY = 16, 256
 # Of the relative gap in logits. The object may be on another device, or use another attention kernel.
+_UNSAVED = "The loaded model computes something that its saved files do not"
+_WAY_OUT = "A replaced module, a hook or a patched forward cannot be saved. Make the change in its config, or undo it."
 _TOLERANCES: dict[PrecisionName, float] = {"fp32": 2e-3, "fp16": 2e-2, "bf16": 1e-1}
 
 
@@ -58,6 +60,11 @@ def _refuse_other_outputs(model: Any, source: ModelSource) -> None:
     precision = next((each for each in map(Precision, _TOLERANCES) if each.dtype == embedding.dtype), Precision("fp32"))
     with quiet_transformers():
         copy = load_frozen_model(source, Cpu(), precision)
+    # Half precision can hide a small change in the outputs, so the activations are compared by name too.
+    kinds = _activations(copy)
+    for name, kind in _activations(model).items():
+        if kinds.get(name, kind) != kind:
+            raise RefusedError(f"{_UNSAVED}: its {name} is a {kind}, and not a {kinds[name]}. {_WAY_OUT}")
     ids = torch.randint(len(embedding), (1, _PROBE_TOKENS), generator=torch.Generator().manual_seed(0))
     # Not a multimodal model's placeholder for an image or a sound, which a text-only pass refuses.
     ids = ids % min(len(embedding), _PROBE_VOCABULARY)
@@ -71,11 +78,13 @@ def _refuse_other_outputs(model: Any, source: ModelSource) -> None:
             module.training = is_training
     gap = relative_gap(loaded.float(), own.float().cpu()) if loaded.shape == own.shape else math.inf
     if not gap <= _TOLERANCES[precision.name]:
-        raise RefusedError(
-            f"The loaded model computes something that its saved files do not: their outputs differ by {gap:.1e}. "
-            "A replaced module, a hook or a patched forward cannot be saved. Make the change in the model's config, "
-            "or undo it."
-        )
+        raise RefusedError(f"{_UNSAVED}: their outputs differ by {gap:.1e}. {_WAY_OUT}")
+
+
+def _activations(model: Any) -> dict[str, str]:
+    """The class of each module that has no weights. Dropout does nothing in evaluation mode."""
+    modules = ((name, each) for name, each in model.named_modules() if next(each.parameters(), None) is None)
+    return {name: type(each).__name__ for name, each in modules if "dropout" not in name}
 
 
 def _name_of(model: Any, tokenizer: str | None, trusts: bool) -> dict[str, Any]:

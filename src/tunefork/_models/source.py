@@ -114,7 +114,9 @@ def open_model_source(settings: ModelSettings, location: ModelLocation | None = 
     if not tokenizer.encode("a", add_special_tokens=False):
         raise RefusedError(f"{name} has no tokenizer files. Save the model's tokenizer into the same folder.")
     # tunefork applies a saved model's defaults itself, from its prompt format, so that an option can replace them.
-    tokenizer.chat_template = without_defaults(tokenizer.chat_template)
+    # A template that has been copied away from its prompt format keeps them.
+    if location.record and not settings.tokenizer:
+        tokenizer.chat_template = without_defaults(tokenizer.chat_template)
     if settings.chat_template:
         tokenizer.chat_template = _read_template(settings.chat_template)
     stop = generation.get("eos_token_id")

@@ -132,8 +132,9 @@ def resume_command(run: Run) -> str:
 
 
 def run_of_model(path: Path) -> Run | None:
-    """The run whose folder this is, or whose `model/`."""
+    """The run whose folder this is, or whose `model/`, or one of whose `earlier_models/`."""
     folder = path.parent if path.name == MODEL_FOLDER and not holds_run(path) else path
+    folder = path.parents[1] if path.parent.name == EARLIER_MODELS else folder
     return open_run(folder) if holds_run(folder) else None
 
 

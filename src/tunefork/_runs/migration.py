@@ -12,6 +12,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from glob import glob
 from pathlib import Path
 from typing import Any
 
@@ -94,7 +95,8 @@ def _run_inputs(info: Json, config: Json, folder: Path) -> Iterator[Json]:
         began = (folder / "config.yaml").stat().st_mtime_ns
         is_pinned = kind == "tokenizer" and not files and bool(config.get("revision"))
         is_older = bool(files) and all(each.stat().st_mtime_ns < began for each in files)
-        return {"setting": setting, "kind": kind, "location": location, "is_untouched": is_pinned or is_older}
+        found = {"setting": setting, "kind": kind, "location": location, "is_untouched": is_pinned or is_older}
+        return found | {"files": [str(each) for each in files] or glob(location, recursive=True)}  # noqa: PTH207
 
     models: list[tuple[str, str, str]] = [
         (name, config[name], info[name]["fingerprint"])
@@ -197,6 +199,8 @@ def upgrade_predictions(stored: str, path: Path, job: Any, current: Json) -> Jso
         [type(tokenizer).__name__, rules, marks, tokenizer.chat_template], sort_keys=True, default=str
     )
     settings = {"reward" if name == "metric" else name: value for name, value in current["settings"].items()}
+    if settings.get("tools") == ["none"]:  # Format 1 listed no tools unless they were named.
+        del settings["tools"]
     tool_files, metric_files = (
         [Path(match[1]) for name in _as_list(settings.get(setting)) if (match := re.fullmatch(r"(.+\.py)(:.+)?", name))]
         for setting in ("tools", "reward")

@@ -17,7 +17,18 @@ from tunefork._core.errors import RefusedError
 from tunefork._core.files import atomic_write, flush_all, partial_beside, publish, remove, remove_partials
 from tunefork._core.terminal import say
 from tunefork._runs import migration
-from tunefork._runs.folder import ENTRIES, LOCK, RECORD, REPORT, SWEEP, refuse_if_live
+from tunefork._runs.folder import (
+    CHECKPOINTS,
+    EARLIER_MODELS,
+    ENTRIES,
+    FINAL_CHECKPOINT,
+    LOCK,
+    MODEL_FOLDER,
+    RECORD,
+    REPORT,
+    SWEEP,
+    refuse_if_live,
+)
 
 LISTING = ".tunefork-files.json"
 # Where --overwrite keeps the old output until the new one is whole.
@@ -30,7 +41,7 @@ _TEMPORARY = re.compile(r"(^|/)\.[^/]*\.partial-[0-9a-f]{8}($|/)")
 
 
 def _inside_folder(name: str) -> str:
-    """The list may come from someone else, along with its folder."""
+    """Rejects a path outside the folder: the list may come from someone else, and decides what is deleted."""
     path = PurePosixPath(name)
     if path.is_absolute() or not path.parts or ".." in path.parts or "\\" in name or Path(name).drive:
         raise ValueError(f"{name} is outside the folder")
@@ -56,7 +67,7 @@ class Listing(BaseModel):
         return {name.partition("/")[0] for name in self.files}
 
     def has(self, name: str) -> bool:
-        return name in self.files or f"{name.partition('/')[0]}/" in self.files
+        return name in self.files or any(f"{parent}/" in self.files for parent in PurePosixPath(name).parents)
 
 
 def read_listing(folder: Path) -> Listing | None:
@@ -96,9 +107,12 @@ class OutputFolder:
 
     @property
     def holds_output(self) -> bool:
-        """False also where a command was killed before it had written its record."""
-        record = {"run": RECORD, "sweep": SWEEP, "export": ""}[self.kind]
-        return read_listing(self.path) is not None and (self.path / record).exists()
+        """False also where a command was killed before it had written anything of worth."""
+        if (listing := read_listing(self.path)) is None:
+            return False
+        of_a_run = RECORD, MODEL_FOLDER, EARLIER_MODELS, CHECKPOINTS, FINAL_CHECKPOINT
+        names = {"run": of_a_run, "sweep": (SWEEP, *{*listing.parts} - {REPLACED}), "export": ("",)}[self.kind]
+        return any((self.path / name).exists() for name in names)
 
     def refuse_foreign_files(self, new_parts: Collection[str] = (), in_parts: bool = True) -> None:
         """Files of others may stay beside an output, but not under a name that it writes."""
@@ -107,9 +121,10 @@ class OutputFolder:
         for entry in sorted(self.path.iterdir()) if self.path.is_dir() else ():
             is_reserved = entry.name in reserved or (self.kind == "export" and entry.name != LISTING)
             if is_reserved and (foreign := next(self._unlisted(entry, listing), None)):
+                origin = "did not write" if listing.files else f"did not write or has no {LISTING} for"
                 raise RefusedError(
-                    f"{self.path} holds {foreign}, which tunefork did not write, and which {_a(self.kind)} there "
-                    "would replace. Move it away, or choose another --out."
+                    f"{self.path} holds {foreign}, which tunefork {origin}, and {_a(self.kind)} needs its place. "
+                    "Move it away, or choose another --out."
                 )
         for part in self._parts() if in_parts else ():
             part.refuse_foreign_files()
@@ -161,7 +176,7 @@ class OutputFolder:
             return
         for part in self._parts():
             part._refuse_if_live()
-        # With a `replaced` already there, the output beside it never became whole, and the older one is worth more.
+        # If an earlier --overwrite did not finish, its partial output is deleted and `replaced/` is kept.
         is_abandoned = REPLACED in listing.parts or not (self.holds_output or (self.path / REPLACED).exists())
         if is_abandoned:
             self._delete(spare=REPLACED)

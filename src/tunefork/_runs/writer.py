@@ -93,7 +93,8 @@ class RunWriter:
         kept = {name: self._lines_through(name, steps_done) for name in (METRICS, SAMPLES)}
         if self._replaces:
             self.folder.set_aside()
-        self.folder.claim(RECORD, CONFIG, METRICS, SAMPLES, REPORT, *[TRACE] * settings.profile, f"{TRACKERS}/")
+        trackers = (f"{TRACKERS}/{name}/" for name in settings.track)
+        self.folder.claim(RECORD, CONFIG, METRICS, SAMPLES, REPORT, *[TRACE] * settings.profile, *trackers)
         for entry in set(ENTRIES) - {REPORT}:  # `tunefork report` takes no lock.
             remove_partials(self.run.path, entry)
         for name, lines in kept.items():

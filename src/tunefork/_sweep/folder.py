@@ -17,7 +17,7 @@ from tunefork._job.inputs import Input, Inputs
 from tunefork._job.job import open_job
 from tunefork._job.tokenised import TokenisedJob, tokenise_for_training
 from tunefork._objectives.methods import find_method, refuse_incompatible
-from tunefork._runs.folder import REPORT, SWEEP, holds_run, read_sweep
+from tunefork._runs.folder import REPORT, SWEEP, Run, holds_run, read_sweep
 from tunefork._runs.migration import FORMAT
 from tunefork._runs.outputs import OutputFolder
 from tunefork._runs.report import write_report
@@ -66,15 +66,17 @@ def run_sweep(method: str, grid: Grid, given: Mapping[str, Any], config: ConfigF
     sweep: dict[str, Any] = {
         "format": FORMAT,
         "method": method,
-        # What all points share, to compare with a later command; and what `resume` gives again.
+        # What all points share, which a later command must match.
         "settings": jobs[0].settings.model_dump(mode="json", exclude={"out", *_HARDWARE, *axes}, exclude_defaults=True),
+        # What `resume` gives again.
         "request": first.model_dump(mode="json", exclude={"out", *axes}, exclude_unset=True),
     }
     output, failures = OutputFolder(folder, "sweep"), dict[str, str | None]()
 
     def record() -> dict[str, Any]:
         outcomes = [
-            {"name": name, "settings": values, **outcome_of(folder / name, values, failures.get(name))}
+            {"name": name, "settings": values}
+            | (_unless_on(inputs, folder / name) or outcome_of(folder / name, values, failures.get(name)))
             for name, (_, values) in by_name.items()
         ]
         result = sweep | {"points": outcomes, "best": best_of(outcomes)}
@@ -104,6 +106,16 @@ def run_sweep(method: str, grid: Grid, given: Mapping[str, Any], config: ConfigF
         if not any(holds_run(folder / name) for name in by_name) and output.restore_replaced():
             raise RefusedError(f"No point could start, so {folder} keeps its old sweep. {result['points'][0]['error']}")
     return result
+
+
+def _unless_on(inputs: Sequence[Input], point: Path) -> dict[str, Any] | None:
+    """The outcome of a point whose inputs are not the sweep's, as when a file was edited while the sweep ran."""
+    digests = {each.digest for each in inputs}
+    for each in Inputs.from_json(Run(point).info["inputs"]).items if holds_run(point) else ():
+        if each.digest and each.kind not in ("code", "images") and each.digest not in digests:
+            error = f"{each} was not the sweep's when this point trained. Delete {point} to train the point again."
+            return {"status": "failed", "error": error}
+    return None
 
 
 def _open_distinct_jobs(method: str, points: Sequence[TrainSettings]) -> list[TokenisedJob[TrainSettings]]:

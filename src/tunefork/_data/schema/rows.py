@@ -113,7 +113,7 @@ class RowReader:
         if isinstance(record, Document) and self._reading.system:
             self._warn(f"{place.path} holds plain text, which takes no --system message.")
         reading = self._reading
-        system = {"role": reading.system_role, "content": reading.system} if reading.system else None
+        system = {"role": reading.system_role, "content": reading.system} if reading.system is not None else None
         return with_context(record, system, self._template_args(values), reading.tools, reading.default_tools)
 
     def _image_columns(self, place: Place, values: Values) -> list[str]:

@@ -49,7 +49,12 @@ def with_defaults(templates: ChatTemplates, preamble: str, has_tools: bool) -> C
     if isinstance(templates, dict) and has_tools and "tool_use" in templates:
         # transformers picks a template by the request's tools, before the preamble can add them.
         templates = templates | {"default": templates["tool_use"]}
-    return _for_each(templates, lambda source: preamble + with_fixed_date(source))
+
+    def written(source: str) -> str:
+        # Loading removes one preamble, which must not be one that the template had in training.
+        return (preamble or (_OPENING + _CLOSING) * source.startswith(_OPENING)) + with_fixed_date(source)
+
+    return _for_each(templates, written)
 
 
 def without_defaults(templates: ChatTemplates) -> ChatTemplates:

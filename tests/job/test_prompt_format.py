@@ -1,0 +1,53 @@
+"""A run's defaults, where a prompt format meets copied templates, model objects and held-out data."""
+
+import pytest
+from oracles import column
+from tiny import CHATML, uneven_records
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import tunefork
+
+CPU = {"device": "cpu", "precision": "fp32"}
+ASKED = [{"prompt": "Why?", "completion": "So."}]
+
+
+def ids_of(model, **settings):
+    return tunefork.preview(model=model, data=ASKED, **settings)[0]["ids"]
+
+
+def test_an_export_that_transformers_has_saved_again_keeps_its_defaults(sft, tmp_path):
+    run = sft(system="Be red.", steps=1)
+    tunefork.export(run, out=tmp_path / "export", device="cpu")
+    for kind in (AutoModelForCausalLM, AutoTokenizer):
+        kind.from_pretrained(tmp_path / "export").save_pretrained(tmp_path / "again")
+    assert ids_of(tmp_path / "again") == ids_of(run)
+    assert ids_of(sft(model=tmp_path / "again", steps=1)) == ids_of(run)
+
+
+def test_a_runs_loaded_model_and_tokenizer_are_prompted_as_the_run(sft):
+    run = sft(system="Be red.", steps=1)
+    assert ids_of(run.load_model("cpu", "fp32"), tokenizer=run.load_tokenizer()) == ids_of(run)
+
+
+def test_a_runs_saved_template_serves_another_run_with_its_defaults(sft):
+    first = sft(system="Be red.", steps=1)
+    assert ids_of(sft(chat_template=first.model_path / "chat_template.jinja", steps=1)) == ids_of(first)
+
+
+def test_an_empty_system_message_that_all_records_have_is_a_default(sft, llama, tmp_path):
+    template = tmp_path / "chat.jinja"
+    template.write_text("{% if messages[0].role != 'system' %}You are Q.{% endif %}" + CHATML)
+    messages = [
+        {"role": role, "content": text} for role, text in [("system", ""), ("user", "Why?"), ("assistant", "So.")]
+    ]
+    run = sft(data=[{"messages": messages}], chat_template=template, steps=1)
+    trained = tunefork.preview(model=llama, data=[{"messages": messages}], chat_template=template)[0]["ids"]
+    assert ids_of(run) == trained
+    assert run.load_tokenizer().apply_chat_template(messages[1:])["input_ids"][: len(trained)] == trained
+
+
+def test_held_out_records_get_the_defaults_in_training_as_in_eval_and_after_a_resume(sft):
+    run = sft(data=[each | {"system": "Be red."} for each in uneven_records(3)], eval_data=ASKED, lr=0)
+    tunefork.resume(run, epochs=2)
+    loss = tunefork.eval(run, data=ASKED, **CPU)["model"]["loss"]
+    assert column(run, "loss", "eval") == pytest.approx([loss] * 3, rel=1e-5)
