@@ -31,5 +31,10 @@ def main(as_json: bool, **given: Any) -> int:
             say(f"{name}: {value:.4f}")
         stdout.print(printable(result["out"]))
 
-    show(predict(**given), as_json, print_for_people)
+    try:
+        show(predict(**given), as_json, print_for_people)
+    except KeyboardInterrupt:
+        old = " Until it has finished, --out keeps its old predictions." if given.get("overwrite") else ""
+        say(f"The same command goes on from here.{old}")
+        raise
     return 0

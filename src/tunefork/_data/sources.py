@@ -41,6 +41,8 @@ class DataSource(ABC):
         self.paths: Sequence[Path] = ()
         self.warnings: list[str] = []
         """What is there but is not read, such as a folder's other files. Complete once the records are read."""
+        self.layout: Layout | None = None
+        """That of the first record, once it has been read."""
         self.unused_columns: dict[str, None] = {}
         self.margin_columns: dict[str, None] = {}
 
@@ -73,6 +75,7 @@ class DataSource(ABC):
                     record = BadRow(place, str(error), values)
                 if is_first and reader.layout:
                     first = first or (path, reader.layout)
+                    self.layout = first[1]
                     self._check_layout(path, reader.layout, *first)
                 yield record
             self.unused_columns |= reader.unused

@@ -62,7 +62,7 @@ class Tokeniser:
 
 
 def refusal_of(bad: BadRow) -> RefusedError:
-    return RefusedError(f"{bad} To go on without such rows, add --skip-bad-rows.")
+    return RefusedError(f"{str(bad).removesuffix('.')}. To go on without such rows, add --skip-bad-rows.")
 
 
 def short_name(source: DataSource) -> str:

@@ -68,6 +68,9 @@ class Prompter:
         given = self.settings.prompt_template
         templates = [given] if given is not None else self._format.prompt_templates or [None]
         parts = template_parts(templates[0] or "")
+        if given is None and self._format.around_prompt:
+            say(f"As in the run that made the model, each message fills {templates[0]!r}.")
+            return parts
         if len(templates) == 1 and len({name for _, name in parts if name}) <= 1:
             return parts
         if self.settings.prompt_template:

@@ -62,15 +62,9 @@ class PromptFormat(BaseModel):
 
     @property
     def around_prompt(self) -> tuple[str, str] | None:
-        """The text before and after the field, if every prompt came from one template with one field."""
-        if len(templates := self.prompt_templates) != 1:
-            return None
-        parts = template_parts(templates[0] or "")
-        fields = [index for index, (_, name) in enumerate(parts) if name]
-        if len(fields) != 1:
-            return None
-        before, after = parts[: fields[0] + 1], parts[fields[0] + 1 :]
-        return "".join(text for text, _ in before), "".join(text for text, _ in after)
+        """The text before and after the field, if all prompt templates have one field and the same text."""
+        found = set(map(_around_field, self.prompt_templates))
+        return found.pop() if len(found) == 1 else None
 
     def trained_on(self, data: Dataset, readings: Sequence[Reading]) -> Self:
         """With what the training data shows."""
@@ -99,3 +93,12 @@ class PromptFormat(BaseModel):
         if not tokenizer.chat_template:
             return None
         return with_defaults(tokenizer.chat_template, self.preamble(tokenizer), bool(self.tools))
+
+
+def _around_field(template: str | None) -> tuple[str, str] | None:
+    parts = template_parts(template or "")
+    fields = [index for index, (_, name) in enumerate(parts) if name]
+    if len(fields) != 1:
+        return None
+    before, after = parts[: fields[0] + 1], parts[fields[0] + 1 :]
+    return "".join(text for text, _ in before), "".join(text for text, _ in after)

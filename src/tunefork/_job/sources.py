@@ -1,6 +1,6 @@
 """How each data source is read: as the settings say, or as the model's training data was read."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -11,12 +11,14 @@ from tunefork._core.sequences import Takes
 from tunefork._core.terminal import warn
 from tunefork._data.problems import BadRow
 from tunefork._data.schema.reading import Reading
+from tunefork._data.schema.records import sides_of
 from tunefork._data.sources import DataSource, objection, open_data_source
 from tunefork._data.tokenising import refusal_of
 from tunefork._job.prompt_format import PromptFormat
 from tunefork._job.stored import training_of
 
 _RECORDS_TRIED = 100
+_ANSWER_ROLES = ("completion", "chosen", "rejected", "label", "margin")
 _METRICS_WITH_ANSWERS = {"number", "exact", "math"}
 
 
@@ -57,22 +59,53 @@ def inherited_reading(settings: RecordSettings, takes: Takes | None, trained: Pr
     """Values for the settings that were left open, from the model's training. Each serves the files that it fits."""
     training = training_of(settings.model)
     unset = [name for name in PER_SOURCE_SETTINGS if getattr(settings, name) is None]
-    readings = []
-    for source, own in zip(settings.sources, _readings(settings, takes), strict=True):
+    readings, given = [], list(_readings(settings, takes))
+    for source, own in zip(settings.sources, given, strict=True):
         is_known = training and source in training.settings.sources
         if training and is_known:
             earlier = _candidates(training.settings, training.settings.sources.index(source))
         else:  # An encoding belongs to a file, and does not pass to another.
             earlier = [Reading(each.columns, each.prompt_template) for each in trained.layouts]
+            # New records may lack the answers, or have pairs in their place.
+            earlier += [replace(each, columns=_prompt_roles(each.columns)) for each in earlier]
         inherited = [replace(own, **{name: getattr(each, name) for name in unset}) for each in earlier]
         plain = [replace(own, encoding=each.encoding) for each in inherited]
         # Columns that are given by position fit any table, so a new file's own header comes first.
         is_positional = any(column.isdecimal() for each in inherited for column in each.asked)
         candidates = plain + inherited if is_positional and not is_known else inherited + plain
         has_choice = any(each != own for each in candidates)
-        readings.append((_first_that_fits(source, candidates, takes) if has_choice else None) or own)
-    found = {name: [getattr(reading, name) for reading in readings] for name in unset}
-    return {name: each[0] if each.count(each[0]) == len(each) else each for name, each in found.items() if any(each)}
+        reading = (_first_that_fits(source, candidates, takes) if has_choice else None) or own
+        if "prompt_template" in unset and trained.around_prompt and not (is_known or reading.prompt_template):
+            reading = _wrapping_prompts(source, reading, takes, *trained.around_prompt)
+        readings.append(reading)
+    found = {
+        name: values
+        for name in PER_SOURCE_SETTINGS
+        if (values := [getattr(each, name) for each in readings]) != [getattr(each, name) for each in given]
+    }
+    return {name: each[0] if each.count(each[0]) == len(each) else each for name, each in found.items()}
+
+
+def _prompt_roles(columns: Mapping[str, str] | None) -> dict[str, str] | None:
+    return {role: name for role, name in (columns or {}).items() if role not in _ANSWER_ROLES} or None
+
+
+def _wrapping_prompts(source: str, reading: Reading, takes: Takes | None, before: str, after: str) -> Reading:
+    """Puts a column of bare prompts into the run's prompt template, as `chat` and the exported template do."""
+    opened = open_data_source(source, reading)
+    records = islice(opened.records(takes == "prompts"), _RECORDS_TRIED)
+    first = next((record for record in records if not isinstance(record, BadRow)), None)
+    if first is None or not opened.layout or not (column := opened.layout.columns.get("prompt")):
+        return reading
+    side = sides_of(first)[0][0]
+    texts = [each["content"] for each in getattr(side, "messages", ()) if each["role"] == "user"]
+    is_bare = len(texts) == 1 and isinstance(texts[0], str) and "input" not in opened.layout.columns
+    if not is_bare or (texts[0].startswith(before) and texts[0].endswith(after)):
+        return reading
+    before, after = (text.replace("{", "{{").replace("}", "}}") for text in (before, after))
+    others = {role: name for role, name in (reading.columns or {}).items() if role != "prompt"}
+    wrapping = replace(reading, columns=others or None, prompt_template=f"{before}{{{column}}}{after}")
+    return _first_that_fits(source, [wrapping], takes) or reading
 
 
 def _readings(settings: RecordSettings, takes: Takes | None) -> Iterator[Reading]:

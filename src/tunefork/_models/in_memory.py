@@ -31,9 +31,9 @@ from tunefork._models.structure import decoder_layers, layer_configs
 # They say how a model was loaded, and nothing of what it computes.
 _HOW_IT_WAS_LOADED = {"dtype", "_name_or_path", "use_cache", "transformers_version", "pad_token_id", "architectures"}
 _PROBE_TOKENS, _PROBE_VOCABULARY = 16, 256
-# Of the relative gap in logits. The object may be on another device, or use another attention kernel.
 _UNSAVED = "The loaded model computes something that its saved files do not"
 _WAY_OUT = "A replaced module, a hook or a patched forward cannot be saved. Make the change in its config, or undo it."
+# Of the relative gap in logits. The object may be on another device, or use another attention kernel.
 _TOLERANCES: dict[PrecisionName, float] = {"fp32": 2e-3, "fp16": 2e-2, "bf16": 1e-1}
 
 

@@ -13,9 +13,21 @@ from safetensors import SafetensorError
 from tunefork._config import ModelSettings
 from tunefork._core.errors import RefusedError, first_line
 from tunefork._core.files import cached_file_digest
+from tunefork._core.terminal import say
 from tunefork._models.repository import Repository, open_repository
 from tunefork._runs import migration
-from tunefork._runs.folder import MODEL_FOLDER, earlier_models, holds_run, relocated, run_and_step, run_of_model
+from tunefork._runs.folder import (
+    MODEL_FOLDER,
+    Run,
+    checkpoints_of,
+    earlier_models,
+    holds_run,
+    open_run,
+    relocated,
+    run_and_step,
+    run_of_model,
+)
+from tunefork._runs.outputs import REPLACED
 
 # Beside every model that tunefork saves: its prompt format, and for an adapter the digest of its base.
 MODEL_RECORD = "tunefork.json"
@@ -161,9 +173,11 @@ def _model_folder_of_run(name: str) -> str:
         return name
     folder = Path(name, MODEL_FOLDER)
     if not folder.is_dir():
-        raise RefusedError(
-            f"The run in {name} did not finish, so it has no model. Resume it, or use its --checkpoint last."
-        )
+        ways = ["Resume it", *["use its --checkpoint last"] * bool(checkpoints_of(Run(run)))]
+        ways += [f"use the run that it is to replace, {old}"] if holds_run(old := run / REPLACED) else []
+        raise RefusedError(f"The run in {name} did not finish, so it has no model. {', or '.join(ways)}.")
+    if open_run(run).info.get("extension"):
+        say(f"The extension of {name} has not finished, so this is its model from before. See --checkpoint.")
     return str(folder)
 
 

@@ -27,7 +27,10 @@ from tunefork._runs.folder import (
     RECORD,
     REPORT,
     SWEEP,
+    Run,
+    holds_run,
     refuse_if_live,
+    resume_command,
 )
 
 LISTING = ".tunefork-files.json"
@@ -100,8 +103,11 @@ class OutputFolder:
                 f"{path} holds {_a(listing.kind)}, which {_a(self.kind)} would damage. Choose another --out."
             )
         if self.holds_output and not overwrite:
+            is_unfinished = self.kind == "run" and holds_run(path) and not (path / MODEL_FOLDER).exists()
+            going_on = f" It has not finished; go on with: {resume_command(Run(path))}" * is_unfinished
             raise RefusedError(
                 f"{path} already holds {_a(self.kind)}. Choose another --out, or pass --overwrite to replace it."
+                + going_on
             )
         self.refuse_foreign_files(new_parts)
 

@@ -164,5 +164,5 @@ class Loop:
         if skips >= min(MOST_SKIPS_IN_A_ROW, self.schedule.steps):
             raise RunFailedError(
                 f"The loss or gradient was not finite in {skips} steps in a row, up to step {step}. "
-                "Try a lower --lr, or --precision fp32."
+                "Try a lower --lr, or in half precision --precision fp32."
             )

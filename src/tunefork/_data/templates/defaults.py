@@ -12,20 +12,20 @@ ChatTemplates = str | dict[str, str] | None
 
 # Engines drop the one line break after a tag, so the template that follows renders as it would alone.
 _OPENING, _CLOSING = "{#- Defaults from training, written by tunefork #}\n", "\n{#- End of the defaults #}\n"
-_WRAP_PROMPT = """{%- set tunefork_user = namespace(index=-1) %}
-{%- for message in messages %}{%- if message['role'] == 'user' and message['content'] is string %}\
-{%- set tunefork_user.index = loop.index0 %}{%- endif %}{%- endfor %}
-{%- if tunefork_user.index >= 0 %}{%- set tunefork_text = messages[tunefork_user.index]['content'] %}
-{%- if not (tunefork_text.startswith(tunefork_before) and tunefork_text.endswith(tunefork_after)) %}
+_WRAP_PROMPTS = """{%- set tunefork_chat = namespace(messages=[]) %}
+{%- for message in messages %}{%- set tunefork_text = message['content'] %}
+{%- if message['role'] == 'user' and tunefork_text is string \
+and not (tunefork_text.startswith(tunefork_before) and tunefork_text.endswith(tunefork_after)) %}
 {%- set tunefork_asked = {'role': 'user', 'content': tunefork_before + tunefork_text + tunefork_after} %}
-{%- set messages = messages[:tunefork_user.index] + [tunefork_asked] + messages[tunefork_user.index + 1:] %}
-{%- endif %}{%- endif %}"""
+{%- set tunefork_chat.messages = tunefork_chat.messages + [tunefork_asked] %}
+{%- else %}{%- set tunefork_chat.messages = tunefork_chat.messages + [message] %}{%- endif %}{%- endfor %}
+{%- set messages = tunefork_chat.messages %}"""
 
 
 def defaults_preamble(
     system: Message | None, tools: Tools, arguments: Mapping[str, Any] | None, around_prompt: tuple[str, str] | None
 ) -> str:
-    """Jinja that fills in what a request leaves out. `around_prompt` goes around the last message of the user."""
+    """Jinja that fills in what a request leaves out. `around_prompt` goes around each message of the user."""
 
     def statements() -> Iterator[str]:
         for name, value in (arguments or {}).items():
@@ -35,7 +35,7 @@ def defaults_preamble(
             yield _set_if("not tools", "tools", literal(tools))
         if around_prompt:
             before, after = map(literal, around_prompt)
-            yield f"{{%- set tunefork_before = {before} %}}{{%- set tunefork_after = {after} %}}\n{_WRAP_PROMPT}"
+            yield f"{{%- set tunefork_before = {before} %}}{{%- set tunefork_after = {after} %}}\n{_WRAP_PROMPTS}"
         if system:
             is_absent = "messages[0]['role'] not in ['system', 'developer']"
             yield _set_if(is_absent, "messages", f"{literal([system])} + messages")
