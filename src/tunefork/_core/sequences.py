@@ -83,6 +83,8 @@ class Question:
     tool_calls: list[dict[str, Any]] | None = None
     """The record's own calls, each a `name` and its `arguments`."""
     template_args: Mapping[str, Any] | None = None
+    is_earlier_turn: bool = False
+    """It asks for a reply before the record's last one, which only `tool_call` scores."""
 
 
 @dataclass(frozen=True)

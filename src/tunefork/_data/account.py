@@ -29,6 +29,8 @@ class Account(BaseModel):
     tallies: dict[Event, CauseCount] = {}
     stop_ids: set[int] = set()
     added_ids: set[int] = set()
+    written_ids: set[int] = set()
+    """Those of `added_ids` that are targets."""
     highest_id: int = 0
     chat_template: str | None = None
     """The template that the records were written with, where it is not the tokenizer's own."""

@@ -104,6 +104,8 @@ class Dataset:
         """The tokens that replies are trained to end with, or should end with after these prompts."""
         self.added_ids = {token for account in accounts for token in account.added_ids}
         """The tokenizer's special and added tokens that the sources use."""
+        self.written_ids = {token for account in accounts for token in account.written_ids}
+        """Those of them that the model is trained to write."""
         self.unused_columns = list(dict.fromkeys(name for account in accounts for name in account.unused_columns))
         self.highest_id = max(account.highest_id for account in accounts)
         self.longest = int(self.column("longest").max(initial=0))

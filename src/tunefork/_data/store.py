@@ -22,7 +22,7 @@ _NO_LABEL = -1
 _EXAMPLE = np.dtype(
     [
         *[(name, "<i8") for name in ("row", "first_sequence", "question_start", "question_length")],
-        *[(name, "<i4") for name in ("sequences", "tokens", "trained_tokens", "longest")],
+        *[(name, "<i4") for name in ("sequences", "tokens", "trained_tokens", "longest", "longest_reply")],
         *[(name, "i1") for name in ("is_cut", "has_good", "has_bad")],
         *[(name, "<u8") for name in ("digest", "prompt_digest")],
         ("margin", "<f8"),
@@ -54,6 +54,7 @@ class StoreWriter:
         self._folder = folder
         self._tokens = self._sequences = self._question_bytes = 0
         self.used_ids: set[int] = set()
+        self.trained_ids: set[int] = set()
         self.images = ImageTableWriter(folder)
         for name in _FILES:
             (folder / name).touch()
@@ -65,7 +66,7 @@ class StoreWriter:
         for example, is_cut, prompt in entries:
             lengths = [len(sequence) for sequence in example.sequences]
             trained = sum(np.count_nonzero(sequence.trained) for sequence in example.sequences)
-            sizes = len(lengths), sum(lengths), trained, max(lengths)
+            sizes = len(lengths), sum(lengths), trained, max(lengths), max(map(_longest_reply, example.sequences))
             question = _json(vars(example.question)) if example.question else b""
             starts = self._sequences, self._question_bytes + len(questions)
             flags = is_cut, True in example.labels, False in example.labels
@@ -82,6 +83,7 @@ class StoreWriter:
         ids = self.images.numbered(ids, images) if images else ids
         self.used_ids.update(np.flatnonzero(np.bincount(ids[ids >= 0])).tolist())
         masks = np.concatenate([sequence.trained for sequence in sequences])
+        self.trained_ids.update(np.flatnonzero(np.bincount(ids[masks])).tolist())
         columns = ids, masks, sequence_rows, example_rows, questions
         for (name, dtype), values in zip(_ARRAYS.items(), columns, strict=True):
             self._append(name, np.asarray(values, dtype).tobytes())
@@ -158,6 +160,12 @@ def _json(value: object, sort_keys: bool = False) -> bytes:
 def _question(written: bytes, source_name: str) -> Question:
     fields = json.loads(written, parse_constant=str)
     return Question(**{**fields, "place": f"{source_name}, {fields['place']}"})
+
+
+def _longest_reply(sequence: TokenSequence) -> int:
+    """The longest run of targets that follows a prompt. Plain text, which is trained from its start, has none."""
+    edges = np.flatnonzero(np.diff(sequence.trained, append=False))
+    return int((edges[1::2] - edges[::2])[edges[::2] > 0].max(initial=0))
 
 
 def _digests(example: Example, prompt_text: str | None) -> tuple[int, int]:

@@ -109,6 +109,7 @@ class _Pass:
                 next_line_at = now + _SECONDS_BETWEEN_LINES
         account.highest_id = max(self._store.used_ids, default=0)
         account.added_ids = self._store.used_ids & self._added_ids
+        account.written_ids = self._store.trained_ids & self._added_ids
         account.stop_ids = self._form.stop_ids
         account.chat_template = self._form.writer.chat_template
         account.notes = self._form.writer.notes() + [each for each in self._source.warnings if each not in already_said]

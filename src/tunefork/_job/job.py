@@ -106,6 +106,9 @@ def open_job(settings: S, takes: Takes | None, stored: PromptFormat | None = Non
         template_args=settings.template_args or None,
         layouts=trained.layouts,
         plain_ending=trained.plain_ending,
+        written_ids=trained.written_ids,
+        longest_sequence=trained.longest_sequence,
+        longest_reply=trained.longest_reply,
     )
     data_sources = []
     if isinstance(settings, RecordSettings):

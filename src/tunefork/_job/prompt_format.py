@@ -42,6 +42,11 @@ class PromptFormat(BaseModel):
     plain_ending: str = ""
     # The tokens that replies were trained to end with.
     stop_ids: list[int] = []
+    # The special and added tokens that this stage or an earlier one trained the model to write.
+    written_ids: list[int] = []
+    # In tokens, over all stages: the longest record with its reply, and the longest reply that was trained or allowed.
+    longest_sequence: int = 0
+    longest_reply: int = 0
     # Where training did not use the tokenizer's own: that of --chat-template, or one extended for tools.
     chat_template: str | None = None
     # The rows of the embedding, where the data needed more than the model had.
@@ -66,8 +71,8 @@ class PromptFormat(BaseModel):
         found = set(map(_around_field, self.prompt_templates))
         return found.pop() if len(found) == 1 else None
 
-    def trained_on(self, data: Dataset, readings: Sequence[Reading]) -> Self:
-        """With what the training data shows."""
+    def trained_on(self, data: Dataset, readings: Sequence[Reading], new_tokens: int) -> Self:
+        """With what the training data shows. A method that samples may write `new_tokens` after each prompt."""
         system = data.shared("system") or self.system_message or {}
         layouts = [RecordLayout(columns=each.columns, prompt_template=each.prompt_template) for each in readings]
         found = {
@@ -78,6 +83,9 @@ class PromptFormat(BaseModel):
             "layouts": [layout for index, layout in enumerate(layouts) if layout not in layouts[:index]],
             "plain_ending": data.shared("plain_ending") or "",
             "stop_ids": data.stop_ids,
+            "written_ids": sorted({*self.written_ids, *data.written_ids}),
+            "longest_sequence": max(self.longest_sequence, data.longest + new_tokens),
+            "longest_reply": max(self.longest_reply, new_tokens or int(data.column("longest_reply").max())),
         }
         return self.model_copy(update=found)
 

@@ -70,7 +70,7 @@ def tokenise(job: Job[D], takes: Takes | None, new_tokens: int = 0) -> Tokenised
     tokeniser = Tokeniser(model.tokenizer, model.stop_ids, options, model.processor)
     sources, eval_sources = job.data_sources[: len(settings.data)], job.data_sources[len(settings.data) :]
     data = load_sources(sources, tokeniser)
-    prompt_format = job.prompt_format.trained_on(data, [each.reading for each in job.data_sources])
+    prompt_format = job.prompt_format.trained_on(data, [each.reading for each in job.data_sources], new_tokens)
     eval_sources = [with_trained_defaults(each, prompt_format) for each in eval_sources]
     eval_data = load_sources(eval_sources, tokeniser) if eval_sources else None
     if settings.eval_share:
