@@ -1,6 +1,5 @@
 """`export`: a run as one merged model, a GGUF file or its adapter."""
 
-import shutil
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from tunefork._config.reading import read_settings
 from tunefork._config.signatures import FilePath, with_keywords_of
 from tunefork._core.errors import RefusedError
 from tunefork._core.terminal import printable, show, stdout
+from tunefork._export.gguf.quantizing import refuse_unknown_type
 from tunefork._export.settings import ExportSettings
 from tunefork._job.stored import named_checkpoint
 from tunefork._runs.outputs import OutputFolder
@@ -23,8 +23,8 @@ def export(run: FilePath, **settings: Any) -> dict[str, Any]:
     OutputFolder(parsed.out.resolve(), "export").refuse_unfit([origin, Path.cwd()], parsed.overwrite)
     if parsed.format == "gguf" and not find_spec("gguf"):
         raise RefusedError("--format gguf needs the gguf library: pip install 'tunefork[gguf]'")
-    if parsed.quantize == "q4_k_m" and not shutil.which("llama-quantize"):
-        raise RefusedError("--quantize q4_k_m needs llama-quantize on the PATH. Install llama.cpp, or use q8_0.")
+    if parsed.quantize:
+        refuse_unknown_type(parsed.quantize)
     from tunefork._export.exporting import write_export
     from tunefork._export.push import push, refuse_impossible_push
 
@@ -44,14 +44,17 @@ def print_export(result: dict[str, Any]) -> None:
     from tunefork._export.card import describe_gap
 
     step = "" if result["step"] is None else f" of step {result['step']:,}"
+    stored = {"transformers": f"dtype: {result['dtype']}", "gguf": f"type: {result.get('quantize')}"}
     lines = [
         f"Wrote the model{step} to {result['out']}: {result['bytes'] / 1e6:,.1f} MB.",
-        *([f"dtype: {result['dtype']} ({result['dtype_reason']})"] if result["format"] == "transformers" else []),
+        *([f"{stored[result['format']]} ({result['dtype_reason']})"] if result["format"] in stored else []),
         *describe_gap(result),
     ]
     if result.get("pushed"):
         lines.append(f"Uploaded it to {result['pushed']}")
     if result["prompt_template"]:
         lines.append(f"It was trained on prompts of the form {result['prompt_template']!r}. Send yours in that form.")
-    lines += ["To serve it:", *(f"  {command}" for command in result["serve"])]
+    lines += result["notes"]
+    if result["serve"]:
+        lines += ["To serve it:", *(f"  {command}" for command in result["serve"])]
     stdout.print(printable("\n".join(lines)))

@@ -1,7 +1,6 @@
 """An export in words: the commands that serve it, and a model card, which may be published and so names no path."""
 
 import re
-import shlex
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +47,6 @@ def describe_model(trained: Trained, run: Run | None) -> dict[str, Any]:
         "adapter": adapter,
         "compared": "scores" if has_score_head(model) else "logits",
         "task": "image-text-to-text" if trained.source.processor else "text-generation",
-        "served_base": trained.source.base,
         "prompt_format": trained.prompt_format,
         # The saved chat template applies a prompt template that has one field.
         "prompt_template": None
@@ -133,20 +131,6 @@ def _code(text: str) -> str:
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 
 
-def serving_commands(result: dict[str, Any], base: str) -> list[str]:
-    """One for each engine that fits the export."""
-    out = Path(result["out"])
-    folder, name = shlex.quote(str(out)), re.sub(r"[^a-z0-9]+", "-", out.name.lower()).strip("-") or "model"
-    if result["format"] == "gguf":
-        file, modelfile = (shlex.quote(str(out / each)) for each in ("model.gguf", "Modelfile"))
-        return [f"llama-server --model {file} --temp 0", f"ollama create {name} -f {modelfile} && ollama run {name}"]
-    if result["format"] == "adapter":
-        return [f"vllm serve {shlex.quote(base)} --enable-lora --lora-modules {name}={folder}"]
-    if result["compared"] == "scores":
-        return [f"vllm serve {folder} --runner pooling"]
-    return [f"vllm serve {folder}", f"transformers serve {folder}"]
-
-
 def describe_gap(result: dict[str, Any]) -> list[str]:
     lines = [
         f"Largest gap from the trained model's {result['compared']}, on {result['tokens']} tokens: "
@@ -155,14 +139,20 @@ def describe_gap(result: dict[str, Any]) -> list[str]:
     if (share := result["share_of_effect"]) is not None:
         lines.append(
             f"In root mean square the gap is {result['rms_gap']:.2e}, "
-            f"which is {100 * share:.3g}% of the adapter's own effect of {result['rms_effect']:.2e}."
+            f"which is {100 * share:.3g}% of {result['effect_of']}'s own effect of {result['rms_effect']:.2e}."
         )
     if result.get("checked"):
-        in_f16 = "" if result["quantize"] == "f16" else f", and {result['f16_logprob_gap']:.4f} in f16"
+        is_rounded = result["quantize"] not in ("f16", "f32")
+        in_f16 = f", and {result['f16_logprob_gap']:.4f} in f16" if is_rounded else ""
         lines.append(
             f"llama.cpp gives the trained text and token ids for {result['prompts']} prompts. "
             f"Its mean gap in log-probability is {result['logprob_gap']:.4f} in {result['quantize']}{in_f16}."
         )
     elif result["format"] == "gguf":
         lines.append("The GGUF file is unchecked: llama.cpp was not installed.")
+    if result.get("ollama_logprob_gap") is not None:
+        lines.append(
+            f"Ollama gives the trained text for {result['ollama_prompts']} prompts. "
+            f"Its mean gap in log-probability is {result['ollama_logprob_gap']:.4f}."
+        )
     return lines

@@ -5,22 +5,27 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from tunefork._config import ModelSettings
 from tunefork._core.errors import RefusedError, RunFailedError, first_line
 from tunefork._core.files import recover_from_kill, sole_writer
+from tunefork._core.sequences import OutputKind
 from tunefork._core.terminal import say
-from tunefork._devices import Device, choose_device, return_freed_memory
-from tunefork._export.card import describe_model, serving_commands, write_card
-from tunefork._export.merging import FP32, judge, measure, merge, upcast_for
+from tunefork._devices import Device, Precision, choose_device, return_freed_memory
+from tunefork._export.base import settle_base
+from tunefork._export.card import describe_model, write_card
+from tunefork._export.merging import FP32, Start, Storage, judge, measure, merge
+from tunefork._export.serving import adapter_serving, merged_serving, show_in_replies
 from tunefork._export.settings import ExportSettings
-from tunefork._export.trained import Trained, load_checkpoint, load_finished, reload_model
+from tunefork._export.trained import Trained, load_checkpoint, load_finished, load_start, needs_start, reload_model
+from tunefork._export.usage import Usage
 from tunefork._job.inputs import origins_of
 from tunefork._job.prompt_format import PromptFormat
-from tunefork._job.stored import choose_step, training_of
+from tunefork._job.stored import Training, choose_step, training_of
 from tunefork._models.loading import quiet_transformers
 from tunefork._models.saving import save_model
 from tunefork._models.source import open_model_source
@@ -35,6 +40,7 @@ class _Job:
     settings: ExportSettings
     device: Device
     folder: Path
+    training: Training | None
     # A format loads the model itself, so that it can also let go of it.
     load: Callable[[], Trained]
 
@@ -43,7 +49,7 @@ def write_export(origin: Path, settings: ExportSettings) -> dict[str, Any]:
     run = _find_run(origin, settings)
     step = choose_step(run, settings.checkpoint) if run else None
     made_from = origins_of([str(origin), *filter(None, [settings.base])])
-    device = choose_device(settings.device).value
+    training, device = training_of(str(origin), settings.base), choose_device(settings.device).value
 
     description: dict[str, Any] = {}
 
@@ -57,12 +63,12 @@ def write_export(origin: Path, settings: ExportSettings) -> dict[str, Any]:
 
     with device.in_use(), quiet_transformers(), _writing(settings, made_from) as folder:
         try:
-            measured = _FORMATS[settings.format](_Job(origin, settings, device, folder, load))
+            measured = _FORMATS[settings.format](_Job(origin, settings, device, folder, training, load))
         except RuntimeError as error:
             if device.is_host or not device.is_out_of_memory(error):
                 raise
             raise RunFailedError(f"{device} has no room for even one layer. Pass --device cpu.") from error
-        weights = [*folder.glob("*.safetensors"), *folder.glob("*.gguf")]
+        weights = [*folder.rglob("*.safetensors"), *folder.glob("*.gguf")]
         for path in weights:
             # safetensors lets only the owner read its files, and a server may run as another user.
             path.chmod(folder.stat().st_mode & 0o666)
@@ -75,10 +81,7 @@ def write_export(origin: Path, settings: ExportSettings) -> dict[str, Any]:
             **measured,
         }
         write_card(folder, description, run, result)
-    return result | {
-        "serve": serving_commands(result, description["served_base"]),
-        "prompt_template": description["prompt_template"],
-    }
+    return result | {"prompt_template": description["prompt_template"]}
 
 
 @contextmanager
@@ -96,45 +99,85 @@ def _writing(settings: ExportSettings, made_from: list[Path]) -> Iterator[Path]:
 
 
 def _as_transformers(job: _Job) -> dict[str, Any]:
+    asked = None if job.settings.dtype == "auto" else Storage.asked(job.settings.dtype)
+    # A full fine-tune stays in fp32, so its effect need not be known.
+    is_whole = bool(job.training and job.training.settings.adapter == "none")
+    start, asked = (None, asked) if asked or is_whole else _measure_start(job)
     trained = job.load()
     source, is_reward_model = trained.source, has_score_head(trained.model)
-    model, expected = merge(trained, job.settings, job.device)
-    save_model(model, source, trained.prompt_format, job.folder)
+    usual = Storage.automatic(trained.stored, f"as the {'trained' if is_whole else 'base'} model is stored")
+    expected = measure(trained, asked or usual, start)
+    model = merge(trained, expected.precision.value, job.device)
+    usage = _save(model, trained, job)
     del trained, model
     _free_model()
-    return judge(reload_model(job.folder, source, is_reward_model), expected)
+    measured = judge(reload_model(job.folder, source, is_reward_model), expected)
+    return measured | merged_serving(job.settings.out, expected.precision.value, usage, is_reward_model)
 
 
 def _as_adapter(job: _Job) -> dict[str, Any]:
-    trained = job.load()
-    if not hasattr(trained.model, "peft_config"):
+    if job.training and job.training.settings.adapter == "none":
         raise RefusedError(f"{job.origin} trained every weight, and has no adapter. Leave out --format adapter.")
-    expected = measure(trained, upcast_for(trained), "fp32")
-    save_model(trained.model, trained.source, trained.prompt_format, job.folder)
+    start, asked = _measure_start(job)
+    trained = job.load()
+    half = Storage.automatic(Precision("bf16") if trained.stored == FP32 else trained.stored, "as engines serve it")
+    served = measure(trained, asked or half, start)
+    # The adapter is stored in fp32, so only a rounded base that goes with it can add a gap.
+    expected = served if trained.is_quantised else measure(trained, Storage.asked("fp32"), start)
+    usage = _save(trained.model, trained, job)
+    base = settle_base(trained, served.precision.value, job.folder, job.settings.out, job.device)
     del trained
     _free_model()
-    again = load_finished(job.folder, job.settings.model_copy(update={"base": None}), job.device)
-    return judge(again.model, expected, upcast_for(again))
+    again = load_finished(job.folder, job.settings.model_copy(update={"base": base.for_loading}), job.device)
+    serving = adapter_serving(job.folder, job.settings.out, served.precision.value, usage)
+    measured = judge(again.model, expected, in_fp32="--format transformers --dtype fp32")
+    return measured | serving | {"notes": [*base.notes, *serving["notes"]]}
 
 
 def _as_gguf(job: _Job) -> dict[str, Any]:
     from tunefork._export.gguf.writing import GgufExport
 
-    settings, training = job.settings, training_of(str(job.origin), job.settings.base)
-    plan = partial(GgufExport, trained=training.settings if training else None, origin=job.origin)
-    planned = None
+    settings, kind, planned = job.settings, job.settings.quantize, None
     if settings.checkpoint is None:  # A checkpoint's tokenizer is known only with its weights.
         named = ModelSettings(model=str(job.origin), base=settings.base, trust_remote_code=settings.trust_remote_code)
         source = open_model_source(named)
-        planned = plan(source, PromptFormat.saved_with(source))
+        planned = GgufExport(Usage(source, PromptFormat.saved_with(source), job.training), settings.out)
+    start, asked = (None, Storage.asked("fp32" if kind == "f32" else "fp16")) if kind else _measure_start(job)
     trained = job.load()
-    planned = planned or plan(trained.source, trained.prompt_format)
-    # Merging in bf16 would round twice.
-    dtype = "fp32" if trained.stored == FP32 else "fp16"
-    model, expected = merge(trained, settings.model_copy(update={"dtype": dtype}), job.device)
-    return judge(model, expected, in_fp32="--format transformers") | planned.write(
-        model, job.folder, settings.quantize or "f16"
-    )
+    planned = planned or GgufExport(Usage(trained.source, trained.prompt_format, job.training), settings.out)
+    usual = Storage.automatic(Precision("fp16"), "the usual type, and it keeps the run's effect")
+    expected = measure(trained, asked or usual, start)
+    precision = expected.precision.value
+    # The file holds vectors in fp32, so an fp32 model is rounded only as it is written.
+    model = merge(trained, FP32 if trained.stored == FP32 else precision, job.device)
+
+    def as_written(weight: Tensor) -> Tensor:
+        return (weight.to(precision.dtype) if weight.ndim > 1 else weight).float()
+
+    measured = judge(model, expected, as_written, in_fp32="--quantize f32")
+    return measured | planned.write(model, job.folder, kind or ("f32" if precision == FP32 else "f16"))
+
+
+def _measure_start(job: _Job) -> tuple[Start | None, Storage | None]:
+    """The outputs of the model that the run began with, or else the storage that is safe without them."""
+    if not (job.training and needs_start(job.training)):
+        return None, None
+    say("Loading the model that the run began with, to measure the run's own effect.")
+    model = load_start(job.training, job.settings, job.device)
+    is_comparable = model and has_score_head(model.model) == (job.training.method.head is OutputKind.SCORE)
+    start, is_gone = Start.of(model) if model and is_comparable else None, not model
+    del model
+    _collect()
+    safe = Storage.automatic(FP32, "the run's effect is unknown, since the model that it began with is gone")
+    return start, safe if is_gone else None
+
+
+def _save(model: Any, trained: Trained, job: _Job) -> Usage:
+    usage = Usage(trained.source, trained.prompt_format, job.training)
+    labels = [] if has_score_head(model) else trained.source.tokenizer.convert_ids_to_tokens(usage.label_ids)
+    save_model(model, trained.source, trained.prompt_format, job.folder)
+    show_in_replies(job.folder, labels)
+    return usage
 
 
 _FORMATS = {"transformers": _as_transformers, "adapter": _as_adapter, "gguf": _as_gguf}
@@ -146,10 +189,14 @@ def _step_of(model: Path, run: Run) -> int | None:
 
 
 def _free_model() -> None:
-    """The trained model must be freed before the export loads, and its modules form reference cycles."""
+    _collect()
+    say("Loading the export to check it.")
+
+
+def _collect() -> None:
+    """One model must be freed before the next loads, and its modules form reference cycles."""
     gc.collect()
     return_freed_memory()
-    say("Loading the export to check it.")
 
 
 def _find_run(origin: Path, settings: ExportSettings) -> Run | None:

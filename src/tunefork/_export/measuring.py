@@ -159,6 +159,13 @@ def outputs(model: Any, tokens: Tensor, upcast: Upcast = Tensor.float) -> Tensor
         return scores[0]
 
 
+def last_logprobs(model: Any, ids: list[int], count: int) -> Tensor:
+    """Those of the token after each of the last `count`. A long text's other logits would not fit in memory."""
+    with computing_in_fp32(model, Tensor.float):
+        logits = model(input_ids=torch.tensor([ids]), use_cache=False, logits_to_keep=count).logits
+    return logits[0, -count:].log_softmax(-1)
+
+
 def outputs_without_adapter(model: Any, tokens: Tensor, upcast: Upcast) -> Tensor:
     """A reward model keeps its score layer, since the base model has none to compare with."""
     with _switched_off([layer for layer in model.modules() if isinstance(layer, BaseTunerLayer)]):

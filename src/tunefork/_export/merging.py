@@ -1,7 +1,7 @@
 """Merging an adapter into its base, and judging a model against the one that was trained."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
@@ -21,7 +21,6 @@ from tunefork._export.measuring import (
     outputs_if_rounded,
     outputs_without_adapter,
 )
-from tunefork._export.settings import ExportSettings
 from tunefork._export.trained import Trained
 from tunefork._kernels.nf4 import rounded_as_nf4
 from tunefork._models.nf4 import quantised_layers
@@ -38,23 +37,51 @@ _BLURRING_SHARE = 0.1
 
 
 @dataclass(frozen=True)
+class Start:
+    """The outputs of the model that a run began with, where switching off an adapter does not give that model."""
+
+    tokens: Tensor
+    outputs: Tensor
+
+    @classmethod
+    def of(cls, model: Trained) -> "Start":
+        tokens = fixed_tokens(model.model, model.source)
+        return cls(tokens, outputs(model.model, tokens, upcast_for(model)))
+
+
+@dataclass(frozen=True)
 class Expected:
     """All that is measured before the merge."""
 
     tokens: Tensor
     outputs: Tensor
     routing: PinnedRouting
-    # None without an adapter.
+    # The smaller of the adapter's effect and that of the run's last stage. None where neither was measured.
     effect: Gap | None
+    effect_of: str
     precision: Choice[Precision]
     limit: float
 
 
-def merge(trained: Trained, settings: ExportSettings, device: Device) -> tuple[Any, Expected]:
-    upcast = upcast_for(trained)
-    expected = measure(trained, upcast, settings.dtype)
-    say(f"Merging on {device}, in {expected.precision.value}.")
-    return merged_as(expected.precision.value.dtype, trained.model, upcast, device), expected
+@dataclass(frozen=True)
+class Storage:
+    """How the weights are to be stored, unless `may_upcast` and that would blur the update."""
+
+    precision: Choice[Precision]
+    may_upcast: bool
+
+    @classmethod
+    def asked(cls, name: PrecisionName) -> "Storage":
+        return cls(Choice(Precision(name), ASKED_FOR), may_upcast=False)
+
+    @classmethod
+    def automatic(cls, precision: Precision, reason: str) -> "Storage":
+        return cls(Choice(precision, reason), may_upcast=precision != FP32)
+
+
+def merge(trained: Trained, dtype: Precision, device: Device) -> Any:
+    say(f"Merging on {device}, in {dtype}.")
+    return merged_as(dtype.dtype, trained.model, upcast_for(trained), device)
 
 
 def upcast_for(trained: Trained) -> Upcast:
@@ -75,8 +102,8 @@ def upcast_for(trained: Trained) -> Upcast:
     return upcast
 
 
-def measure(trained: Trained, upcast: Upcast, dtype: Literal["auto", PrecisionName]) -> Expected:
-    model, tokens = trained.model, fixed_tokens(trained.model, trained.source)
+def measure(trained: Trained, storage: Storage, start: Start | None = None) -> Expected:
+    model, tokens, upcast = trained.model, fixed_tokens(trained.model, trained.source), upcast_for(trained)
     routing = PinnedRouting()
     with routing:
         wanted = outputs(model, tokens, upcast)
@@ -84,23 +111,26 @@ def measure(trained: Trained, upcast: Upcast, dtype: Literal["auto", PrecisionNa
         raise RunFailedError("The trained model's outputs are not finite. Export an earlier --checkpoint.")
     has_adapter = hasattr(model, "peft_config")
     effect = Gap.between(outputs_without_adapter(model, tokens, upcast), wanted) if has_adapter else None
+    effect_of = "the adapter"
+    if start:
+        now = wanted if start.tokens.equal(tokens) else outputs(model, start.tokens, upcast)
+        stage = Gap.between(now[..., : start.outputs.shape[-1]], start.outputs)  # The run may have added tokens.
+        if stage.largest > _ALWAYS_ROUNDING and (not effect or stage.rms < effect.rms):
+            effect, effect_of = stage, "the last stage"
 
     def trial(precision: Precision) -> Gap:
         with routing:
             return Gap.between(outputs_if_rounded(model, tokens, upcast, precision.dtype), wanted)
 
-    if dtype == "auto":
-        precision = Choice(trained.stored, f"as the {'base' if has_adapter else 'trained'} model is stored")
-    else:
-        precision = Choice(Precision(dtype), ASKED_FOR)
+    precision = storage.precision
     rounding = trial(precision.value)
-    may_upcast = dtype == "auto" and precision.value != FP32
-    if may_upcast and effect and not rounding.rms <= _BLURRING_SHARE * effect.rms:
-        reason = f"rounding to {precision.value} would cost over {_BLURRING_SHARE:.0%} of the adapter's effect"
+    # Written so that an overflow, which is not a number, counts.
+    if storage.may_upcast and not rounding.rms <= (_BLURRING_SHARE * effect.rms if effect else float("inf")):
+        reason = f"rounding to {precision.value} would cost over {_BLURRING_SHARE:.0%} of {effect_of}'s effect"
         precision, rounding = Choice(FP32, reason), trial(FP32)
     times = _TIMES_THE_TRIAL_IN_FP32 if precision.value == FP32 else _TIMES_THE_TRIAL
     limit = max(_ALWAYS_ROUNDING, times * rounding.largest)
-    return Expected(tokens, wanted, routing, effect, precision, limit)
+    return Expected(tokens, wanted, routing, effect, effect_of, precision, limit)
 
 
 def judge(
@@ -119,7 +149,7 @@ def judge(
         )
     share = gap.rms / effect.rms if effect and effect.rms else None
     if share and share > _BLURRING_SHARE and precision != FP32:
-        warn(f"Rounding to {precision} costs {share:.0%} of the adapter's effect. {in_fp32} keeps all of it.")
+        warn(f"Rounding to {precision} costs {share:.0%} of {expected.effect_of}'s effect. {in_fp32} keeps all of it.")
     return {
         "dtype": precision.name,
         "dtype_reason": expected.precision.reason,
@@ -128,5 +158,6 @@ def judge(
         "limit": expected.limit,
         "rms_gap": gap.rms,
         "rms_effect": effect.rms if effect else None,
+        "effect_of": expected.effect_of if effect else None,
         "share_of_effect": share,
     }

@@ -17,10 +17,11 @@ _LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN, with a token that may w
 _ALREADY_EXISTS = 409
 # The files of an export, in any format, that a loader reads.
 _LOADED = re.compile(
+    r"(base/)?("
     r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|model\.gguf|Modelfile|(base_quantization|tunefork)\.json"
     r"|(adapter_|generation_|tokenizer_|processor_|preprocessor_|video_preprocessor_)?config\.json"
     r"|(additional_chat_templates/[^/]+|chat_template)\.jinja|tokenizer\.(json|model)|spiece\.model"
-    r"|(special_tokens_map|added_tokens|vocab)\.json|(merges|vocab)\.txt"
+    r"|(special_tokens_map|added_tokens|vocab)\.json|(merges|vocab)\.txt)"
 )
 
 

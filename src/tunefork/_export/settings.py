@@ -1,8 +1,8 @@
 """The settings of `export`."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import AfterValidator, model_validator
 
 from tunefork._config import Settings
 from tunefork._config.inference import CheckpointName
@@ -17,8 +17,9 @@ class ExportSettings(Settings):
     """The folder to write the model to."""
     format: Literal["transformers", "gguf", "adapter"] = "transformers"
     """A merged model for transformers and vLLM; a GGUF file for llama.cpp and Ollama; or the peft adapter alone."""
-    quantize: Literal["f16", "q8_0", "q4_k_m"] | None = None
-    """How a GGUF file stores the weights: f16, q8_0 or q4_k_m. Default: f16."""
+    quantize: Annotated[str, AfterValidator(str.lower)] | None = None
+    """How a GGUF file stores the weights: f16, q8_0, q4_k_m or any other type of llama-quantize. Default: f16, or f32
+    where that would blur the update."""
     push: str | None = None
     """Then upload it to this repository on the Hugging Face hub, as in owner/name."""
     public: bool = False

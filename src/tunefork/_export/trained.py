@@ -14,7 +14,9 @@ from tunefork._devices import Cpu, Device, Precision
 from tunefork._export.measuring import upcast_all_but_matrices_in_blocks
 from tunefork._export.settings import ExportSettings
 from tunefork._job.checkpoints import rebuild
+from tunefork._job.inputs import Input, Inputs
 from tunefork._job.prompt_format import PromptFormat
+from tunefork._job.stored import Training
 from tunefork._models.adapters.saved import with_saved_adapter
 from tunefork._models.adapters.tokens import make_room_for_tokens
 from tunefork._models.loading import ModelFiles, own_attention
@@ -42,7 +44,35 @@ class Trained:
 
 def load_finished(folder: Path, settings: ExportSettings, device: Device) -> Trained:
     named = ModelSettings(model=str(folder), base=settings.base, trust_remote_code=settings.trust_remote_code)
-    source = open_model_source(named)
+    return _load(open_model_source(named), folder, settings, device)
+
+
+def needs_start(training: Training | None) -> bool:
+    """Whether the run's own effect shows only beside another model: it trained every weight, or an earlier adapter."""
+    if not training:
+        return False
+    weights, whole = ([each.digest for each in training.inputs.of("model", kind)] for kind in ("weights", "base"))
+    return training.settings.adapter == "none" or weights != whole
+
+
+def load_start(training: Training, settings: ExportSettings, device: Device) -> Trained | None:
+    """The model that the run began with. None if it is gone, or has changed."""
+    began = training.settings
+    named = ModelSettings(
+        model=began.model, revision=began.revision, base=began.base, trust_remote_code=settings.trust_remote_code
+    )
+    try:
+        source = open_model_source(named)
+        if Inputs([Input(setting="model", kind="weights", location=began.model, digest=source.digest())]).changed_since(
+            training.inputs
+        ):
+            return None
+        return _load(source, Path(began.model), settings, device)
+    except RefusedError:
+        return None
+
+
+def _load(source: ModelSource, folder: Path, settings: ExportSettings, device: Device) -> Trained:
     if source.adapter and (kind := source.adapter_config.get("peft_type")) != "LORA":
         raise unmergeable(folder, kind)
     if source.adapter_config.get("alora_invocation_tokens"):

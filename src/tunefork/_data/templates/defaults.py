@@ -12,12 +12,16 @@ ChatTemplates = str | dict[str, str] | None
 
 # Engines drop the one line break after a tag, so the template that follows renders as it would alone.
 _OPENING, _CLOSING = "{#- Defaults from training, written by tunefork #}\n", "\n{#- End of the defaults #}\n"
+# Servers turn a message's text into a list of one part for a template that can read parts.
 _WRAP_PROMPTS = """{%- set tunefork_chat = namespace(messages=[]) %}
 {%- for message in messages %}{%- set tunefork_text = message['content'] %}
+{%- set tunefork_is_part = tunefork_text and tunefork_text is not string and tunefork_text | length == 1 %}
+{%- if tunefork_is_part %}{%- set tunefork_text = tunefork_text[0]['text'] %}{%- endif %}
 {%- if message['role'] == 'user' and tunefork_text is string \
 and not (tunefork_text.startswith(tunefork_before) and tunefork_text.endswith(tunefork_after)) %}
-{%- set tunefork_asked = {'role': 'user', 'content': tunefork_before + tunefork_text + tunefork_after} %}
-{%- set tunefork_chat.messages = tunefork_chat.messages + [tunefork_asked] %}
+{%- set tunefork_text = tunefork_before + tunefork_text + tunefork_after %}
+{%- if tunefork_is_part %}{%- set tunefork_text = [{'type': 'text', 'text': tunefork_text}] %}{%- endif %}
+{%- set tunefork_chat.messages = tunefork_chat.messages + [{'role': 'user', 'content': tunefork_text}] %}
 {%- else %}{%- set tunefork_chat.messages = tunefork_chat.messages + [message] %}{%- endif %}{%- endfor %}
 {%- set messages = tunefork_chat.messages %}"""
 

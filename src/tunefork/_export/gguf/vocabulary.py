@@ -17,17 +17,19 @@ _BYTE = re.compile("<0x[0-9A-F]{2}>")
 _ENDINGS, _REST = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LLAMA3 = rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*{_REST}"
+_QWEN3_5 = rf"{_ENDINGS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*{_REST}"
 _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+@|{_LEAD}{_UPPER}+{_LOWER}*@|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*{_REST}"
 # llama.cpp's pre-tokenizers that split by one regular expression, and whether each takes a whole word's token as it is.
 _SPLITS = {
     "llama-bpe": (_LLAMA3, True),
     "dbrx": (_LLAMA3, False),
     "qwen2": (_LLAMA3.replace("{1,3}", ""), False),
+    "qwen35": (_QWEN3_5, False),
     "tekken": (_TEKKEN.replace("@", ""), True),
     "gpt-4o": (_TEKKEN.replace("@", _ENDINGS + "?").replace(r"|\p{N}|", r"|\p{N}{1,3}|"), False),
 }
 # No two of them split this alike.
-_PROBE = "It'S camelCase, don't: 1234567 + 3.14  \n\n\tx=[1];\n/ naïve   世界 ok?\r\n  end "
+_PROBE = "It'S camelCase, don't: 1234567 + 3.14  \n\n\tx=[1];\n/ naïve   世界 हिन्दी ok?\r\n  end "
 
 
 def pre_tokenizer_name(tokenizer: Any) -> str:
@@ -63,46 +65,54 @@ class Vocabulary:
         self._pre_tokenizer = pre_tokenizer_name(tokenizer) if is_byte_level else None
         self._merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
 
-    def describe(self, writer: Any, rows: int, prompting: Prompting) -> None:
-        tokenizer = self._tokenizer
+    def describe_pieces(self, writer: Any, rows: int, adds_space: bool) -> None:
         tokens = [f"[PAD{row}]" for row in range(rows)]
-        kinds = [TokenType.UNUSED] * rows
-        for token, row in tokenizer.get_vocab().items():
+        for token, row in self._tokenizer.get_vocab().items():
             if row < rows:
-                tokens[row], kinds[row] = token, self._kind_of(token, row, prompting.written_ids)
-        for row, added in tokenizer.added_tokens_decoder.items():
+                tokens[row] = token
+        for row, added in self._added.items():
             if row < rows and not self._pre_tokenizer and not added.special:
                 tokens[row] = tokens[row].replace(_SPACE, " ")
-        # By this name llama.cpp knows that special tokens swallow the white space after them.
-        strips = any(each.rstrip for each in tokenizer.added_tokens_decoder.values())
-        writer.add_name("phi3" if strips and {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= set(tokens) else "model")
         writer.add_tokenizer_model("gpt2" if self._pre_tokenizer else "llama")
         writer.add_tokenizer_pre(self._pre_tokenizer or "default")
         writer.add_token_list(tokens)
-        writer.add_token_types(kinds)
         if self._pre_tokenizer:
             writer.add_token_merges([" ".join(pair) for pair in self._merges])
         else:
             # The pair with the highest score merges first, so the scores are the merges' order.
             ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(self._merges)))}
             writer.add_token_scores([-float(ranks.get(token, len(self._merges))) for token in tokens])
-            writer.add_add_space_prefix(prompting.adds_space)
-        adders = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
-        for add, row in zip(adders, prompting.stop_ids, strict=False):
-            add(row)
-        writer.add_bos_token_id(prompting.stop_ids[0] if prompting.bos_id is None else prompting.bos_id)
-        writer.add_add_bos_token(prompting.bos_id is not None)
-        writer.add_add_eos_token(False)
-        if tokenizer.unk_token_id is not None and tokenizer.unk_token_id < rows:
-            writer.add_unk_token_id(tokenizer.unk_token_id)
+            writer.add_add_space_prefix(adds_space)
 
-    def _kind_of(self, token: str, row: int, written_ids: Collection[int]) -> Any:
-        if not self._pre_tokenizer and _BYTE.fullmatch(token):
-            return TokenType.BYTE
-        if (added := self._added.get(row)) is None:
-            return TokenType.NORMAL
-        # llama.cpp hides a control token from the reply.
-        return TokenType.CONTROL if added.special and row not in written_ids else TokenType.USER_DEFINED
+
+def describe_roles(writer: Any, rows: int, prompting: Prompting, written_ids: Collection[int] | None) -> None:
+    """Which tokens open a text, end a reply and are hidden from it. If the `written_ids` are unknown, none is hidden."""
+    tokenizer, added = prompting.tokenizer, prompting.tokenizer.added_tokens_decoder
+    has_bytes = getattr(tokenizer.backend_tokenizer.model, "byte_fallback", False)
+    kinds = [TokenType.UNUSED] * rows
+    for token, row in tokenizer.get_vocab().items():
+        if row >= rows:
+            continue
+        if has_bytes and _BYTE.fullmatch(token):
+            kinds[row] = TokenType.BYTE
+        elif row not in added:
+            kinds[row] = TokenType.NORMAL
+        else:
+            is_shown = row not in prompting.stop_ids and (written_ids is None or row in written_ids)
+            # llama.cpp hides a control token from the reply.
+            kinds[row] = TokenType.CONTROL if added[row].special and not is_shown else TokenType.USER_DEFINED
+    writer.add_token_types(kinds)
+    # By this name llama.cpp knows that all added tokens but these swallow the white space after them.
+    is_phi3 = {each.content for each in added.values() if not each.rstrip} == {"<unk>", "<s>", "<|endoftext|>"}
+    writer.add_name("phi3" if is_phi3 and "</s>" in {each.content for each in added.values()} else "model")
+    adders = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
+    for add, row in zip(adders, prompting.stop_ids, strict=False):
+        add(row)
+    writer.add_bos_token_id(prompting.stop_ids[0] if prompting.bos_id is None else prompting.bos_id)
+    writer.add_add_bos_token(prompting.bos_id is not None)
+    writer.add_add_eos_token(False)
+    if tokenizer.unk_token_id is not None and tokenizer.unk_token_id < rows:
+        writer.add_unk_token_id(tokenizer.unk_token_id)
 
 
 def _refusal(cause: str) -> RefusedError:

@@ -1,122 +1,196 @@
-"""Writing a merged model as model.gguf and a Modelfile, and having llama.cpp check it."""
+"""Writing a merged model as model.gguf and a Modelfile, and having the engines check them."""
 
+import shlex
 import shutil
-import subprocess
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
 
-from tunefork._config import TrainSettings
-from tunefork._core.errors import RunFailedError
+from tunefork._core.errors import RefusedError, RunFailedError
 from tunefork._core.terminal import say, warn
-from tunefork._export.gguf.architectures import Architecture
-from tunefork._export.gguf.check import (
-    LONGEST_COMPUTED,
-    cases_for,
-    check_prompts,
-    expected_logprobs,
-    logprob_gap,
-    serving,
-)
+from tunefork._export.gguf.architectures import Architecture, family_problem
+from tunefork._export.gguf.check import Reference, check_in_ollama, check_labels, check_prompts, server_command, serving
+from tunefork._export.gguf.converter import SCRIPT, Converted, find_converter
+from tunefork._export.gguf.engines import EngineError, ollama_server, run_tool
+from tunefork._export.gguf.modelfile import modelfile
 from tunefork._export.gguf.prompting import Prompting
-from tunefork._export.gguf.vocabulary import Vocabulary
-from tunefork._job.prompt_format import PromptFormat
-from tunefork._models.source import ModelSource
-from tunefork._models.structure import is_multimodal
+from tunefork._export.gguf.quantizing import WITHOUT_LLAMA_CPP, quantize
+from tunefork._export.gguf.vocabulary import Vocabulary, describe_roles
+from tunefork._export.serving import served_name
+from tunefork._export.usage import Usage
+from tunefork._models.structure import has_score_head, is_multimodal
 
-FILE = "model.gguf"
-_TYPES = gguf.GGMLQuantizationType
+FILE, MODELFILE = "model.gguf", "Modelfile"
 # Of the mean gap in log-probability. f16 shows whether the file is right, and the others what their rounding costs.
 _LIMIT_IN_F16, _LIMIT_IF_QUANTISED, _NOTABLE_IF_QUANTISED = 0.05, 2.0, 0.3
+# An engine takes memory for its whole context, and llama.cpp rounds that up to a multiple of the step.
+_USUAL_CONTEXT, _CONTEXT_STEP = 8192, 256
+# What the file of a model without a limit, such as Mamba, gives as its context.
+_ANY_LENGTH = 2**20
+# Otherwise llama.cpp would round keys, values and attention to f16.
+_IN_F32 = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
 
 
 class GgufExport:
-    def __init__(self, source: ModelSource, prompts: PromptFormat, trained: TrainSettings | None, origin: Path) -> None:
+    def __init__(self, usage: Usage, out: Path) -> None:
         """Refuses what it can without the weights."""
-        self._architecture, self._vocabulary = Architecture(source, origin), Vocabulary(source.tokenizer)
-        stops = frozenset({*source.stop_ids, *prompts.stop_ids})
-        self._cases = cases_for(source.tokenizer, stops, prompts, trained)
-        written = {token for case in self._cases for token in case.reply_ids}
-        self._prompting = Prompting(
-            source.tokenizer, stops, prompts.system, prompts.template_args, prompts.plain_ending, written
-        )
+        self._usage, self._out, source = usage, out, usage.source
+        if problem := "it is a reward model" if source.is_reward_model else usage.long_rope_problem:
+            raise _refusal(problem)
+        self._architecture: Architecture | None = None
+        self._vocabulary: Vocabulary | None = None
+        if not (problem := family_problem(config := source.config.get_text_config())):
+            self._architecture = Architecture(config, usage.needs_long_factors)
+        elif not (find_converter() and shutil.which("llama-server")):
+            raise RefusedError(
+                f"tunefork does not write this model as GGUF itself: {problem}. "
+                f"With llama.cpp's {SCRIPT} and llama-server on the PATH, it converts with the one and checks with the other."
+            )
+        try:
+            self._vocabulary = Vocabulary(source.tokenizer)
+        except RefusedError:
+            if self._architecture:
+                raise
+        self._prompting, self._notes = Prompting(usage), []
+        self._max_context = self._longest_right_context()
+        # With room for as much again, since a conversation goes on.
+        wanted = -(-max(_USUAL_CONTEXT, 2 * usage.length_bound) // _CONTEXT_STEP) * _CONTEXT_STEP
+        self._context = min(self._max_context or wanted, wanted)
         if is_multimodal(source.config):
-            warn("The GGUF file holds the text model, and takes no images.")
-        if (context := self._architecture.context_length) < (source.context_length or 0):
-            warn(f"llama.cpp has no sliding window for this family, so the file's context is {context:,} tokens.")
-        if any(case.asked and case.asked.tools for case in self._cases):
-            warn("The Modelfile's template has no tools. Serve this model with llama-server to use them.")
+            self._notes.append("The file holds the text model, so the engines refuse images.")
+
+    def _longest_right_context(self) -> int | None:
+        """Past it, llama.cpp would compute otherwise than transformers. None for a model without a limit."""
+        usage, window = self._usage, self._architecture.window if self._architecture else None
+        limit = usage.source.context_length
+        if window and limit and window < limit:
+            if (usage.longest or 0) > window:
+                raise _refusal(
+                    f"llama.cpp has no sliding window for its family, and its longest record of {usage.longest:,} "
+                    f"tokens is over the window of {window:,}"
+                )
+            limit = window
+        threshold = None if usage.needs_long_factors else usage.long_rope_threshold
+        return min(filter(None, [limit, threshold]), default=None)
 
     def write(self, model: Any, folder: Path, kind: str) -> dict[str, Any]:
-        """Gives what was measured."""
-        self._architecture.config.vocab_size = model.get_input_embeddings().weight.shape[0]
-        context, can_check = self._architecture.short_context_length, bool(shutil.which("llama-server"))
-        (folder / "Modelfile").write_text(self._prompting.modelfile(context), encoding="utf-8")
-        file, half = folder / FILE, folder / (FILE if kind == "f16" else "f16.gguf")
-        if can_check or kind != "q8_0":
-            self._write_file(model, half, "f16")
-        if kind == "q8_0":
-            self._write_file(model, file, kind)
-        elif kind != "f16":
-            _quantize(half, file, kind)
-        result = {"quantize": kind, "checked": can_check, "prompts": 0, "f16_logprob_gap": None, "logprob_gap": None}
-        if can_check:
-            say("Checking the file in llama.cpp.")
-            result |= self._check(model, half, file, min(context, 2 * LONGEST_COMPUTED))
-        else:
-            warn("The file is unchecked, since llama-server is not on the PATH. Install llama.cpp to have it checked.")
-        if half != file:
-            half.unlink(missing_ok=True)
-        return result
+        """Gives what was measured, and the commands that serve the export."""
+        if has_score_head(model):
+            raise _refusal("it is a reward model")
+        options = [*self._prompting.server_options, *(self._architecture.server_options if self._architecture else ())]
+        options += _IN_F32 if kind == "f32" else ()
+        can_check = bool(shutil.which("llama-server"))
+        result = {"quantize": kind, "context_length": self._context, "checked": can_check, "prompts": 0}
+        result |= dict.fromkeys(["f16_logprob_gap", "logprob_gap", "ollama_prompts", "ollama_logprob_gap"])
+        # Beside the export, since the system's temporary folder may be too small for a model.
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            whole = self._write_files(model, folder / FILE, Path(scratch), kind, can_check)
+            if can_check:
+                say("Checking the file in llama.cpp.")
+                result |= self._check(model, whole, folder / FILE, options)
+            else:
+                warn(
+                    "The file is unchecked, since llama-server is not on the PATH. Install llama.cpp to have it checked."
+                )
+            result |= self._offer_to_ollama(model, folder, Path(scratch), result["logprob_gap"], kind)
+        commands = [shlex.join(server_command(self._out / FILE, self._context, options))]
+        if (folder / MODELFILE).exists():
+            commands.append(f"{shlex.join(self._create_in_ollama(self._out))} && ollama run {served_name(self._out)}")
+        return result | {"serve": commands, "notes": self._notes}
 
-    def _check(self, model: Any, half: Path, file: Path, context: int) -> dict[str, Any]:
-        positions = expected_logprobs(model, self._cases, context)
-        with serving(half, context) as server:
-            check_prompts(server, self._cases, self._prompting)
-            gap = half_gap = _within(_LIMIT_IN_F16, logprob_gap(server, positions), "Use --format transformers")
-        if half != file:
-            with serving(file, context) as server:
-                gap = _within(_LIMIT_IF_QUANTISED, logprob_gap(server, positions), "Use a finer --quantize")
-            if gap > _NOTABLE_IF_QUANTISED:
-                warn(f"Quantising moves the log-probabilities by {gap:.2f}, which may change the replies.")
-        return {"prompts": len(self._cases), "f16_logprob_gap": half_gap, "logprob_gap": gap}
+    def _write_files(self, model: Any, file: Path, scratch: Path, kind: str, can_check: bool) -> Path:
+        """Gives a file without quantisation, where the check or llama-quantize needs one."""
+        whole_kind = "f32" if kind == "f32" else "f16"
+        whole = file if kind == whole_kind else scratch / "whole.gguf"
+        weights = (
+            self._architecture.of(model) if self._architecture else Converted(model, self._usage, scratch, whole_kind)
+        )
+        is_direct = kind in WITHOUT_LLAMA_CPP and bool(self._architecture)
+        if can_check or not is_direct or whole == file:
+            self._write_file(weights, whole, whole_kind)
+        if whole != file and is_direct:
+            self._write_file(weights, file, kind)
+        elif whole != file:
+            cases, decode = [*self._usage.record_cases, *self._usage.fixed_cases], self._usage.source.tokenizer.decode
+            quantize(whole, file, kind, (case.prompt + decode(case.reply_ids) for case in cases), self._context)
+        return whole
 
-    def _write_file(self, model: Any, path: Path, kind: str) -> None:
+    def _write_file(self, weights: Architecture | Converted, path: Path, kind: str) -> None:
         """The list of tensors comes first in the file, and then they are converted one at a time."""
-        writer = gguf.GGUFWriter(path, self._architecture.name)
-        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
+        writer, tensors = gguf.GGUFWriter(path, weights.name), weights.listing(kind)
+        writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "f32" else f"MOSTLY_{kind.upper()}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        self._architecture.describe(writer)
-        self._vocabulary.describe(writer, self._architecture.config.vocab_size, self._prompting)
+        writer.add_context_length(self._max_context or _ANY_LENGTH)
+        weights.describe(writer)
+        rows = next(each.shape[0] for each in tensors if each.name == "token_embd.weight")
+        if self._vocabulary:
+            self._vocabulary.describe_pieces(writer, rows, self._prompting.adds_space)
+        elif isinstance(weights, Converted):
+            weights.describe_pieces(writer)
+        describe_roles(writer, rows, self._prompting, self._usage.written_ids)
         writer.add_chat_template(self._prompting.jinja())
-        for name, tensor in self._architecture.tensors(model):
-            stored = _type_of(name, tensor.shape, kind)
-            size = int(np.prod(gguf.quant_shape_to_byte_shape(tensor.shape, stored)))
-            writer.add_tensor_info(name, tuple(tensor.shape), np.dtype(np.float32), size, stored)
+        for each in tensors:
+            size = int(np.prod(gguf.quant_shape_to_byte_shape(each.shape, each.type)))
+            writer.add_tensor_info(each.name, each.shape, np.dtype(np.float32), size, each.type)
         try:
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
-            for name, tensor in self._architecture.tensors(model):
-                values = tensor.float().contiguous().numpy()
-                writer.write_tensor_data(gguf.quantize(values, _type_of(name, tensor.shape, kind)))
+            for values in weights.values(kind):
+                writer.write_tensor_data(values)
         finally:
             writer.close()
 
+    def _check(self, model: Any, whole: Path, file: Path, options: list[str]) -> dict[str, Any]:
+        usage = self._usage
+        cases, reference = [*usage.record_cases, *usage.fixed_cases], Reference.of(model, usage, self._context)
+        with serving(whole, self._context, options) as server:
+            check_prompts(server, cases, self._prompting)
+            check_labels(server, usage)
+            gap = whole_gap = _within(_LIMIT_IN_F16, reference.gap_in(server), "Use --format transformers")
+        if whole != file:
+            with serving(file, self._context, options) as server:
+                gap = _within(_LIMIT_IF_QUANTISED, reference.gap_in(server), "Use a finer --quantize")
+            if gap > _NOTABLE_IF_QUANTISED:
+                warn(f"Quantising moves the log-probabilities by {gap:.2f}, which may change the replies.")
+        return {"prompts": len(cases), "f16_logprob_gap": whole_gap, "logprob_gap": gap}
 
-def _type_of(name: str, shape: tuple[int, ...], kind: str) -> Any:
-    if len(shape) == 1 or "ffn_gate_inp" in name:  # Norms, biases and routers.
-        return _TYPES.F32
-    return _TYPES.Q8_0 if kind == "q8_0" and shape[-1] % gguf.GGML_QUANT_SIZES[_TYPES.Q8_0][0] == 0 else _TYPES.F16
+    def _offer_to_ollama(self, model: Any, folder: Path, scratch: Path, gap: float | None, kind: str) -> dict[str, Any]:
+        """Leaves a Modelfile in the `folder`, unless Ollama is known to serve the model otherwise than it was trained."""
+        try:
+            if self._architecture and self._architecture.server_options:
+                raise EngineError("Ollama has no setting for this model's YaRN.")
+            (folder / MODELFILE).write_text(modelfile(self._prompting, self._context), encoding="utf-8")
+            if not shutil.which("ollama"):
+                self._notes.append("The Modelfile is unchecked, since ollama is not on the PATH.")
+                return {}
+            say("Checking the Modelfile in Ollama.")
+            with ollama_server(scratch) as (server, client):
+                run_tool("ollama create", self._create_in_ollama(folder), scratch, "Its words follow", client)
+                found = check_in_ollama(server, served_name(self._out), model, self._usage, self._prompting)
+            # Two prompts are few, so the limit is wider than llama.cpp's.
+            limit = (
+                2 * _LIMIT_IN_F16 if kind in ("f16", "f32") else 2 * _LIMIT_IN_F16 + 4 * (gap or _LIMIT_IF_QUANTISED)
+            )
+            if not found.logprob_gap <= limit:
+                raise EngineError(f"Its log-probabilities differ from the trained model's by {found.logprob_gap:.3f}.")
+        except EngineError as error:
+            (folder / MODELFILE).unlink(missing_ok=True)
+            self._notes.append(
+                f"There is no Modelfile, since Ollama cannot serve this model as trained. {error.problem}"
+            )
+            return {}
+        return {"ollama_prompts": found.matching, "ollama_logprob_gap": found.logprob_gap}
+
+    def _create_in_ollama(self, folder: Path) -> list[str]:
+        return ["ollama", "create", served_name(self._out), "-f", str(folder / MODELFILE)]
 
 
-def _quantize(half: Path, file: Path, kind: str) -> None:
-    done = subprocess.run(["llama-quantize", half, file, kind], capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        said = "\n".join((done.stdout + done.stderr).splitlines()[-4:])
-        raise RunFailedError(f"llama-quantize failed, so nothing was written. --quantize q8_0 does without it.\n{said}")
+def _refusal(problem: str) -> RefusedError:
+    return RefusedError(f"This model cannot be written as GGUF: {problem}. Export it with --format transformers.")
 
 
 def _within(limit: float, gap: float, way_out: str) -> float:

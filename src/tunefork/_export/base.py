@@ -1,0 +1,52 @@
+"""The base model that an exported adapter names. It must be the one that the adapter was trained on, and stay so."""
+
+import json
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tunefork._devices import Device, Precision
+from tunefork._export.measuring import merged_as
+from tunefork._export.merging import upcast_for
+from tunefork._export.trained import Trained
+from tunefork._models.location import MODEL_RECORD, QUANTISATION_FILE
+from tunefork._models.repository import Repository
+from tunefork._models.saving import save_model
+from tunefork._runs.folder import run_of_model
+from tunefork._runs.outputs import LISTING, read_listing
+
+_FOLDER = "base"
+
+
+@dataclass(frozen=True)
+class Base:
+    # Where the base is until the export takes its place. None if the adapter's config already says so.
+    for_loading: str | None
+    notes: list[str]
+
+
+def settle_base(trained: Trained, precision: Precision, folder: Path, out: Path, device: Device) -> Base:
+    """Names the base in the adapter that `folder` holds. A base that a server could not get goes into the export."""
+    source, copy = trained.source, folder / _FOLDER
+    path = None if source.base_files.commit else Path(source.base).resolve()
+    if trained.is_quantised:
+        upcast = upcast_for(trained)
+        save_model(
+            merged_as(precision.dtype, trained.model.unload(), upcast, device), source, trained.prompt_format, copy
+        )
+        (folder / QUANTISATION_FILE).unlink()
+        _update(folder / MODEL_RECORD, base_digest=replace(source, base_files=Repository(str(copy))).base_digest())
+        reason = "the NF4-rounded weights that the adapter was trained on"
+    elif path and (run_of_model(path) or read_listing(path.parent if path.name == _FOLDER else path)):
+        shutil.copytree(path, copy, ignore=shutil.ignore_patterns(LISTING, "README.md"))
+        reason = f"a copy of {path}, which changes if it is extended or overwritten"
+    else:
+        _update(folder / "adapter_config.json", base_model_name_or_path=str(path or source.base))
+        return Base(None, [])
+    _update(folder / "adapter_config.json", base_model_name_or_path=str(out / _FOLDER), revision=None)
+    return Base(str(copy), [f"Its base model is in {out / _FOLDER}: {reason}."])
+
+
+def _update(path: Path, **values: Any) -> None:
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | values, indent=2) + "\n")
