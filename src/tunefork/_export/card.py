@@ -150,9 +150,8 @@ def describe_gap(result: dict[str, Any]) -> list[str]:
         )
     elif result["format"] == "gguf":
         lines.append("The GGUF file is unchecked: llama.cpp was not installed.")
-    if result.get("ollama_logprob_gap") is not None:
-        lines.append(
-            f"Ollama gives the trained text for {result['ollama_prompts']} prompts. "
-            f"Its mean gap in log-probability is {result['ollama_logprob_gap']:.4f}."
-        )
+    if result.get("ollama_prompts") is not None:
+        gap = result["ollama_logprob_gap"]
+        measured = "It gave no log-probabilities." if gap is None else f"Its mean gap in log-probability is {gap:.4f}."
+        lines.append(f"Ollama gives the trained text for {result['ollama_prompts']} prompts. {measured}")
     return lines

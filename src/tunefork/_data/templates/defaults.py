@@ -14,10 +14,10 @@ ChatTemplates = str | dict[str, str] | None
 _OPENING, _CLOSING = "{#- Defaults from training, written by tunefork #}\n", "\n{#- End of the defaults #}\n"
 # Servers turn a message's text into a list of one part for a template that can read parts.
 _WRAP_PROMPTS = """{%- set tunefork_chat = namespace(messages=[]) %}
-{%- for message in messages %}{%- set tunefork_text = message['content'] %}
+{%- for message in messages %}{%- set tunefork_text = message['content'] if message['role'] == 'user' else none %}
 {%- set tunefork_is_part = tunefork_text and tunefork_text is not string and tunefork_text | length == 1 %}
 {%- if tunefork_is_part %}{%- set tunefork_text = tunefork_text[0]['text'] %}{%- endif %}
-{%- if message['role'] == 'user' and tunefork_text is string \
+{%- if tunefork_text is string \
 and not (tunefork_text.startswith(tunefork_before) and tunefork_text.endswith(tunefork_after)) %}
 {%- set tunefork_text = tunefork_before + tunefork_text + tunefork_after %}
 {%- if tunefork_is_part %}{%- set tunefork_text = [{'type': 'text', 'text': tunefork_text}] %}{%- endif %}

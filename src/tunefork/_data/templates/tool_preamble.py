@@ -113,6 +113,15 @@ def for_llama_cpp(source: str) -> str:
         "dict(messages[0], content=messages[0].content ~ '\\n\\n' ~ tunefork_list)": (
             "{'role': messages[0].role, 'content': messages[0].content ~ '\\n\\n' ~ tunefork_list}"
         ),
+        # llama.cpp would conclude that the template takes a system message, and fail to start.
+        "messages[0].role == 'system' or messages[0].role == 'user'": "messages[0].role == 'user'",
+        "dict(call.function, arguments=given if given is string else given | tojson)": (
+            "{'name': call.function.name, 'arguments': (given if given is string else given | tojson)}"
+        ),
+        "dict(call, function=function)": "{'type': call.type, 'id': call.id, 'function': function}",
+        "dict(message, tool_calls=tunefork.calls)": (
+            "{'role': message.role, 'content': message.content, 'tool_calls': tunefork.calls}"
+        ),
         "(tools | map('tojson') | join('\\n'))": "tunefork_tools.text[1:]",
         "{%- set tunefork_list =": (
             "{%- set tunefork_tools = namespace(text='') %}{%- for tool in tools %}"

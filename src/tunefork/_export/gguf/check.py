@@ -18,6 +18,7 @@ from tunefork._core.terminal import warn
 from tunefork._data.schema.messages import Message
 from tunefork._data.schema.records import Conversation
 from tunefork._export.gguf.engines import EngineError, Server, llama_server
+from tunefork._export.gguf.modelfile import UNKNOWN_SHAPE
 from tunefork._export.gguf.prompting import Prompting
 from tunefork._export.measuring import last_logprobs
 from tunefork._export.usage import Case, Usage
@@ -67,8 +68,8 @@ def check_prompts(server: Server, cases: Sequence[Case], prompting: Prompting) -
     for case in cases:
         text = prompting.as_served(case.prompt) if case.asked else prompting.stripped(case.prompt)
         for request in requests_for(case.asked, prompting.prompts) if case.asked else ():
-            request["messages"] = list(map(_with_arguments_as_text, request["messages"]))
-            if (rendered := server.ask("/apply-template", **request)["prompt"]) != text:
+            sent = request | {"messages": list(map(_with_arguments_as_text, request["messages"]))}
+            if (rendered := server.ask("/apply-template", **sent)["prompt"]) != text:
                 if not _is_respelled(request, prompting.prompts):
                     raise _failure(difference(case, "llama.cpp renders another prompt", rendered, text))
                 respelled += 1
@@ -175,7 +176,8 @@ def _at_the_end(model: Any, ids: list[int], count: int) -> Iterator[Position]:
 @dataclass(frozen=True)
 class InOllama:
     matching: int
-    logprob_gap: float
+    # None if this Ollama gave no log-probabilities.
+    logprob_gap: float | None
 
 
 def check_in_ollama(server: Server, name: str, model: Any, usage: Usage, prompting: Prompting) -> InOllama:
@@ -188,7 +190,8 @@ def check_in_ollama(server: Server, name: str, model: Any, usage: Usage, prompti
             try:
                 answer = server.ask("/api/chat", model=name, stream=False, _debug_render_only=True, **request)
             except EngineError as error:
-                return f"For {case.place}, {error.problem}"
+                is_shape = UNKNOWN_SHAPE in error.problem
+                return f"It refuses {case.place}." if is_shape else f"For {case.place}, {error.problem}"
             if (rendered := answer.get("_debug_info", {}).get("rendered_template", "")) != wanted:
                 return difference(case, "Ollama renders another prompt", rendered, wanted)
         return None
@@ -197,11 +200,11 @@ def check_in_ollama(server: Server, name: str, model: Any, usage: Usage, prompti
     for case in usage.fixed_cases:
         assert case.asked
         request = next(requests_for(case.asked, prompting.prompts))
-        options = {"logprobs": True, "top_logprobs": _LIKELIEST, "options": {"num_predict": 1}}
-        answer = server.ask("/api/chat", model=name, stream=False, **request, **options)
+        request |= {"model": name, "stream": False, "logprobs": True, "top_logprobs": _LIKELIEST}
+        answer = server.ask("/api/chat", **request, options={"num_predict": 1})
         if (count := answer["prompt_eval_count"]) != len(case.ids):
             raise EngineError(f"For {case.place}, Ollama reads {count} tokens where training had {len(case.ids)}.")
-        # Ollama gives no token ids, so the likeliest are compared by rank.
+        # Ollama gives no token ids, so the likeliest are compared by rank. It gives none after half a character.
         found = [each["logprob"] for first in answer.get("logprobs", ()) for each in first["top_logprobs"]]
         expected = last_logprobs(model, case.ids, 1)[0].topk(len(found)).values.tolist()
         gaps += [abs(one - other) for one, other in zip(found, expected, strict=True)]
@@ -210,4 +213,4 @@ def check_in_ollama(server: Server, name: str, model: Any, usage: Usage, prompti
         warn(
             f"Ollama cannot render {len(problems)} of {len(cases)} prompts as trained, and llama-server can. {problems[0]}"
         )
-    return InOllama(len(cases) - len(problems), fmean(gaps or [0.0]))
+    return InOllama(len(cases) - len(problems), fmean(gaps) if gaps else None)

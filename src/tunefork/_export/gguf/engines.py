@@ -60,7 +60,7 @@ def llama_server(command: Sequence[str]) -> Iterator[Server]:
     """Runs the `command` word for word. The address and the key are given through the environment."""
     server = Server("llama-server", "/health")
     private = {"LLAMA_ARG_HOST": "127.0.0.1", "LLAMA_ARG_PORT": str(server.port), "LLAMA_API_KEY": server.key}
-    with _running(command, private | {"LLAMA_OFFLINE": "1"}, server):
+    with _running(command, private | {"LLAMA_OFFLINE": "1", "GGML_NO_BACKTRACE": "1"}, server):
         yield server
 
 

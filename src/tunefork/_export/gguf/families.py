@@ -155,6 +155,8 @@ def _convert_gemma4(config: Any, name: str, weight: Tensor) -> Tensors:
         name = _in_layer(name, MODEL_TENSOR.FFN_GATE_INP, ".scale")
     elif name.endswith("router.per_expert_scale"):
         name = _in_layer(name, MODEL_TENSOR.FFN_DOWN_EXP, ".scale")
+    elif name.endswith("experts.gate_up_proj"):
+        name = _in_layer(name, MODEL_TENSOR.FFN_GATE_UP_EXP, ".weight")
     yield name, weight
 
 
@@ -168,7 +170,9 @@ def _describe_qwen3_5(config: Any, writer: Any) -> None:
     writer.add_ssm_group_count(config.linear_num_key_heads)
     writer.add_ssm_time_step_rank(config.linear_num_value_heads)
     writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
-    writer.add_rope_dimension_sections([*config.rope_parameters.get("mrope_section", [11, 11, 10]), 0])
+    # Text has the same position on all three axes, which take the frequencies in turn.
+    frequencies = int(config.head_dim * config.rope_parameters.get("partial_rotary_factor", 1)) // 2
+    writer.add_rope_dimension_sections([*(len(range(axis, frequencies, 3)) for axis in range(3)), 0])
 
 
 def _convert_qwen3_5(config: Any, name: str, weight: Tensor) -> Tensors:

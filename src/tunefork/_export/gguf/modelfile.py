@@ -36,6 +36,9 @@ _CHATS_WITH_CALLS = (
     ["user preface call tool assistant user"],
 )
 
+# Ollama's own parsers of calls that are not JSON, by a mark of their form.
+_PARSERS = {"<function=": "qwen3-coder", "<|tool_call_start|>": "lfm2"}
+
 # The text between two parts of a conversation, by the kinds of the two and the second's place beside the last user
 # message: before, at or after.
 Joints = dict[tuple[str, str, str], str]
@@ -80,7 +83,9 @@ _SIGNATURE = (
 def modelfile(prompting: Prompting, context_length: int) -> str:
     """Replies are greedy, as in `tunefork chat`. Ollama's own defaults sample, and penalise repeats."""
     stops, system = prompting.tokenizer.convert_ids_to_tokens(prompting.stop_ids), prompting.prompts.system
-    lines = ["FROM ./model.gguf", f'TEMPLATE """{_GoTemplate(prompting).source()}"""']
+    template = _GoTemplate(prompting)
+    lines = ["FROM ./model.gguf", f'TEMPLATE """{template.source()}"""']
+    lines += [f"PARSER {template.parser}"] if template.parser else []
     # The template has it in any case. This form has no escapes.
     if system and _can_be_quoted(system):
         lines.append(f'SYSTEM """{system}"""')
@@ -92,8 +97,14 @@ def modelfile(prompting: Prompting, context_length: int) -> str:
 class _GoTemplate:
     def __init__(self, prompting: Prompting) -> None:
         self._prompting, self._prompts = prompting, prompting.prompts
-        # What the template writes for a call: before its name, and between that and its arguments.
-        self._before_name, self._after_name = self._call_form() or (None, "")
+        call = self._written_call()
+        # Where a call is its name and then JSON: what comes before the name, and between that and the arguments.
+        head, is_json, _ = call.rpartition(json.dumps(_ARGUMENTS))
+        before, has_name, between = head.rpartition(_NAME)
+        self._before_name = before if is_json and has_name else None
+        self._after_name = prompting.stripped(between)
+        known = (parser for mark, parser in _PARSERS.items() if mark in call)
+        self.parser = next(known, None) if self._before_name is None and self._prompts.tools else None
         # What the template writes between two tools of a list, if it lists them as plain JSON.
         self._between_tools = self._tool_separator()
 
@@ -114,6 +125,8 @@ class _GoTemplate:
             # Ollama takes the first text under this condition as the mark of a call in a reply.
             parts += ["{{ if false }}{{ if .ToolCalls }}" + self._call_tag() + "{{ end }}{{ end }}"]
             parts += ['{{ if .ToolCalls }}{{ $kind = "preface" }}{{ end }}{{ if or $text (ne $kind "preface") }}']
+        elif self.parser:
+            parts += ['{{ if .ToolCalls }}{{ $kind = "preface" }}{{ end }}']
         parts += ['{{ if eq .Role "user" }}' + self._wrapping() + self._trimming("user")]
         parts += ['{{ else if eq .Role "tool" }}' + self._trimming("tool") if takes_tools else ""]
         parts += ["{{ else }}" + self._trimming("assistant") + "{{ end }}"]
@@ -134,7 +147,7 @@ class _GoTemplate:
         source += '{{ $variant = "system" }}' if system == "" else '{{ if $system }}{{ $variant = "system" }}{{ end }}'
         source += "{{ $listed := " + ('"own"' if tools else '"none"') + " }}"
         # Ollama refuses a request with tools if the template never names them.
-        if self._before_name is not None:
+        if self._before_name is not None or self.parser:
             is_other = "and .Tools (ne $signature " + _go_string(_signature(tools)) + ")" if tools else ".Tools"
             source += _SIGNATURE * bool(tools) + "{{ if " + is_other + ' }}{{ $listed = "other" }}{{ end }}'
         return source
@@ -219,16 +232,13 @@ class _GoTemplate:
         wrapped = f'printf "%s%s%s" {before} $text {after}'
         return "{{ if not (and (" + begins + ") (" + ends + ")) }}{{ $text = " + wrapped + " }}{{ end }}"
 
-    def _call_form(self) -> tuple[str, str] | None:
-        """None unless a call is its name and then JSON, which is all that Ollama can read without a parser of its own."""
+    def _written_call(self) -> str:
+        """A reply that is one call, as the template writes it."""
         if not self._prompting.has_template:
-            return None
+            return ""
         asked = self._prompting.render([_message("user")], _TOOLS)
         answered = self._prompting.render([_message("user"), _message("call")], _TOOLS, ask=False)
-        reply = answered.removeprefix(asked) if answered.startswith(asked) else answered.rpartition(_TEXTS["user"])[2]
-        call, has_json, _ = reply.rpartition(json.dumps(_ARGUMENTS))
-        before, has_name, between = call.rpartition(_NAME)
-        return (before, self._prompting.stripped(between)) if has_json and has_name else None
+        return answered.removeprefix(asked) if answered.startswith(asked) else answered.rpartition(_TEXTS["user"])[2]
 
     def _call_tag(self) -> str:
         """It is plain text in the template, so it ends before any quote or brace."""

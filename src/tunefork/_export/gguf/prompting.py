@@ -20,6 +20,11 @@ _THINKING = "enable_thinking"
 _ALWAYS_DEFINED = (_THINKING, "date_string", "datetime")
 # llama.cpp keeps only these of a request's function, in this order, and fills in any that is missing.
 _FUNCTION_AS_PASSED = {"name": "", "description": "", "parameters": {}}
+# llama.cpp passes parts only to a template that it sees reading them, which the run's defaults can hide.
+_IN_PARTS = """{%- set tunefork_parts = namespace(messages=[]) %}{%- for message in messages %}
+{%- set tunefork_parts.messages = tunefork_parts.messages + [
+{'role': message['role'], 'content': [{'type': 'text', 'text': message['content']}]}
+if message['content'] is string else message] %}{%- endfor %}{%- set messages = tunefork_parts.messages %}"""
 _STRIP_AROUND = """{%- set tunefork_strip = namespace(text=tunefork_prompt, done='') %}
 {%- for marker in MARKERS %}{%- if marker[0] in tunefork_strip.text %}{%- set tunefork_strip.done = '' %}
 {%- for part in tunefork_strip.text.split(marker[0]) %}
@@ -98,6 +103,7 @@ class Prompting:
         fixed |= {name: arguments[name] for name in _ALWAYS_DEFINED if name in arguments and not self._varies(name)}
         opening = "".join(f"{{%- set {name} = {literal(value)} %}}" for name, value in fixed.items())
         opening += "".join(self._tools_as_trained()) + self.prompts.preamble(self.tokenizer)
+        opening += _IN_PARTS if self.has_template and self.renderer.reads_only_parts else ""
         if self._stripping:
             stripping = _STRIP_AROUND.replace("MARKERS", literal(self._stripping))
             source = "{%- set tunefork_prompt %}\n" + source.removesuffix("\n") + "{% endset %}" + stripping

@@ -1,7 +1,9 @@
 """A model's rotary embedding in llama.cpp's terms."""
 
+import copy
 import math
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import gguf
@@ -42,8 +44,24 @@ class Rope:
         """llama.cpp does not read YaRN's betas from the file."""
         if self.kind != "yarn" or self._has_factors:
             return []
-        unusual = {name: value for name, value in self._betas.items() if value != _YARN_BETAS[name]}
+        betas = self._betas if self._rope.get("truncate", True) else self._nearest_betas()
+        unusual = {name: value for name, value in betas.items() if value != _YARN_BETAS[name]}
         return [word for name, value in unusual.items() for word in (f"--yarn-{name.replace('_', '-')}", f"{value:g}")]
+
+    def _nearest_betas(self) -> dict[str, float]:
+        """llama.cpp always widens YaRN's ramp to whole channels. These betas give the ramp nearest to an exact one."""
+        wanted = self._computed()[0]
+        # A beta is a number of turns, and this ratio of betas moves an end of the ramp by one channel.
+        step = self._rope["rope_theta"] ** (2 / self._width)
+        fast, slow = self._betas.values()
+
+        def error(betas: dict[str, float]) -> float:
+            config = copy.deepcopy(self._config)
+            config.rope_parameters |= betas | {"truncate": True}
+            return float((ROPE_INIT_FUNCTIONS["yarn"](config, "cpu")[0] - wanted).abs().max())
+
+        ends = product((fast, fast / step), (slow, slow * step))
+        return min((dict(zip(_YARN_BETAS, each, strict=True)) for each in ends), key=error)
 
     def describe(self, writer: Any) -> None:
         rope, original = self._rope, self._rope.get("original_max_position_embeddings")

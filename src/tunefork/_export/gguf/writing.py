@@ -163,6 +163,11 @@ class GgufExport:
         try:
             if self._architecture and self._architecture.server_options:
                 raise EngineError("Ollama has no setting for this model's YaRN.")
+            prompts = self._usage.prompts
+            if self._usage.source.config.get_text_config().model_type == "gemma4_text" and (
+                prompts.tools or prompts.around_prompt
+            ):
+                raise EngineError("It writes Gemma 4's prompts itself, without the run's tools and prompt template.")
             (folder / MODELFILE).write_text(modelfile(self._prompting, self._context), encoding="utf-8")
             if not shutil.which("ollama"):
                 self._notes.append("The Modelfile is unchecked, since ollama is not on the PATH.")
@@ -175,7 +180,7 @@ class GgufExport:
             limit = (
                 2 * _LIMIT_IN_F16 if kind in ("f16", "f32") else 2 * _LIMIT_IN_F16 + 4 * (gap or _LIMIT_IF_QUANTISED)
             )
-            if not found.logprob_gap <= limit:
+            if found.logprob_gap is not None and not found.logprob_gap <= limit:
                 raise EngineError(f"Its log-probabilities differ from the trained model's by {found.logprob_gap:.3f}.")
         except EngineError as error:
             (folder / MODELFILE).unlink(missing_ok=True)
