@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 import tunefork
@@ -28,9 +27,8 @@ def main() -> None:
 
     run = tunefork.sft(model=MODEL, data=DATA, out="runs/demo", overwrite=True, epochs=2, lr=1e-3)
 
-    # The result is an ordinary peft adapter: using it takes no tunefork.
-    tuned = AutoPeftModelForCausalLM.from_pretrained(run.model_path, dtype="float32")
-    print(f"\nAfter: {answer(tuned, AutoTokenizer.from_pretrained(run.model_path))}")
+    # The result is an ordinary peft model.
+    print(f"\nAfter: {answer(run.load_model('cpu', 'fp32'), run.load_tokenizer())}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 import subprocess
 import sys
 
@@ -136,3 +138,20 @@ def test_a_models_own_code_runs_only_when_asked(command, tmp_path):
     (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
     status, _, err = command("--model", folder)
     assert (status, "--trust-remote-code" in err, (tmp_path / "ran").exists()) == (2, True, False)
+
+
+def test_a_folder_that_cannot_be_entered_and_a_name_that_is_too_long_are_refused(sft, tmp_path, monkeypatch):
+    with pytest.raises(tunefork.RefusedError, match="too long"):
+        sft(out=tmp_path / ("a" * 300))
+    stat = os.stat
+
+    def denying(path, **options):  # The tests may run as root, whom no mode stops.
+        if "locked" in str(path):
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return stat(path, **options)
+
+    monkeypatch.setattr(os, "stat", denying)
+    for name in ("model", "data", "out"):
+        with pytest.raises(tunefork.RefusedError, match="Permission denied"):
+            sft(**{name: tmp_path / "locked" / "inside"})
+    assert main(["report", str(tmp_path / "locked")]) == 2

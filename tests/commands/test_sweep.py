@@ -4,7 +4,10 @@ import json
 import os
 import shutil
 import subprocess
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import warm
@@ -12,6 +15,9 @@ from oracles import column, stopping_after
 
 import tunefork
 from tunefork._data import tokenising
+from tunefork._job.objects import with_objects_named
+from tunefork._objectives.sft import SftSettings
+from tunefork._sweep import running
 
 LEARNING = {"steps": 4, "eval_share": 0.3, "device": "cpu", "precision": "fp32"}
 
@@ -72,3 +78,46 @@ def test_each_free_device_takes_a_point(llama, records, tmp_path):
     done = subprocess.run(command, env=os.environ | {"TORCH_SIM": "sim"}, capture_output=True, text=True)
     assert [point["status"] for point in json.loads(done.stdout)["points"]] == ["finished"] * 2, done.stderr
     assert [f"SIM_VISIBLE_DEVICES={index}" in done.stderr for index in (0, 1)] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("method", "grid", "cause"),
+    [
+        ("distill", "temperature=1,8", "--temperature changes what the loss measures"),
+        ("kto", "beta=0.1,1", "--beta changes what the loss measures"),
+        ("grpo", "reward_weights=1,2", "--reward-weights changes what the reward measures"),
+        ("sft", "seed=1,2", "--seed changes the held-out records"),
+        ("sft", "max_length=21,400", "--max-length changes the held-out records or their tokens"),
+    ],
+)
+def test_a_grid_whose_points_have_no_common_measure_is_refused(llama, records, tmp_path, method, grid, cause):
+    own = {"distill": {"teacher": llama}, "grpo": {"reward": "exact"}}.get(method, {})
+    with pytest.raises(tunefork.RefusedError, match=cause):
+        tunefork.sweep(method, grid=grid, model=llama, data=records, out=tmp_path, eval_share=0.3, **own)
+
+
+def test_a_sweep_holds_records_out_by_default_and_takes_long_names(llama, records, tmp_path):
+    grid = {"system": ["é" * 40 + "a", "é" * 40 + "b"], "prompt_template": ["{prompt}" + "é" * 40]}
+    grid |= {"template_args": ["x=" + "é" * 40], "lr": [1e-3]}
+    job = {"model": llama, "data": records, "out": tmp_path, "steps": 1, "device": "cpu"}
+    points = tunefork.sweep("sft", grid=grid, **job)["points"]
+    assert [(each["status"], each["is_held_out"]) for each in points] == [("finished", True)] * 2
+    assert tunefork.sweep("sft", grid=grid, **job)["points"] == points
+
+
+@pytest.mark.parametrize("content", ["", "[]", "{}", '{"format": 1}', '{"format": 2, "best": 3}'])
+def test_a_foreign_sweep_file_is_refused_and_does_not_hide_a_model(llama, records, tmp_path, content):
+    (tmp_path / "sweep.json").write_text(content)
+    for work in (tunefork.resume, partial(tunefork.chat, prompt="Hi"), partial(tunefork.export, out=tmp_path / "out")):
+        with pytest.raises(tunefork.RefusedError, match=r"sweep\.json"):
+            work(tmp_path)
+    with pytest.raises(tunefork.RefusedError, match=r"sweep\.json"):
+        tunefork.sweep("sft", grid="lr=1", model=llama, data=records, out=tmp_path)
+    assert tunefork.preview(model=shutil.copytree(llama, tmp_path, dirs_exist_ok=True), data=records)
+
+
+def test_points_with_a_function_of_this_process_stay_in_it(monkeypatch):
+    monkeypatch.setattr(running, "find_accelerators", lambda: [0, 1])
+    monkeypatch.setattr(running, "choose_device", lambda _: SimpleNamespace(value=SimpleNamespace(is_host=False)))
+    point = SftSettings(**with_objects_named({"model": "m", "data": "d", "loss": lambda logprobs: -logprobs}))
+    assert running._reserve_free_devices([point] * 2, ExitStack()) == []

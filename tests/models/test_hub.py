@@ -162,3 +162,10 @@ print("bitsandbytes" in sys.modules)
 """
     done = subprocess.run([warm.python(), "-c", script], capture_output=True, text=True)
     assert done.stdout == "False\n", done.stderr
+
+
+def test_a_tokenizers_repository_needs_no_model_config(hub, llama):
+    for name in ("config.json", "model.safetensors", "generation_config.json"):
+        (hub.commits[OLD] / name).unlink()
+    (hub.commits[OLD] / "chat_template.jinja").write_text("From the hub" + CHATML)
+    assert opened(str(llama), tokenizer=NAME).tokenizer.chat_template == "From the hub" + CHATML

@@ -1,5 +1,8 @@
 """Only what is needed is read, and no more than a part of the layers is ever whole on the host."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 from families import published_class, save_family
@@ -69,3 +72,11 @@ def test_a_model_that_is_written_in_many_files_loads_as_it_was(family, tmp_path)
         published_class(family).from_pretrained(each).state_dict() for each in (tmp_path / "saved", base)
     )
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_a_mistral_model_with_a_tekken_file_trains_with_its_transformers_tokenizer(sft, tmp_path):
+    library = pytest.importorskip("mistral_common", reason="mistral-common, which holds numpy back, is not installed")
+    base = save_tiny_model(tmp_path, "mistral")
+    expected = column(sft(model=base, steps=1), "loss")
+    shutil.copyfile(next(Path(library.__file__).parent.glob("data/tekken*.json")), base / "tekken.json")
+    assert column(sft(model=base, steps=1), "loss") == expected

@@ -7,8 +7,8 @@ import torch
 from families import save_family
 from oracles import assert_same_training, column, relative_gap, saved_weights, stopping_after
 from peft import PeftModel
-from tiny import VOCABULARY, save_tiny_model, tiny_tokenizer
-from transformers import AutoModelForCausalLM
+from tiny import CHATML, VOCABULARY, save_tiny_model, tiny_tokenizer
+from transformers import AutoModelForCausalLM, GenerationConfig
 from trl.experimental.gkd import GKDTrainer
 
 import tunefork
@@ -178,3 +178,20 @@ def test_other_ids_are_refused_before_any_weights_load(distill, tmp_path):
 def test_what_cannot_work_is_refused_by_name(distill, options, words):
     with pytest.raises(tunefork.RefusedError, match=words):
         distill(**options)
+
+
+@pytest.mark.parametrize("on_policy", [False, True])
+def test_a_teacher_that_ends_on_another_token_is_refused_until_the_student_has_its_template(
+    llama, records, tmp_path, on_policy
+):
+    student = save_tiny_model(tmp_path / "student")
+    (student / "chat_template.jinja").write_text(CHATML.replace("<|im_end|>", "<|endoftext|>"))
+    GenerationConfig(eos_token_id=tiny_tokenizer().convert_tokens_to_ids("<|endoftext|>")).save_pretrained(student)
+    job = {"model": student, "teacher": llama, "data": records, "steps": 1, "out": tmp_path / "run", "device": "cpu"}
+    job |= {"on_policy": True, "max_new_tokens": 2} if on_policy else {}
+    with pytest.raises(
+        tunefork.RefusedError, match=r"ends its replies with <\|im_end\|>, and the student with <\|endoftext"
+    ):
+        tunefork.distill(**job)
+    run = tunefork.distill(**job, chat_template=llama / "chat_template.jinja")
+    assert tiny_tokenizer().eos_token_id in GenerationConfig.from_pretrained(run.model_path).eos_token_id

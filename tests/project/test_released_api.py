@@ -28,6 +28,7 @@ CURVES = {
 # By command. The changelog has the upgrade step of each.
 REMOVED = {"eval": {"reward"}, "predict": {"reward"}}
 REMOVED_EVERYWHERE = {"data_rules"}
+NEW_DEFAULTS = {command: {"max_new_tokens": None} for command in ("eval", "predict", "chat")}
 
 
 def options_of(release, command):
@@ -68,7 +69,7 @@ def test_errors_keep_their_family_and_exit_status():
 def test_a_command_keeps_its_keywords_and_their_defaults(release, command):
     fields = COMMANDS[command].settings.model_fields.items()
     now = {name: "required" if field.is_required() else to_jsonable_python(field.default) for name, field in fields}
-    released = options_of(release, command)
+    released = options_of(release, command) | NEW_DEFAULTS.get(command, {})
     assert {name: now.get(name, "gone") for name in released} == released
     assert [name for name in now.keys() - released if now[name] == "required"] == []
 

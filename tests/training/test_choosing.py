@@ -150,3 +150,9 @@ def test_mlflow_gets_one_run_across_a_resume(sft, tmp_path, monkeypatch):
     for split, name in (("train", "loss"), ("eval", "metric/spelling")):
         history = sorted(client.get_metric_history(stored.info.run_id, f"{split}/{name}"), key=lambda each: each.step)
         assert [each.value for each in history] == column(run, name, split)
+
+    given = client.create_run(stored.info.experiment_id).info.run_id
+    client.log_param(given, "steps", "the caller's own")
+    monkeypatch.setenv("MLFLOW_RUN_ID", given)
+    run = sft(steps=1, track="mlflow")
+    assert [each.value for each in client.get_metric_history(given, "train/loss")] == column(run, "loss")

@@ -317,3 +317,10 @@ def test_a_slow_start_is_never_silent(sft, monkeypatch, capsys):
     sft(steps=2, callbacks=lambda _: time.sleep(0.2))
     before, _, after = capsys.readouterr().err.partition("step 1/2")
     assert ("starting (" in before, "starting (" in after) == (True, False)
+
+
+def test_a_full_disk_while_a_tokenizer_is_copied_is_refused_with_the_cause(sft, monkeypatch):
+    tokenizer = tiny_tokenizer()
+    monkeypatch.setattr(type(tokenizer), "save_pretrained", lambda self, _: self.backend_tokenizer.save("/dev/full"))
+    with pytest.raises(tunefork.RefusedError, match="No space left"):
+        sft(model=tiny_model(), tokenizer=tokenizer)

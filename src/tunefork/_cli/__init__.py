@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tunefork._cli.commands import COMMANDS
 from tunefork._cli.parsing import parse
-from tunefork._core.errors import RunStoppedError, TuneforkError
+from tunefork._core.errors import RunStoppedError, TuneforkError, refusing_unusable_paths
 from tunefork._core.streams import discard_output, forgiving
 from tunefork._core.terminal import say, stdout
 from tunefork._distributed.launch import is_first_rank
@@ -21,7 +21,8 @@ _SECONDS_TO_EXIT = 10
 def main(argv: Sequence[str] | None = None) -> int:
     stdout.quiet = not is_first_rank()
     try:
-        status = parse(sys.argv[1:] if argv is None else argv, COMMANDS, sys.modules["tunefork"].__doc__)()
+        with refusing_unusable_paths():
+            status = parse(sys.argv[1:] if argv is None else argv, COMMANDS, sys.modules["tunefork"].__doc__)()
         sys.stdout.flush()
     except RunStoppedError as stop:
         if argv is None:

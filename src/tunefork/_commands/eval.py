@@ -64,9 +64,11 @@ def print_evaluation(result: Mapping[str, Any]) -> None:
     columns = {side: result[side] for side in ("base", "model") if result[side]}
     for side, metrics in columns.items():
         write(f"{side}: {metrics['name']}\n")
-    write(f"{counted(result['data']['kept'])}, in {result['precision']} on {result['device']}\n\n")
+    write(f"{_records(result['data'])}, in {result['precision']} on {result['device']}\n\n")
+    if "trained_on" in result["model"]:
+        columns |= {f"{side}, on trained records": metrics["trained_on"] for side, metrics in columns.items()}
     rows = [["", *columns]]
-    hidden = ("name", "samples", "labels", "confusion")
+    hidden = ("name", "samples", "labels", "confusion", "trained_on")
     for name in (name for name in result["model"] if not name.startswith(hidden)):
         label = _LABELS.get(result["kind"], {}).get(name, name if "/" in name else name.replace("_", " "))
         rows.append([label, *(_cell(metrics, name) for metrics in columns.values())])
@@ -81,6 +83,19 @@ def print_evaluation(result: Mapping[str, Any]) -> None:
         header = ["answer \\ reply", *next(iter(confusion.values()))]
         write("\n")
         write_table([header, *([answer, *map(str, row.values())] for answer, row in confusion.items())])
+
+
+def _records(data: Mapping[str, Any]) -> str:
+    """What the figures are of, and what they leave out."""
+    kept, trained = data["kept"], data["trained_on"]
+    scored = f"{counted(kept)}, all of which the run trained on" if trained == kept else counted(kept - trained)
+    others = {
+        "more that the run trained on are shown apart": trained * (trained < kept),
+        "cut": data["cut"],
+        "left out": data["dropped"] + data["skipped"],
+    }
+    notes = ", ".join(f"{count:,} {fate}" for fate, count in others.items() if count)
+    return f"{scored} ({notes})" if notes else scored
 
 
 def _cell(metrics: Mapping[str, Any], name: str) -> str:

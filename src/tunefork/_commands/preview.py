@@ -180,7 +180,6 @@ def sum_up(job: TokenisedJob[PreviewSettings], settings: DataSettings) -> str:
         "images": [_images(dataset.images["tokens"])] if len(dataset.images) else [],
         "trained": [trained] if dataset.form == "replies" else [],
         "duplicates": [_duplicates(dataset)],
-        "overlap": [] if job.eval_data is None else [_overlap(dataset, job.eval_data)],
         "sharing": [_sharing(dataset, settings)],
     }
     return "\n".join(
@@ -197,7 +196,7 @@ def _fates(dataset: Dataset) -> Iterator[str]:
     for part in dataset.parts:
         fates.update({cause: found.count for cause, found in part.store.account.causes()})
     fates["skipped as bad (--skip-bad-rows)"] = dataset.counts.skipped
-    fates["held out (--eval-share)"] = dataset.counts.held_out
+    fates["held out (--eval-share, or with a prompt of --eval-data)"] = dataset.counts.held_out
     fates["left out by a weight (--weights)"] = dataset.counts.left_out
     return (f"{count:,} {fate}" for fate, count in fates.items() if count)
 
@@ -219,17 +218,6 @@ def _duplicates(dataset: Dataset) -> str:
     if not is_duplicate.any():
         return "none"
     return f"{counted(int(is_duplicate.sum()), 'example')} the same as an earlier one{_first_few(rows[is_duplicate])}"
-
-
-def _overlap(dataset: Dataset, held_out: Dataset) -> str:
-    rows, digests = _without_repeats(held_out, "digest")
-    is_same = np.isin(digests, dataset.column("digest"))
-    has_same_prompt = np.isin(_without_repeats(held_out, "prompt_digest")[1], dataset.column("prompt_digest"))
-    has_same_prompt &= ~is_same
-    return (
-        f"{is_same.sum():,} of {counted(len(rows), 'held-out example')} also trained{_first_few(rows[is_same])}; "
-        f"{has_same_prompt.sum():,} more with a prompt that is trained{_first_few(rows[has_same_prompt])}"
-    )
 
 
 def _sharing(dataset: Dataset, settings: DataSettings) -> str:

@@ -49,8 +49,8 @@ class InferenceSettings(Settings):
 class ReplySettings(Settings):
     """Generating"""
 
-    max_new_tokens: int = Field(256, ge=1)
-    """A reply is cut off after this many tokens."""
+    max_new_tokens: int | None = Field(None, ge=1)
+    """A reply is cut off after this many tokens. Default: room for the run's and the data's longest, at least 256."""
     temperature: float = Field(0, ge=0)
     """Logits are divided by this; 0 takes the likeliest token."""
     seed: int = Field(0, ge=0, lt=2**32)

@@ -199,6 +199,8 @@ class LearningSettings(OrderSettings):
     """Weight decay, on matrices only."""
     max_grad_norm: float = Field(1, ge=0)
     """Clip the gradient to this norm; 0 turns clipping off."""
+    router_loss: float | None = Field(None, ge=0)
+    """The weight of the load-balancing loss, where a mixture of experts' routers train. Default: the model's own."""
 
 
 class LaunchSettings(Settings):
@@ -272,7 +274,7 @@ class KeepingSettings(Settings):
     eval_metric: RewardNames | None = None
     """Also generate held-out replies, and score them by these. It takes all that --reward does."""
     eval_max_new_tokens: int | None = Field(None, ge=1)
-    """Where --eval-metric cuts a reply off. Default: --max-new-tokens, or else 256."""
+    """Where --eval-metric cuts a reply off. Default: --max-new-tokens, or else room for the data's longest reply."""
     patience: int | None = Field(None, ge=1)
     """Stop after so many evaluations with no gain in the first --eval-metric, or else the loss. Keep the best model."""
     out: AbsolutePath | None = None

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from tunefork._config.types import Settings
+from tunefork._core.errors import refusing_unusable_paths
 
 FilePath = str | os.PathLike[str]
 F = TypeVar("F", bound=Callable[..., Any])
@@ -38,7 +39,10 @@ _ANY_LOSS = "str | Callable[[torch.Tensor], torch.Tensor]"
 
 
 def with_keywords_of(kind: type[Settings], is_open: bool = False) -> Callable[[F], F]:
-    """For `inspect.signature` and `help`. A function that `is_open` takes other keywords too."""
+    """For `inspect.signature` and `help`. A function that `is_open` takes other keywords too.
+
+    A path among the keywords that cannot be used is refused.
+    """
 
     def describe(function: F) -> F:
         signature = inspect.signature(function)
@@ -53,7 +57,7 @@ def with_keywords_of(kind: type[Settings], is_open: bool = False) -> Callable[[F
         vars(function).update(__signature__=signature.replace(parameters=[*own, *keywords, others]), is_open=is_open)
         lines = (fill(f"{name}: {field.description}", 116, subsequent_indent="    ") for name, field in named.items())
         function.__doc__ = inspect.cleandoc(function.__doc__ or "") + "\n\n" + "\n".join(lines)
-        return function
+        return refusing_unusable_paths()(function)
 
     return describe
 

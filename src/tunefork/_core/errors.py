@@ -1,6 +1,8 @@
 """The ways in which a command ends badly, and the exit status of each."""
 
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -35,6 +37,28 @@ class RunStoppedError(TuneforkError):
     def __init__(self, message: str, signal_number: int = 2) -> None:
         super().__init__(message)
         self.exit_status = 128 + signal_number
+
+
+@contextmanager
+def refusing_unusable_paths() -> Iterator[None]:
+    """Even asking whether a path exists raises where a folder cannot be entered, or a name is too long."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.ENAMETOOLONG) or not error.filename:
+            raise
+        raise RefusedError(f"Cannot use {error.filename}: {error.strerror}.") from error
+
+
+@contextmanager
+def as_os_errors() -> Iterator[None]:
+    """The tokenizers library reports a full disk as a plain `Exception`."""
+    try:
+        yield
+    except Exception as error:
+        if type(error) is not Exception or "(os error" not in str(error):
+            raise
+        raise OSError(str(error)) from None
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""The examples that a run trains on or evaluates: loaded from their sources, held out, and weighted."""
+"""The examples that a run trains on or evaluates: loaded from their sources, and weighted."""
 
 import hashlib
 from bisect import bisect_right
@@ -166,7 +166,7 @@ class Dataset:
 
 
 # Each use of the seed has its own stream.
-_HOLDING_OUT, _WEIGHTING = 1, 2
+HOLDING_OUT, _WEIGHTING = 1, 2
 
 
 def load_sources(sources: Sequence[DataSource], tokeniser: Tokeniser) -> Dataset:
@@ -182,33 +182,18 @@ def load_sources(sources: Sequence[DataSource], tokeniser: Tokeniser) -> Dataset
     return Dataset(parts)
 
 
-def hold_out(dataset: Dataset, share: float, seed: int) -> tuple[Dataset, Dataset]:
-    """The rest, and that share of each source. A source of two records or more gives at least one to each."""
-    rest, held = [], []
-    for part in dataset.parts:
-        records = part.counts.kept
-        count = min(records - 1, max(1, round(share * records)))
-        is_held = _draw(part, count, seed, _HOLDING_OUT)
-        rest.append(replace(part, taken=part.taken[~is_held], held_out=count))
-        held.append(replace(part, taken=part.taken[is_held], is_split_off=True))
-    if not any(part.held_out for part in rest):
-        raise RefusedError("--eval-share cannot split a single record. Leave it out, or give --eval-data.")
-    return Dataset(rest), Dataset(held)
-
-
 def weigh(dataset: Dataset, weights: Sequence[float], seed: int) -> Dataset:
     """Each source as many times as its weight says. The same records make up the fraction in every epoch."""
     parts = []
     for part, weight in zip(dataset.parts, weights, strict=True):
         records = part.counts.kept
-        passes, extra = divmod(max(1, round(weight * records)), records)
-        taken = np.concatenate([np.tile(part.taken, passes), part.taken[_draw(part, extra, seed, _WEIGHTING)]])
+        passes, extra = divmod(max(1, round(weight * records)), records) if records else (1, 0)
+        is_extra = np.isin(part.column("row"), shuffled_rows(part, seed, _WEIGHTING)[:extra])
+        taken = np.concatenate([np.tile(part.taken, passes), part.taken[is_extra]])
         parts.append(replace(part, taken=taken, weight=weight, left_out=0 if passes else records - extra))
     return Dataset(parts)
 
 
-def _draw(part: Part, count: int, seed: int, purpose: int) -> NDArray[np.bool_]:
-    """Marks the examples of `count` records."""
-    rows = part.column("row")
+def shuffled_rows(part: Part, seed: int, purpose: int) -> NDArray[np.int64]:
     # Unlike numpy's newer generators, RandomState promises the same stream in every release.
-    return np.isin(rows, np.random.RandomState([seed, 0, purpose]).permutation(np.unique(rows))[:count])
+    return np.random.RandomState([seed, 0, purpose]).permutation(np.unique(part.column("row")))

@@ -1,5 +1,6 @@
 """The forms of example that a record can become: replies to learn, a pair to score, or a prompt to sample from."""
 
+import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -14,6 +15,7 @@ from tunefork._data.account import Event
 from tunefork._data.images.processor import ImageProcessor
 from tunefork._data.problems import BadRecordError
 from tunefork._data.schema.images import says_something, sources_of, text_only
+from tunefork._data.schema.messages import plain_calls
 from tunefork._data.schema.records import Conversation, Document, Pair, Prompt, Record, sides_of
 from tunefork._data.store import Entry
 from tunefork._data.templates.encoding import Encoder, cut, cut_scored, is_long, long_sequences, merge, scored_sequences
@@ -36,6 +38,8 @@ class Options:
     skip_bad_rows: bool = False
     form: Literal["replies", "whole_pairs", "prompts"] = "replies"
     """Replies may be labelled or paired, so preview, sft, dpo and kto share their entries in the cache."""
+    every_turn: bool = False
+    """A conversation gives a prompt for each of its assistant's turns, and not only for the last."""
 
 
 class Form(ABC):
@@ -47,7 +51,7 @@ class Form(ABC):
         processor: ImageProcessor | None = None,
     ) -> None:
         self.writer, self._encoder = TurnWriter(tokenizer, stop_ids, processor), Encoder(tokenizer, processor)
-        self._options = options
+        self._tokenizer, self._options = tokenizer, options
         self.stop_ids: set[int] = set()
         """What the replies of the examples so far end with."""
 
@@ -121,9 +125,8 @@ class WholePairs(Form):
             note("empty")
             return []
         kept = [[cut_scored(whole, self._options.max_length)] for (whole,) in sides]
-        prompt = repr([message["content"] for message in record.chosen.messages[: record.chosen.replies[0]]])
         return [
-            Entry(replace(entry.example, margin=_margin_of(record)), entry.is_cut, prompt)
+            Entry(replace(entry.example, margin=_margin_of(record)), entry.is_cut)
             for entry in _unless_alike(record, sides, kept, note)
         ]
 
@@ -144,9 +147,15 @@ class Prompts(Form):
         assert isinstance(side, Conversation)
         if not any(map(says_something, side.messages)):
             return []
-        turn = self.writer.asking(side)
-        self.stop_ids.add(turn.stop_id)
-        return [turn]
+        earlier = (replace(side, messages=side.messages[:index], prefill="") for index in self._earlier_turns(side))
+        turns = list(map(self.writer.asking, (*earlier, side)))
+        self.stop_ids.add(turns[-1].stop_id)
+        return turns
+
+    def _earlier_turns(self, side: Conversation) -> list[int]:
+        """The indices of the assistant's messages that answer something."""
+        roles = [message["role"] for message in side.messages] if self._options.every_turn else []
+        return [n for n, role in enumerate(roles) if n and role == "assistant" and roles[n - 1] in ("user", "tool")]
 
     def encode(self, turns: Sequence[Turn]) -> list[TokenSequence]:
         prompts = map(self._encoder.as_array, turns, self._encoder.prompts(turns))
@@ -157,7 +166,7 @@ class Prompts(Form):
         if not sides[0]:
             note("no_prompt")
             return []
-        if self._options.max_length and len(sides[0][0]) > self._options.max_length:
+        if self._options.max_length and len(sides[0][-1]) > self._options.max_length:
             note("long_prompt")
             return []
         asked = replace(record.conversation, messages=list(map(text_only, record.conversation.messages)))
@@ -165,8 +174,31 @@ class Prompts(Form):
         if asked.prefill:
             prompt = [*asked.messages, {"role": "assistant", "content": asked.prefill}]
         rest = asked.tools, asked.plain_prompt, asked.prefill, record.tool_calls, asked.template_args
-        question = Question(prompt, asked.messages, record.answer, record.columns, place, *rest)
-        return [Entry(Example(record.place.row, tuple(sides[0]), question=question))]
+        last = Question(prompt, asked.messages, record.answer, record.columns, place, *rest)
+        questions = [*(_at_turn(last, index) for index in self._earlier_turns(asked)), last]
+        return [
+            Entry(Example(record.place.row, (sequence,), question=each), answer_tokens=self._length_of_answer(each))
+            for sequence, each in zip(sides[0], questions, strict=True)
+        ]
+
+    def _length_of_answer(self, question: Question) -> int:
+        text = (question.answer or "") + (json.dumps(question.tool_calls) if question.tool_calls else "")
+        return len(self._tokenizer.encode(text, add_special_tokens=False, verbose=False)) if text else 0
+
+
+def _at_turn(last: Question, index: int) -> Question:
+    """The question that the message at `index` answers."""
+    history, reply = last.messages[:index], last.messages[index]
+    return replace(
+        last,
+        prompt=history,
+        messages=history,
+        answer=reply["content"] or None,
+        tool_calls=plain_calls(reply["tool_calls"]) if reply.get("tool_calls") else None,
+        place=f"{last.place}, message {index + 1}",
+        prefill="",
+        is_earlier_turn=True,
+    )
 
 
 FORMS: dict[str, type[Form]] = {"replies": Replies, "whole_pairs": WholePairs, "prompts": Prompts}

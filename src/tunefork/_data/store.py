@@ -18,13 +18,17 @@ from tunefork._core.sequences import Example, Image, Question, TokenSequence
 from tunefork._data.account import Account
 
 _NO_LABEL = -1
+# Digests of a record's words and images, without case and white space: of its messages before the first reply, of those
+# before the last reply, and of all of it. They do not depend on the tokenizer or the method.
+KEYS = np.dtype([(name, "<u8") for name in ("opening", "prompt", "whole")])
 # Whatever is summed over a data set has a column here, so that a start needs no loop over the records.
 _EXAMPLE = np.dtype(
     [
         *[(name, "<i8") for name in ("row", "first_sequence", "question_start", "question_length")],
         *[(name, "<i4") for name in ("sequences", "tokens", "trained_tokens", "longest", "longest_reply")],
         *[(name, "i1") for name in ("is_cut", "has_good", "has_bad")],
-        *[(name, "<u8") for name in ("digest", "prompt_digest")],
+        ("digest", "<u8"),
+        ("keys", KEYS),
         ("margin", "<f8"),
     ]
 )
@@ -45,8 +49,9 @@ _FILES = (*_ARRAYS, *_IMAGE_FILES, _SKIPPED, _ACCOUNT)
 class Entry(NamedTuple):
     example: Example
     is_cut: bool = False
-    prompt: str | None = None
-    """Stands for the prompt where the targets do not show its end."""
+    keys: tuple[int, int, int] = (0, 0, 0)
+    answer_tokens: int = 0
+    """For a prompt, the length of the record's own reply."""
 
 
 class StoreWriter:
@@ -63,14 +68,20 @@ class StoreWriter:
         if not entries:
             return
         example_rows, sequence_rows, questions = [], [], bytearray()
-        for example, is_cut, prompt in entries:
+        for example, is_cut, keys, answer_tokens in entries:
             lengths = [len(sequence) for sequence in example.sequences]
             trained = sum(np.count_nonzero(sequence.trained) for sequence in example.sequences)
-            sizes = len(lengths), sum(lengths), trained, max(lengths), max(map(_longest_reply, example.sequences))
+            sizes = (
+                len(lengths),
+                sum(lengths),
+                trained,
+                max(lengths),
+                max(answer_tokens, *map(_longest_reply, example.sequences)),
+            )
             question = _json(vars(example.question)) if example.question else b""
             starts = self._sequences, self._question_bytes + len(questions)
             flags = is_cut, True in example.labels, False in example.labels
-            digests = _digests(example, prompt)
+            digests = _digest_of(example), keys
             example_rows.append((example.row, *starts, len(question), *sizes, *flags, *digests, example.margin))
             questions += question
             for length, label in zip(lengths, example.labels or [_NO_LABEL] * len(lengths), strict=True):
@@ -168,22 +179,19 @@ def _longest_reply(sequence: TokenSequence) -> int:
     return int((edges[1::2] - edges[::2])[edges[::2] > 0].max(initial=0))
 
 
-def _digests(example: Example, prompt_text: str | None) -> tuple[int, int]:
-    """Of all that is trained, and of the prompt of the last reply. Plain text is its own prompt."""
+def _digest_of(example: Example) -> int:
+    """Of all that is trained."""
     parts = [repr(([len(sequence) for sequence in example.sequences], example.labels)).encode()]
     for sequence in example.sequences:
-        width = sequence.ids.itemsize
-        parts += sequence.ids.astype(f"<i{width}", copy=False).tobytes(), sequence.trained.tobytes()
-    prompt_length = parts[-1].rfind(b"\0") + 1
-    prompt = parts[-2][: width * prompt_length] if prompt_length > 1 else parts[-2]
+        parts += sequence.ids.astype(f"<i{sequence.ids.itemsize}", copy=False).tobytes(), sequence.trained.tobytes()
     if question := example.question:
         parts.append(_json([question.prompt, question.answer, question.columns], sort_keys=True))
     # Only where they are set, so that other data keeps the fingerprint that stored runs have.
     parts += [_json(each, sort_keys=True) for each in (example.margin, question and question.tool_calls) if each]
-    return _digest(b"".join(parts)), _digest(prompt if prompt_text is None else prompt_text.encode())
+    return short_digest(b"".join(parts))
 
 
-def _digest(content: bytes) -> int:
+def short_digest(content: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
 
 

@@ -32,6 +32,7 @@ from tunefork._generation.sampling import SamplingRequest
 from tunefork._job.building import build_generator, load_frozen_policy
 from tunefork._job.hardware import take_hardware
 from tunefork._job.job import open_job
+from tunefork._job.prompt_format import reply_limit
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
@@ -58,6 +59,7 @@ class Prompter:
         job.refuse_reward_model("Test it on pairs with `tunefork eval`.")
         job.check_tools()
         self.settings, self.source, self._format = job.settings, job.source, job.prompt_format
+        self.max_new_tokens = settings.max_new_tokens or reply_limit(job.prompt_format)
         self._is_system_given = settings.system is not None
         self.has_template = bool(self.source.tokenizer.chat_template)
         self._prompt_parts = self._prompt_template()
@@ -119,7 +121,7 @@ class Prompter:
         if self.job.toolbox:
             self.job.refuse_images_for("--tools")
         ids = self._encoder.as_array(turn, *self._encoder.prompts([turn]))
-        most, context = self.settings.max_new_tokens, self.source.context_length
+        most, context = self.max_new_tokens, self.source.context_length
         # A soft prompt takes its places before the conversation.
         length = len(ids) + (self.source.adapter_config.get("num_virtual_tokens") or 0)
         if context and length >= context:
@@ -270,7 +272,9 @@ class _ChatSession:
             if shows:
                 write("\n")
         if not completion.has_stopped:
-            limit = "--max-new-tokens" if prompt.most_new_tokens == settings.max_new_tokens else "the model's context"
+            limit = (
+                "--max-new-tokens" if prompt.most_new_tokens == self._prompter.max_new_tokens else "the model's context"
+            )
             warn(f"The reply was cut off after {prompt.most_new_tokens:,} tokens, by {limit}.")
         return []
 
@@ -304,7 +308,7 @@ def _chat_session(prompter: Prompter, first: Prompt) -> Iterator[_ChatSession]:
     probe = np.array(job.source.tokenizer.encode(_PROBE, add_special_tokens=False))
     with take_hardware(settings, job.source, alone=True) as hardware:
         # No reply can be longer than the model's context, however high --max-new-tokens is.
-        longest = min(settings.max_new_tokens, job.source.context_length or settings.max_new_tokens)
+        longest = min(prompter.max_new_tokens, job.source.context_length or prompter.max_new_tokens)
         policy, plan = load_frozen_policy(job.source, hardware, probe, longest, bool(job.toolbox))
         sampling = SamplingOptions(longest, settings.temperature, settings.seed)
         yield _ChatSession(

@@ -9,6 +9,7 @@ from typing import Any, cast
 from tunefork._config import ModelSettings
 from tunefork._core.errors import RefusedError
 from tunefork._core.terminal import say, warn
+from tunefork._data import Dataset
 from tunefork._distributed.parallel import Parallel
 from tunefork._evaluation.objectives import GeneratedRewards, Preferences, ReadOnce
 from tunefork._evaluation.task import EvalTask
@@ -44,7 +45,7 @@ def evaluate_model(task: EvalTask, model_name: str) -> dict[str, Any]:
         model = {"name": model_name, **evaluator.evaluate(job.source, has_base=base is not None)}
     return {
         "kind": task.kind,
-        "data": {"names": job.settings.data, **vars(job.data.counts)},
+        "data": {"names": job.settings.data, **vars(job.data.counts), "trained_on": task.trained_count},
         "device": str(hardware.device),
         "precision": hardware.precision.name,
         "model": model,
@@ -81,11 +82,17 @@ class _Evaluator:
             # A policy's modules refer to each other, so its weights would outlast it.
             gc.collect()
             self._hardware.device.empty_cache()
-        metrics.pop("implicit_accuracy", None)
+        for each in (metrics, metrics.get("trained_on", {})):
+            each.pop("implicit_accuracy", None)
         return {"name": name, **metrics}
 
     def evaluate(self, source: ModelSource, has_base: bool) -> dict[str, Any]:
-        kind, data, context = self._task.kind, self._task.job.data, self._load(source)
+        task, context = self._task, self._load(source)
+        metrics = self._measure(task.data, context, has_base)
+        return metrics | ({"trained_on": self._measure(task.trained_on, context, has_base)} if task.trained_on else {})
+
+    def _measure(self, data: Dataset, context: PolicyStepContext, has_base: bool) -> dict[str, Any]:
+        kind = self._task.kind
         metrics = evaluate(self._objective, context, context.runner, data)
         samples, loss = metrics.pop("samples"), metrics.pop("loss")
         del metrics["records"]

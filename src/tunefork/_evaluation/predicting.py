@@ -32,6 +32,7 @@ from tunefork._job.building import build_generator, load_frozen_policy, load_rew
 from tunefork._job.hardware import take_hardware
 from tunefork._job.inputs import Input, Inputs
 from tunefork._job.job import Job, open_job
+from tunefork._job.prompt_format import reply_limit
 from tunefork._job.tokenised import longest_prompt
 from tunefork._models.source import ModelSource
 from tunefork._training.progress import RecordProgress
@@ -43,11 +44,13 @@ _PROBE_TOKENS = 320
 @dataclass(frozen=True)
 class Row:
     columns: dict[str, Any]
-    example: Example | None
+    examples: Sequence[Example] = ()
+    """The last asks for the record's reply, and any others for its earlier turns."""
     problem: str = ""
     """Why there is no example."""
     images: tuple[Image, ...] = ()
     """The processor finds an image only while something holds it."""
+    answer_tokens: int = 0
 
 
 class PromptReader:
@@ -68,7 +71,7 @@ class PromptReader:
                 raise refusal_of(record)
             return Row(
                 without_bytes(record.values) if isinstance(record.values, dict) else {},
-                None,
+                (),
                 f"{record.place}: {record.cause}",
             )
         if not isinstance(record, Prompt):
@@ -81,15 +84,17 @@ class PromptReader:
         events: list[Event] = []
         place, columns = f"{record.place.path.name}, {record.place}", without_bytes(record.row or {})
         if entries := self.form.entries(record, place, [self.form.encode(turns)], events.append):
-            return Row(columns, replace(entries[0].example, row=number), images=turns[0].images)
+            examples = [replace(each.example, row=number) for each in entries]
+            return Row(columns, examples, "", turns[-1].images, max(each.answer_tokens for each in entries))
         is_long = events == ["long_prompt"]
-        return Row(columns, None, f"the prompt is over {self._options.max_length} tokens." if is_long else "no prompt.")
+        return Row(columns, (), f"the prompt is over {self._options.max_length} tokens." if is_long else "no prompt.")
 
 
 @dataclass
 class _Survey:
     records: int = 0
     unanswerable: int = 0
+    longest_answer: int = 0
     # Real tokens, for the start-up checks.
     text: list[int] = field(default_factory=list)
     # A digest of them all.
@@ -101,10 +106,13 @@ def predict_rank(request: dict[str, Any]) -> dict[str, Any]:
     job = open_job(PredictSettings.model_validate(request), "prompts", option="--metric")
     settings, model = job.settings, job.source
     job.refuse_reward_model("Give it as --metric instead.")
-    longest = longest_prompt(settings.max_length, model.context_length, settings.max_new_tokens)
-    reader = PromptReader(
-        job.data_sources, model, Options(longest, skip_bad_rows=settings.skip_bad_rows, form="prompts")
+    options = Options(
+        longest_prompt(settings.max_length, model.context_length, 1),
+        skip_bad_rows=settings.skip_bad_rows,
+        form="prompts",
+        every_turn=job.scores_every_turn(job.rewards),
     )
+    reader = PromptReader(job.data_sources, model, options)
     said = {each for source in job.data_sources for each in source.warnings}
     survey = _survey(job, reader)
     job.check_tools()
@@ -124,16 +132,20 @@ def predict_rank(request: dict[str, Any]) -> dict[str, Any]:
         if out.count < survey.records or world_size() > 1:
             _predict(job, reader, survey, out)
         out.finish()
-    return {"out": str(out.path), "records": survey.records, "unanswered": survey.unanswerable, "metrics": out.metrics}
+    if out.cut_off:
+        warn(f"{out.cut_off:,} of the replies were cut off by --max-new-tokens or the context. They say `cut_off`.")
+    counts = {"records": survey.records, "unanswered": survey.unanswerable, "cut_off": out.cut_off}
+    return {"out": str(out.path), **counts, "metrics": out.metrics}
 
 
 def _survey(job: Job[PredictSettings], reader: PromptReader) -> _Survey:
     survey, rows, first_problem = _Survey(), iter(reader), ""
     while some := list(islice(rows, _RECORDS_CHECKED_AT_ONCE)):
-        examples = [row.example for row in some if row.example]
+        examples = [each for row in some for each in row.examples]
+        survey.longest_answer = max(survey.longest_answer, *(row.answer_tokens for row in some))
         job.check_questions(job.rewards, [e.question for e in examples if e.question])
         survey.records += len(some)
-        survey.unanswerable += len(some) - len(examples)
+        survey.unanswerable += sum(not row.examples for row in some)
         first_problem = first_problem or next((row.problem for row in some if row.problem), "")
         survey.text += [
             token for each in examples[:8] for token in without_images(each.sequences[0].ids)[-40:].tolist()
@@ -151,23 +163,22 @@ def _predict(job: Job[PredictSettings], reader: PromptReader, survey: _Survey, o
     settings = job.settings
     with take_hardware(settings, job.source) as hardware:
         ranks, text = hardware.ranks, np.array(survey.text)
-        done, cut_off = ranks.broadcast_object(out.count), 0
+        done = ranks.broadcast_object(out.count)
+        limit = settings.max_new_tokens or reply_limit(job.prompt_format, survey.longest_answer)
+        limit = min(limit, job.source.context_length or limit)
         load_reward_models(job, hardware)
-        policy, plan = load_frozen_policy(job.source, hardware, text, settings.max_new_tokens, bool(job.toolbox))
-        sampling = SamplingOptions(settings.max_new_tokens, settings.temperature, settings.seed)
+        policy, plan = load_frozen_policy(job.source, hardware, text, limit, bool(job.toolbox))
+        sampling = SamplingOptions(limit, settings.temperature, settings.seed)
         generator = build_generator(job, policy, Parallel(policy, ranks), plan, sampling, reader.form.stop_ids)
         with RecordProgress(done, survey.records) as progress:
             for rows in _in_parts(islice(reader, done, None), generator.sampler.most_rows * ranks.size):
-                examples = [row.example for row in rows if row.example]
+                examples = [each for row in rows for each in row.examples]
                 completions = generator.sample(examples, step=0) if examples else []
-                cut_off += sum(not each.has_stopped for (each,) in completions)
                 scores = zip(completions, generator.score(examples, completions) if examples else [], strict=True)
                 lines = [_line(row, scores) for row in rows]
                 if ranks.is_first:
                     out.append(lines)
                 progress.advance(len(rows))
-    if cut_off:
-        warn(f"{cut_off:,} of the replies were cut off at {settings.max_new_tokens:,} tokens (--max-new-tokens).")
 
 
 def _in_parts(rows: Iterator[Row], decode_batch: int) -> Iterator[list[Row]]:
@@ -179,14 +190,16 @@ def _in_parts(rows: Iterator[Row], decode_batch: int) -> Iterator[list[Row]]:
 
 
 def _line(row: Row, scores: Iterator[Any]) -> dict[str, Any]:
-    if not row.example:
+    if not row.examples:
         return line_of(row.columns, prediction=None, error=row.problem)
-    (completion,), (score,) = next(scores)
-    episode = completion.transcript and completion.transcript.messages
-    return line_of(
-        row.columns,
-        prediction=score.text,
-        tool_calls=score.response.tool_calls,
-        episode=episode,
-        scores=score.by_reward,
+    *earlier, last = (
+        {
+            "prediction": score.text,
+            "cut_off": not completion.has_stopped,
+            "tool_calls": score.response.tool_calls,
+            "episode": completion.transcript and completion.transcript.messages,
+            "scores": score.by_reward,
+        }
+        for (completion,), (score,) in islice(scores, len(row.examples))
     )
+    return line_of(row.columns, **last, earlier_turns=[line_of({}, **each) for each in earlier])

@@ -17,7 +17,7 @@ from tunefork._job.job import Job
 from tunefork._runs import migration
 from tunefork._runs.outputs import OutputFile, refuse_unfit_file
 
-_OWN_KEYS = ("prediction", "tool_calls", "episode", "scores", "error")
+_OWN_KEYS = ("prediction", "cut_off", "tool_calls", "episode", "scores", "earlier_turns", "error")
 # These may differ between two starts of one job. What they name is compared by its content.
 _MAY_CHANGE = {*LaunchSettings.model_fields, *InferenceSettings.model_fields}
 _MAY_CHANGE |= {"model", "base", "checkpoint", "data", "out", "overwrite", "chat_template"}
@@ -44,7 +44,7 @@ class Predictions:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.count = 0
+        self.count = self.cut_off = 0
         self._out = self._written = OutputFile(path)
         # The description of the job, if that is still to be written before the first line.
         self._new_record: str | None = None
@@ -129,9 +129,11 @@ class Predictions:
 
     def _count(self, line: Mapping[str, Any]) -> None:
         self.count += 1
-        scores = {name: value for name, value in line.get("scores", {}).items() if value is not None}
-        self._sums.update(scores)
-        self._scored.update(scores.keys())
+        for reply in (*line.get("earlier_turns", ()), line):
+            scores = {name: value for name, value in reply.get("scores", {}).items() if value is not None}
+            self._sums.update(scores)
+            self._scored.update(scores.keys())
+            self.cut_off += reply.get("cut_off") is True
 
     def _refusal(self, cause: str) -> RefusedError:
         return RefusedError(f"{self.path} {cause}. Choose another --out, or pass --overwrite to replace it.")

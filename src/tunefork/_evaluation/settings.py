@@ -15,7 +15,7 @@ class EvalSettings(InferenceSettings, ReplySettings, MetricSettings, CheckpointS
     """Data and metrics"""
 
     max_length: int | None = Field(None, ge=2)
-    """Longer records are cut on the right, and counted. Default: a run's own, or the model's context length."""
+    """Longer records are cut, and longer prompts dropped. Default: the model's context, or for a loss a run's own."""
     window: int | None = Field(None, ge=2)
     """Split plain text into windows of this many tokens. Default: as in training."""
     micro_tokens: int | None = Field(None, ge=1)
@@ -45,7 +45,7 @@ class PredictSettings(
     overwrite: bool = False
     """Replace the predictions that --out holds, once the new ones are whole."""
     max_length: int | None = Field(None, ge=2)
-    """A longer prompt gets no prediction. Default: what the model's context leaves beside --max-new-tokens."""
+    """A longer prompt gets no prediction. Default: the model's context length."""
 
 
 def _as_names(given: object) -> object:

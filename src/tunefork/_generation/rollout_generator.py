@@ -64,7 +64,7 @@ class RolloutGenerator:
         if isinstance(settings, ServerSettings) and settings.sampler:
             self._server = ServerSampler(policy, parallel, stops, settings.temperature, settings)
         self.sampler = Sampler(policy, parallel, stops, settings.max_new_tokens, settings.temperature, decoding)
-        self._rewards, self._settings = rewards, settings
+        self._rewards, self._settings, self._context_length = rewards, settings, source.context_length
         self._parser, self._ranks = ResponseParser(source.tokenizer), parallel.ranks
 
     def check_server(self, text_ids: np.ndarray) -> dict[str, Choice[bool]]:
@@ -76,14 +76,19 @@ class RolloutGenerator:
         # A weight can bring a record twice into one step, and its second copy must not repeat the first's samples.
         keys = [(self._settings.seed, step, row, rows[:index].count(row)) for index, row in enumerate(rows)]
         requests = [
-            SamplingRequest(example.sequences[0].ids, key, self._settings.group_size)
-            for example, key in zip(examples, keys, strict=True)
+            SamplingRequest(ids, key, self._settings.group_size, self._room_after(len(ids)))
+            for ids, key in zip((example.sequences[0].ids for example in examples), keys, strict=True)
         ]
         sampler = self._server or self.sampler
         with sampler.with_one_policy():
             if not self.episodes:
                 return sampler(requests)
             return self.episodes(sampler, requests, list(map(_question, examples)), self._settings.max_new_tokens)
+
+    def _room_after(self, prompt_length: int) -> int | None:
+        """None where the model's context has room for the longest completion."""
+        room = self._context_length and self._context_length - prompt_length
+        return room if room and room < self._settings.max_new_tokens else None
 
     def score(self, examples: Sequence[Example], completions: Sequence[Sequence[Completion]]) -> list[list[Score]]:
         questions = [_question(example) for example, group in zip(examples, completions, strict=True) for _ in group]

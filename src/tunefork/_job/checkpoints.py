@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+import numpy as np
 import yaml
 
 from tunefork._config import ADAPTERS, TrainSettings
@@ -19,10 +20,10 @@ from tunefork._core.terminal import say
 from tunefork._job.inputs import Inputs, of_model
 from tunefork._job.job import open_job
 from tunefork._job.prompt_format import PromptFormat
-from tunefork._job.stored import choose_step, named_checkpoint, stored_settings
+from tunefork._job.stored import choose_step, named_checkpoint, stored_settings, trained_records
 from tunefork._job.tokenised import add_named_tokens, tokenise
 from tunefork._objectives.methods import METHODS
-from tunefork._runs.folder import CONFIG, MODEL_FOLDER, RECORD, Run, checkpoints_of, run_of_model
+from tunefork._runs.folder import CONFIG, MODEL_FOLDER, RECORD, TRAINED_RECORDS, Run, checkpoints_of, run_of_model
 
 if TYPE_CHECKING:
     from tunefork._devices import Device, Precision
@@ -61,6 +62,7 @@ def at_checkpoint(settings: S) -> Iterator[S]:
         info["inputs"].append({"setting": "model", "kind": "origin", "location": str(run.path.absolute())})
         Path(name, RECORD).write_text(json.dumps(info))
         Path(name, CONFIG).write_text(yaml.safe_dump(stored_settings(run, settings.base) | {"out": None}))
+        np.save(Path(name, TRAINED_RECORDS), trained_records(str(run.path)))
         with quiet_transformers():
             rebuilt = rebuild(run, step, settings.base, settings.trust_remote_code, Cpu(), lambda _: precision)
             save_model(*rebuilt[:3], Path(name, MODEL_FOLDER))

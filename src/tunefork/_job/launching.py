@@ -14,7 +14,7 @@ from tunefork._core.streams import forgiving
 from tunefork._core.terminal import heartbeat, warn
 from tunefork._distributed.launch import is_first_rank, launch
 from tunefork._job.job import open_job
-from tunefork._job.prompt_format import PromptFormat
+from tunefork._job.prompt_format import reply_limit
 from tunefork._job.stored import Resumption
 from tunefork._job.tokenised import TokenisedJob, tokenise_for_training
 from tunefork._objectives.methods import METHODS, refuse_incompatible
@@ -43,7 +43,7 @@ def train_rank(request: dict[str, Any]) -> Path:
     if is_first_rank() and settings.out and not resumption:
         # Fail early on an unusable --out. `begin_anew` checks the folder again, against the inputs' paths.
         OutputFolder(settings.out, "run").refuse_unfit((), settings.overwrite)
-    job, defaults = read_training_job(method, settings, resumption and resumption.prompt_format)
+    job, defaults = read_training_job(method, settings, resumption)
 
     from tunefork._job.start import begin_again, begin_anew
     from tunefork._job.trainer import train
@@ -57,14 +57,15 @@ def train_rank(request: dict[str, Any]) -> Path:
 
 
 def read_training_job(
-    method: str, settings: TrainSettings, stored: PromptFormat | None = None
+    method: str, settings: TrainSettings, resumption: Resumption | None = None
 ) -> tuple[TokenisedJob[TrainSettings], Choices]:
     """The job with its data tokenised and its open settings filled in, and the reasons for those values.
 
     config.yaml gets the filled-in values, so that it gives the same run after a change of defaults.
     """
     takes = METHODS[method].takes_under(settings)  # The kind of data: replies, pairs, labels or prompts.
-    job = tokenise_for_training(open_job(settings, takes, stored), takes)
+    stored, split = (resumption.prompt_format, resumption.split) if resumption else (None, None)
+    job = tokenise_for_training(open_job(settings, takes, stored), takes, split)
     defaults = _choose_defaults(job)
     _check_against_data(job)
     settings = job.settings.model_copy(update={name: choice.value for name, choice in defaults.items()})
@@ -82,6 +83,9 @@ def _choose_defaults(job: TokenisedJob[TrainSettings]) -> Choices:
         "warmup": Choice(schedule.warmup, f"3% of {schedule.steps:,} steps"),
         "max_length": Choice(source.context_length, "the model's context length"),
     }
+    if job.metric_prompts and not settings.new_tokens:
+        limit = reply_limit(job.prompt_format, int(job.metric_prompts.column("longest_reply").max()))
+        defaults["eval_max_new_tokens"] = Choice(limit, "room for the longest reply of the data")
     if settings.patience:
         every = max(1, min(schedule.steps_per_epoch, schedule.steps // 10))
         defaults["eval_every"] = Choice(every, "--patience needs it: a tenth of the run, or an epoch if that is less")

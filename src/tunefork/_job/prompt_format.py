@@ -14,6 +14,8 @@ from tunefork._data.templates.defaults import ChatTemplates, defaults_preamble, 
 from tunefork._data.templates.rendering import Renderer
 from tunefork._models.location import ModelLocation
 
+_MIN_REPLY_LIMIT = 256
+
 
 class RecordLayout(BaseModel):
     """How the columns of one source became prompts and replies."""
@@ -110,3 +112,9 @@ def _around_field(template: str | None) -> tuple[str, str] | None:
         return None
     before, after = parts[: fields[0] + 1], parts[fields[0] + 1 :]
     return "".join(text for text, _ in before), "".join(text for text, _ in after)
+
+
+def reply_limit(trained: PromptFormat, longest_answer: int = 0) -> int:
+    """The default --max-new-tokens: room for any reply that was trained or is expected, and a quarter more."""
+    longest = max(trained.longest_reply, longest_answer)
+    return max(_MIN_REPLY_LIMIT, longest + longest // 4)

@@ -124,9 +124,8 @@ def resume_run(folder: Path, given: Mapping[str, Any]) -> Run:
         if is_first_rank(settings):
             _complete(run)
         return run
-    return launch_training(
-        method, settings, Resumption(PromptFormat.model_validate(info["prompt_format"]), list(given))
-    )
+    prompt_format = PromptFormat.model_validate(info["prompt_format"])
+    return launch_training(method, settings, Resumption(prompt_format, list(given), info.get("split")))
 
 
 def _is_made_longer(run: Run, settings: TrainSettings) -> bool:

@@ -167,7 +167,7 @@ def read_history(method: str, job: TokenisedJob[TrainSettings], start: Start, ha
         else KeptChoices()
     )
     info |= {
-        "id": earlier["id"],
+        **{key: earlier[key] for key in ("id", "split") if key in earlier},
         # A stretch is the steps between two resumes. The run's precision is the coarsest of all its stretches.
         "precision": max(earlier["precision"], info["precision"], key=_COARSEST_LAST.index),
         "earlier_stretches": [*earlier.get("earlier_stretches", []), stretch],
@@ -199,6 +199,7 @@ def _describe(method: str, job: TokenisedJob[TrainSettings], start: Start, hardw
         "prompt_format": job.prompt_format.model_dump(mode="json"),
         "data": _describe_data(job.data),
         "eval_data": None if job.eval_data is None else _describe_data(job.eval_data),
+        "is_held_out": job.is_held_out,
         "unused_columns": job.unused_columns,
     }
 

@@ -7,11 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tunefork._config import ModelSettings, TrainSettings
 from tunefork._config.reading import read_settings, read_yaml
 from tunefork._config.rewards import FUNCTION_IN_FILE
 from tunefork._config.settings import FUNCTION_SETTINGS, SOURCE_SETTINGS
-from tunefork._core.errors import RefusedError
+from tunefork._core.errors import RefusedError, first_line
+from tunefork._data.splitting import Keys
+from tunefork._data.store import KEYS
 from tunefork._job.inputs import Inputs
 from tunefork._job.prompt_format import PromptFormat
 from tunefork._models.location import locate_model
@@ -20,6 +24,7 @@ from tunefork._objectives.methods import METHODS
 from tunefork._runs import migration
 from tunefork._runs.folder import (
     CONFIG,
+    TRAINED_RECORDS,
     Run,
     checkpoints_of,
     earlier_models,
@@ -29,6 +34,9 @@ from tunefork._runs.folder import (
     run_of_model,
     selection_metric,
 )
+
+# For each source, the places of the held-out records among its usable ones. Empty lists hold nothing out.
+StoredSplit = list[list[int]]
 
 _FILE_SETTINGS = ("model", "base", "tokenizer", "chat_template", "teacher", *SOURCE_SETTINGS, *FUNCTION_SETTINGS)
 
@@ -51,6 +59,17 @@ def training_of(model: str, base: str | None = None) -> Training | None:
         raise RefusedError(f"{model} was trained by {name!r}, which this tunefork lacks. Upgrade it.")
     settings = read_settings(METHODS[name].settings, stored_settings(run, base))
     return Training(METHODS[name], settings, Inputs.from_json(info["inputs"]))
+
+
+def trained_records(model: str) -> Keys:
+    """Of a run and its earlier stages. Empty for any other model."""
+    run = run_of_model(Path(model))
+    if not run or not (path := run.path / TRAINED_RECORDS).is_file():
+        return np.empty(0, KEYS)
+    try:
+        return np.load(path).astype(KEYS)
+    except (OSError, ValueError, TypeError, EOFError) as error:
+        raise RefusedError(f"{path} is damaged ({first_line(error)}). Delete it to go on without it.") from None
 
 
 def stored_settings(run: Run, base: str | None = None) -> dict[str, Any]:
@@ -121,3 +140,5 @@ class Resumption:
     prompt_format: PromptFormat
     # The settings that the user has given anew. A reward model among them may be another one.
     renewed: Collection[str]
+    # None where the split follows from the settings.
+    split: StoredSplit | None

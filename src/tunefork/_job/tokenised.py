@@ -11,13 +11,16 @@ from tunefork._core.errors import RefusedError
 from tunefork._core.sequences import Takes
 from tunefork._core.terminal import say, warn
 from tunefork._data import Dataset, Options, Tokeniser, hold_out, load_sources, weigh
+from tunefork._data.account import counted
 from tunefork._data.schema.columns import listed
 from tunefork._data.schema.records import Document
+from tunefork._data.splitting import are_among, hold_out_ranks, keys_of_records, without_held_out
 from tunefork._data.templates.markers import spelled_out_markers
 from tunefork._generation.settings import ServerSettings
 from tunefork._job.inputs import Input, Inputs, of_model
 from tunefork._job.job import Job
 from tunefork._job.sources import open_sources, with_trained_defaults
+from tunefork._job.stored import StoredSplit
 
 if TYPE_CHECKING:
     from tunefork._models.source import ModelSource
@@ -47,6 +50,16 @@ class TokenisedJob(Job[D]):
     def datasets(self) -> list[Dataset]:
         return [self.data] if self.eval_data is None else [self.data, self.eval_data]
 
+    @property
+    def is_held_out(self) -> bool:
+        """Whether there are records to evaluate, and none of them trains."""
+        held = self.eval_data
+        return held is not None and not any(each.any() for each in are_among(held, keys_of_records(self.data)))
+
+    def check_rewards(self) -> None:
+        for data in self.datasets if self.rewards.names else ():
+            self.check_questions(self.rewards, [each.question for each in data if each.question])
+
     def inputs(self) -> Inputs:
         items = [*super().inputs().items]
         if len(ids := np.unique(np.concatenate([data.images["id"] for data in self.datasets]))):
@@ -57,8 +70,10 @@ class TokenisedJob(Job[D]):
         return Inputs(items)
 
 
-def tokenise(job: Job[D], takes: Takes | None, new_tokens: int = 0) -> TokenisedJob[D]:
-    """A prompt leaves room for `new_tokens`."""
+def tokenise(
+    job: Job[D], takes: Takes | None, new_tokens: int = 0, split: StoredSplit | None = None
+) -> TokenisedJob[D]:
+    """A prompt leaves room for `new_tokens`. A resumed run may bring its own `split`."""
     settings, model = job.settings, job.source
     added = add_named_tokens(model, settings)
     options = _options(settings, model.context_length)
@@ -66,15 +81,14 @@ def tokenise(job: Job[D], takes: Takes | None, new_tokens: int = 0) -> Tokenised
         options = replace(options, form=takes)
     elif takes == "prompts":
         longest = longest_prompt(settings.max_length, model.context_length, new_tokens)
-        options = replace(options, form=takes, max_length=longest)
+        options = replace(options, form=takes, max_length=longest, every_turn=job.scores_every_turn(job.rewards))
     tokeniser = Tokeniser(model.tokenizer, model.stop_ids, options, model.processor)
     sources, eval_sources = job.data_sources[: len(settings.data)], job.data_sources[len(settings.data) :]
     data = load_sources(sources, tokeniser)
     prompt_format = job.prompt_format.trained_on(data, [each.reading for each in job.data_sources], new_tokens)
     eval_sources = [with_trained_defaults(each, prompt_format) for each in eval_sources]
     eval_data = load_sources(eval_sources, tokeniser) if eval_sources else None
-    if settings.eval_share:
-        data, eval_data = hold_out(data, settings.eval_share, settings.seed)
+    data, eval_data = _kept_apart(data, eval_data, settings, split)
     if settings.weights:
         data = weigh(data, settings.weights, settings.seed)
     model = _with_room_for(data, model, settings, added)
@@ -92,9 +106,6 @@ def tokenise(job: Job[D], takes: Takes | None, new_tokens: int = 0) -> Tokenised
         model.tokenizer.chat_template = template
     if takes == "labels":
         _warn_of_imbalance(data, settings)
-    same = "prompt_digest" if takes == "prompts" else "digest"
-    if eval_data is not None and (seen := np.isin(eval_data.column(same), data.column(same)).sum()):
-        warn(f"{seen:,} of {len(eval_data):,} held-out examples are also trained, which flatters the held-out loss.")
     if takes == "prompts":
         # A preview does not know the rewards, and shows the columns that they get.
         unused = [name for name in unused if job.rewards.names and not job.rewards.reads_column(name)]
@@ -107,14 +118,30 @@ def tokenise(job: Job[D], takes: Takes | None, new_tokens: int = 0) -> Tokenised
     return TokenisedJob(**opened, takes=takes, data=data, eval_data=eval_data, unused_columns=unused)
 
 
-def tokenise_for_training(opened: Job[T], takes: Takes) -> TokenisedJob[T]:
+def _kept_apart(
+    data: Dataset, eval_data: Dataset | None, settings: DataSettings, split: StoredSplit | None
+) -> tuple[Dataset, Dataset | None]:
+    if split is not None:
+        return hold_out_ranks(data, split) if settings.eval_share else (data, eval_data)
+    if settings.eval_share:
+        return hold_out(data, settings.eval_share, settings.seed)
+    if eval_data is None:
+        return data, None
+    if (rest := without_held_out(data, eval_data)) is None:
+        warn("--eval-data has the prompt of every training record, so nothing is held out: it measures training data.")
+        return data, eval_data
+    if count := rest.counts.held_out:
+        say(f"{counted(count, 'training record')} with the prompt of a held-out one will not be trained.")
+    return rest, eval_data
+
+
+def tokenise_for_training(opened: Job[T], takes: Takes, split: StoredSplit | None = None) -> TokenisedJob[T]:
     """Also checks the rewards, the tools, the teacher and the sampling server against the data."""
     settings = opened.settings
-    job = tokenise(opened, takes, settings.new_tokens)
+    job = tokenise(opened, takes, settings.new_tokens, split)
     if takes != "whole_pairs":
         job.refuse_reward_model("Give it as --reward instead.")
-    for data in job.datasets if job.rewards.names else ():
-        job.check_questions(job.rewards, [each.question for each in data if each.question])
+    job.check_rewards()
     if settings.eval_metric:
         prompts = _held_out_prompts(opened, job)
         job.check_questions(job.eval_metrics, [each.question for each in prompts if each.question])
@@ -146,18 +173,25 @@ def _held_out_prompts(opened: Job[T], job: TokenisedJob[T]) -> Dataset:
     for source in sources:
         if isinstance(first := next(source.records(as_prompts=True)), Document):
             raise RefusedError(f"--eval-metric needs prompts and their answers, and {first.place.path} is plain text.")
-    longest = longest_prompt(settings.max_length, model.context_length, settings.metric_tokens)
-    options = Options(max_length=longest, skip_bad_rows=settings.skip_bad_rows, form="prompts")
+    options = Options(
+        max_length=longest_prompt(None, model.context_length, 1),
+        skip_bad_rows=settings.skip_bad_rows,
+        form="prompts",
+        every_turn=job.scores_every_turn(job.eval_metrics),
+    )
     every = load_sources(sources, Tokeniser(model.tokenizer, model.stop_ids, options, model.processor))
+    if settings.eval_data:
+        say(f"prompts for --eval-metric: {every.summary()}")
+        return every
     pairs = zip(every.parts, held.parts, strict=True)
     prompts = Dataset(
         [replace(own, taken=own.taken[np.isin(own.column("row"), of.column("row"))]) for own, of in pairs]
     )
-    if lost := held.counts.kept - len(prompts):
-        cause = f"{lost:,} of {held.counts.kept:,} held-out prompts leave no room for --eval-max-new-tokens"
+    if lost := held.counts.kept - prompts.counts.kept:
+        cause = f"{lost:,} of {held.counts.kept:,} held-out prompts are empty or fill the model's context"
         if not len(prompts):
-            raise RefusedError(f"{cause}. Lower it.")
-        warn(f"{cause}, or are empty, and --eval-metric leaves them out.")
+            raise RefusedError(f"{cause}, so --eval-metric has nothing to score.")
+        warn(f"{cause}, and --eval-metric leaves them out.")
     return prompts
 
 

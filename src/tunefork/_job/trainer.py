@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
 from torch import Tensor, nn
 
 from tunefork._checks.kernel_choice import refuse_absent_kernels
@@ -18,6 +19,7 @@ from tunefork._core.sequences import OutputKind
 from tunefork._core.stopping import listening_for_stop
 from tunefork._core.terminal import say
 from tunefork._data.cache import keep_for_run
+from tunefork._data.splitting import keys_of_records
 from tunefork._devices import Precision
 from tunefork._distributed.parallel import Ddp, Parallel
 from tunefork._distributed.ranks import local_part
@@ -26,6 +28,7 @@ from tunefork._job.building import build_generator, load_frozen_policy, load_rew
 from tunefork._job.hardware import Hardware, is_sharded, take_hardware
 from tunefork._job.plan import Planner
 from tunefork._job.start import History, Start, as_json, choose_folder, read_history, refuse_unlike_ranks
+from tunefork._job.stored import trained_records
 from tunefork._job.tokenised import TokenisedJob
 from tunefork._models.adapters.spec import ModelSpec
 from tunefork._models.moving import replace_weights
@@ -43,6 +46,7 @@ from tunefork._training.loop import Loop
 from tunefork._training.metrics import ThroughputMeter
 from tunefork._training.micro_batching import MicroBatchRunner, TrainingTokenBudget
 from tunefork._training.optimizer import Optimizer
+from tunefork._training.router_loss import RouterLoss
 from tunefork._training.run_logger import Callbacks, logging_run
 from tunefork._training.schedule import Schedule
 from tunefork._training.step_context import PolicyStepContext
@@ -133,7 +137,10 @@ def train(
             checkpoints.restore(history.checkpoint, device)
         stack.enter_context(listening_for_stop())
         info = {**history.info, "adapter": history.adapter, "choices": as_json(choices)}
-        logger = logging_run(writer, settings, job.data, job.source.tokenizer, info, history.steps_done, schedule.steps)
+        log = stack.enter_context(
+            logging_run(writer, settings, job.data, job.source.tokenizer, info, history.steps_done, schedule.steps)
+        )
+        writer.save_trained_records(np.concatenate([trained_records(settings.model), keys_of_records(job.data)]))
 
         # Train. Each step begins with `objective.prepare`, which samples, scores and reads through the context.
         runner = MicroBatchRunner(parallel, budget, ThroughputMeter(policy, ranks, planner.peak_flops().value))
@@ -146,9 +153,10 @@ def train(
             data=job.data,
             eval_data=job.eval_data,
             checkpoint_manager=checkpoints,
-            log=stack.enter_context(logger),
+            log=log,
             task_metrics=task_metrics,
             callbacks=callbacks,
+            router_loss=RouterLoss(runner, weight) if (weight := _router_weight(settings, policy)) else None,
         ).run(history.steps_done)
 
         if (model_step := checkpoints.finish(last_step, device)) is not None:
@@ -182,6 +190,12 @@ def _load_policy(
     # Apply --recompute now, so that the planner's trial passes fit in memory.
     policy.patches.set_gradient_checkpointing(bool(settings.recompute))
     return policy, parallel
+
+
+def _router_weight(settings: TrainSettings, policy: Policy) -> float:
+    """Under frozen routers, the balancing loss would only pull the adapter away from its task."""
+    own = getattr(policy.model.config.get_text_config(), "router_aux_loss_coef", None) or 0
+    return (own if settings.router_loss is None else settings.router_loss) * policy.routers.are_trained
 
 
 def _open_folder(

@@ -17,7 +17,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from tunefork._config import ModelSettings
 from tunefork._config.settings import PrecisionName
-from tunefork._core.errors import RefusedError, first_line
+from tunefork._core.errors import RefusedError, as_os_errors, first_line
 from tunefork._core.files import cache_folder, make_private, partial_beside, private_folder, publish
 from tunefork._core.terminal import say, warn
 from tunefork._devices import Cpu, Precision
@@ -120,7 +120,7 @@ def _save_adapter(model: Any, origin: dict[str, Any], folder: Path) -> None:
 def _copy_of(model: Any, tokenizer: str) -> str:
     def save(folder: Path) -> None:
         model.save_pretrained(folder)
-        AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(tokenizer, mistral_format=False).save_pretrained(folder)
 
     name = _stored(save)
     say(f"The loaded model was copied to {name}, which an adapter needs as its base. `tunefork export` merges the two.")
@@ -171,7 +171,7 @@ def _stored(save: Callable[[Path], object]) -> str:
     folder = cache_folder().absolute() / "models"
     try:
         private_folder(folder)
-        with partial_beside(folder / "model") as unnamed, quiet_transformers():
+        with partial_beside(folder / "model") as unnamed, quiet_transformers(), as_os_errors():
             save(unnamed)
             make_private(unnamed)
             digest = digest_of_files(path for path in sorted(unnamed.rglob("*")) if path.is_file())

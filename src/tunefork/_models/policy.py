@@ -26,6 +26,7 @@ from tunefork._kernels.head import ChunkedHead
 from tunefork._models.fast.attention import WANTED_NODES, UnsupportedAttentionError, has_window, rope_thresholds
 from tunefork._models.fast.folding import Folding, batches_of_like_length
 from tunefork._models.fast.patches import FastPath, Patches
+from tunefork._models.routers import RouterCall, Routers
 from tunefork._models.source import ModelSource
 from tunefork._models.structure import decoder_layers, has_score_head, language_model_of, vision_weights
 from tunefork._models.token_rows import rows_of, without_rows
@@ -48,6 +49,7 @@ class Policy(nn.Module):
         self.precision = precision
         self.patches = Patches(model, device, precision.dtype)
         self.vision: Vision | None = None
+        self.routers = Routers(model)
         self.attention_span = device.attention_span
         self._head = ChunkedHead.of(model.config, device, precision.dtype)
         self._rope_thresholds = rope_thresholds(model.config)
@@ -129,6 +131,8 @@ class Policy(nn.Module):
             self._forward_once([sequences[index] for index in call], temperature, read)
             for call in calls + calls[:1] * idle
         ]
+        if idle and self.routers.calls:
+            del self.routers.calls[-idle:]
         by_sequence: dict[int, Tensor] = {}
         for call, output in zip(calls, outputs, strict=False):
             by_sequence.update(
@@ -182,6 +186,7 @@ class Policy(nn.Module):
             output = vision(self.language_model, ids, **options)
         else:
             output = self.model(input_ids=self._upload(ids), **options)
+        self._note_routing(np.ones(len(sequence), int))
         hidden = output.hidden_states[-1][0].index_select(0, places) if wants_hidden else None
         return output.logits[0].index_select(0, places).float(), hidden
 
@@ -189,9 +194,11 @@ class Policy(nn.Module):
         """The last hidden states that the targets are read from: (targets, hidden size)."""
         if FastPath.FOREST not in self.fast_paths:
             hidden = self._run_backbone(sequences[0].ids[None])[0]
+            self._note_routing(np.ones(len(sequences[0]), int))
             return hidden.index_select(0, self._upload(self._output_positions(sequences[0])))
         forest = build_forest(sequences)
         nodes = [path[self._output_positions(sequence)] for path, sequence in zip(forest.paths, sequences, strict=True)]
+        folding: Folding | None
         if self.patches.folds:
             attention, folding = self.attention_over(forest), Folding(forest, self.device.torch)
             attend = (
@@ -202,9 +209,12 @@ class Policy(nn.Module):
                 hidden = folding.fold(self._run_backbone(folding.tokens, **attend))[0]
             hidden = hidden.index_select(0, self._upload(np.concatenate(nodes)))
         else:
+            folding = None
             forest = forest.padded_to(self.device.rounded_rows(len(forest)))
             attention = self.attention_over(forest)
             hidden = self.hidden_at(np.concatenate(nodes), forest, attention)
+        if self.routers.calls is not None:
+            self._note_routing(np.bincount(np.concatenate(forest.paths), minlength=len(forest)), folding)
         if self.patches.uses_forest_attention and has_window(self.backbone.config) and not attention.has_seen_window:
             raise UnsupportedAttentionError("it does not tell its attention of its sliding window")
         return hidden
@@ -220,10 +230,19 @@ class Policy(nn.Module):
         vision = self.vision_for(forest.tokens)
         positions = vision.positions_in(forest) if vision else forest.positions[None]
         arguments = {"position_ids": self._upload(positions), "forest_attention": attend}
-        if self.patches.narrows_last_layer:
+        if self.patches.narrows_last_layer and self.routers.calls is None:  # The router loss reads every node.
             wanted, nodes = np.unique(nodes, return_inverse=True)
             arguments[WANTED_NODES] = self._upload(wanted)
         return self._run_backbone(forest.tokens[None], **arguments)[0].index_select(0, self._upload(nodes))
+
+    def _note_routing(self, weights: np.ndarray, folding: Folding | None = None) -> None:
+        """Ends a call to the backbone. `weights` say how many sequences have each node."""
+        if self.routers.calls is not None:
+            logits = self.routers.take_logits()
+            if folding:  # A router outside a folded block has seen the padded batch.
+                shape = folding.tokens.shape
+                logits = [x if len(x) == len(weights) else folding.fold(x.unflatten(0, shape))[0] for x in logits]
+            self.routers.calls.append(RouterCall(logits, self._upload(weights).float()))
 
     def _output_positions(self, sequence: TokenSequence) -> np.ndarray:
         """A token is predicted at the position before it, and scored at its own."""

@@ -22,7 +22,8 @@ from tunefork._core.errors import RefusedError, first_line
 from tunefork._core.terminal import warn
 
 _COMMIT = re.compile("[0-9a-f]{40}")
-_CONFIGS = ("config.json", "adapter_config.json")
+# A repository of a model, an adapter or a tokenizer has one of these.
+_CONFIGS = ("config.json", "adapter_config.json", "tokenizer_config.json")
 
 
 @dataclass(frozen=True)

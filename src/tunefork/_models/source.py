@@ -97,7 +97,8 @@ def open_model_source(settings: ModelSettings, location: ModelLocation | None = 
         fetched += [base_files.file(filename) for filename in (*_VOCABULARY_FILES, *PROCESSOR_FILES)]
         for filename in CARRIED_FILES:
             base_files.file(filename)
-        tokenizer = AutoTokenizer.from_pretrained(own.name, **own.options, **trust)
+        # With mistral-common installed, transformers would pick a tokenizer that has no chat template or offsets.
+        tokenizer = AutoTokenizer.from_pretrained(own.name, mistral_format=False, **own.options, **trust)
         processor = _open_processor(config, (files, base_files), own, tokenizer, settings)
         generation = read_json(files, _GENERATION_FILE) or read_json(base_files, _GENERATION_FILE)
         fetched.append(files.file(_GENERATION_FILE) or base_files.file(_GENERATION_FILE))

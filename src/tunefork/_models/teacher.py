@@ -14,6 +14,8 @@ from tunefork._config.settings import TeacherModel
 from tunefork._core.errors import RefusedError
 from tunefork._core.sequences import TokenSequence
 from tunefork._data import Dataset
+from tunefork._data.templates.markers import StopTokens
+from tunefork._data.templates.template import ChatTemplate
 from tunefork._kernels.divergences import Divergence, DivergenceHead
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.policy import Policy, Readout
@@ -38,11 +40,28 @@ def refuse_unfit_teacher(teacher: ModelSource, student: ModelSource, data: Datas
             f"The teacher's tokenizer gives other ids than the student's: {difference}. "
             "Use a teacher with the same tokenizer, or have it write replies with `predict`, and `sft` on those."
         )
+    _refuse_other_stop_token(teacher, student, data)
     limit = teacher.context_length and teacher.context_length - (teacher.adapter_config.get("num_virtual_tokens") or 0)
     if limit and data.longest + new_tokens > limit:
         raise RefusedError(
             f"The teacher takes {limit:,} tokens, and a record can have {data.longest + new_tokens:,}. "
             f"Lower --max-length{' or --max-new-tokens' if new_tokens else ''}."
+        )
+
+
+def _refuse_other_stop_token(teacher: ModelSource, student: ModelSource, data: Dataset) -> None:
+    """The student would learn to write the teacher's stop token in place of its own, and then never stop."""
+    if data.form == "replies" and not data.column("longest_reply").any():  # Plain text has no replies to end.
+        return
+    stops, trained = StopTokens(teacher.tokenizer, teacher.stop_ids), teacher.record.get("prompt_format", {})
+    if not (theirs := set(trained.get("stop_ids", ()))):
+        has_template = bool(teacher.tokenizer.chat_template)
+        theirs = {ChatTemplate(teacher.tokenizer, stops, None).usual_stop_id if has_template else stops.end_of_text()}
+    if theirs.isdisjoint(ours := {*student.stop_ids, *data.stop_ids}):
+        names = [", ".join(student.tokenizer.convert_ids_to_tokens(sorted(each))) for each in (theirs, ours)]
+        raise RefusedError(
+            f"The teacher ends its replies with {names[0]}, and the student with {names[1]}, so the student would "
+            "unlearn stopping. Give the teacher's chat template as --chat-template."
         )
 
 

@@ -125,6 +125,10 @@ class Objective(ABC, Generic[S, Item]):
         """Take back what `state` gave."""
 
 
+# For a method whose evaluation samples completions and scores them.
+REWARD_MEASURE = {"reward": {"reward", "reward_weights", "temperature", "max_new_tokens", "max_turns"}}
+
+
 @dataclass(frozen=True)
 class Method:
     """All that other packages know of a method. Its settings say whether it samples, and name any teacher."""
@@ -138,6 +142,8 @@ class Method:
     runs_tools: bool = True
     # Whether an adapter that defines its own loss, as CPT does, can train by this method.
     allows_adapter_loss: bool = False
+    # The held-out figures that can rank runs, best first, each with the settings that change its scale.
+    measures: Mapping[str, set[str]] = field(default_factory=lambda: {"loss": {"loss"}})
 
     def takes_under(self, settings: TrainSettings) -> Takes:
         """A method that samples needs only the prompts."""

@@ -113,4 +113,22 @@ class Distillation(Objective[DistillSettings, Episode]):
         return {"distillation": losses.sum(), **sums}
 
 
-METHOD = Method("Teach a model the distribution of another.", DistillSettings, Distillation, takes="replies")
+METHOD = Method(
+    "Teach a model the distribution of another.",
+    DistillSettings,
+    Distillation,
+    takes="replies",
+    measures={
+        "loss": {
+            "teacher",
+            "teacher_revision",
+            "teacher_quantize",
+            "on_policy",
+            "loss",
+            "jsd_beta",
+            "temperature",
+            "ce_share",
+            "max_new_tokens",
+        }
+    },
+)

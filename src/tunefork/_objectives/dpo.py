@@ -193,4 +193,10 @@ def _by_side(logprobs: Sequence[float], example: Example) -> tuple[float, float]
     return sum(logprobs[:chosen]), sum(logprobs[chosen:])
 
 
-METHOD = Method("Tune a model on pairs of a chosen and a rejected reply.", DpoSettings, Dpo, takes="pairs")
+METHOD = Method(
+    "Tune a model on pairs of a chosen and a rejected reply.",
+    DpoSettings,
+    Dpo,
+    takes="pairs",
+    measures={"loss": {"loss", "beta", "label_smoothing", "simpo_margin"}, "accuracy": set()},
+)

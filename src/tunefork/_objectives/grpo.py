@@ -15,7 +15,7 @@ from tunefork._config import flag
 from tunefork._core.lazy import torch
 from tunefork._core.sequences import Example
 from tunefork._generation.settings import RolloutSettings, ServerSettings
-from tunefork._objectives.base import Batch, Forward, Method, StepContext, sequences_of
+from tunefork._objectives.base import REWARD_MEASURE, Batch, Forward, Method, StepContext, sequences_of
 from tunefork._objectives.rollout import (
     Episode,
     Rollout,
@@ -151,5 +151,9 @@ def kl_estimate(logprobs: Tensor, reference: Tensor, log_ratios: Tensor) -> Tens
 
 
 METHOD = Method(
-    "Reinforce the better rewarded of a model's own replies to each prompt.", GrpoSettings, Grpo, takes="prompts"
+    "Reinforce the better rewarded of a model's own replies to each prompt.",
+    GrpoSettings,
+    Grpo,
+    takes="prompts",
+    measures=REWARD_MEASURE,
 )

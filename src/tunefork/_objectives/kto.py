@@ -122,4 +122,10 @@ def kto_loss(logratios: Tensor, signs: Tensor, kl: Tensor, beta: float) -> Tenso
     return torch.sigmoid(beta * signs * (kl - logratios))
 
 
-METHOD = Method("Tune a model on replies labelled good or bad.", KtoSettings, Kto, takes="labels")
+METHOD = Method(
+    "Tune a model on replies labelled good or bad.",
+    KtoSettings,
+    Kto,
+    takes="labels",
+    measures={"loss": {"beta", "good_weight", "bad_weight"}},
+)

@@ -13,7 +13,7 @@ from pydantic import Field
 from tunefork._core.lazy import torch
 from tunefork._core.sequences import Example, OutputKind
 from tunefork._generation.settings import RolloutSettings
-from tunefork._objectives.base import Batch, Forward, Method, StepContext, sequences_of
+from tunefork._objectives.base import REWARD_MEASURE, Batch, Forward, Method, StepContext, sequences_of
 from tunefork._objectives.rollout import (
     Episode,
     Rollout,
@@ -135,4 +135,5 @@ METHOD = Method(
     takes="prompts",
     head=OutputKind.TOKENS_AND_VALUES,
     runs_tools=False,
+    measures=REWARD_MEASURE,
 )

@@ -65,4 +65,5 @@ METHOD = Method(
     RewardModeling,
     takes="whole_pairs",
     head=OutputKind.SCORE,
+    measures={"loss": {"centering"}, "accuracy": set()},
 )

@@ -26,6 +26,8 @@ SWEEP = "sweep.json"
 CONFIG, RECORD, METRICS = "config.yaml", "run.json", "metrics.jsonl"
 REPORT, SAMPLES, TRACKERS = "report.html", "samples.jsonl", "trackers"
 LOCK = ".lock"
+# Digests of the records that the run and its earlier stages train on, by which `eval` knows them.
+TRAINED_RECORDS = "trained_records.npy"
 # The models that an extended run had before. Other runs may have been trained on them.
 EARLIER_MODELS = "earlier_models"
 ENTRIES = (
@@ -36,6 +38,7 @@ ENTRIES = (
     TRACE,
     REPORT,
     SAMPLES,
+    TRAINED_RECORDS,
     TRACKERS,
     CONFIG,
     METRICS,
@@ -120,7 +123,7 @@ def run_and_step(path: Path) -> tuple[Path, int | None]:
     step, run = path.name.removeprefix("step-"), path.absolute().parent.parent
     if step.isdecimal() and path.absolute().parent.name in (CHECKPOINTS, FINAL_CHECKPOINT) and holds_run(run):
         return run, int(step)
-    if not (path / SWEEP).is_file():
+    if not (path / SWEEP).is_file() or any((path / name).exists() for name in (RECORD, "config.json")):
         return path, None
     if not (best := read_sweep(path)["best"]):
         raise RefusedError(f"No run of the sweep in {path} has finished well. Go on with: {resume_command(Run(path))}")
@@ -160,8 +163,11 @@ def read_info(folder: Path) -> dict[str, Any]:
 def read_sweep(folder: Path) -> dict[str, Any]:
     """What sweep.json holds."""
     try:
-        return migration.upgrade_sweep(json.loads((folder / SWEEP).read_bytes()), folder)
-    except (OSError, ValueError, KeyError) as error:
+        sweep = migration.upgrade_sweep(json.loads((folder / SWEEP).read_bytes()), folder)
+        if absent := {"method", "settings", "request", "inputs", "points", "best"} - sweep.keys():
+            raise ValueError(f"it has no {min(absent)}")
+        return sweep
+    except (OSError, ValueError, KeyError, TypeError) as error:
         raise RefusedError(f"{folder / SWEEP} is damaged, or is not tunefork's: {first_line(error)}.") from None
 
 

@@ -80,6 +80,7 @@ def upgrade_run_info(info: Json, folder: Path) -> Json:
         "inputs": list(_run_inputs(info, config, folder)),
         "prompt_format": _prompt_format(info, config, folder),
         "adapter": _adapter_facts(info.get("adapter", {}), folder),
+        "split": _held_out_ranks(info.get("data") or {}, config.get("seed", 0)),
     }
     if last_step := info.get("extended_from"):
         upgraded["extension"] = {"after_step": last_step, "model_score": None}
@@ -127,15 +128,29 @@ def _prompt_format(info: Json, config: Json, folder: Path) -> Json:
         for name in ("columns", "prompt_template")
     )
     first_prompt = ""
-    with suppress(OSError, ValueError, AttributeError), (folder / "samples.jsonl").open("rb") as samples:
-        first_prompt = str(json.loads(samples.readline()).get("prompt"))
+    with suppress(OSError, ValueError, AttributeError), (folder / "samples.jsonl").open("rb") as file:
+        first_prompt = str(json.loads(file.readline()).get("prompt"))
+    samples = "max_new_tokens" in config and config.get("on_policy", True)
     return {
+        "longest_reply": config["max_new_tokens"] if samples else 0,
         "system": config.get("system") or None,
         "template_args": config.get("template_args"),
         "tools": info.get("tools"),
         "layouts": [{"columns": own, "prompt_template": each} for own, each in zip(columns, templates, strict=False)],
         "plain_ending": "\n" if first_prompt.endswith("\n") else "",
     }
+
+
+def _held_out_ranks(data: Json, seed: int) -> list[list[int]]:
+    """Format 1 drew held-out records one by one, and trained those that --eval-data repeated."""
+    from numpy.random import RandomState
+
+    def drawn(counts: Json) -> list[int]:
+        usable = sum(counts.get(name, 0) for name in ("kept", "held_out", "left_out"))
+        held = counts.get("held_out", 0)
+        return sorted(RandomState([seed, 0, 1]).permutation(usable)[:held].tolist()) if held else []
+
+    return list(map(drawn, data.get("sources", [data])))
 
 
 def _adapter_facts(notes: Json, folder: Path) -> Json:
@@ -199,6 +214,8 @@ def upgrade_predictions(stored: str, path: Path, job: Any, current: Json) -> Jso
         [type(tokenizer).__name__, rules, marks, tokenizer.chat_template], sort_keys=True, default=str
     )
     settings = {"reward" if name == "metric" else name: value for name, value in current["settings"].items()}
+    if settings.get("max_new_tokens") == 256:  # That was the default, and defaults were left out.
+        del settings["max_new_tokens"]
     if settings.get("tools") == ["none"]:  # Format 1 listed no tools unless they were named.
         del settings["tools"]
     tool_files, metric_files = (

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 
 from tunefork._config import TrainSettings
@@ -24,6 +25,7 @@ from tunefork._runs.folder import (
     SAMPLES,
     TRACE,
     TRACKERS,
+    TRAINED_RECORDS,
     Run,
 )
 from tunefork._runs.migration import FORMAT
@@ -79,6 +81,11 @@ class RunWriter:
 
     def log_samples(self, samples: Iterable[Mapping[str, Any]]) -> None:
         self._append(SAMPLES, samples)
+
+    def save_trained_records(self, keys: np.ndarray) -> None:
+        if self.writes:
+            with self._explaining(), self.folder.writing(TRAINED_RECORDS) as partial, partial.open("wb") as file:
+                np.save(file, keys)
 
     def save_model(self, write: Callable[[Path], None]) -> None:
         """An extended run keeps its old model too, since other runs may have been trained on that."""

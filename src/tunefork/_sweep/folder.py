@@ -1,17 +1,19 @@
 """A sweep's folder: its points' runs, sweep.json and one report."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tunefork._config import HardwareSettings, LaunchSettings, TrainSettings, flag
+import numpy as np
+
+from tunefork._config import DataSettings, HardwareSettings, LaunchSettings, TrainSettings, flag
 from tunefork._config.reading import ConfigFile, read_settings, refuse_unknown
-from tunefork._config.settings import FUNCTION_SETTINGS, ModelSettings
+from tunefork._config.settings import FUNCTION_SETTINGS
 from tunefork._core.errors import RefusedError
 from tunefork._core.files import sole_writer
 from tunefork._core.streams import forgiving
-from tunefork._core.terminal import warn
+from tunefork._core.terminal import say
 from tunefork._distributed.launch import is_launched_outside
 from tunefork._job.inputs import Input, Inputs
 from tunefork._job.job import open_job
@@ -21,11 +23,13 @@ from tunefork._runs.folder import REPORT, SWEEP, Run, holds_run, read_sweep
 from tunefork._runs.migration import FORMAT
 from tunefork._runs.outputs import OutputFolder
 from tunefork._runs.report import write_report
-from tunefork._sweep.points import Grid, best_of, folder_name, outcome_of, points_of, read_grid
+from tunefork._sweep.points import Grid, best_of, folder_name, measure_of, outcome_of, points_of, read_grid
 
 _HARDWARE = {*HardwareSettings.model_fields, *LaunchSettings.model_fields}
-# Points that differ in none of these read the same files.
-_NAME_FILES = {*ModelSettings.model_fields, *FUNCTION_SETTINGS, "data", "teacher", "teacher_revision"}
+# Points that differ in none of these read the same files, and hold out the same tokens.
+_DECIDE_INPUTS = {*DataSettings.model_fields, *FUNCTION_SETTINGS, "teacher", "teacher_revision", "max_new_tokens"}
+_DECIDE_INPUTS -= {"batch_size"}
+_HELD_OUT_SHARE = 0.1
 
 
 def resume_sweep(folder: Path, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,6 +49,7 @@ def run_sweep(method: str, grid: Grid, given: Mapping[str, Any], config: ConfigF
     axes = read_grid(grid, find_method(method).settings)
     if twice := axes.keys() & given.keys():
         raise RefusedError(f"{flag(min(twice))} is given both in --grid and outside it. Keep one.")
+    given = _with_held_out(given, config)
     points = [read_settings(find_method(method).settings, {**given, **values}, config) for values in points_of(axes)]
     for point in points:
         refuse_incompatible(method, point)
@@ -55,13 +60,11 @@ def run_sweep(method: str, grid: Grid, given: Mapping[str, Any], config: ConfigF
     by_name = {folder_name(values): (point, values) for point, values in zip(points, varied, strict=True)}
     if len(by_name) < len(points):
         raise RefusedError("--grid gives one point twice, or two whose names are the same.")
-    if not (first.eval_data or first.eval_share):
-        warn("Without --eval-share or --eval-data the runs are judged on their training data, so overfitting wins.")
-    elif first.eval_share and "seed" in axes:
-        warn("--seed also picks the --eval-share, so the points are judged on different records. Give --eval-data.")
+    measure = measure_of(find_method(method), first, axes)
 
     # Bad data is refused once, and every point then finds its tokens in the cache.
     jobs = _open_distinct_jobs(method, points)
+    _refuse_unlike_held_out(jobs, measure, axes)
     inputs = [each for job in jobs for each in job.inputs().items]
     sweep: dict[str, Any] = {
         "format": FORMAT,
@@ -76,7 +79,7 @@ def run_sweep(method: str, grid: Grid, given: Mapping[str, Any], config: ConfigF
     def record() -> dict[str, Any]:
         outcomes = [
             {"name": name, "settings": values}
-            | (_unless_on(inputs, folder / name) or outcome_of(folder / name, values, failures.get(name)))
+            | (_unless_on(inputs, folder / name) or outcome_of(folder / name, measure, failures.get(name)))
             for name, (_, values) in by_name.items()
         ]
         result = sweep | {"points": outcomes, "best": best_of(outcomes)}
@@ -108,6 +111,36 @@ def run_sweep(method: str, grid: Grid, given: Mapping[str, Any], config: ConfigF
     return result
 
 
+def _with_held_out(given: Mapping[str, Any], config: ConfigFile | None) -> Mapping[str, Any]:
+    """On its training data, the point that overfits most would win. A sweep that goes on keeps its own choice."""
+    asked = {**(config.settings if config else {}), **given}
+    if asked.get("eval_data") or asked.get("eval_share") or not asked.get("out"):
+        return given
+    folder = Path(asked["out"]).expanduser()
+    if not asked.get("overwrite") and (folder / SWEEP).is_file():
+        return {**given, "eval_share": read_sweep(folder)["settings"].get("eval_share")}
+    say(f"The points are judged on {_HELD_OUT_SHARE:.0%} of the records, which none of them trains on (--eval-share).")
+    return {**given, "eval_share": _HELD_OUT_SHARE}
+
+
+def _refuse_unlike_held_out(
+    jobs: Sequence[TokenisedJob[TrainSettings]], measure: str | None, axes: Iterable[str]
+) -> None:
+    """Scores on other records cannot be compared, nor can losses on other tokens."""
+
+    def measured_on(job: TokenisedJob[TrainSettings]) -> object:
+        held = job.metric_prompts or job.eval_data
+        rows = held and tuple((part.name, np.unique(part.column("row")).tobytes()) for part in held.parts)
+        return rows, held and measure == "loss" and held.counts.trained_tokens
+
+    if len(set(map(measured_on, jobs))) > 1:
+        names = " or ".join(flag(name) for name in axes if name in _DECIDE_INPUTS)
+        raise RefusedError(
+            f"{names} changes the held-out records or their tokens, so the points could not be ranked. "
+            "Give --eval-data with an --eval-metric, or give one value."
+        )
+
+
 def _unless_on(inputs: Sequence[Input], point: Path) -> dict[str, Any] | None:
     """The outcome of a point whose inputs are not the sweep's, as when a file was edited while the sweep ran."""
     digests = {each.digest for each in inputs}
@@ -121,7 +154,7 @@ def _unless_on(inputs: Sequence[Input], point: Path) -> dict[str, Any] | None:
 def _open_distinct_jobs(method: str, points: Sequence[TrainSettings]) -> list[TokenisedJob[TrainSettings]]:
     distinct: dict[str, TrainSettings] = {}
     for point in points:
-        distinct.setdefault(point.model_dump_json(include=_NAME_FILES), point)
+        distinct.setdefault(point.model_dump_json(include=_DECIDE_INPUTS), point)
     takes = find_method(method).takes_under
     return [tokenise_for_training(open_job(each, takes(each)), takes(each)) for each in distinct.values()]
 

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import zlib
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -11,14 +12,27 @@ from typing import Any
 from tunefork._config import LaunchSettings, TrainSettings, flag
 from tunefork._config.reading import refuse_unknown
 from tunefork._core.errors import RefusedError
+from tunefork._objectives.base import Method
 from tunefork._runs.folder import Run, holds_run, model_step, selection_metric
 
 Grid = Mapping[str, Iterable[Any]] | Sequence[str] | str
 
 _MAX_POINTS = 256
 _LONGEST_VALUE = 40
+# In bytes. A file's name may have 255, and a point's log and config add to its name.
+_LONGEST_NAME = 240
 # Scores on different held-out records could not be compared.
-_FIXED = {"out", "overwrite", "dry_run", "memory", "eval_data", "eval_share", "eval_metric", "device"}
+_FIXED = {
+    "out",
+    "overwrite",
+    "dry_run",
+    "memory",
+    "eval_data",
+    "eval_share",
+    "eval_metric",
+    "eval_max_new_tokens",
+    "device",
+}
 _FIXED |= LaunchSettings.model_fields.keys()
 
 
@@ -53,17 +67,31 @@ def points_of(axes: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
 def folder_name(values: Mapping[str, Any]) -> str:
     """From checked values, so that 1e-4 and 0.0001 are one point."""
     spelled = {name: re.sub(r"[^\w.+-]+", "-", str(value)).strip("-") for name, value in values.items()}
-    return "_".join(f"{name}-{text[-_LONGEST_VALUE:]}" for name, text in spelled.items())
+    whole = "_".join(f"{name}-{text[-_LONGEST_VALUE:]}" for name, text in spelled.items()).encode()
+    if len(whole) <= _LONGEST_NAME:
+        return whole.decode()
+    return f"{whole[: _LONGEST_NAME // 2].decode(errors='ignore')}-{zlib.crc32(whole):08x}"
 
 
 _DIVERGED_ABOVE = 1.25
 _LARGEST_UPDATE = 1e4
 _LATEST_SHARE = 0.1
-# These change what a preference loss measures.
-_SCALES_OF_LOSS = {"beta", "loss", "label_smoothing", "sft_weight", "centering", "good_weight", "bad_weight"}
 
 
-def outcome_of(folder: Path, varied: Mapping[str, Any], failure: str | None) -> dict[str, Any]:
+def measure_of(method: Method, point: TrainSettings, axes: Collection[str]) -> str | None:
+    """What ranks all points: the first of the method's measures whose scale no axis changes. None for a task metric."""
+    if point.eval_metric:
+        return None
+    for name, scales in method.measures.items():
+        if not (changed := scales & {*axes}):
+            return name
+    raise RefusedError(
+        f"{flag(min(changed))} changes what the {name} measures, so the points could not be ranked by it. "
+        "Add an --eval-metric, or give one value."
+    )
+
+
+def outcome_of(folder: Path, measure: str | None, failure: str | None) -> dict[str, Any]:
     """`status` is waiting, stopped, failed, diverged or finished. Only a finished point has a `score`."""
     run = Run(folder)
     info = run.info if holds_run(folder) else {"status": "failed" if failure else "waiting"}
@@ -75,13 +103,9 @@ def outcome_of(folder: Path, varied: Mapping[str, Any], failure: str | None) -> 
     steps = [line for line in lines if line["split"] == "train"]
     evaluations = {line["step"]: line for line in lines if line["split"] == "eval"}
     if step in evaluations:
-        name, before, after = selection_metric(evaluations[step])[0], evaluations[0], evaluations[step]
-        if name == "loss" and "reward" in after:
-            name = "reward"
-        elif name == "loss" and "accuracy" in after and varied.keys() & _SCALES_OF_LOSS:
-            name = "accuracy"
+        name, before, after = measure or selection_metric(evaluations[step])[0], evaluations[0], evaluations[step]
     else:
-        name = "reward" if "reward" in lines[0] else "loss"
+        name = measure or "loss"
         before, after = steps[0], {name: _latest_mean(steps, name)}
     score = after.get(name)
     # Overfitting raises only the held-out loss. A rollout's loss says nothing.
@@ -91,7 +115,8 @@ def outcome_of(folder: Path, varied: Mapping[str, Any], failure: str | None) -> 
     has_run_away = not float(info.get("update_norm", 0)) < _LARGEST_UPDATE or steps[-1].get("skipped")
     has_diverged = score is None or not math.isfinite(score) or has_run_away or (rise and is_worse)
     score = score if score is not None and math.isfinite(score) else None
-    measured = {"measure": name, "is_held_out": step in evaluations, "before": before.get(name), "step": step}
+    is_held_out = step in evaluations and info.get("is_held_out", True)
+    measured = {"measure": name, "is_held_out": is_held_out, "before": before.get(name), "step": step}
     return {"status": "diverged" if has_diverged else "finished", "score": score, **measured}
 
 

@@ -61,9 +61,11 @@ class TaskMetrics:
     def __call__(self) -> Metrics:
         scores: list[Score] = []
         samples: list[dict[str, Any]] = []
+        cut_off = 0
         for start in range(0, len(self.prompts), _PROMPTS_AT_ONCE):
             examples = [self.prompts[row] for row in range(len(self.prompts))[start : start + _PROMPTS_AT_ONCE]]
             completions = self.generator.sample(examples, step=0)
+            cut_off += sum(not each.has_stopped for (each,) in completions)
             scores += [each for (each,) in self.generator.score(examples, completions)]
             for example, (each,), score in zip(
                 examples[: _SAMPLES - len(samples)], completions, scores[start:], strict=False
@@ -71,7 +73,7 @@ class TaskMetrics:
                 assert example.question is not None
                 sample = {"prompt": example.question.prompt, **shown(each, score), "answer": example.question.answer}
                 samples.append(sample | mean_scores([score]))
-        return {**mean_scores(scores), "samples": samples}
+        return {**mean_scores(scores), "metric_cut_off": cut_off / len(scores), "samples": samples}
 
 
 def mean_scores(scores: Iterable[Score]) -> dict[str, float]:

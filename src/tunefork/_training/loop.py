@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +12,13 @@ from tunefork._core.errors import PreparationError, RunFailedError
 from tunefork._core.terminal import warn
 from tunefork._data import Dataset
 from tunefork._distributed.ranks import ALONE
-from tunefork._objectives.base import Batch, BatchItem, Objective, StepContext
+from tunefork._objectives.base import Batch, BatchItem, Objective, StepContext, sequences_of
 from tunefork._training.checkpoint_manager import CheckpointManager
 from tunefork._training.evaluation import evaluate
 from tunefork._training.metrics import MetricAccumulator, Metrics, Purpose, mean_metrics
 from tunefork._training.micro_batching import MicroBatch, MicroBatchRunner
 from tunefork._training.optimizer import Optimizer
+from tunefork._training.router_loss import ROUTER_TERM, RouterLoss
 from tunefork._training.run_logger import Callbacks
 from tunefork._training.schedule import Schedule
 
@@ -36,6 +38,7 @@ class Loop:
     log: Callable[[Metrics], None]
     task_metrics: Callable[[], Metrics] | None = None
     callbacks: Callbacks = field(default_factory=lambda: Callbacks([], ALONE))
+    router_loss: RouterLoss | None = None
     _batch: Batch[BatchItem] | None = field(init=False, default=None)
     _steps_done: int = field(init=False)
 
@@ -71,15 +74,21 @@ class Loop:
                 examples = [self.data[row] for row in self.schedule.rows(step)]
             with torch.no_grad():
                 self._batch = self.objective.prepare(examples, self.context, step)
-        batch = self._batch
+        batch, weights = self._batch, dict(self.objective.loss_weights)
+        counts = dict(batch.counts)
+        if self.router_loss:
+            weights[ROUTER_TERM], counts[ROUTER_TERM] = (
+                self.router_loss.weight,
+                sum(map(len, sequences_of(batch.items))),
+            )
 
         # Forward, backward and reduce. There is a second attempt, with smaller micro-batches, only if memory runs out.
         with optimizer.dropout.in_place(step):
             for attempt in self.runner.attempts(batch.items, Purpose.TRAINING):
                 with attempt as micro_batches:
-                    sums, grad_norm, loss_scale = self._forward_backward(micro_batches, batch.counts)
+                    sums, grad_norm, loss_scale = self._forward_backward(micro_batches, weights, counts)
         self._raise_if_loss_failed()
-        metrics: Metrics = mean_metrics(self.objective.loss_weights, {**sums, **batch.precomputed}, batch.counts)
+        metrics: Metrics = mean_metrics(weights, {**sums, **batch.precomputed}, counts)
         metrics |= {"grad_norm": grad_norm, "lr": self.schedule.lr(step)}
 
         # Clip and update.
@@ -103,10 +112,12 @@ class Loop:
             self.checkpoint_manager.after_step(step, self._evaluate_if_due(step))
 
     def _forward_backward(
-        self, micro_batches: Iterable[MicroBatch[BatchItem]], counts: Mapping[str, float]
+        self, micro_batches: Iterable[MicroBatch[BatchItem]], weights: Mapping[str, float], counts: Mapping[str, float]
     ) -> tuple[dict[str, float], float, float]:
         """Accumulates the step's gradients. Gives its sums and gradient norm, over all ranks, and the loss scale."""
-        parallel, meter, weights = self.runner.parallel, self.runner.meter, self.objective.loss_weights
+        parallel, meter, router_loss = self.runner.parallel, self.runner.meter, self.router_loss
+        if router_loss:
+            router_loss.begin_step(micro_batches)
         # One round, unless fp16 gradients overflow.
         for loss_scale in self.optimizer.loss_scales():
             self.optimizer.zero_grad()
@@ -114,7 +125,8 @@ class Loop:
             for micro_batch in micro_batches:
                 with parallel.gradient_sync(micro_batch.is_last):
                     with meter.phase("forward"):
-                        sums = self.objective.loss_sums(parallel.forward, micro_batch.items)
+                        loss_sums = partial(self.objective.loss_sums, parallel.forward, micro_batch.items)
+                        sums = router_loss.added_to(loss_sums, micro_batch) if router_loss else loss_sums()
                         # The counts are the whole step's, so how the step is cut cannot change its loss.
                         terms = [sums[term] * (weight / max(counts[term], 1)) for term, weight in weights.items()]
                     with meter.phase("backward"):
@@ -131,7 +143,7 @@ class Loop:
             )
             totals = accumulator.all_reduce(parallel.ranks)
             squared_norm = totals.pop("squared_norm")
-            # No lower scale mends a loss that is not finite.
+            # No lower scale fixes a loss that is not finite.
             if math.isfinite(squared_norm) or not all(math.isfinite(totals[term]) for term in weights):
                 break
         return totals, math.sqrt(squared_norm) / loss_scale, loss_scale

@@ -68,6 +68,13 @@ class _Mlflow:
         from mlflow.entities import Param
 
         self._client = client = MlflowClient()
+        # MLflow lets no parameter change, so each is logged only once.
+        params = [Param(key, str(value)[:500]) for key, value in config.items()]
+        if given := os.environ.get("MLFLOW_RUN_ID"):
+            self._id, known = given, client.get_run(given).data.params
+            client.update_run(given, status="RUNNING")
+            client.log_batch(given, params=[each for each in params if each.key not in known])
+            return
         title = os.environ.get("MLFLOW_EXPERIMENT_NAME", "tunefork")
         found = client.get_experiment_by_name(title)
         experiment = found.experiment_id if found else client.create_experiment(title)
@@ -76,8 +83,7 @@ class _Mlflow:
             client.update_run(self._id, status="RUNNING")
             return
         self._id = client.create_run(experiment, tags={"tunefork_id": run_id}, run_name=name).info.run_id
-        # Only once, since MLflow lets no parameter change.
-        client.log_batch(self._id, params=[Param(key, str(value)[:500]) for key, value in config.items()])
+        client.log_batch(self._id, params=params)
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         from mlflow.entities import Metric
