@@ -8,6 +8,7 @@ import torch
 from families import published_class, save_family
 from family_checks import tensor_shapes
 from oracles import column, flat, saved_weights
+from tiny import save_tiny_model
 from transformers import core_model_loading
 
 from tunefork._config import ModelSettings
