@@ -1,21 +1,26 @@
 """Other trainers' configs as tunefork's."""
 
+import dataclasses
 import json
 import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import yaml
+from data_helpers import records_in
 from oracles import column
 from tiny import tiny_tokenizer, uneven_pairs, uneven_records, write_jsonl
+from transformers import AutoConfig
 
 import tunefork
 from tunefork._cli import main
 from tunefork._config.peers import keywords
 from tunefork._config.reading import read_settings
 from tunefork._objectives.methods import METHODS, training_options
+from tunefork._peers.differences import is_idle_when_off
 from tunefork._runs.folder import open_config
 
 TRL = {"model_name_or_path": "owner/model", "dataset_name": "owner/chats"}
@@ -150,6 +155,7 @@ def test_trls_defaults_are_those_of_the_installed_trl(migrate, method):
             FACTORY | {"lora_rank": 4},
             {"data": "data/faq.json", "columns": {"prompt": "title", "completion": "body"}, "alpha": 8, "lr": 5e-5},
         ),
+        (FACTORY | {"enable_thinking": False}, {"template_args": {"enable_thinking": False}}),
         (FACTORY | {"stage": "dpo", "pref_ftx": 0.5}, {"loss": "sigmoid,sft=0.5"}),
         (
             FACTORY | {"image_max_pixels": 512**2, "freeze_vision_tower": True, "freeze_multi_modal_projector": False},
@@ -188,11 +194,66 @@ def test_no_key_is_dropped_silently(migrate):
             "sample_packing": True,
         }
     )
-    nested = {"datasets.0.split", "datasets.0.shards", "special_tokens.bos_token", "unheard_of.deep.on"}
-    assert result["unsupported"].keys() == nested | {"lr_scheduler", "weight_decay", "optimizer"}
-    assert result["needless"].keys() >= {"special_tokens.pad_token", "unheard_of.deep.off", "load_in_8bit", "deepspeed"}
+    nested = {"datasets.0.shards", "special_tokens.bos_token", "unheard_of.deep.on", "unheard_of.deep.off"}
+    assert result["unsupported"].keys() == nested | {"lr_scheduler", "weight_decay", "optimizer", "sample_packing"}
+    assert result["needless"].keys() >= {"special_tokens.pad_token", "load_in_8bit", "deepspeed"}
+    assert result["settings"]["data"] == "owner/chats:train[:5%]"
     assert "counts packed rows" in result["yaml"]
     assert "user's turns" in migrate(TRL)["yaml"]
+
+
+@pytest.mark.parametrize(
+    ("base", "key", "needless", "changing"),
+    [
+        (TRL, "dataset_streaming", False, True),
+        (TRL, "packing", False, True),
+        (TRL, "assistant_only_loss", True, False),
+        (TRL, "average_tokens_across_devices", True, False),
+        (TRL, "eos_token", None, "<|im_end|>"),
+        (TRL, "router_aux_loss_coef", None, 0),
+        (TRL | {"reward_funcs": "r.f", "use_peft": True}, "lora_dropout", 0, 0.1),
+        (TRL | {"reward_funcs": "r.f"}, "use_bias_correction_kl", None, False),
+        (AXOLOTL, "chat_template", "tokenizer_default", "alpaca"),
+        (FACTORY, "ignore_pad_token_for_loss", None, False),
+    ],
+)
+def test_a_key_is_needless_only_if_its_value_cannot_change_the_result(migrate, base, key, needless, changing):
+    assert key in migrate(base | {key: needless})["needless"]
+    assert key in migrate(base | {key: changing})["unsupported"]
+
+
+def test_no_switch_that_is_on_by_default_in_trl_is_taken_for_idle():
+    import trl
+
+    configs = (trl.SFTConfig, trl.DPOConfig, trl.KTOConfig, trl.RewardConfig, trl.GRPOConfig, trl.ModelConfig)
+    on = {field.name for config in configs for field in dataclasses.fields(config) if field.default is True}
+    of_logging = {"log_multimodal", "log_on_each_node", "eval_do_concat_batches", "skip_memory_metrics"}
+    assert set(filter(is_idle_when_off, on)) <= of_logging
+
+
+@pytest.mark.parametrize("targets", [{"lora_target": "all"}, {"lora_target": "q_proj,up_proj"}])
+def test_the_targets_of_a_mixture_of_experts_are_not_called_equal(migrate, llama, tmp_path, targets):
+    AutoConfig.for_model("qwen3_moe").save_pretrained(tmp_path / "model")
+    for model in (str(tmp_path / "model"), "Qwen/Qwen3-30B-A3B"):
+        config = FACTORY | {"model_name_or_path": model}
+        assert "mixture of experts" in migrate(config | targets)["unsupported"]["lora_target"]
+        assert "mixture of experts" not in migrate(config | {"lora_target": "q_proj,v_proj"})["yaml"]
+    assert "mixture of experts" not in migrate(FACTORY | targets | {"model_name_or_path": str(llama)})["yaml"]
+    assert "If the model is a mixture of experts" in migrate(FACTORY | targets)["yaml"]
+
+
+def test_a_value_stays_one_word_in_the_printed_command(migrate):
+    command = migrate(TRL | {"num_processes": "2; echo it's"})["yaml"].splitlines()[1]
+    assert shlex.split(command)[-2:] == ["--nproc", "2; echo it's"]
+
+
+def test_a_local_split_is_the_files_that_are_named_for_it(migrate):
+    for split in ("train", "test"):
+        Path("set", split).mkdir(parents=True)
+        write_jsonl(Path("set", split, "0.jsonl"), [{"text": split}])
+    result = migrate(TRL | {"dataset_name": "set", "dataset_train_split": "test[:5]"})
+    assert [record.text for record in records_in(result["settings"]["data"])] == ["test"]
+    assert list(result["unsupported"]) == ["dataset_train_split"]
 
 
 def test_dataset_info_is_accounted_for_too(migrate):

@@ -21,11 +21,11 @@ def read(path, text=None, columns=None):
     return list(source.records()), " ".join(source.warnings)
 
 
-def test_a_held_out_folder_is_pointed_out_and_a_saved_dict_of_splits_refused(tmp_path):
+def test_a_held_out_folder_is_left_out_and_a_saved_dict_of_splits_refused(tmp_path):
     for split in ("train", "test"):
         (tmp_path / split).mkdir()
         write_jsonl(tmp_path / split / "part-0.jsonl", [ROW])
-    assert "includes 'test/part-0.jsonl'" in read(tmp_path)[1]
+    assert "1 left out as held-out data: 'test/part-0.jsonl'" in read(tmp_path)[1]
     (tmp_path / "dataset_dict.json").write_text("{}")
     with pytest.raises(tunefork.RefusedError, match="several splits"):
         read(tmp_path)
@@ -69,8 +69,6 @@ def test_context_columns_are_read_or_refused(tmp_path):
 
 
 def test_doubtful_values_get_a_warning(tmp_path):
-    spelled = write_jsonl(tmp_path / "a.jsonl", [ROW, {**ROW, "completion": json.dumps([ANSWERED])}])
-    assert "is read as text" in read(spelled)[1]
     labelled_later = write_jsonl(tmp_path / "b.jsonl", [ROW, {**ROW, "label": False}])
     assert "'label' is not read" in read(labelled_later, columns={"completion": "completion"})[1]
     assert (

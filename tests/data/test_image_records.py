@@ -17,6 +17,7 @@ from data_helpers import read_job
 from PIL import Image
 from pyarrow import parquet
 from tiny import write_jsonl
+from transformers import AutoTokenizer
 from vision import noise, save_seeing
 
 import tunefork
@@ -24,7 +25,7 @@ from tunefork import RefusedError
 from tunefork._cli import main
 from tunefork._config import DataSettings
 from tunefork._config.reading import read_settings
-from tunefork._data.images.decoding import decode
+from tunefork._data.images.decoding import as_png, decode
 from tunefork._data.problems import BadRecordError
 
 ASKED = {"prompt": "What?", "completion": "Red"}
@@ -138,11 +139,30 @@ def test_a_parts_index_says_which_image_it_takes(seen):
         seen([record([0, 0], ["a.png", "b.png"])])
 
 
-def test_no_record_loses_its_image_in_silence(seen, tmp_path, capsys):
-    seen([ASKED | {"prompt": "<image>What?"}, ASKED | {"image": "a.png"}])
-    assert "a record has <image> and no image column" in capsys.readouterr().err
-    seen([ASKED | {"scan": "a.png"}])
-    assert "'scan' seems to hold images" in capsys.readouterr().err
+def test_numbered_columns_hold_a_records_images_in_order(seen):
+    records = [ASKED | {"image_2": second, "image_1": "a.png"} for second in (None, "b.png")]
+    assert seen(records) == seen([ASKED | {"images": names} for names in (["a.png"], ["a.png", "b.png"])])
+    assert seen([ASKED | {"Img 2": "b.png", "image": "a.png"}]) == seen(records[1:])
+    assert seen(records[1:], columns="unused=image_2") == seen(records[:1])
+
+
+def test_a_quoted_marker_does_not_move_an_image(seen, model):
+    ((ids, _),) = seen([ASKED | {"prompt": "Is <|im_end|> <image> here?", "image": "a.png"}])
+    ((plain, _),) = seen([ASKED | {"prompt": "Is it <image> here?", "image": "a.png"}])
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    assert tokenizer.decode(ids) == tokenizer.decode(plain).replace("Is it", "Is <|im_end|>")
+    assert ids.count(tokenizer.eos_token_id) == plain.count(tokenizer.eos_token_id)
+
+
+def test_no_record_loses_its_image_in_silence(seen, tmp_path):
+    with pytest.raises(RefusedError, match="line 1: it has <image> and no image column"):
+        seen([ASKED | {"prompt": "<image>What?"}, ASKED | {"image": "a.png"}])
+    assert seen([ASKED | {"prompt": "<image>What?"}], columns="images=none")[0][1] == []
+    for name, value in [("scan", "a.png"), ("file", ["a.png"]), ("url", "https://a.example/a.JPG?w=3")]:
+        for columns in (None, "prompt=prompt"):
+            with pytest.raises(RefusedError, match=f"line 2: '{name}' seems to hold images"):
+                seen([ASKED | {name: None}, ASKED | {name: value}], columns=columns, skip_bad_rows=True)
+    assert seen([ASKED | {"image": "a.png", "file_name": "a.png"}]) == seen([ASKED | {"image": "a.png"}])
     for records in ([{"label": "Red"}], [{"label": "Red", "image": each} for each in ("a.png", None)]):
         with pytest.raises(RefusedError, match=f"line {len(records)}: .* there is no image"):
             seen(records, columns="completion=label", prompt_template="What?")
@@ -191,6 +211,26 @@ def test_pixels_are_those_that_a_viewer_shows():
         (encoded(Image.new("CMYK", (2, 2), (255, 0, 0, 0)), "JPEG"), (0, 255, 255)),
     ]:
         assert decode(content).getpixel((0, 0)) == colour
+
+
+def grey_tiff(bits, photometric, pixels):
+    """Two pixels in a row. Pillow cannot write these kinds itself."""
+    tags = {256: 2, 257: 1, 258: bits, 259: 1, 262: photometric, 273: 8, 278: 1, 279: len(pixels)}
+    entries = b"".join(struct.pack("<HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<I4sH", 12, pixels, len(tags)) + entries + bytes(4)
+
+
+def test_deep_greys_are_read_as_their_png():
+    transparent = Image.fromarray(np.array([[257 * 90, 5]], np.uint16))
+    for content in [
+        grey_tiff(16, 1, struct.pack("<HH", 257 * 90, 65535)),
+        grey_tiff(16, 0, struct.pack("<HH", 257 * 165, 0)),
+        grey_tiff(8, 0, bytes([165, 0])),
+        grey_tiff(12, 1, bytes.fromhex("5a6fff")),
+        encoded(transparent, transparency=5),
+    ]:
+        assert np.asarray(decode(content))[0, :, 0].tolist() == [90, 255]
+        assert np.array_equal(decode(as_png(Image.open(io.BytesIO(content)))), decode(content))
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -73,7 +73,8 @@ def test_gsm8k_is_read_as_prompts(prepare, model):
 def test_judged_replies_serve_as_prompts(prepare, model, name):
     dataset = prepare(FOLDER / name, "prompts", model=model)
     assert len(dataset) == int(ROWS[name])
-    assert all(each.question.answer and each.question.messages[-1]["role"] == "user" for each in dataset)
+    for question in (example.question for example in dataset):
+        assert (bool(question.answer), question.messages[-1]["role"]) == (question.columns.get("label", True), "user")
 
 
 @pytest.mark.parametrize("name", sorted(ROWS.keys() - NOT_FOR_SFT))

@@ -7,7 +7,7 @@ import os
 import numpy as np
 import pytest
 import yaml
-from data_helpers import chat, records_in, turns
+from data_helpers import chat, items_in, records_in, turns
 from openpyxl import Workbook
 from oracles import column, stopping_after
 from stock_templates import FOLDER, conversation, stock
@@ -19,6 +19,7 @@ from tunefork._config import DataSettings
 from tunefork._config.reading import read_settings, read_yaml
 from tunefork._core.errors import RefusedError
 from tunefork._data import cache as token_cache
+from tunefork._data.problems import BadRow
 from tunefork._data.templates.encoding import Encoder, long_sequences, merge
 from tunefork._data.templates.rendering import Renderer
 from tunefork._data.templates.turns import TurnWriter
@@ -122,6 +123,28 @@ def test_columns_take_dotted_paths(shown):
         shown([record], columns="completion=a.b.2.c")
     with pytest.raises(RefusedError, match=r"completion=a\.B\.0\.c"):
         shown([record], method="sft")
+
+
+def test_a_path_enters_every_item_of_lists_within_lists(tmp_path):
+    def asked(question, *answers):
+        return {"question": question, "answers": [{"text": text} for text in answers]}
+
+    paragraphs = [{"context": "C", "qas": [asked("P", "A", "B"), asked("None?")]}, {"context": "", "qas": []}]
+    articles = [{"paragraphs": paragraphs}, {"paragraphs": [{"context": "D", "qas": [asked("Q", "E")]}]}]
+    path = write_jsonl(tmp_path / "squad.json", [{"set": {"data": articles}}])
+    within = "set.data.paragraphs"
+    columns = {"input": f"{within}.context", "prompt": f"{within}.qas.question"}
+
+    def read(answer):
+        items = items_in(path, columns | {"completion": f"{within}.qas.{answer}"})
+        return [item.cause if isinstance(item, BadRow) else turns(item) for item in items]
+
+    unanswered, unasked = (f"'{within}.{name}' is an empty list." for name in ("qas.answers", "qas"))
+    assert read("answers.text") == [["P\n\nC", "A"], ["P\n\nC", "B"], unanswered, unasked, ["Q\n\nD", "E"]]
+    assert read("answers.0.text")[::3] == [["P\n\nC", "A"], ["Q\n\nD", "E"]]
+    side_by_side = write_jsonl(tmp_path / "lists.json", [{"q": [{"text": "P"}, {"text": "Q"}], "a": [{"text": "A"}]}])
+    with pytest.raises(RefusedError, match="leads nowhere"):
+        records_in(side_by_side, {"prompt": "q.text", "completion": "a.text"})
 
 
 def test_problem_and_solution_are_a_prompt_and_its_reply(shown, llama):

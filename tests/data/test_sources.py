@@ -10,9 +10,12 @@ import pyarrow as pa
 import pytest
 from data_helpers import items_in, records_in, turns
 from pyarrow import feather, ipc, parquet
+from tiny import write_jsonl
 
+import tunefork
 from tunefork._core.errors import RefusedError
 from tunefork._data.in_memory import spill
+from tunefork._data.schema.reading import Reading
 from tunefork._data.sources import open_data_source
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
@@ -61,7 +64,7 @@ def test_a_file_that_is_not_what_its_name_says_is_refused(tmp_path, name, conten
 
 def test_a_folder_is_read_in_order_and_names_what_it_leaves_out(tmp_path):
     (tmp_path / "b").mkdir()
-    (tmp_path / "b" / "test.csv").write_text("question,answer\nR,C\n")
+    (tmp_path / "b" / "latest.csv").write_text("question,answer\nR,C\n")
     (tmp_path / "a.jsonl").write_text(LINES)
     # An image is not listed, since records may name it.
     for name in ("README.md", "logo.png", "plan.pdf"):
@@ -69,8 +72,46 @@ def test_a_folder_is_read_in_order_and_names_what_it_leaves_out(tmp_path):
     source = open_data_source(str(tmp_path))
     assert [(record.place.row, turns(record)[0]) for record in source.records()] == [(0, "Q"), (1, "P"), (2, "R")]
     assert "2 left out as not data: 'README.md', 'plan.pdf'" in source.warnings[0]
-    assert "includes 'b/test.csv'" in source.warnings[1]
     assert len(records_in(tmp_path / "**" / "*.csv")) == 1
+
+
+def folder_of(root, names):
+    """Each file has its own name as its prompt."""
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        write_jsonl(root / name, [{"prompt": name, "completion": "A"}])
+    return root
+
+
+def test_a_folder_keeps_its_held_out_files_apart(tmp_path):
+    trained = ["contest.jsonl", "dev_tools_train.jsonl", "train_test_split/a.jsonl", "values.jsonl"]
+    held_out = ["Dev/train-0.jsonl", "faqTest.jsonl", "held-out.jsonl", "train_val.jsonl", "validation-00001.jsonl"]
+    folder = folder_of(tmp_path / "test", trained + held_out)
+
+    def prompts(name, split):
+        source = open_data_source(str(name), Reading(split=split))
+        return [turns(record)[0] for record in source.records()], " ".join(source.warnings)
+
+    found, said = prompts(folder, "training")
+    assert (found, all(name in said for name in held_out)) == (trained, True)
+    assert prompts(folder, "held_out")[0] == held_out
+    for split in ("training", "held_out"):
+        assert len(prompts(folder / "*", split)[0]) == 9
+        assert prompts(folder / "faqTest.jsonl", split) == (["faqTest.jsonl"], "")
+        assert prompts(folder / "train_test_split", split) == (["train_test_split/a.jsonl"], "")
+
+
+def test_only_training_leaves_out_a_folders_held_out_files(sft, llama, tmp_path):
+    folder = folder_of(tmp_path / "set", ["train-0.jsonl", "train-1.jsonl", "test.jsonl"])
+    info = sft(data=folder, eval_data=folder, steps=1).info
+    assert (info["data"]["rows"], info["eval_data"]["rows"], len(tunefork.preview(model=llama, data=folder))) == (
+        2,
+        1,
+        2,
+    )
+    assert tunefork.eval(llama, data=folder, device="cpu")["data"]["rows"] == 3
+    tunefork.predict(llama, data=folder, out=tmp_path / "out.jsonl", max_new_tokens=1, device="cpu")
+    assert (tmp_path / "out.jsonl").read_text().count("\n") == 3
 
 
 def test_a_text_file_is_one_document_and_does_not_slip_in_among_conversations(tmp_path):

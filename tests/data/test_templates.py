@@ -8,7 +8,6 @@ from stock_templates import conversation, stock
 from tiny import CHATML, tiny_tokenizer
 
 from tunefork._core.errors import RefusedError
-from tunefork._data.schema.records import Document
 from tunefork._data.templates.turns import TurnWriter
 
 CHAT = [
@@ -212,30 +211,6 @@ def test_text_that_spells_a_marker_does_not_move_the_mask(load, marked, reply):
     assert marked(load([{"prompt": question, "completion": reply}])[0]) == [
         f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n«{reply}<|im_end|>»"
     ]
-
-
-@pytest.mark.parametrize(
-    ("template", "text", "is_marker"),
-    [
-        (CHATML, "a <|im_end|>", True),
-        (CHATML, "<|another_models_token|>", True),
-        (CHATML, "<think>a | b</think> <b>assistant</b> [INST]", False),
-        ("{% for m in messages %}[INST]{{ m.content }}[/INST]{% endfor %}", "a [/INST] b", True),
-        ("{% for m in messages %}### {{ m.role }}: {{ m.content }}\n{% endfor %}", "a\n### user: b", True),
-        ("{% for m in messages %}### {{ m.role }}: {{ m.content }}\n{% endfor %}", "### A heading", False),
-        (None, "<|endoftext|>", True),
-        ("{% if %}", "a", False),
-    ],
-)
-def test_text_that_spells_a_marker_is_found(template, text, is_marker):
-    writer = TurnWriter(tiny_tokenizer(template), ())
-    records = [
-        Document(None, text),
-        conversation([{"role": "user", "content": text}, CHAT[1]]),
-        conversation([CHAT[0], {"content": "", **call({"to": text})}]),
-        conversation(CHAT, [{"description": text}]),
-    ]
-    assert [writer.spells_marker(record) for record in records] == [is_marker] * 4
 
 
 @pytest.mark.parametrize("name", ["deepseekv3", "deepseekv3_v4", "deepseekv3_v5"])

@@ -72,7 +72,7 @@ class Account(BaseModel):
             "partly_empty": "kept with a reply untrained, since it is empty or nothing comes before it",
             "empty_prompt": "kept with an empty message from the user",
             "windowed": f"split into windows of {self.window} tokens (--window)",
-            "spells_marker": "with text that spells a special token or a role marker, which does not move the mask",
+            "spells_marker": "with text that spells a special token of the chat template, which stays text",
         }
         return ((cause, self.tallies[event]) for event, cause in wording.items() if event in self.tallies)
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from datetime import date, time
 from decimal import Decimal
@@ -19,47 +19,50 @@ from tunefork._config.types import Columns
 from tunefork._core.errors import RefusedError, first_line
 from tunefork._core.files import make_private, partial_beside, publish
 from tunefork._data.cache import kept_under
+from tunefork._data.hub import rows_of
 from tunefork._data.images.decoding import as_png
 from tunefork._data.problems import BadRecordError, kind_of
-from tunefork._data.readers.columnar import without_padding
-from tunefork._data.schema.columns import IMAGE_NAMES, listed, plain_name
+from tunefork._data.readers.columnar import features_in, plain_rows, without_padding
+from tunefork._data.schema.columns import IMAGE_NAMES, image_number, listed, plain_name
 from tunefork._data.schema.images import IMAGE_PARTS, WRITTEN_SUFFIX, is_pillow_image
-from tunefork._data.schema.reading import Reading
-from tunefork._data.sources import rows_of
+from tunefork._data.schema.reading import Names, Reading
 
 RECORDS_FILE = "records.jsonl"
 
 
 def source_names(data: Any, columns: object = None) -> Any:
     """`data` with a file in place of each collection of records. The settings check whatever else it holds."""
-    image_names = IMAGE_NAMES | _named_for_images(columns)
+    readings = _readings(columns)
     if isinstance(data, list | tuple) and data and not isinstance(data[0], Mapping):
-        return [_name(source, image_names) for source in data]
-    return _name(data, image_names)
+        return [_name(source, readings) for source in data]
+    return _name(data, readings)
 
 
-def _named_for_images(columns: object) -> set[str]:
+def _readings(columns: object) -> list[Reading]:
     try:
         read = TypeAdapter(Columns).validate_python(columns)
     except ValidationError:
-        return set()  # The settings say what is wrong with them.
-    named = (Reading(each).image_column for each in (read if isinstance(read, list) else [read]))
-    return {plain_name(name.rpartition(".")[2]) for name in named if name}
+        return []  # The settings say what is wrong with them.
+    return list(map(Reading, read if isinstance(read, list) else [read]))
 
 
-def _name(source: Any, image_names: Collection[str]) -> Any:
-    source = _rows_of_table(source)
+def _verbatim(readings: Sequence[Reading]) -> Names:
+    return Names(frozenset(name for each in readings for name in each.verbatim.listed))
+
+
+def _name(source: Any, readings: Sequence[Reading]) -> Any:
+    source = _rows_of_table(source, _verbatim(readings))
     if isinstance(source, str | bytes | os.PathLike) or not isinstance(source, Iterable):
         return source
     # A write that fails starts again elsewhere, and a generator would then lack its first records.
     records = list(source) if isinstance(source, Iterator) else source
-    return kept_under("records", partial(spill, records, image_names=image_names)) / RECORDS_FILE
+    return kept_under("records", partial(spill, records, readings=readings)) / RECORDS_FILE
 
 
-def _rows_of_table(source: Any) -> Any:
+def _rows_of_table(source: Any, verbatim: Names) -> Any:
     """A table of pandas, Arrow or Polars would iterate over its columns."""
     if hasattr(source, "to_pylist"):
-        return [without_padding(row) for row in source.to_pylist()]
+        return list(plain_rows(source.to_pylist(), features_in(getattr(source, "schema", None)), verbatim))
     if hasattr(source, "to_dicts"):
         return [without_padding(row) for row in source.to_dicts()]
     if not hasattr(source, "itertuples"):
@@ -80,14 +83,17 @@ def _with_lists(value: Any) -> Any:
     return list(map(_with_lists, value)) if isinstance(value, list) else value
 
 
-def spill(records: Iterable[Mapping[str, Any]], folder: Path, image_names: Collection[str] = IMAGE_NAMES) -> Path:
+def spill(records: Iterable[Mapping[str, Any]], folder: Path, readings: Sequence[Reading] = ()) -> Path:
     """Writes a list of dicts or a `datasets.Dataset` as JSON Lines, in a new folder that its contents name."""
     if isinstance(records, Mapping):
         raise RefusedError(
             f"The data is a mapping with the keys {listed(list(map(str, records)))}. "
             "Give a list of dicts, or one split of a data set."
         )
-    is_arrow = hasattr(records, "features")
+    if hasattr(records, "features"):
+        records = rows_of(records, _verbatim(readings))
+    named = (each.image_column for each in readings)
+    image_names = IMAGE_NAMES | {plain_name(name.rpartition(".")[2]) for name in named if name}
     digest = hashlib.sha256()
     folder.mkdir(parents=True, exist_ok=True)
     # The lock keeps another process from dropping the folder while it is written.
@@ -98,8 +104,8 @@ def spill(records: Iterable[Mapping[str, Any]], folder: Path, image_names: Colle
         unnamed = stack.enter_context(partial_beside(folder / key))
         unnamed.mkdir()
         with (unnamed / RECORDS_FILE).open("wb") as file:
-            for number, record in enumerate(rows_of(records) if is_arrow else records, 1):
-                line = _json_line(without_padding(record) if is_arrow else record, number, unnamed, image_names)
+            for number, record in enumerate(records, 1):
+                line = _json_line(record, number, unnamed, image_names)
                 digest.update(line.replace(_in_json(unnamed), b""))
                 file.write(line)
         entry = folder / digest.hexdigest()[:16]
@@ -134,7 +140,7 @@ def _with_image_files(value: Any, folder: Path, image_names: Collection[str], is
     if isinstance(value, dict):
         is_image |= isinstance(kind := value.get("type"), str) and kind in IMAGE_PARTS
         return {
-            key: _with_image_files(item, folder, image_names, is_image or plain_name(str(key)) in image_names)
+            key: _with_image_files(item, folder, image_names, is_image or _is_for_images(str(key), image_names))
             for key, item in value.items()
         }
     if isinstance(value, list | tuple):
@@ -147,6 +153,10 @@ def _with_image_files(value: Any, folder: Path, image_names: Collection[str], is
         return str(path)
     is_file = is_image and isinstance(value, str) and os.path.isfile(value)  # noqa: PTH113 (it takes any length)
     return str(Path(value).absolute()) if is_file or isinstance(value, os.PathLike) else value
+
+
+def _is_for_images(key: str, image_names: Collection[str]) -> bool:
+    return plain_name(key) in image_names or image_number(key) is not None
 
 
 def _plain_value(value: Any) -> Any:

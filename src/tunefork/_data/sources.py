@@ -1,38 +1,39 @@
 """Where records come from (files, folders, globs and the hub), and whether a method can learn from them."""
 
 import hashlib
-import os
-import re
+import json
+import pickle
+import tempfile
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tunefork._core.errors import RefusedError, first_line
+from tunefork._core.errors import RefusedError
 from tunefork._core.files import cache_folder
 from tunefork._core.sequences import Takes
+from tunefork._data.hub import HubSplit, is_hub_name
 from tunefork._data.problems import BadRecordError, BadRow, Place
-from tunefork._data.readers.columnar import without_padding
 from tunefork._data.readers.files import (
     FORMATS,
     TABLES,
     find_files,
     format_of,
+    held_out_names,
     is_named_as_text,
-    is_named_like_a_file,
     read_rows,
     suffix_of,
+    unread_data,
 )
 from tunefork._data.readers.streams import Row, refusing_unreadable
 from tunefork._data.schema.columns import Layout, columns_option, listed
 from tunefork._data.schema.images import IMAGE_SUFFIXES
-from tunefork._data.schema.reading import Reading
+from tunefork._data.schema.reading import EVERY_NAME, Reading
 from tunefork._data.schema.records import Conversation, Document, Pair, Prompt, Record
 from tunefork._data.schema.rows import RowReader
-
-_HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|val|valid|validation|eval|dev)(?![a-z])", re.IGNORECASE)
 
 
 class DataSource(ABC):
@@ -102,14 +103,26 @@ class DataSource(ABC):
 class _Files(DataSource):
     def __init__(self, name: str, reading: Reading, paths: Sequence[Path], others: Sequence[Path] = ()) -> None:
         super().__init__(name, reading)
-        self.paths = paths
+        if (unread := unread_data(paths, others)) and EVERY_NAME not in reading.unused:
+            raise RefusedError(
+                f"{name} has {listed([path.name for path in unread])} beside other data files, which may hold more "
+                "records or the same ones. Choose among the files with a glob, or give them as separate sources."
+            )
         if others := [path for path in others if path.suffix.lower() not in IMAGE_SUFFIXES]:
             self._warn(f"{name}: {len(others):,} left out as not data: {listed([path.name for path in others])}.")
-        # With their folders, since splits are often told apart by those alone.
-        root = os.path.commonpath([path.absolute().parent for path in paths])
-        held_out = [short for path in paths if _HELD_OUT_NAME.search(short := os.path.relpath(path, root))]
-        if 0 < len(held_out) < len(paths):
-            self._warn(f"{name} includes {listed(held_out)}. If that is held-out data, leave it out with a glob.")
+        self.paths = self._of_split(paths) if _path_of(name).is_dir() and reading.split != "all" else paths
+
+    def _of_split(self, paths: Sequence[Path]) -> Sequence[Path]:
+        """A folder that holds only one of the two kinds is read whole."""
+        held_out = held_out_names(paths)
+        if not 0 < len(held_out) < len(paths):
+            return paths
+        names = listed(list(held_out.values()))
+        if self.reading.split == "held_out":
+            self._warn(f"{self.name}: only the files that are named as held-out data are read: {names}.")
+            return list(held_out)
+        self._warn(f"{self.name}: {len(held_out):,} left out as held-out data: {names}. A glob reads every file.")
+        return [path for path in paths if path not in held_out]
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -125,22 +138,51 @@ class _Files(DataSource):
 
 
 class _Hub(DataSource):
+    def __init__(self, name: str, reading: Reading) -> None:
+        super().__init__(name, reading)
+        self._saved: Path | None = None
+
     @cached_property
-    def _dataset(self) -> Any:
-        return load_from_hub(self.name)
+    def _split(self) -> HubSplit:
+        return HubSplit(self.name)
 
     def fingerprint(self) -> str:
-        # The library's own fingerprint covers the revision, the subset and the split.
-        return hashlib.sha256(f"{self.name} {self._dataset._fingerprint}".encode()).hexdigest()  # noqa: SLF001
+        return self._digest
+
+    @cached_property
+    def _digest(self) -> str:
+        if (dataset := self._split.dataset) is not None:
+            # The library's own fingerprint covers the revision, the subset and the split.
+            return hashlib.sha256(f"{self.name} {dataset._fingerprint}".encode()).hexdigest()  # noqa: SLF001
+        # A slice is streamed once, and later passes read the rows that this digest is of.
+        digest = hashlib.sha256()
+        with refusing_unreadable(Path(self.name)), tempfile.NamedTemporaryFile(delete=False) as file:
+            weakref.finalize(self, Path(file.name).unlink, missing_ok=True)
+            for row in self._split.rows(self.reading.verbatim):
+                digest.update(json.dumps(row, default=lambda value: pickle.dumps(value).hex()).encode())
+                pickle.dump(row, file)
+        self._saved = Path(file.name)
+        return digest.hexdigest()
 
     def _parts(self) -> Iterator[tuple[Path, str, Iterator[Row]]]:
-        yield Path(self.name), "Arrow", ((0, without_padding(row)) for row in rows_of(self._dataset))
+        rows = _unpickled(self._saved) if self._saved else self._split.rows(self.reading.verbatim)
+        yield Path(self.name), "Arrow", ((0, row) for row in rows)
+
+
+def _unpickled(path: Path) -> Iterator[dict[str, Any]]:
+    with path.open("rb") as file:
+        while file.peek(1):
+            yield pickle.load(file)
+
+
+def _path_of(name: str) -> Path:
+    return Path(name).expanduser() if name.startswith("~/") else Path(name)
 
 
 def open_data_source(name: str, reading: Reading | None = None) -> DataSource:
-    """A file, a folder, a glob, or a data set on the hub as owner/name[:subset][:split]."""
+    """A file, a folder, a glob, or a data set on the hub as owner/name[:subset][:split], which may be sliced."""
     reading = reading or Reading()
-    path = Path(name).expanduser() if name.startswith("~/") else Path(name)
+    path = _path_of(name)
     with refusing_unreadable(path):
         if path.is_file():
             return _Files(name, reading, [path])
@@ -215,43 +257,3 @@ def _against_document(record: Document) -> str:
     if is_named_as_text(record.place.path):
         return f"{cause} For one prompt a line, make the first line the word prompt and add --columns prompt=prompt"
     return f"{cause} To use the texts as prompts, add {columns_option({'prompt': record.column})}"
-
-
-_NAME = re.compile(r"(?P<repository>(?P<owner>\w[\w-]*)/\w[\w.-]*)(?:(?::(?P<subset>[^:/]+))?:(?P<split>[^:/]+))?")
-_ROWS_PER_BATCH = 32
-
-
-def is_hub_name(name: str) -> bool:
-    """False for what is more likely a mistyped path."""
-    match = _NAME.fullmatch(name)
-    if not match or is_named_like_a_file(Path(match["repository"])):
-        return False
-    return bool(match["split"]) or not Path(match["owner"]).is_dir()
-
-
-def load_from_hub(name: str) -> Any:
-    """A `datasets.Dataset`, which is mapped from that library's cache on disk."""
-    match = _NAME.fullmatch(name)
-    assert match, "is_hub_name() comes first"
-    absent = f"Cannot read {name}: no such file or folder."
-    try:
-        import datasets
-    except ImportError:
-        raise RefusedError(f"{absent} If it is a data set on the hub: pip install 'tunefork[hub-data]'") from None
-    try:
-        return datasets.load_dataset(match["repository"], match["subset"], split=match["split"] or "train")
-    except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
-        raise RefusedError(
-            f"{absent} Nor does it load from the hub, as owner/name[:subset][:split]: {first_line(error)}"
-        ) from None
-
-
-def rows_of(dataset: Any) -> Iterable[dict[str, Any]]:
-    """Images stay the bytes or paths that are stored: the library's decoding would not name a broken one's record."""
-    shown = getattr(dataset, "format", {})  # A streamed data set has none.
-    # The user's own transform takes decoded images.
-    if "Image(" not in repr(dataset.features) or shown.get("type") == "custom":
-        return dataset
-    if shown and not shown["output_all_columns"]:
-        dataset = dataset.select_columns(shown["columns"])
-    return (row for batch in dataset.with_format("arrow").iter(_ROWS_PER_BATCH) for row in batch.to_pylist())

@@ -1,21 +1,25 @@
 """How each data source is read: as the settings say, or as the model's training data was read."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from tunefork._config.settings import PER_SOURCE_SETTINGS, RecordSettings
+from tunefork._config import DataSettings, TrainSettings
+from tunefork._config.rewards import IN_THIS_PROCESS, code_file
+from tunefork._config.settings import PER_SOURCE_SETTINGS, REWARD_SETTINGS, RecordSettings, named_functions
 from tunefork._core.errors import RefusedError
 from tunefork._core.sequences import Takes
 from tunefork._core.terminal import warn
 from tunefork._data.problems import BadRow
+from tunefork._data.schema.columns import FILE_OPTIONS
 from tunefork._data.schema.reading import Reading
 from tunefork._data.schema.records import sides_of
 from tunefork._data.sources import DataSource, objection, open_data_source
 from tunefork._data.tokenising import refusal_of
 from tunefork._job.prompt_format import PromptFormat
 from tunefork._job.stored import training_of
+from tunefork._objectives.methods import METHODS
 
 _RECORDS_TRIED = 100
 _ANSWER_ROLES = ("completion", "chosen", "rejected", "label", "margin")
@@ -63,11 +67,11 @@ def inherited_reading(settings: RecordSettings, takes: Takes | None, trained: Pr
     for source, own in zip(settings.sources, given, strict=True):
         is_known = training and source in training.settings.sources
         if training and is_known:
-            earlier = _candidates(training.settings, training.settings.sources.index(source))
-        else:  # An encoding belongs to a file, and does not pass to another.
-            earlier = [Reading(each.columns, each.prompt_template) for each in trained.layouts]
+            earlier = _candidates(training.settings, training.settings.sources.index(source), takes)
+        else:  # An encoding and the file options belong to a file, and do not pass to another.
+            earlier = [Reading(_without(FILE_OPTIONS, each.columns), each.prompt_template) for each in trained.layouts]
             # New records may lack the answers, or have pairs in their place.
-            earlier += [replace(each, columns=_prompt_roles(each.columns)) for each in earlier]
+            earlier += [replace(each, columns=_without(_ANSWER_ROLES, each.columns)) for each in earlier]
         inherited = [replace(own, **{name: getattr(each, name) for name in unset}) for each in earlier]
         plain = [replace(own, encoding=each.encoding) for each in inherited]
         # Columns that are given by position fit any table, so a new file's own header comes first.
@@ -86,8 +90,8 @@ def inherited_reading(settings: RecordSettings, takes: Takes | None, trained: Pr
     return {name: each[0] if each.count(each[0]) == len(each) else each for name, each in found.items()}
 
 
-def _prompt_roles(columns: Mapping[str, str] | None) -> dict[str, str] | None:
-    return {role: name for role, name in (columns or {}).items() if role not in _ANSWER_ROLES} or None
+def _without(roles: Collection[str], columns: Mapping[str, str] | None) -> dict[str, str] | None:
+    return {role: name for role, name in (columns or {}).items() if role not in roles} or None
 
 
 def _wrapping_prompts(source: str, reading: Reading, takes: Takes | None, before: str, after: str) -> Reading:
@@ -110,11 +114,11 @@ def _wrapping_prompts(source: str, reading: Reading, takes: Takes | None, before
 
 def _readings(settings: RecordSettings, takes: Takes | None) -> Iterator[Reading]:
     for index, source in enumerate(settings.sources):
-        candidates = _candidates(settings, index)
+        candidates = _candidates(settings, index, takes)
         yield (_first_that_fits(source, candidates, takes) if len(candidates) > 1 else None) or candidates[0]
 
 
-def _candidates(settings: RecordSettings, index: int) -> list[Reading]:
+def _candidates(settings: RecordSettings, index: int, takes: Takes | None) -> list[Reading]:
     """One reading. Held-out data gets several to choose from, if values were given only for each source of --data."""
 
     def value(name: str, like: int) -> Any:
@@ -128,12 +132,31 @@ def _candidates(settings: RecordSettings, index: int) -> list[Reading]:
         system=settings.system or None,
         template_args=settings.template_args,
         needs_answer=not _METRICS_WITH_ANSWERS.isdisjoint(scorers),
+        # Without a scorer, `predict` writes the columns back, and `preview` does not know who will read them.
+        passes_columns_on=_has_functions(settings) or (takes == "prompts" and not (scorers or _trains(settings))),
+        split="held_out" if index >= len(settings.data) else "training" if _is_for_training(settings) else "all",
     )
     candidates: list[Reading] = []
     for like in range(len(settings.data)):
         reading = replace(common, **{name: value(name, like) for name in PER_SOURCE_SETTINGS})
         candidates += [] if reading in candidates else [reading]
     return candidates
+
+
+def _has_functions(settings: RecordSettings) -> bool:
+    """Rewards, metrics and tools of the user's own, which are given a record's columns."""
+    names = (name for setting, name in named_functions(settings) if setting in (*REWARD_SETTINGS, "tools"))
+    return any(name.startswith(IN_THIS_PROCESS) or code_file(name) for name in names)
+
+
+def _trains(settings: RecordSettings) -> bool:
+    """`eval` borrows the training settings that all methods share."""
+    return any(isinstance(settings, method.settings) for method in METHODS.values())
+
+
+def _is_for_training(settings: RecordSettings) -> bool:
+    is_preview = isinstance(settings, DataSettings) and not isinstance(settings, TrainSettings)
+    return is_preview or _trains(settings)
 
 
 def _first_that_fits(source: str, readings: Iterable[Reading], takes: Takes | None) -> Reading | None:

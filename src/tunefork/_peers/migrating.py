@@ -1,5 +1,6 @@
 """From a peer's config to tunefork's YAML, whose comments account for every key."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,7 @@ def as_yaml(ledger: Ledger, file: Path, world_size: int) -> str:
     command = ["tunefork", ledger.method, "--config", "THIS_FILE"]
     command += [f"{flag(name)} {name.upper()}" for name in missing_settings(ledger)]
     if (ranks := world_size if world_size > 1 else ledger.get("num_processes", default=1)) != 1:
-        command.append(f"--nproc {ranks}")
+        command.append(f"--nproc {shlex.quote(str(ranks))}")
     heading = [f"From the {PEERS[ledger.peer]} config {file}. Run it with:", "  " + " ".join(command)]
 
     from_keys = ledger.asked | {setting for settings in ledger.translated.values() for setting in settings}

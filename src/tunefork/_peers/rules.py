@@ -1,20 +1,23 @@
 """The keys that the table cannot translate one by one, because several make one setting or a value changes form."""
 
+import re
 from math import isqrt
 from pathlib import Path
 
+from tunefork._peers.differences import reject_differences, reject_targets_on_experts
 from tunefork._peers.ledger import Ledger, words
 from tunefork._peers.translation import DPO_VARIANTS
 
 _TRACKERS = ("wandb", "tensorboard", "mlflow")
 _BUILT_IN_REWARDS = {"accuracy_reward": "math"}
 _FUSING_PLUGINS = ("LigerPlugin", "CutCrossEntropyPlugin")
+_OF_AN_MLP = re.compile(r"gate|up|down|mlp|expert|\bw[123]\b")
 _ADAPTERS = {"lora": "lora", "qlora": "lora", "full": "none", "none": "none", "": "none"}
 
 
 def apply_rules(ledger: Ledger, trainer: str, world_size: int) -> None:
     _batch_size(ledger, world_size)
-    for rule in (_adapter, _schedule, _precision, _sharding, _trackers, _template, _plugins, _images):
+    for rule in (_adapter, _schedule, _precision, _sharding, _trackers, _template, _thinking, _plugins, _images):
         rule(ledger)
     if ledger.method == "sft":
         _trained_turns(ledger)
@@ -22,6 +25,7 @@ def apply_rules(ledger: Ledger, trainer: str, world_size: int) -> None:
         _preference_loss(ledger, trainer)
     elif ledger.method in ("grpo", "ppo"):
         _rewards(ledger)
+    reject_differences(ledger)
 
 
 def _batch_size(ledger: Ledger, world_size: int) -> None:
@@ -74,9 +78,10 @@ def _adapter(ledger: Ledger) -> None:
 
 def _targets(ledger: Ledger) -> None:
     names = ("lora_target_modules", "lora_target", "target_modules")
-    given = ledger.get(*names)
+    given = ledger.get(*names, default="all" if ledger.peer == "llama-factory" else None)
     if ledger.get("lora_target_linear") or words(given) in (["all"], ["all-linear"]):
         ledger.translate("targets", None, "lora_target_linear", *names)
+        reject_targets_on_experts(ledger, "lora_target_linear", *names)
         return
     ledger.waive("it is switched off", "lora_target_linear")
     # peft takes one string as a pattern for the whole name, and TRL makes one string of a list of one.
@@ -85,6 +90,8 @@ def _targets(ledger: Ledger) -> None:
         ledger.translate("targets", [f"re:{one}"], *names)
     elif given:
         ledger.translate("targets", words(given), *names)
+    if _OF_AN_MLP.search(str(given)):
+        reject_targets_on_experts(ledger, *names)
 
 
 def _schedule(ledger: Ledger) -> None:
@@ -151,6 +158,14 @@ def _template(ledger: Ledger) -> None:
         ledger.translate("chat_template", path, "chat_template_path")
     else:
         ledger.reject("save that model's template as a Jinja file, and give it as chat_template", "chat_template_path")
+
+
+def _thinking(ledger: Ledger) -> None:
+    if ledger.peer != "llama-factory" or not isinstance(thinks := ledger.get("enable_thinking"), bool):
+        return
+    ledger.translate("template_args", {"enable_thinking": thinks}, "enable_thinking")
+    if not thinks:
+        ledger.notes.append("LLaMA-Factory then removes each reply's reasoning. Here such a record is refused.")
 
 
 def _plugins(ledger: Ledger) -> None:

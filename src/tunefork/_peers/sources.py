@@ -1,6 +1,7 @@
 """The peers' data sets as `data`, `eval_data` and `columns`."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ _MESSAGE_WORDS = {
 _SAME_ROLES = {role: role for role in ("prompt", "messages", "system", "tools", "history", "chosen", "rejected")}
 _AXOLOTL_ROLES = _SAME_ROLES | {"instruction": "prompt", "input": "input", "output": "completion"}
 _AXOLOTL_ROLES |= {"completion": "completion", "label": "label"}
-_AXOLOTL_TYPES = ("alpaca", "sharegpt", "completion", "chat_template", "chat_template.default")
+_AXOLOTL_TYPES = ("sharegpt", "completion", "chat_template", "chat_template.default")
 _FACTORY_ROLES = _SAME_ROLES | {"query": "input", "response": "completion", "kto_tag": "label", "images": "images"}
 
 
@@ -76,16 +77,26 @@ def _locate(
 ) -> str:
     """A source's name from the keys that `datasets.load_dataset` would be given."""
     path, subset = str(ledger.get(path_key)), ledger.get(subset_key)
-    split, is_sliced, _ = str(ledger.get(split_key, default=usual_split)).partition("[")
-    if is_sliced:
-        ledger.reject("a split is read whole; `weights` takes a share of it", split_key)
+    split = str(ledger.get(split_key, default=usual_split))
     ledger.credit(setting, path_key, subset_key, split_key)
-    if Path(path).exists() or Path(path).suffix in (".json", ".jsonl", ".csv", ".parquet", ".arrow", ".txt"):
-        if subset:
-            ledger.reject("local data has no subsets", subset_key)
-        has_split = Path(path).is_dir() and any(Path(path).glob(f"**/{split}*.*"))
-        return f"{path}/**/{split}*.*" if has_split else path
-    return f"{path}:{subset}:{split}" if subset else f"{path}:{split}"
+    if not (Path(path).exists() or Path(path).suffix in (".json", ".jsonl", ".csv", ".parquet", ".arrow", ".txt")):
+        return f"{path}:{subset}:{split}" if subset else f"{path}:{split}"
+    if subset:
+        ledger.reject("local data has no subsets", subset_key)
+    split = _whole_split(ledger, split_key, usual_split)
+    patterns = (f"**/{split}*.*", f"**/{split}/*") if Path(path).is_dir() and split.isidentifier() else ()
+    if pattern := next((each for each in patterns if any(Path(path).glob(each))), None):
+        return f"{path}/{pattern}"
+    if Path(path).is_dir() and split != "train":
+        ledger.reject(f"{path} has no file or folder that is named for this split", split_key)
+    return path
+
+
+def _whole_split(ledger: Ledger, key: str, usual: str = "train") -> str:
+    split, *rest = re.split(r"[\[+]", str(ledger.get(key, default=usual)))
+    if rest:
+        ledger.reject("local data is read whole; `weights` takes a share of it", key)
+    return split
 
 
 def _listed(ledger: Ledger, key: str, setting: str) -> list[Source]:
@@ -99,10 +110,12 @@ def _listed(ledger: Ledger, key: str, setting: str) -> list[Source]:
         if files and (is_format or Path(str(path)).is_dir() or all(Path(each).exists() for each in files)):
             names = [each if is_format or Path(each).exists() else str(Path(str(path), each)) for each in files]
             ledger.credit(setting, f"{at}path", f"{at}data_files", f"{at}split")
+            _whole_split(ledger, f"{at}split")
         else:
             names = [_locate(ledger, setting, f"{at}path", f"{at}name", f"{at}split")]
             ledger.reject("a data set on the hub is read by subset and split", f"{at}data_files")
-        ledger.waive(_AS_FOUND, f"{at}ds_type", f"{at}columns")
+        ledger.waive(_AS_FOUND, f"{at}ds_type")
+        ledger.reject("every column is read; list the others in columns, as unused: a+b", f"{at}columns")
         columns = _axolotl_columns(ledger, at) if ledger.peer == "axolotl" else {}
         sources += [Source(name, dict(columns)) for name in names]
     return sources
@@ -114,8 +127,6 @@ def _axolotl_columns(ledger: Ledger, at: str) -> dict[str, str]:
         ledger.waive(_AS_FOUND, f"{at}type")
     else:
         ledger.reject("records are read by their columns' names, and the model's template renders them", f"{at}type")
-    if kind == "alpaca":
-        ledger.notes.append("axolotl wraps alpaca records in Alpaca's prompt. Here the chat template renders them.")
     roles = {f"{at}{under}field_{name}": role for name, role in _AXOLOTL_ROLES.items() for under in ("", "type.")}
     for name in _MESSAGE_WORDS:
         keys = (f"message_property_mappings.{name}", f"message_field_{name}", f"roles.{name}")

@@ -10,6 +10,7 @@ from tunefork._config.reading import read_settings
 from tunefork._core.errors import RefusedError
 from tunefork._objectives.dpo import LOSSES
 from tunefork._objectives.methods import METHODS, refuse_incompatible
+from tunefork._peers.differences import is_idle_when_off
 from tunefork._peers.ledger import Ledger, name_of, words
 
 PEERS = {"trl": "TRL", "axolotl": "axolotl", "llama-factory": "LLaMA-Factory"}
@@ -109,7 +110,7 @@ def translate_keys(ledger: Ledger) -> None:
             ledger.needless[key] = "it asks for what tunefork does anyway"
         elif row and row.setting and not row.by_code:
             _translate(ledger, key, value, row)
-        elif not value and (key, value) != ("data_seed", 0):
+        elif not value and (row or is_idle_when_off(name_of(key))):
             ledger.needless[key] = _OFF
         else:
             ledger.unsupported[key] = _why_unsupported(row, ledger.method)
@@ -157,7 +158,8 @@ def drop_idle_settings(ledger: Ledger) -> None:
     if ledger.get("disable_dropout", default=has_no_dropout):
         idle["lora_dropout"] = "every dropout is off there too, by disable_dropout"
     elif ledger.method in ("grpo", "ppo"):
-        idle["lora_dropout"] = "the model that trains must be the one that sampled"
+        reason = "the model that trains must be the one that sampled"
+        ledger.withdraw("lora_dropout", reason, is_needless=not settings.get("lora_dropout"))
     for setting, reason in idle.items():
         ledger.withdraw(setting, reason, is_needless=True)
 

@@ -9,10 +9,11 @@ follow later changes.
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from glob import glob
+from glob import escape, glob
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ Json = dict[str, Any]
 
 # Version 0.1.0 neither quantised nor adapted these modules.
 _UNQUANTISED_IN_0_1 = ["experts", "linear_attn.out_proj"]
+_LIKE_A_SPLIT = re.compile(r"test|val|dev|hold|held", re.IGNORECASE)
+_LIKE_A_NUMBERED_IMAGE = re.compile(r"\s*(image|img|photo|picture)\D*\d", re.IGNORECASE)
 _MODEL_FILES = (
     r"README\.md|(additional_chat_templates/[^/]+|chat_template)\.jinja|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
     r"|(adapter_|generation_|tokenizer_|processor_|preprocessor_|video_preprocessor_)?config\.json"
@@ -55,17 +58,48 @@ def upgrade_settings(settings: Json) -> Json:
 
 
 def upgrade_run_config(config: Json, folder: Path) -> Json:
-    """config.yaml. Version 0.1.0 read less of a file than later ones, so its way is spelled out in `columns`."""
+    """config.yaml. Earlier versions read data in other ways, which are spelled out in `columns` and the sources."""
     if not isinstance(config, dict):
         return config
-    if config.get("data_rules") == 1 or _read_json(folder / "run.json").get("versions", {}).get("tunefork") == "0.1.0":
+    info = _read_json(folder / "run.json")
+    if config.get("data_rules") == 1 or info.get("versions", {}).get("tunefork") == "0.1.0":
         sources = [*_as_list(config.get("data")), *_as_list(config.get("eval_data"))]
         is_text = [name.lower().removesuffix(".gz").endswith(".txt") for name in sources]
         if isinstance(columns := config.get("columns"), dict) and columns:
             config = config | {"columns": {"images": "none"} | columns}
         elif not columns and any(is_text):
             config = config | {"columns": [{"text": "text"} if each else None for each in is_text]}
+    if info.get("format") == 1:
+        config = _with_whole_folders(config, folder)
+        # A finished run reads its data again only to be extended or evaluated, and later commands inherit its columns.
+        if info.get("status") != "finished" or info.get("unused_columns"):
+            config = _with_nothing_in_doubt(config, info.get("unused_columns", []))
     return upgrade_settings(config)
+
+
+def _with_whole_folders(config: Json, folder: Path) -> Json:
+    """Format 1 read all of a folder, whatever its files were named. So does a glob."""
+
+    def whole(name: str) -> str:
+        moved = folder / os.path.relpath(name, config.get("out") or folder)
+        path = Path(name) if os.path.exists(name) else moved  # noqa: PTH110 (it takes any text)
+        inside = (each for _, folders, files in os.walk(path, followlinks=True) for each in (*folders, *files))
+        return f"{escape(name)}/*" if any(map(_LIKE_A_SPLIT.search, inside)) else name
+
+    given = {setting: config[setting] for setting in ("data", "eval_data") if config.get(setting)}
+    return config | {
+        setting: list(map(whole, names)) if isinstance(names, list) else whole(names)
+        for setting, names in given.items()
+    }
+
+
+def _with_nothing_in_doubt(config: Json, unused_columns: list[str]) -> Json:
+    """Format 1 left out the columns, keys and sheets that it did not know, and took each value as it was stored."""
+    numbered_images = [name for name in unused_columns if _LIKE_A_NUMBERED_IMAGE.match(name)]
+    facts = {"unused": "+".join(["*", *numbered_images]), "verbatim": "*"}
+    if isinstance(columns := config.get("columns"), list):
+        return config | {"columns": [(each or {}) | facts for each in columns]}
+    return config | {"columns": (columns or {}) | facts}
 
 
 def upgrade_run_info(info: Json, folder: Path) -> Json:

@@ -6,6 +6,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tunefork._core.errors import RefusedError, first_line
 from tunefork._data.problems import BadRecordError, PassingError
 
@@ -15,6 +17,7 @@ MAX_PIXELS, MAX_BYTES = 80_000_000, 256_000_000
 # Pillow knows more, and hands some of those to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
 _SECONDS_TO_FETCH = 30
+_BITS_PER_SAMPLE, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0
 # Each of Pillow's decoders has its own way to fail.
 _BROKEN = OSError, SyntaxError, ValueError, EOFError, RuntimeError, struct.error
 
@@ -89,11 +92,21 @@ def _as_shown(image: Any) -> Any:
     from PIL import ImageOps
 
     has_16_bits = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+    tiff_tags = getattr(image, "tag_v2", {})
     image = ImageOps.exif_transpose(image)
     if has_16_bits:
-        image = image.convert("I").point(lambda value: value / 257).convert("L")  # `convert` alone would clip.
+        image = _with_8_bits(image, tiff_tags)
     elif image.mode in ("I", "F"):
         raise BadRecordError("has 32-bit values, of which it is not known what is white. Save it with 8 or 16.")
     if image.has_transparency_data:
         image = pillow().alpha_composite(pillow().new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _with_8_bits(grey: Any, tiff_tags: Any) -> Any:
+    """Pillow gives deep greys as they are stored, whichever value is white, and its `convert` would clip them."""
+    values, brightest = np.asarray(grey).astype(np.uint32), 2 ** tiff_tags.get(_BITS_PER_SAMPLE, [16])[0] - 1
+    shown = brightest - values if tiff_tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO else values
+    if (transparent := grey.info.get("transparency")) is not None:
+        shown = np.where(values == transparent, brightest, shown)
+    return pillow().fromarray((shown * 255 // brightest).astype(np.uint8))

@@ -1,8 +1,9 @@
 """Which files a name stands for, and which reader takes each."""
 
 import glob
+import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from tunefork._data.readers.columnar import read_columnar
 from tunefork._data.readers.headers import looks_like_table, names_columns
 from tunefork._data.readers.json_files import read_json
 from tunefork._data.readers.streams import Row, is_gzip, read_lines, read_pieces, read_whole_text
-from tunefork._data.readers.tables import read_table, sheet_lines
+from tunefork._data.readers.tables import read_table
+from tunefork._data.readers.workbooks import sheet_lines
 from tunefork._data.schema.reading import Reading
 
 _FORMAT_OF_SUFFIX = {
@@ -28,6 +30,10 @@ _UNREAD_SUFFIXES = (".xls", ".ods", ".yaml", ".yml", ".xml", ".pdf", ".docx", ".
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e)\.(md|txt)|(state|dataset_(infos?|dict))\.json|cache-[0-9a-f]{16}\w*\.arrow", re.IGNORECASE
 )
+# Beside other data these may hold more of it, or be what that was exported from.
+_MAY_HOLD_DATA = (".xlsx", ".xlsm", ".xls", ".ods", ".zst", ".xz", ".bz2")
+_HELD_OUT_WORD = re.compile(r"(tests?|testing|val|valid|validation|eval|evaluation|dev|(hold|held)out)(set|data)?")
+_TRAINING_WORD = re.compile(r"(train|training)(set|data)?")
 
 _OPENS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _LINES_JUDGED, _CHARACTERS_JUDGED = 30, 10_000
@@ -63,7 +69,7 @@ def _records_in_text(path: Path, reading: Reading) -> str | None:
     """Spreadsheets save tables as .txt, and editors add that ending to anything."""
     start = islice(read_pieces(path, reading.encoding), _LINES_JUDGED)
     lines = [line[:_CHARACTERS_JUDGED] for line in start if line.strip()]
-    is_document = reading.columns == {"text": "text"}
+    is_document = reading.text_columns == {"text": "text"}
     if not lines:
         return None
     is_prose = not lines[0].rstrip().endswith(tuple("{}[],")) and len(lines[0]) < _CHARACTERS_JUDGED
@@ -76,10 +82,10 @@ def _records_in_text(path: Path, reading: Reading) -> str | None:
 
 def read_rows(path: Path, kind: str, reading: Reading, warn: Callable[[str], None]) -> Iterator[Row]:
     if kind in TABLES:
-        lines = sheet_lines(path, warn) if kind == "workbook" else read_lines(path, reading.encoding)
+        lines = sheet_lines(path, reading, warn) if kind == "workbook" else read_lines(path, reading.encoding)
         return read_table(path, lines, kind, reading.asked, warn)
     if kind in ("Parquet", "Arrow"):
-        return read_columnar(path, kind)
+        return read_columnar(path, kind, reading.verbatim)
     return (read_whole_text if kind == "text" else read_json)(path, reading.encoding)
 
 
@@ -98,6 +104,36 @@ def find_files(name: str) -> tuple[list[Path], list[Path]]:
     if len(workbooks) < len(data):
         return [path for path in data if path not in workbooks], sorted(others + workbooks)
     return data, others
+
+
+def unread_data(data: Sequence[Path], others: Sequence[Path]) -> list[Path]:
+    """The other files that may hold records, and of which no data file is a copy by its name."""
+
+    def stem(path: Path) -> Path:
+        return path.with_name(path.name.partition(".")[0])
+
+    copied = set(map(stem, data))
+    found = (path for path in others if path.suffix.lower() in _MAY_HOLD_DATA and not path.name.startswith((".", "~$")))
+    return [path for path in found if stem(path) not in copied]
+
+
+def held_out_names(paths: Sequence[Path]) -> dict[Path, str]:
+    """The files that are named as held-out data, each with its path from the folder that they all share."""
+    root = os.path.commonpath([path.absolute().parent for path in paths])
+    short = {path: path.absolute().relative_to(root) for path in paths}
+    return {path: name.as_posix() for path, name in short.items() if _is_held_out(name)}
+
+
+def _is_held_out(path: Path) -> bool:
+    def splits(name: str) -> list[bool]:
+        """For each word that names a split, whether that is held out."""
+        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+        words = re.findall(r"[a-z]+", re.sub(r"(hold|held)[ _-]out", r"\1out", spaced))
+        named = (word for word in words if _HELD_OUT_WORD.fullmatch(word) or _TRAINING_WORD.fullmatch(word))
+        return [not _TRAINING_WORD.fullmatch(word) for word in named]
+
+    # A folder such as train_test_split holds both. In a file's name, as in dev_tools_train, the last word counts.
+    return any(set(splits(name)) == {True} for name in path.parent.parts) or splits(path.name)[-1:] == [True]
 
 
 def _entries(path: Path, above: frozenset[Path]) -> Iterator[Path]:

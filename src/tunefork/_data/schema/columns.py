@@ -1,5 +1,6 @@
 """The roles that columns can play, the shapes of record that they make up, and choosing which column plays which."""
 
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -31,6 +32,9 @@ _MEDIA_ENDINGS = ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files"
 IMAGE_NAMES = frozenset(kind + ending for kind in ("image", "img", "photo", "picture") for ending in _MEDIA_ENDINGS)
 MEDIA = IMAGE_NAMES | {kind + ending for kind in ("audio", "video") for ending in _MEDIA_ENDINGS}
 IMAGE_ROLES = ("images", "image")
+_NUMBERED = re.compile(r"([a-z_]+?)[ _-]?(\d+)([a-z_]*)")
+# The entries of --columns that are no roles. They settle what is in doubt in one file, and do not pass to another.
+FILE_OPTIONS = ("unused", "verbatim", "sheet")
 CONTEXT_ROLES = ("input", "system", "history", "tools")
 
 
@@ -95,6 +99,12 @@ def listed(names: Sequence[str]) -> str:
 def image_names_in(file: Path) -> frozenset[str]:
     """The columns that hold images. A folder of them lists its files in metadata.csv or metadata.jsonl."""
     return IMAGE_NAMES | ({"file_name", "file_names"} if file.name.startswith("metadata.") else set())
+
+
+def image_number(name: str) -> int | None:
+    """For a name such as `image_2` or `img2_path`."""
+    match = _NUMBERED.fullmatch(plain_name(name))
+    return int(match[2]) if match and match[1] + match[3] in IMAGE_NAMES else None
 
 
 # No role reads these, and training as if they were absent would teach something other than what the file means.
@@ -260,7 +270,7 @@ def _roles_asked_for(asked: Mapping[str, str]) -> dict[str, str]:
     for name, column in asked.items():
         role = (ROLE_OF_NAME | ROLE_OF_RARER_NAME).get(plain_name(name))
         if role is None:
-            known = ", ".join([*NAMES_OF_ROLE, "margin", "images"])
+            known = ", ".join([*NAMES_OF_ROLE, "margin", "images", *FILE_OPTIONS])
             raise RefusedError(f"--columns has no role {name!r}. Write role=column, with one of the roles {known}.")
         if role in roles:
             raise RefusedError(f"--columns gives the {role} twice: as {roles[role]!r} and as {column!r}.")

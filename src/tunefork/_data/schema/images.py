@@ -6,6 +6,7 @@ A message keeps its text in `content`, and under `images` the places in that tex
 import base64
 import binascii
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,9 +24,13 @@ IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".gif", ".bmp", ".t
 WRITTEN_SUFFIX = ".image"
 IMAGE_PARTS = ("image", "image_url", "input_image")
 # The keys of an object that stands for an image, in the order in which they are tried.
-_KEYS = ("bytes", "base64", "data", "url", "path", "source", *sorted(IMAGE_NAMES))
+SOURCE_KEYS = ("bytes", "base64", "data", "url", "path", "source", *sorted(IMAGE_NAMES))
 # How JPEG, PNG, GIF and WebP begin in base64. A path is never this long.
 _BASE64_STARTS, _LONGEST_PATH = ("/9j/4", "/9j/2", "iVBORw0KGgo", "R0lGOD", "UklGR"), 4096
+_FILE_STARTS = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"II*\0", b"MM\0*", b"BM")
+_ENDINGS = "|".join(map(re.escape, (*IMAGE_SUFFIXES, WRITTEN_SUFFIX)))
+# A path, a URL with its query, or a JSON list of them.
+_IMAGE_FILE = re.compile(rf'.{{1,{_LONGEST_PATH}}}({_ENDINGS})([?#]\S*)?("\s*\])?', re.IGNORECASE)
 
 _Message = dict[str, Any]
 
@@ -47,7 +52,7 @@ def sources_in(value: object, what: str) -> list[ImageSource]:
     if isinstance(value, list):
         return [source for each in value for source in sources_in(each, what)]
     if isinstance(value, dict):
-        return next(filter(None, (sources_in(value.get(key), what) for key in _KEYS)), [])
+        return next(filter(None, (sources_in(value.get(key), what) for key in SOURCE_KEYS)), [])
     if is_pillow_image(value):
         return [as_png(value)]
     if isinstance(value, bytes):
@@ -62,8 +67,13 @@ def looks_like_images(value: object) -> bool:
     if isinstance(value, list):
         return any(map(looks_like_images, value))
     if isinstance(value, dict):
-        return isinstance(value.get("bytes"), bytes) or looks_like_images(value.get("path"))
-    return isinstance(value, str) and value.lower().endswith((*IMAGE_SUFFIXES, WRITTEN_SUFFIX))
+        return any(map(looks_like_images, value.values()))
+    if isinstance(value, bytes):
+        return value.startswith(_FILE_STARTS)
+    if not isinstance(value, str):
+        return is_pillow_image(value)
+    text = value.strip()
+    return text.startswith(("data:image/", *_BASE64_STARTS)) or bool(_IMAGE_FILE.fullmatch(text))
 
 
 def _source(text: str, what: str) -> ImageSource:

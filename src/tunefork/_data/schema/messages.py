@@ -6,7 +6,7 @@ from typing import Any
 from tunefork._data.json_values import parse_embedded_json
 from tunefork._data.problems import BadRecordError, kind_of
 from tunefork._data.schema.columns import IMAGE_NAMES, MEDIA, plain_name
-from tunefork._data.schema.images import IMAGE_PARTS, Placed, sources_in
+from tunefork._data.schema.images import IMAGE_PARTS, SOURCE_KEYS, Placed, sources_in
 
 Message = dict[str, Any]
 
@@ -20,6 +20,7 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _KEY_ALIASES = {"from": "role", "value": "content"}
 _ROLE_ALIASES = {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool", "function": "tool"}
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_PART_KEYS = ("type", "index", "detail", "cache_control", "annotations")
 _ONLY_TEXT_AND_IMAGES = "Only text and images can be used, and no video, audio or file."
 
 _SPEAKER = re.compile(r"\n\n(Human|Assistant):")
@@ -75,6 +76,12 @@ def parse_table_cell(text: str, column: str) -> object:
     if _OPENS_MESSAGE.match(text) and _ROLE_IN_CELL.search(text):
         return parse_embedded_json(text, repr(column))
     return text
+
+
+def spells_messages(text: str, role: str) -> bool:
+    """Whether a JSON string in this role is a list of messages, and not a reply that is about a conversation."""
+    match = _OPENS_MESSAGE.match(text) and text.lstrip().startswith("[") and _ROLE_IN_CELL.search(text)
+    return bool(match and (role != "completion" or match[2] not in ("user", "human")))
 
 
 def read_messages(value: object, column: str) -> list[Message]:
@@ -141,9 +148,9 @@ def _message(value: object, what: str) -> Message:
         called = parsed_if_json(message.pop("function_call"), f"the function call in {what}")
         message["tool_calls"] = called if isinstance(called, list) else [called]
     weights = [message.pop(key) for key in _WEIGHT_KEYS if key in message]
-    if (weight := weights[0] if weights else 1) not in (0, 1, "0", "1"):
-        raise BadRecordError(f"the weight of {what} is {weight!r:.60}, but must be 0 (not trained) or 1.")
-    message["weight"] = int(weight)
+    if odd := [weight for weight in weights if weight not in (0, 1, "0", "1")]:
+        raise BadRecordError(f"the weight of {what} is {odd[0]!r:.60}, but must be 0 (not trained) or 1.")
+    message["weight"] = min(map(int, weights), default=1)
     # Some templates take the mere presence of the key for a call.
     if calls := message.pop("tool_calls", None):
         if role != "assistant" or not isinstance(calls, list):
@@ -156,9 +163,11 @@ def _message(value: object, what: str) -> Message:
     message["content"], images = _content(content, what)
     if images := [Placed(None, source) for source in listed] + images:
         message["images"] = images
-    # A part of text may carry media too, which `refuse_media` looks for in the message.
+    # Whatever else a part holds, such as media, is judged as a key of the message.
     for part in content if isinstance(content, list) else ():
-        message |= {key: part[key] for key in part.keys() & _ATTACHMENTS if part[key]}
+        read = (*_PART_KEYS, *(SOURCE_KEYS if part.get("type") in IMAGE_PARTS else ("text", *IMAGE_NAMES)))
+        others = {key: item for key, item in part.items() if key not in read and item not in (None, "", [], {})}
+        message |= {key if key in _ATTACHMENTS else f"content.{key}": item for key, item in others.items()}
     for key in REASONING_KEYS:
         if key in message:
             message[key] = as_text(message[key], f"{key!r} in {what}")
@@ -194,13 +203,18 @@ def plain_calls(calls: list[Any]) -> list[dict[str, Any]]:
 
 def _tool_call(call: object, what: str) -> dict[str, Any]:
     if isinstance(call, dict) and "function" not in call:
-        if "arguments" not in call and (unread := call.keys() - {"id", "type", "name"}):
+        own = ("name", "arguments" if "arguments" in call else "parameters")
+        if own[1] not in call and (unread := call.keys() - {"id", "type", "name"}):
             raise BadRecordError(f'a tool call in {what} has {min(unread)!r:.60}, but no "arguments".')
         call = dict(call)
-        call["function"] = {key: call.pop(key) for key in ("name", "arguments") if key in call}
+        call["function"] = {key: call.pop(key) for key in own if key in call}
     function = call["function"] if isinstance(call, dict) else None
     if not (isinstance(call, dict) and isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise BadRecordError(f'a tool call in {what} has no "function" with a "name".')
+    # Llama and others call the arguments `parameters`, which is also the name of a tool's schema.
+    parameters = function.get("parameters")
+    if not function.get("arguments") and not (isinstance(parameters, dict) and "properties" in parameters):
+        function = {key: item for key, item in function.items() if key != "parameters"} | {"arguments": parameters}
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):  # Left as a string, it would be quoted a second time by the template.
         arguments = parse_embedded_json(arguments, f'"arguments" in {what}')

@@ -1,5 +1,6 @@
 """Reaching into a row: dotted paths, a record for each of its instances, and a prompt that is made from columns."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -11,6 +12,8 @@ from tunefork._data.schema.columns import ROLE_OF_NAME, listed, plain_name
 from tunefork._data.schema.messages import as_text, parsed_if_json, reads_as_text
 
 Values = dict[str, Any]
+# The keys and positions that lead into a row.
+_Trail = tuple[str | int, ...]
 
 _INSTANCES = "instances"
 _ANSWERING_ROLES = ("completion", "messages", "text", "chosen")
@@ -38,7 +41,7 @@ def value_at(path: str, values: Mapping[str, Any]) -> Any:
             value = value[key]
         elif isinstance(value, dict):
             raise BadRecordError(f"{where} has no {step!r}, but {listed(list(value))}.{did_you_mean(step, value)}")
-        elif isinstance(value, list) and step.removeprefix("-").isdecimal() and -len(value) <= int(step) < len(value):
+        elif isinstance(value, list) and _is_position(step) and -len(value) <= int(step) < len(value):
             value = value[int(step)]
         else:
             kind = f"a list of {len(value)}, counted from 0" if isinstance(value, list) else kind_of(value)
@@ -56,32 +59,84 @@ def path_to_text(column: str, value: Any) -> str:
     return column
 
 
-def instances_of(values: Values, asked: Sequence[str], columns: Mapping[str, str]) -> Iterator[Values]:
-    """The row, or one for each object in a list of its: `instances`, or one that a path enters without a position."""
+def instances_of(values: Values, asked: Sequence[str], columns: Mapping[str, str]) -> Iterator[Values | BadRecordError]:
+    """The row, or one for each object in its `instances` and in the lists that the paths enter without a position."""
     paths = [path.split(".") for path in asked if "." in path and not column_named(path, values)]
-    entered = (column_named(root, values) for root, step, *_ in paths if not step.removeprefix("-").isdecimal())
-    column = next((each for each in entered if each and _is_listing(values[each])), None)
-    if not column and all(plain_name(path).partition(".")[0] != _INSTANCES for path in asked):
-        column = _answering_instances(values, columns)
-    if not column or not _is_listing(values[column]):
-        yield values
+    column = column_named(_INSTANCES, values)
+    is_entered = any(plain_name(root) == _INSTANCES and not _is_position(step) for root, step, *_ in paths)
+    if all(plain_name(path).partition(".")[0] != _INSTANCES for path in asked):
+        is_entered = not _enters_list(values, paths) and bool(_answering_instances(values, columns))
+    if not (column and is_entered and _is_listing(values[column])):
+        yield from _each_item(values, paths, ())
         return
-    if not (instances := parsed_if_json(values[column], repr(column))):
-        raise BadRecordError(f"{column!r} is an empty list.")
-    for instance in instances:
-        if not isinstance(instance, dict):
-            raise BadRecordError(f"{column!r} holds {kind_of(instance)}, but must hold objects.")
-        if plain_name(column) != _INSTANCES:
-            yield {**values, column: instance}
-            continue
+    for instance in _objects_in(values[column], column):
         # Its fields become columns, and a path to one names that column.
         named = {".".join(path): path[1] for path in paths if plain_name(path[0]) == _INSTANCES and len(path) == 2}
         own = {next((path for path in named if named[path] == key), key): item for key, item in instance.items()}
-        is_entered = any(plain_name(path[0]) == _INSTANCES and ".".join(path) not in own for path in paths)
+        is_kept = any(plain_name(path[0]) == _INSTANCES and ".".join(path) not in own for path in paths)
         rest = {name: value for name, value in values.items() if name != column}
         if both := [name for name in rest if name in own and ROLE_OF_NAME.get(plain_name(name))]:
             raise BadRecordError(f"both the record and one of its {column!r} have {both[0]!r}. Keep one.")
-        yield rest | own | ({column: instance} if is_entered else {})
+        yield from _each_item(rest | own | ({column: instance} if is_kept else {}), paths, (column,))
+
+
+def _each_item(values: Values, paths: Sequence[list[str]], within: _Trail) -> Iterator[Values | BadRecordError]:
+    """Only lists that lie `within` each other are entered: the items of two lists side by side do not pair up."""
+    trails = (_first_list(values, path) for path in paths)
+    trail, listing = next((each for each in trails if each and each[0][: len(within)] == within), ((), None))
+    if not trail:
+        yield values
+        return
+    try:
+        items = _objects_in(listing, ".".join(map(str, trail)))
+    except BadRecordError as error:
+        yield error
+        return
+    for item in items:
+        yield from _each_item(_with_item(values, trail, item), paths, trail)
+
+
+def _enters_list(values: Values, paths: Sequence[list[str]]) -> bool:
+    return any(_first_list(values, path) for path in paths)
+
+
+def _first_list(values: Values, path: list[str]) -> tuple[_Trail, Any] | None:
+    """The first list of objects that the path enters without a position, after the keys that lead to it."""
+    value: Any = values
+    trail: _Trail = ()
+    for step in path:
+        if _is_listing(value) and not _is_position(step):
+            return trail, value
+        value = parsed_if_json(value, repr(".".join(map(str, trail))))
+        key: Any = column_named(step, value) if isinstance(value, dict) else None
+        if isinstance(value, list) and _is_position(step) and -len(value) <= int(step) < len(value):
+            key = int(step) % len(value)
+        if key is None:
+            return None  # `value_at` says what is wrong.
+        value, trail = value[key], (*trail, key)
+    return None
+
+
+def _with_item(value: Any, trail: _Trail, item: Values) -> Any:
+    """A copy that has the item in the place of its list."""
+    if not trail:
+        return item
+    changed = parsed_if_json(value, "the record").copy()
+    changed[trail[0]] = _with_item(changed[trail[0]], trail[1:], item)
+    return changed
+
+
+def _objects_in(listing: object, path: str) -> list[Values]:
+    if not (items := parsed_if_json(listing, repr(path))):
+        raise BadRecordError(f"{path!r} is an empty list.")
+    for item in items:
+        if not isinstance(item, dict):
+            raise BadRecordError(f"{path!r} holds {kind_of(item)}, but must hold objects.")
+    return items
+
+
+def _is_position(step: str) -> bool:
+    return step.removeprefix("-").isdecimal()
 
 
 def _answering_instances(values: Values, columns: Mapping[str, str]) -> str | None:
@@ -127,5 +182,9 @@ def fill_template(template: str, values: Mapping[str, Any]) -> str:
 
 
 def _field(name: str, value: object) -> str:
+    if isinstance(value, list) and all(map(reads_as_text, value)):
+        return "\n".join(map(str, value))
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
     # An empty cell is null in JSON and Parquet, and "" in a table.
     return "" if value is None else str(value) if isinstance(value, bool) else as_text(value, repr(name))

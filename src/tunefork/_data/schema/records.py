@@ -1,11 +1,12 @@
 """The forms that every record is brought to. No tokenizer is needed yet."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tunefork._data.problems import Place
 from tunefork._data.schema.messages import SYSTEM_ROLES, Message
+from tunefork._data.schema.reading import Names
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +32,8 @@ class Conversation:
     prefill: str = ""
     """The prompt gives this much of the first of `replies`, or of the reply that it asks for."""
     template_args: Mapping[str, Any] | None = None
+    unused_keys: Names = field(default_factory=Names, repr=False)
+    """The keys of messages that the chat template need not read."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,6 +18,7 @@ from tunefork._data.schema.columns import (
     Layout,
     columns_option,
     image_names_in,
+    image_number,
     listed,
     plain_name,
 )
@@ -29,7 +30,13 @@ from tunefork._data.schema.images import (
     with_images,
     without_bytes,
 )
-from tunefork._data.schema.messages import as_usual_transcript, parse_table_cell, parsed_if_json, refuse_media
+from tunefork._data.schema.messages import (
+    as_usual_transcript,
+    parse_table_cell,
+    parsed_if_json,
+    refuse_media,
+    spells_messages,
+)
 from tunefork._data.schema.nesting import (
     Values,
     column_named,
@@ -39,11 +46,16 @@ from tunefork._data.schema.nesting import (
     root_of,
     value_at,
 )
-from tunefork._data.schema.reading import Reading
+from tunefork._data.schema.reading import EVERY_NAME, Reading
 from tunefork._data.schema.records import Conversation, Document, Prompt, Record, sides_of, with_context, with_each_side
 from tunefork._data.schema.shapes import read_prompt, read_record
+from tunefork._data.schema.unread import is_metadata, refuse_unread_columns, refuse_unread_in_calls
 
-_SPELLED_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"\s*:')
+# As Excel, LibreOffice and Google Sheets write them, in English and in some other languages.
+_ERROR_CELL = re.compile(
+    r"#(N/[ADB]|NV|GETTING_DATA)|Err:\d{3}|#[¡¿]?(DIV/0|VALUE|REF|NAME|NUM|NULL|SPILL|CALC|ERROR|FIELD|BLOCKED|CONNECT"
+    r"|BUSY|UNKNOWN|UNCALCULATED|WERT|BEZUG|ZAHL|VALEUR|NOM|NOMBRE|NUL|VALOR|VALORE|NOME|RIF|NULO)[!?]"
+)
 _MAX_UNUSED = 100
 _NOTHING_ASKED = "--prompt-template names no column, as 'Review: {text}' does, and there is no image."
 
@@ -78,27 +90,31 @@ class RowReader:
                 yield error
 
     def record(self, place: Place, values: Values) -> Record:
-        """Columns that cannot be told apart refuse the file; all else is a `BadRecordError`."""
-        row = dict(values)
+        """A column that cannot be told apart or left out refuses the file; all else is a `BadRecordError`."""
+        reading, row = self._reading, dict(values)
         names = self._reach_into(values)
         with refusing_at(place):
             image_columns = self._image_columns(place, values)
-        unseen = {name for name in names if plain_name(name) in IMAGE_NAMES and self._reading.image_column}
+        unseen = {name for name in names if plain_name(name) in IMAGE_NAMES and reading.image_column}
+        unseen |= set(filter(reading.unused.spells_out, names))
         names = tuple(name for name in names if name not in {*image_columns, *unseen} - self._text_names)
         if self.layout is None:
             with refusing_at(place):
                 self.layout = self._choose_first(names, has_images=bool(image_columns))
         layout = self._choose(names)
-        if self._reading.needs_answer and layout.shape is PROMPT:
+        if reading.needs_answer and layout.shape is PROMPT:
             layout = replace(layout, has_prefills=False)
         self._note_unused(place, values, layout, image_columns)
-        self._read_cells(place, values, layout)
-        read = read_prompt if self._chooser.as_prompts or layout.shape is PROMPT else read_record
-        record = read(place, values, layout)
+        self._refuse_error_cells(row, layout)
+        self._read_cells(values, layout)
+        is_prompt = self._chooser.as_prompts or layout.shape is PROMPT
+        record = read_prompt(place, values, layout, reading) if is_prompt else read_record(place, values, layout)
         if isinstance(record, Prompt):
             record = replace(record, row=row)
         given = self._sources(values, image_columns)
-        if not given and self._is_prompt_constant and self._reading.model_takes_images:
+        with refusing_at(place):
+            self._refuse_unread(record, values, names, layout, has_images=bool(given))
+        if not given and self._is_prompt_constant and reading.model_takes_images:
             raise BadRecordError(_NOTHING_ASKED)
         record = self._with_images(record, given)
         if layout.shape is PROMPT and isinstance(record, Prompt) and record.conversation.prefill:
@@ -109,12 +125,48 @@ class RowReader:
         for side, _ in sides_of(record):
             if isinstance(side, Conversation):
                 refuse_media(side.messages)
-                self._warn_of_placeholders(side)
-        if isinstance(record, Document) and self._reading.system:
+                refuse_unread_in_calls(side, reading)
+                self._refuse_placeholders(side)
+        if isinstance(record, Document) and reading.system:
             self._warn(f"{place.path} holds plain text, which takes no --system message.")
-        reading = self._reading
+        if reading.unused.listed:
+            record = with_each_side(record, lambda side: replace(side, unused_keys=reading.unused))
         system = {"role": reading.system_role, "content": reading.system} if reading.system is not None else None
         return with_context(record, system, self._template_args(values), reading.tools, reading.default_tools)
+
+    def _refuse_unread(
+        self, record: Record, values: Values, names: tuple[str, ...], layout: Layout, has_images: bool
+    ) -> None:
+        reading, as_prompts = self._reading, self._chooser.as_prompts
+        read = {*layout.columns.values(), layout.answer_beside_messages if as_prompts else None}
+        unread = {
+            name: values[name]
+            for name in names
+            if name not in read and name not in reading.unused and plain_name(name) != TEMPLATE_ARGS
+        }
+        is_named = bool(reading.text_columns or reading.prompt_template)
+        has_images = has_images or bool(unread and sources_of(getattr(sides_of(record)[0][0], "messages", ())))
+        for name in [name for name in unread if looks_like_images(unread[name])]:
+            del unread[name]
+            # A name such as `source` may only say where the text came from.
+            may_matter = not is_metadata(name) or (reading.model_takes_images and not has_images)
+            if may_matter and not reading.image_column and (reading.model_takes_images or not is_named):
+                raise BadRecordError(
+                    f"{name!r} seems to hold images, and would not be read. Add {reading.option_with('images', name)}, "
+                    f"or to go without them, {reading.option_with('unused', name)}"
+                )
+        # Without a reply, the refusal that follows names the column that may hold one.
+        if unread and not is_named and (as_prompts or layout.shape is not PROMPT):
+            refuse_unread_columns(record, unread, layout, reading, as_prompts)
+
+    def _refuse_error_cells(self, row: Values, layout: Layout) -> None:
+        for name in (*layout.columns.values(), *self._fields) if self._is_table else ():
+            column = column_named(name, row)
+            if column and _ERROR_CELL.fullmatch(row[column].strip()) and column not in self._reading.verbatim:
+                raise BadRecordError(
+                    f"{column!r} is the spreadsheet error {row[column].strip()}. Fix its formula and save the file "
+                    f"again, or if that text is meant, add {self._reading.option_with('verbatim', column)}"
+                )
 
     def _image_columns(self, place: Place, values: Values) -> list[str]:
         reading, named = self._reading, self._reading.image_column
@@ -125,28 +177,35 @@ class RowReader:
             found = [column] if (column := column_named(named, values)) else []
         else:
             usual = image_names_in(place.path)
-            found = [name for name in values if plain_name(name) in usual and name not in self._asked]
+            free = (name for name in values if name not in self._asked and not reading.unused.spells_out(name))
+            found = [name for name in free if plain_name(name) in usual or image_number(name) is not None]
         self._has_image_column |= bool(found)
         self.lacks_named_images = named not in (None, "none") and not self._has_image_column
         if self._is_prompt_constant and not self._has_image_column and reading.model_takes_images is False:
             raise BadRecordError(_NOTHING_ASKED)
         return found
 
-    def _warn_of_placeholders(self, side: Conversation) -> None:
-        asked = (message["content"] for message in side.messages if message["role"] == "user")
-        if self._reading.model_takes_images and any(PLACEHOLDER in text for text in asked):
-            self._warn(
-                f"{side.place.path}: a record has {PLACEHOLDER} and no image column, so it is read as text alone. "
-                "Name the column with --columns images=NAME, and give it to every record."
+    def _refuse_placeholders(self, side: Conversation) -> None:
+        reading = self._reading
+        if not reading.model_takes_images or reading.image_column == "none" or EVERY_NAME in reading.verbatim:
+            return
+        if any(PLACEHOLDER in message["content"] for message in side.messages if message["role"] == "user"):
+            raise BadRecordError(
+                f"it has {PLACEHOLDER} and no image column. Name the column with --columns images=NAME, "
+                f"or to read {PLACEHOLDER} as text, add {reading.option_with('images', 'none')}"
             )
 
     def _sources(self, values: Values, columns: list[str]) -> list[ImageSource] | None:
-        """None until a record of the file has shown an image column."""
+        """None until a record of the file has shown an image column. Numbered columns follow the plain one."""
         filled = {name: sources for name in columns if (sources := sources_in(values[name], repr(name)))}
-        if len(filled) > 1:
-            choices = " or ".join(columns_option({"images": name}) for name in filled)
-            raise BadRecordError(f"each of {listed(list(filled))} could hold the images. Choose with {choices}")
-        return next(iter(filled.values()), []) if self._has_image_column else None
+        by_number: dict[int, list[str]] = {}
+        for name in filled:
+            by_number.setdefault(-1 if (number := image_number(name)) is None else number, []).append(name)
+        if rivals := next((names for names in by_number.values() if len(names) > 1), None):
+            choices = " or ".join(columns_option({"images": name}) for name in rivals)
+            raise BadRecordError(f"each of {listed(rivals)} could hold the images. Choose with {choices}")
+        sources = [source for number in sorted(by_number) for source in filled[by_number[number][0]]]
+        return sources if self._has_image_column else None
 
     def _with_images(self, record: Record, given: list[ImageSource] | None) -> Record:
         if isinstance(record, Document):
@@ -224,24 +283,19 @@ class RowReader:
             self._warn(f"{place.path}: {label!r} is not read, so any replies that it marks as bad are used too.")
         for name in self.unused:
             kind = plain_name(name).rpartition(".")[2]
-            if kind in MEDIA and not (kind in IMAGE_NAMES and self._reading.model_takes_images is None):
+            is_image = kind in IMAGE_NAMES or image_number(kind) is not None
+            if self._reading.model_takes_images is not None if is_image else kind in MEDIA:
                 self._warn(f"{place.path}: {name!r} is not read, so the model sees the text without its media.")
-            elif self._reading.model_takes_images and looks_like_images(values.get(name)):
-                option = columns_option({"images": name})
-                self._warn(f"{place.path}: {name!r} seems to hold images, and is not read without {option}")
 
-    def _read_cells(self, place: Place, values: Values, layout: Layout) -> None:
+    def _read_cells(self, values: Values, layout: Layout) -> None:
         _restore_transcripts(values, layout, has_own_prompt=not self._reading.prompt_template)
         for role, column in layout.columns.items():
             if role == "prompt" and self._reading.prompt_template:
                 continue
             if role not in ("prompt", "completion", "chosen", "rejected") or not isinstance(values[column], str):
                 continue
-            if self._is_table:
+            if self._is_table or (spells_messages(values[column], role) and column not in self._reading.verbatim):
                 values[column] = parse_table_cell(values[column], column)
-            elif _SPELLED_MESSAGES.match(values[column]):
-                # Unlike a table, this format could have held a list, so the text may be meant.
-                self._warn(f"{place.path}: {column!r} holds messages written as JSON text, and is read as text.")
 
     def _template_args(self, values: Values) -> dict[str, Any] | None:
         column = column_named(TEMPLATE_ARGS, values)

@@ -6,7 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from tunefork._data.problems import BadRecordError, Place, kind_of
-from tunefork._data.schema.columns import MESSAGES, PAIR, PROMPT, PROMPT_COMPLETION, TEXT, Layout, columns_option
+from tunefork._data.schema.columns import (
+    MESSAGES,
+    PAIR,
+    PROMPT,
+    PROMPT_COMPLETION,
+    TEXT,
+    Layout,
+    columns_option,
+    plain_name,
+)
 from tunefork._data.schema.messages import (
     Message,
     as_text,
@@ -19,15 +28,12 @@ from tunefork._data.schema.messages import (
     reads_as_text,
 )
 from tunefork._data.schema.nesting import path_to_text
+from tunefork._data.schema.reading import Reading
 from tunefork._data.schema.records import Conversation, Document, Pair, Prompt
+from tunefork._data.schema.unread import is_bad_verdict, label_of, refuse_unread_in_calls
 
 _Cells = dict[str, tuple[Any, str]]
 """The value and the column of each role."""
-
-_LABELS = {
-    **dict.fromkeys(("true", "1", "1.0", "yes", "good"), True),
-    **dict.fromkeys(("false", "0", "0.0", "no", "bad"), False),
-}
 
 
 def read_record(place: Place, values: Mapping[str, Any], layout: Layout) -> Document | Conversation | Pair:
@@ -189,8 +195,7 @@ def _last_exchange_start(turns: list[Message]) -> int:
 
 
 def _label(value: object, column: str, hint: str) -> bool:
-    label = _LABELS.get(str(value).strip().lower())
-    if label is None:
+    if (label := label_of(value)) is None:
         raise BadRecordError(
             f"{column!r} is {value!r:.60}, but must be true (a good reply) or false. To train without it, add {hint}"
         )
@@ -224,7 +229,7 @@ def _text(value: object, column: str) -> str:
     return as_text(value, repr(column))
 
 
-def read_prompt(place: Place, values: Mapping[str, Any], layout: Layout) -> Prompt | Document:
+def read_prompt(place: Place, values: Mapping[str, Any], layout: Layout, reading: Reading) -> Prompt | Document:
     roles = {role: column for role, column in layout.columns.items() if role != "label"}
     shape = layout.shape
     # An answer may be anything that a reward understands, such as a list of those that are accepted.
@@ -234,6 +239,7 @@ def read_prompt(place: Place, values: Mapping[str, Any], layout: Layout) -> Prom
     if isinstance(record, Document):
         return record
     whole = record.chosen if isinstance(record, Pair) else record
+    refuse_unread_in_calls(whole, reading)
     reply = whole.messages[-1] if whole.messages and whole.messages[-1]["role"] == "assistant" else None
     end = whole.replies[0] if shape is PAIR and whole.replies else len(whole.messages) - (reply is not None)
     asked = replace(whole, messages=whole.messages[:end], replies=[])
@@ -242,9 +248,22 @@ def read_prompt(place: Place, values: Mapping[str, Any], layout: Layout) -> Prom
     calls = reply.get("tool_calls") if reply else None
     if shape is not layout.shape:
         calls = values[roles["completion"]]
-    if layout.answer_beside_messages and reads_as_text(given := values[layout.answer_beside_messages]):
-        answer = str(given)
+    beside = values[layout.answer_beside_messages] if layout.answer_beside_messages else None
+    if reads_as_text(beside):
+        answer = str(beside)
     own_column = roles.get("prompt", roles.get("messages"))
+    columns = {column: value for column, value in values.items() if column != own_column}
+    # A label judges the last message, so an answer beside that stands.
+    is_judged = layout.shape in (MESSAGES, PROMPT_COMPLETION) and not (reply and reads_as_text(beside))
+    is_untrained = bool(reply) and len(whole.messages) - 1 not in whole.replies
+    if is_judged and (mark := _bad_mark(values, layout, reading, is_untrained)):
+        if reading.needs_answer:
+            raise BadRecordError(
+                f"{mark!r} marks its reply as bad, so the reward has no answer to compare with. "
+                f"If that is no verdict on the reply, add {reading.option_with('unused', mark)}"
+            )
+        answer, calls = "", None
+        columns |= {column: None for column in columns if plain_name(column) == "answer"}
     # Beside whole conversations, a prompt column only repeats a part of them.
     cell = values[own_column or roles["chosen"]]
     is_text = "messages" not in roles and reads_as_text(cell) and not is_transcript(cell)
@@ -256,10 +275,21 @@ def read_prompt(place: Place, values: Mapping[str, Any], layout: Layout) -> Prom
         asked,
         text=asked.messages[-1]["content"] if is_text else None,
         answer=answer if answer.strip() else None,
-        columns={column: value for column, value in values.items() if column != own_column},
+        columns=columns,
         sft_hint=columns_option(hint | layout.named_context),
         tool_calls=_calls_in(calls),
     )
+
+
+def _bad_mark(values: Mapping[str, Any], layout: Layout, reading: Reading, is_untrained: bool) -> str | None:
+    """The column or the key that says that the record's reply is not to be imitated."""
+    label, set_aside = layout.columns.get("label"), layout.unread_label
+    marks = [name for name, value in values.items() if is_bad_verdict(name, value) and name not in reading.asked]
+    marks += [label] if label and label_of(values[label]) is False else []
+    # Where --columns has set the label aside, a 0 may be the number of a class.
+    marks += [set_aside] if set_aside and str(values[set_aside]).strip().lower() in ("false", "bad") else []
+    marks += ["weight"] if is_untrained else []
+    return next((mark for mark in marks if mark not in reading.unused), None)
 
 
 def _calls_in(value: object) -> list[dict[str, Any]] | None:

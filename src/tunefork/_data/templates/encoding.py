@@ -16,6 +16,7 @@ from tunefork._data.problems import BadRecordError
 from tunefork._data.schema.images import sources_of
 from tunefork._data.schema.messages import SYSTEM_ROLES, Message
 from tunefork._data.schema.records import Conversation, Document
+from tunefork._data.templates.markers import BREAK
 from tunefork._data.templates.rendering import QUESTION, ChatTemplateError, Tools
 from tunefork._data.templates.turns import Turn, TurnWriter, answered
 
@@ -33,19 +34,23 @@ class Encoder:
 
     def sequences(self, turns: Sequence[Turn]) -> list[TokenSequence]:
         """One sequence for each turn. The prompt's ids are those it has alone, as when the model is asked."""
-        prompts = self._encode([turn.prompt for turn in turns])
-        wholes = self._encode([turn.prompt + turn.reply for turn in turns])
+        prompts = self._encode_turns(turns, [turn.to_encode[0] for turn in turns])
+        wholes = self._encode_turns(turns, ["".join(turn.to_encode) for turn in turns])
         return [self._sequence(*parts) for parts in zip(turns, prompts, wholes, strict=True)]
 
     def prompts(self, turns: Sequence[Turn]) -> list[list[int]]:
         """The ids that `sequences` puts before each reply."""
+        encoded = self._encode_turns(turns, [turn.to_encode[0] for turn in turns])
         return [
             ids if turn.is_templated or _starts_with(ids, self._opening_ids) else self._opening_ids + ids
-            for turn, ids in zip(turns, self._encode([turn.prompt for turn in turns]), strict=True)
+            for turn, ids in zip(turns, encoded, strict=True)
         ]
 
     def _sequence(self, turn: Turn, prompt: list[int], whole: list[int]) -> TokenSequence:
-        reply = whole[len(prompt) :] if _starts_with(whole, prompt) else self.continuation(turn.reply)
+        if _starts_with(whole, prompt):
+            reply = whole[len(prompt) :]
+        else:
+            reply = self._following(turn.quoting[1].split(BREAK) if turn.quoting else [turn.reply])
         if not turn.is_templated and not _starts_with(whole, self._opening_ids):
             prompt = self._opening_ids + prompt
         ids = self.as_array(turn, [*prompt, *reply, turn.stop_id])
@@ -67,6 +72,14 @@ class Encoder:
             if _starts_with(joined, alone):
                 return joined[len(alone) :]
         return self._encode([reply])[0]
+
+    def _encode_turns(self, turns: Sequence[Turn], texts: list[str]) -> list[list[int]]:
+        pieces = [text.split(BREAK) if turn.quoting else [text] for turn, text in zip(turns, texts, strict=True)]
+        starts = self._encode([first for first, *_ in pieces])
+        return [ids + self._following(rest) if rest else ids for ids, (_, *rest) in zip(starts, pieces, strict=True)]
+
+    def _following(self, pieces: list[str]) -> list[int]:
+        return [token for piece in pieces for token in self.continuation(piece)]
 
     @cached_property
     def _opening_ids(self) -> list[int]:
@@ -172,10 +185,6 @@ def _neighbours(
         for group in some:
             for index, pair in zip(group[1:], pairwise(islice(sequences, len(group))), strict=True):
                 yield index, *pair
-
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 
 class ScoringEncoder:

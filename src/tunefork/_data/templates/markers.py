@@ -1,14 +1,17 @@
-"""A template's special tokens and role markers: which one ends a reply, and whether a record's text spells one."""
+"""A template's special tokens and role markers: which one ends a reply, and keeping a quoted one as text."""
 
-import json
 import re
+from bisect import bisect_left
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+from uuid import uuid4
 
 from tunefork._core.errors import RefusedError
-from tunefork._data.schema.records import Conversation, Document
-from tunefork._data.templates.rendering import ANSWER, CLOSE, OPEN, PROBE, QUESTION, Renderer
+from tunefork._data.schema.messages import Message
+from tunefork._data.schema.records import Conversation
+from tunefork._data.templates.rendering import ANSWER, CLOSE, OPEN, PROBE, QUESTION, Renderer, Tools
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -66,9 +69,8 @@ class StopTokens:
         return self._ids[match[0]] if match and self._ids[match[0]] in self._declared else self.end_of_text()
 
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
+# The text on each side of it is tokenised by itself. No record can hold it, and no template escapes it.
+BREAK = uuid4().hex
 _BARS = "[|\N{FULLWIDTH VERTICAL LINE}]"
 _TOKEN_SHAPE = re.compile(rf"<{_BARS}[^\s<>]{{1,60}}{_BARS}>")
 _TOOL_TAGS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
@@ -83,10 +85,9 @@ class Markers:
         # A think block is a proper part of a reply.
         spellings -= {OPEN, CLOSE}
         others = sorted(text for text in spellings if text.strip() and not _TOKEN_SHAPE.fullmatch(text))
-        self._pattern = re.compile("|".join([_TOKEN_SHAPE.pattern, *map(re.escape, others)]))
         added = (token.content for token in tokenizer.added_tokens_decoder.values())
         tags = {*filter(_TAG.fullmatch, added), *_TOOL_TAGS, OPEN, CLOSE}
-        self._any_tag = re.compile("|".join([self._pattern.pattern, *map(re.escape, sorted(tags))]))
+        self._any_tag = re.compile("|".join([_TOKEN_SHAPE.pattern, *map(re.escape, [*others, *sorted(tags)])]))
 
     def broken_up(self, text: str) -> str:
         """With a space inside each marker, and each tag of a call, a result or a thought."""
@@ -99,16 +100,78 @@ class Markers:
             start = first + 1
         return "".join(pieces) + text[start:]
 
-    def found_in(self, record: Document | Conversation) -> bool:
-        if isinstance(record, Document):
-            return bool(self._pattern.search(record.text))
-        values = [value for each in record.messages for key, value in each.items() if key not in ("role", "images")]
-        return any(
-            self._pattern.search(
-                value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-            )
-            for value in (*values, record.tools or "")
-        )
+
+class Quoter:
+    """Keeps a turn marker that a message quotes from becoming that token, by putting `BREAK` inside it."""
+
+    def __init__(self, markers: Collection[str]) -> None:
+        self._breaks = {marker: _break_in(marker) for marker in markers if len(marker.strip()) > 1}
+        self._pattern = re.compile("|".join(map(re.escape, sorted(self._breaks, key=len, reverse=True))) or "(?!)")
+
+    def text(self, text: str) -> str:
+        return _with_breaks(text, self._places(text))
+
+    def is_needed_for(self, record: Conversation) -> bool:
+        values = [value for each in record.messages for key, value in each.items() if key != "images"]
+        return any(self._pattern.search(str(each)) for each in (*values, record.tools, record.prefill))
+
+    def conversation(self, record: Conversation) -> Conversation:
+        if not self.is_needed_for(record):
+            return record
+        messages, tools = self.messages(record.messages, record.tools)
+        return replace(record, messages=messages, tools=tools, prefill=self.text(record.prefill))
+
+    def messages(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
+        return list(map(self._message, messages)), self._value(tools)
+
+    def _message(self, message: Message) -> Message:
+        quoted = {key: value if key in ("role", "images") else self._value(value) for key, value in message.items()}
+        if "images" in message:
+            places = self._places(message["content"])
+            quoted["images"] = [
+                replace(image, offset=image.offset + len(BREAK) * bisect_left(places, image.offset))
+                for image in message["images"]
+            ]
+        return quoted
+
+    def _value(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._value(key): self._value(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self._value, value))
+        return self.text(value) if isinstance(value, str) else value
+
+    def _places(self, text: str) -> list[int]:
+        places, start = set(), 0
+        # The search goes on inside each match, since markers may overlap.
+        while match := self._pattern.search(text, start):
+            places.add(match.start() + self._breaks[match[0]])
+            start = match.start() + 1
+        return sorted(places)
+
+
+def _break_in(marker: str) -> int:
+    """After the first word, where a tokenizer ends a token anyway. So the parts get the ids that the whole text has."""
+    word = re.search(r"[^\W\d_]+(?=[\W_])", marker.rstrip())
+    return word.end() if word else len(marker) - len(marker.lstrip()) + 1
+
+
+def _with_breaks(text: str, places: list[int]) -> str:
+    return BREAK.join(text[start:stop] for start, stop in pairwise([0, *places, len(text)]))
+
+
+def turn_markers(tokenizer: "PreTrainedTokenizerBase", stop_ids: Collection[int]) -> set[str]:
+    """The tokens that open or end a turn or a text. Those of a thought, a call or the user's own are none."""
+    added = tokenizer.added_tokens_decoder
+    markers = {added[each].content for each in (*stop_ids, tokenizer.eos_token_id) if each in added}
+    if not tokenizer.chat_template:
+        return markers
+    render, system = Renderer(tokenizer), {"role": "system", "content": PROBE}
+    written = "".join(render.attempt([*opening, QUESTION, ANSWER, QUESTION]) for opening in ([], [system]))
+    # Some tokenizers also have added tokens for white space and for common words.
+    tags = (token.content for token in added.values() if token.special or _TAG.fullmatch(token.content))
+    markers |= {tag for tag in tags if tag in written or tag in (tokenizer.bos_token, "<|endoftext|>")}
+    return markers - {OPEN, CLOSE, *_TOOL_TAGS}
 
 
 def spelled_out_markers(tokenizer: "PreTrainedTokenizerBase") -> list[str]:

@@ -10,8 +10,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tunefork._data.problems import BadRecordError
+from tunefork._data.schema.columns import columns_option
 from tunefork._data.schema.images import text_only
 from tunefork._data.schema.messages import REASONING_KEYS, Message
+from tunefork._data.schema.reading import Names
+from tunefork._data.schema.unread import further_keys, is_harmless_key
 from tunefork._data.templates.markers import Ending, StopTokens
 from tunefork._data.templates.rendering import ANSWER, CLOSE, OPEN, PROBE, QUESTION, ChatTemplateError, Renderer, Tools
 from tunefork._data.templates.replies import ReplyWriter
@@ -40,6 +43,7 @@ class ChatTemplate:
             if not re.search(rf"\b{re.escape(name)}\b", str(tokenizer.chat_template))
         ]
         self.extended_source: str | None = None
+        self._is_key_read: dict[tuple[str, str], bool] = {}
 
     def notes(self) -> list[str]:
         return [*self._notes, *([_EMPTY_REASONING] if self._replies.has_closed_empty_reasoning else [])]
@@ -78,6 +82,30 @@ class ChatTemplate:
     def refuse_losses(self, messages: list[Message], replies: list[int], tools: Tools) -> None:
         if self._check_losses(messages, replies, tools) and _SHORTENED not in self._notes:
             self._notes.append(_SHORTENED)
+
+    def refuse_unread_keys(self, messages: list[Message], tools: Tools, unused: Names) -> None:
+        """A message's further keys must be read by the template, be harmless, or be `unused` by the user's choice."""
+        for index, message in enumerate(messages):
+            for key in further_keys(message):
+                if key in unused or self._reads_key(messages, index, key, tools):
+                    continue
+                if not is_harmless_key(key, message[key], message):
+                    raise BadRecordError(
+                        f"message {index + 1} has {key!r:.60}, which the chat template does not read. Put it in the "
+                        f'"content", or to go without it, add {columns_option({"unused": key})}'
+                    )
+                if (note := f"The chat template does not read the key {key!r:.60} of messages.") not in self._notes:
+                    self._notes.append(note)
+
+    def _reads_key(self, messages: list[Message], index: int, key: str, tools: Tools) -> bool:
+        if (kind := (messages[index]["role"], key)) not in self._is_key_read:
+            bare = {name: value for name, value in messages[index].items() if name != key}
+            without = [*messages[:index], bare, *messages[index + 1 :]]
+            self._is_key_read[kind] = any(
+                self._render.attempt(messages[:end], tools) != self._render.attempt(without[:end], tools)
+                for end in (index + 1, len(messages))
+            )
+        return self._is_key_read[kind]
 
     def ask(self, messages: list[Message], tools: Tools) -> str:
         prompt = self._prompt(messages, tools)

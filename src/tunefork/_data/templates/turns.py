@@ -12,7 +12,7 @@ from tunefork._data.problems import BadRecordError
 from tunefork._data.schema.images import sources_of
 from tunefork._data.schema.messages import REASONING_KEYS, Message
 from tunefork._data.schema.records import Conversation, Document
-from tunefork._data.templates.markers import Markers, StopTokens
+from tunefork._data.templates.markers import BREAK, Quoter, StopTokens, turn_markers
 from tunefork._data.templates.rendering import ChatTemplateError, Tools
 from tunefork._data.templates.template import ChatTemplate
 
@@ -33,16 +33,22 @@ class Turn:
     """A chat template wrote the prompt, so it holds whatever opening tokens the model expects."""
     images: tuple[Image, ...] = ()
     """Those in the prompt, which has all their tokens."""
+    quoting: tuple[str, str] | None = None
+    """Where a message quotes a turn marker: the prompt and the reply, with `BREAK` inside each such marker."""
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.reply)
+
+    @property
+    def to_encode(self) -> tuple[str, str]:
+        return self.quoting or (self.prompt, self.reply)
 
 
 class TurnWriter:
     def __init__(
         self, tokenizer: "PreTrainedTokenizerBase", stop_ids: Collection[int], processor: ImageProcessor | None = None
     ) -> None:
-        self._tokenizer, self._processor = tokenizer, processor
+        self._tokenizer, self._stop_ids, self._processor = tokenizer, stop_ids, processor
         self._stops = StopTokens(tokenizer, stop_ids)
         # One for each set of arguments, since how a template behaves depends on them.
         self._templates: dict[str, ChatTemplate] = {}
@@ -65,8 +71,8 @@ class TurnWriter:
         return template
 
     @cached_property
-    def _markers(self) -> Markers:
-        return Markers(self._tokenizer)
+    def _quoter(self) -> Quoter:
+        return Quoter(turn_markers(self._tokenizer, self._stop_ids))
 
     def notes(self) -> list[str]:
         """Warnings about how the records so far were written."""
@@ -80,10 +86,11 @@ class TurnWriter:
             messages = record.messages[: replies[-1] + 1] if replies else record.messages
             template = self._template(record.messages, record.tools, record.template_args)
             template.refuse_losses(messages, replies, record.tools)
+            template.refuse_unread_keys(messages, record.tools, record.unused_keys)
 
     def spells_marker(self, record: Document | Conversation) -> bool:
-        """Whether the record's text looks like a special token or one of the template's role markers."""
-        return self._markers.found_in(record)
+        """Whether a message quotes a turn marker, which then stays text."""
+        return self.has_template and isinstance(record, Conversation) and self._quoter.is_needed_for(record)
 
     def turns(self, record: Document | Conversation) -> list[Turn]:
         """One turn for each reply that has something to train."""
@@ -91,8 +98,10 @@ class TurnWriter:
             return self._plain("", record.text)
         images = self._open_images(record)
         if self._tokenizer.chat_template:
-            return self._templated(record, images)
-        return self._plain(_needed(record.plain_prompt), record.messages[-1]["content"])
+            return self._templated(self._quoter.conversation(record), images)
+        # Without a template the prompt is the user's own format, and only the reply's stop tokens are quotes.
+        reply = self._quoter.text(self._without_eos(record.messages[-1]["content"]))
+        return [_unbroken(turn) for turn in self._plain(_needed(record.plain_prompt), reply)]
 
     def asking(self, record: Conversation) -> Turn:
         """The prompt for a reply to the whole record, and the token that should end that reply."""
@@ -100,9 +109,10 @@ class TurnWriter:
         if not self._tokenizer.chat_template:
             prompt = _needed(record.plain_prompt) + record.prefill
             return Turn(prompt, "", self._stops.end_of_text(), is_templated=False)
+        record = self._quoter.conversation(record)
         template = self._template(record.messages, record.tools, record.template_args)
         prompt = template.begun(record.messages, record.tools, record.prefill)
-        return self._with_images(Turn(prompt, "", template.usual_stop_id, is_templated=True), images)
+        return _unbroken(self._with_images(Turn(prompt, "", template.usual_stop_id, is_templated=True), images))
 
     def finished(
         self,
@@ -113,10 +123,11 @@ class TurnWriter:
     ) -> Turn:
         """A conversation with its last reply, all as the `prompt`, since none of it is learned token by token."""
         if not self._tokenizer.chat_template:
-            text = _needed(plain_prompt) + self._without_eos(messages[-1]["content"])
-            return Turn(text, "", self._stops.end_of_text(), is_templated=False)
+            text = _needed(plain_prompt) + self._quoter.text(self._without_eos(messages[-1]["content"]))
+            return _unbroken(Turn(text, "", self._stops.end_of_text(), is_templated=False))
+        messages, tools = self._quoter.messages(messages, tools)
         template = self._template(messages, tools, template_args)
-        return Turn(template.finish(messages, tools), "", template.usual_stop_id, is_templated=True)
+        return _unbroken(Turn(template.finish(messages, tools), "", template.usual_stop_id, is_templated=True))
 
     def _plain(self, prompt: str, reply: str) -> list[Turn]:
         reply = self._without_eos(reply)
@@ -137,7 +148,7 @@ class TurnWriter:
                     raise ChatTemplateError("does not write the reply as going on from the prompt's last message")
                 prompt, reply = begun, whole[len(begun) :]
             earlier = images and images[: len(sources_of(record.messages[:index]))]
-            turns.append(self._with_images(Turn(prompt, reply, stop_id, is_templated=True), earlier))
+            turns.append(_unbroken(self._with_images(Turn(prompt, reply, stop_id, is_templated=True), earlier)))
         return turns
 
     def _open_images(self, record: Conversation) -> tuple[Image, ...]:
@@ -159,6 +170,14 @@ def answered(record: Conversation) -> list[int]:
     """The replies that say something."""
     # No model is ever asked for the first message, so a greeting there has no prompt to be trained under.
     return [index for index in record.replies if index > 0 and not _is_empty(record, index)]
+
+
+def _unbroken(turn: Turn) -> Turn:
+    """Only the encoder sees the breaks."""
+    if BREAK not in turn.prompt and BREAK not in turn.reply:
+        return turn
+    quoting = turn.prompt, turn.reply
+    return replace(turn, prompt=turn.prompt.replace(BREAK, ""), reply=turn.reply.replace(BREAK, ""), quoting=quoting)
 
 
 def _needed(plain_prompt: str | None) -> str:
