@@ -40,6 +40,7 @@ def test_an_error_in_a_cell_that_is_used_is_a_bad_row(tmp_path, error):
 def test_a_formula_without_a_saved_value_is_a_bad_row(tmp_path):
     path = save(tmp_path / "a.xlsx", Data=[["prompt", "input", "completion"], ["Q", "=1+1", "A"], ["Q", None, "A"]])
     assert [isinstance(item, BadRow) for item in items_in(path)] == [True, False]
+    assert turns(records_in(path, {"verbatim": "input"})[0]) == ["Q", "A"]
 
 
 def test_the_sheet_with_the_header_is_read(tmp_path):

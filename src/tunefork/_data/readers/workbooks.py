@@ -52,7 +52,8 @@ def _lines(path: Path, stream: IO[bytes], reading: Reading, warn: Callable[[str]
     chosen = _choose(path, filled, book.active if book.active in filled else filled[0], reading)
     if (others := [sheet.title for sheet in filled if sheet is not chosen]) and not reading.sheet:
         warn(f"{path}: only the sheet {chosen.title!r} is read, and not {listed(others)}.")
-    for number, rows in enumerate(zip(chosen.iter_rows(), formulas[chosen.title].iter_rows(), strict=True), 1):
+    written = chosen if reading.verbatim.listed else formulas[chosen.title]
+    for number, rows in enumerate(zip(chosen.iter_rows(), written.iter_rows(), strict=True), 1):
         line = io.StringIO()
         csv.writer(line, lineterminator="\n").writerow(map(_shown, *rows))
         yield number, line.getvalue()
@@ -86,10 +87,11 @@ def _choose(path: Path, sheets: list[Any], active: Any, reading: Reading) -> Any
     )
 
 
-def _shown(cell: Any, formula: Any) -> str:
+def _shown(cell: Any, written: Any) -> str:
+    """`written` is the same cell with its formula in the place of its value."""
     value = cell.value
     # A script that writes a formula saves no value for it. One whose value is empty text has another type.
-    if value is None and formula.data_type == "f" and cell.data_type == "n":
+    if value is None and written.data_type == "f" and cell.data_type == "n":
         return "#UNCALCULATED!"
     if isinstance(value, bool):
         return str(value).upper()
