@@ -43,6 +43,8 @@ def hints_in(refusal):
     ("record", "expected"),
     [
         ({"text": "A long story.", "summary": "It is long."}, ["A long story.", "It is long."]),
+        ({"text": "It rains. Stay in.", "summary": "It rains."}, ["It rains. Stay in.", "It rains."]),
+        (ASKED | {"choices": ["i", "h"]}, ["Which is red? choices: i\nh", "B"]),
         ({"text": "Hello", "french": "Bonjour"}, ["Hello", "Bonjour"]),
         ({"text": "Fine.", "sentiment": 1}, ["Fine.", "1"]),
         (ASKED | {"choices": ["Sky", "Rose"]}, ["Which is red? choices: Sky\nRose", "B"]),
@@ -73,7 +75,12 @@ def test_what_only_describes_a_record_is_left_out(load, record):
     described = {
         **{"id": "a b", "Unnamed: 0": "7", "passage_id": "p", "sourceURL": "The Daily News", "category": "open qa"},
         **{"meta": {"set": "Pile CC"}, "tags": ["two words"], "stars": 4.5, "seen": "2024-01-02 10:00", "safe": True},
-        **{"crawl": "CC-MAIN-2013", "empty": "", "extra_info": {"split": "train", "original": "which is  red?"}},
+        **{
+            "crawl": "CC-MAIN-2013",
+            "day": "3 March 2024",
+            "empty": "",
+            "extra_info": {"split": "train", "original": "which is  red?"},
+        },
     }
     dataset = load([record | described])
     assert (dataset.fingerprint, dataset.unused_columns) == (load([record]).fingerprint, list(described))

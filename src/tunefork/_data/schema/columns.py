@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from tunefork._core.errors import RefusedError, did_you_mean
@@ -101,6 +102,7 @@ def image_names_in(file: Path) -> frozenset[str]:
     return IMAGE_NAMES | ({"file_name", "file_names"} if file.name.startswith("metadata.") else set())
 
 
+@lru_cache(1024)
 def image_number(name: str) -> int | None:
     """For a name such as `image_2` or `img2_path`."""
     match = _NUMBERED.fullmatch(plain_name(name))

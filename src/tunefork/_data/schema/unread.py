@@ -36,8 +36,13 @@ _VERDICTS = re.compile(r"(is )?(correct|good|desirable|accepted|approved|preferr
 _API_KEYS = frozenset(
     ("tool_call_id", "finish_reason", "stop_reason", "logprobs", "usage", "annotations", "cache_control", "detail")
 )
-_LONGEST_TAG, _LONGEST_UNSPACED_WORD = 100, 8
-_FIGURE = re.compile(r"[-+\d\s.,:/%TZe]*\d[-+\d\s.,:/%TZ]*|true|false", re.IGNORECASE)
+_LONGEST_TAG, _LONGEST_UNSPACED_WORD, _LONGEST_BY_CHANCE = 100, 8, 3
+# A number, a price, a date, a time or a flag.
+_FIGURE = re.compile(
+    r"(?=.*\d)([-+\d\s.,:/%$€£()]|(?<=\d)[TZe]|\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b|[AP]M\b)+"
+    r"|true|false",
+    re.IGNORECASE,
+)
 _CODE = re.compile(r"\S*[\d_/]\S*", re.ASCII)
 
 LABELS = {
@@ -52,6 +57,7 @@ def _words(name: str) -> str:
     return " ".join(re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).lower()
 
 
+@lru_cache(1024)
 def is_metadata(name: str) -> bool:
     words = _words(name).split()
     return bool(words and (_METADATA.fullmatch(words[-1]) or words[0] in ("meta", "metadata")))
@@ -98,11 +104,10 @@ def _is_needed(name: str, value: Any, record: Record, layout: Layout, reading: R
         return False
     if isinstance(value, dict):
         return any(_is_needed(str(key), item, record, layout, reading, as_prompts) for key, item in value.items())
-    # Beside a document, even one word may be the reply that is meant.
-    is_document = isinstance(record, Document)
-    if not (is_document and words in _CLASSES) and _is_tag(value, may_be_word=not is_document):
-        return False
-    return not _repeats(value, _texts_of(record, with_replies=True))
+    if isinstance(record, Document):  # Even one word, or an extract, may be the reply that is meant.
+        is_tag = words not in _CLASSES and _is_tag(value, may_be_word=False)
+        return not (is_tag or _squeezed("".join(_leaves(value))) in ("", _squeezed(record.text)))
+    return not (_is_tag(value, may_be_word=True) or _repeats(value, _texts_of(record, with_replies=True)))
 
 
 def _restates_question(name: str, record: Record) -> bool:
@@ -133,7 +138,9 @@ def _is_tag(value: Any, may_be_word: bool) -> bool:
 
 def _repeats(value: Any, texts: Sequence[str]) -> bool:
     said = _squeezed("".join(texts))
-    return all(_squeezed(leaf) in said for leaf in _leaves(value))
+    # A short text also occurs by chance, inside a word.
+    words = {"", *re.findall(r"\w+", " ".join(texts).casefold())}
+    return all(leaf in (said if len(leaf) > _LONGEST_BY_CHANCE else words) for leaf in map(_squeezed, _leaves(value)))
 
 
 def _squeezed(text: str) -> str:
