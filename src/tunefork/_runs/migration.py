@@ -126,6 +126,8 @@ def _run_inputs(info: Json, config: Json, folder: Path) -> Iterator[Json]:
 
     def undigested(setting: str, kind: str, location: str) -> Json:
         path = Path(location)
+        if location.endswith("/*"):  # A whole folder, as `upgrade_run_config` spells it.
+            path = Path(next(iter(glob(location[:-2])), location))  # noqa: PTH207
         files = [each for each in (*path.glob("*"), *path.glob("model/*"), path) if each.is_file()]
         began = (folder / "config.yaml").stat().st_mtime_ns
         is_pinned = kind == "tokenizer" and not files and bool(config.get("revision"))
