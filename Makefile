@@ -6,7 +6,7 @@ WORKERS ?= --numprocesses 2 --dist loadfile --no-loadscope-reorder
 MINUTES ?= 8
 BIN := .venv/bin
 
-.PHONY: setup compile test test-full test-quick test-stops test-families lint docs demo device-report
+.PHONY: setup compile test test-full test-quick test-stops test-families test-real lint docs demo device-report
 
 setup: .venv/.installed
 
@@ -40,6 +40,9 @@ test-stops: setup
 test-families: setup
 	OMP_NUM_THREADS=1 $(BIN)/python tests/list_families.py > docs/models.md.partial
 	mv docs/models.md.partial docs/models.md
+
+test-real: setup
+	$(BIN)/python tests/real_models.py
 
 lint: setup
 	$(BIN)/ruff check .

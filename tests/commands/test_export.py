@@ -2,8 +2,11 @@
 
 import gc
 import json
+import re
+import shlex
 import shutil
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -134,6 +137,60 @@ def test_qlora_is_merged_into_the_rounded_weights(family, sft, tmp_path):
     quantise(model, Cpu())
     export(trained, tmp_path / "out")
     assert gap(logits(load(tmp_path / "out")), logits(model)) < 1e-4 < 0.1 < gap(on_whole_weights, logits(model))
+
+
+def served(result):
+    """The model that vLLM's printed command names, in the dtype that it names, by transformers and peft."""
+    words = shlex.split(result["serve"][0])
+    model = AutoModelForCausalLM.from_pretrained(words[2], dtype=words[words.index("--dtype") + 1]).float()
+    if "--lora-modules" not in words:
+        return model
+    return adapted(model, words[words.index("--lora-modules") + 1].partition("=")[2])
+
+
+def test_the_printed_command_keeps_the_effect_of_a_short_last_stage(sft, half_llama, tmp_path):
+    first = sft(model=half_llama, steps=2, lr=0.02, plain=True)
+    cpu = {"device": "cpu", "precision": "fp32", "plain": True}
+    second = tunefork.dpo(model=first.path, data=uneven_pairs(4), steps=1, lr=5e-6, out=tmp_path / "dpo", **cpu)
+    before, after = (unmerged(half_llama, each.model_path) for each in (first, second))
+    merged = served(export(second, tmp_path / "out"))
+    assert gap(logits(merged), after) < gap(before, after) / 10 < gap(logits(merged.half().float()), after)
+
+
+@pytest.mark.slow
+def test_a_qlora_adapter_is_served_on_the_rounded_weights(sft, llama, tmp_path):
+    trained = sft(quantize="nf4", steps=1, lr=0.02, plain=True)
+    model = adapted(load(llama), trained.model_path)
+    on_whole_weights = logits(model)
+    quantise(model, Cpu())
+    result = export(trained, tmp_path / "out", format="adapter")
+    assert gap(logits(served(result)), logits(model)) < gap(on_whole_weights, logits(model)) / 10
+    assert 1 / 3 < result["gap"] / gap(logits(served(result)), logits(model)) < 3
+
+
+def test_an_adapter_on_another_runs_model_outlives_that_run(sft, tmp_path):
+    first = sft(adapter="none", steps=1, lr=0.01, plain=True)
+    second = sft(model=first.path, steps=1, lr=0.02, plain=True)
+    expected = unmerged(first.model_path, second.model_path)
+    export(second, tmp_path / "out", format="adapter")
+    shutil.rmtree(first.path)
+    base = json.loads((tmp_path / "out/adapter_config.json").read_text())["base_model_name_or_path"]
+    assert gap(unmerged(base, tmp_path / "out"), expected) < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_gets_a_vllm_command_that_fits_it_or_none(llama, tmp_path):
+    def exported(name, **options):
+        return export(save_adapter(llama, tmp_path / name, **options), tmp_path / f"{name}-out", format="adapter")
+
+    # vLLM takes ranks of 1, 8, 16, 32, 64 and so on, and 16 by default.
+    (command,) = exported("wide", r=8, rank_pattern={"q_proj": 24})["serve"]
+    assert "--max-lora-rank 32 " in command
+    assert Path(command.partition("--chat-template ")[2]).read_text() == CHATML
+    for cause, options in {"DoRA": {"use_dora": True}, "token rows": {"trainable_token_indices": [1]}}.items():
+        result = exported(cause, **options)
+        assert result["serve"] == []
+        assert re.search(f"vLLM cannot serve this adapter: .*{cause}", result["notes"][-1])
 
 
 def test_a_full_fine_tune(sft, tmp_path):

@@ -1,78 +1,26 @@
-"""GGUF files, in llama.cpp's own server, against transformers and peft."""
+"""The tokenizer and the prompts of a GGUF export, in llama.cpp's own server and in Ollama, against transformers."""
 
+import json
+import re
+import shlex
 import shutil
+import subprocess
 
-import gguf
 import pytest
-import torch
 from data_helpers import chat
-from families import save_family
-from peft import PeftModel
+from gguf_checks import GGUF, as_printed, fields_of, needs_llama_cpp
 from stock_templates import FOLDER, stock
 from tiny import save_tiny_model, tiny_tokenizer
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import tunefork
 from tunefork._export.gguf import prompting, vocabulary
-from tunefork._export.gguf.check import serving
+from tunefork._export.gguf.engines import ollama_server
 
-needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="llama.cpp is not on the PATH")
 pytestmark = pytest.mark.slow
 
-GGUF = {"format": "gguf", "device": "cpu"}
-ROPE = {"rope_theta": 100.0, "original_max_position_embeddings": 64}
-LLAMA3 = {**ROPE, "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-LONG = {
-    "original_max_position_embeddings": 256,
-    "rope_type": "longrope",
-    "short_factor": [1.0, 1.5, 2.0, 3.0],
-    "long_factor": [9.0] * 4,
-}
-FAMILIES = {
-    "llama": ("llama", {"attention_bias": True}),
-    "llama 3": ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": False}),
-    "mistral": ("mistral", {"sliding_window": 256, "head_dim": 16}),
-    "smollm3": ("smollm3", {"num_hidden_layers": 4}),
-    "qwen2": ("qwen2", {"rope_parameters": {**ROPE, "rope_type": "yarn", "factor": 8.0}}),
-    "qwen3": ("qwen3", {}),
-    "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True}),
-    "gemma3": ("gemma3_text", {}),
-    "phi3": ("phi3", {}),
-    "phi3 long": ("phi3", {"rope_parameters": LONG, "original_max_position_embeddings": 256}),
-}
 TEXT = ["In 2025 it's 1234 or 100000,  camelCase   spaced\n\n    x[10] = 3.14159; What is red or blue? user"] * 4
-
-
-def fields_of(folder):
-    return {name: field.contents() for name, field in gguf.GGUFReader(folder / "model.gguf").fields.items()}
-
-
-@needs_llama_cpp
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.sampled(every=3)
-def test_llama_cpp_gives_the_trained_models_log_probabilities(sft, tmp_path, name):
-    family, changes = FAMILIES[name]
-    base = save_tiny_model(tmp_path / "base", family, **changes)
-    run = sft(model=base, steps=2, lr=1e-2)
-    result = tunefork.export(run, out=tmp_path / "out", **GGUF)
-    assert (result["checked"], result["prompts"], result["logprob_gap"] < 0.01) == (True, 15, True)
-    ids = list(range(40, 70))
-    with torch.no_grad():
-        model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), run.model_path)
-        expected = model(torch.tensor([ids])).logits[0, -1].log_softmax(-1).tolist()
-    with serving(tmp_path / "out" / "model.gguf", 64) as server:
-        answer = server.ask("/completion", prompt=ids, n_predict=1, n_probs=20, grammar='root ::= "a"')
-    found = answer["completion_probabilities"][0]["top_logprobs"]
-    assert [each["logprob"] for each in found] == pytest.approx([expected[each["id"]] for each in found], abs=0.01)
-
-
-@needs_llama_cpp
-@pytest.mark.parametrize("family", ["idefics3", "gemma3", "mistral3"])
-def test_a_multimodal_models_text_part_is_written(sft, tmp_path, family):
-    run = sft(model=save_family(tmp_path / "base", family), steps=2, lr=1e-2)
-    result = tunefork.export(run, out=tmp_path / "out", **GGUF)
-    assert (result["checked"], result["logprob_gap"] < 0.01) == (True, True)
 
 
 def byte_level(*steps, ignore_merges=False):
@@ -138,7 +86,7 @@ def base_with(folder, name):
 
 @needs_llama_cpp
 @pytest.mark.parametrize("name", TOKENIZERS)
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=7)
 def test_the_pre_tokenizer_is_chosen_by_what_the_tokenizer_does(sft, tmp_path, name):
     run = sft(model=base_with(tmp_path / "base", name), steps=1, train_tokens="none")
     assert tunefork.export(run, out=tmp_path / "out", **GGUF)["prompts"] == 15
@@ -147,6 +95,7 @@ def test_the_pre_tokenizer_is_chosen_by_what_the_tokenizer_does(sft, tmp_path, n
 
 @needs_llama_cpp
 @pytest.mark.parametrize(("planted", "message"), [("pre-tokenizer", "other token ids"), ("template", "another prompt")])
+@pytest.mark.sampled(every=2)
 def test_a_wrong_pre_tokenizer_or_template_fails_the_export(sft, tmp_path, monkeypatch, planted, message):
     run = sft(model=base_with(tmp_path / "base", "dbrx"), steps=1)
     if planted == "template":
@@ -171,7 +120,7 @@ def test_the_runs_system_message_and_arguments_stay_text_in_both_templates(sft, 
 
 @needs_llama_cpp
 @pytest.mark.parametrize("template", ["llama3_1", "llama3_2", "qwen2_5", "gemma3", "smollm2", "mistral_v2"])
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=6)
 def test_llama_cpp_renders_dates_and_tools_as_training_did(sft, tmp_path, template):
     base, tokenizer = save_tiny_model(tmp_path / "base", vocab_size=352, max_position_embeddings=2048), stock(template)
     tokenizer.save_pretrained(base)
@@ -181,21 +130,6 @@ def test_llama_cpp_renders_dates_and_tools_as_training_did(sft, tmp_path, templa
     tools = [{"name": "weather", "description": "Tells it.", "parameters": city}]
     data = [{"messages": chat("\N{NO-BREAK SPACE}Why?", "So.")}, {"messages": messages, "tools": tools}]
     assert tunefork.export(sft(model=base, data=data, steps=1), out=tmp_path / "out", **GGUF)["prompts"] == 4
-
-
-@needs_llama_cpp
-@pytest.mark.parametrize("kind", ["q8_0", "q4_k_m"])
-def test_a_quantised_file_is_smaller_and_its_gap_is_measured(sft, tmp_path, kind):
-    run = sft(
-        model=save_tiny_model(tmp_path / "base", hidden_size=256, intermediate_size=256),
-        steps=1,
-        quantize="nf4",
-        plain=True,
-    )
-    result = tunefork.export(run, out=tmp_path / "out", quantize=kind, **GGUF)
-    assert result["f16_logprob_gap"] < result["logprob_gap"]
-    assert fields_of(tmp_path / "out")["general.file_type"] == gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"]
-    assert sorted(path.name for path in (tmp_path / "out").glob("[!.]*")) == ["Modelfile", "README.md", "model.gguf"]
 
 
 def test_without_llama_cpp_the_export_says_that_it_is_unchecked(sft, tmp_path, monkeypatch, command):
@@ -209,8 +143,78 @@ def test_without_llama_cpp_the_export_says_that_it_is_unchecked(sft, tmp_path, m
         tunefork.export(run, out=tmp_path / "q4", quantize="q4_k_m", **GGUF)
 
 
-@pytest.mark.parametrize(("family", "cause"), [("gpt2", "its family is gpt2"), ("qwen3_moe", "norm_topk_prob")])
-def test_another_family_is_refused_with_the_converters_command(sft, tmp_path, family, cause):
-    run = sft(model=save_tiny_model(tmp_path / "base", family), steps=1)
-    with pytest.raises(tunefork.RefusedError, match=rf"(?s){cause}.*convert_hf_to_gguf\.py"):
-        tunefork.export(run, out=tmp_path / "out", **GGUF)
+@needs_llama_cpp
+def test_every_special_token_that_a_reply_trains_is_shown(sft, tmp_path):
+    base, tokenizer, labels = save_tiny_model(tmp_path / "base"), tiny_tokenizer(), ["<|pos|>", "<|neg|>"]
+    tokenizer.add_tokens([*labels, "<|unused|>"], special_tokens=True)
+    tokenizer.save_pretrained(base)
+    data = [{"prompt": f"What is {row}?", "completion": labels[row // 200]} for row in range(400)]
+    # A record that quotes a turn marker keeps it as text, which no engine does, so the check leaves it out.
+    run = sft(model=base, data=[{"prompt": "Is <|im_end|> red?", "completion": "No"}, *data], steps=1, plain=True)
+    with as_printed(tunefork.export(run, out=tmp_path / "out", **GGUF)) as server:
+        rows = tokenizer.convert_tokens_to_ids([*labels, "<|unused|>"])
+        replies = [server.ask("/completion", prompt="Yes", n_predict=1, logit_bias=[[row, 1e4]]) for row in rows]
+    assert [reply["content"] for reply in replies] == [*labels, ""]
+    tunefork.export(run, out=tmp_path / "merged", device="cpu")
+    assert AutoTokenizer.from_pretrained(tmp_path / "merged").decode(rows, skip_special_tokens=True) == "".join(labels)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("side", ["rstrip", "lstrip"])
+@pytest.mark.sampled(every=2)
+def test_markers_that_strip_white_space_give_the_trained_ids(sft, tmp_path, side):
+    base, tokenizer = save_tiny_model(tmp_path / "base"), tiny_tokenizer(CHATML.replace("<|im_start|>", " <|turn|> "))
+    tokenizer.add_tokens([AddedToken("<|turn|>", special=True, **{side: True})], special_tokens=True)
+    tokenizer.save_pretrained(base)
+    with as_printed(tunefork.export(sft(model=base, steps=1, plain=True), out=tmp_path / "out", **GGUF)) as server:
+        text = server.ask("/apply-template", messages=chat("Why?"))["prompt"]
+        ids = server.ask("/tokenize", content=text, add_special=True)["tokens"]
+    assert ids == tokenizer.apply_chat_template(chat("Why?"), add_generation_prompt=True)["input_ids"]
+
+
+CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Tells it.", "parameters": CITY}}]
+
+
+@pytest.fixture
+def with_defaults(sft, tmp_path):
+    """Exports a run with a system message, tools and a prompt template. Also gives the prompt, by transformers."""
+
+    def export(question):
+        base = save_tiny_model(tmp_path / "base", vocab_size=352, max_position_embeddings=16384)
+        tokenizer = stock("qwen2_5")
+        tokenizer.save_pretrained(base)
+        data = [{"q": question, "completion": "Rain.", "tools": TOOLS}]
+        run = sft(model=base, data=data, system="Be brief.", prompt_template="Q: {q}\nA:", steps=1, lr=1e-2, plain=True)
+        messages = [{"role": "system", "content": "Be brief."}, *chat(f"Q: {question}\nA:")]
+        text = tokenizer.apply_chat_template(messages, tools=TOOLS, add_generation_prompt=True, tokenize=False)
+        return tunefork.export(run, out=tmp_path / "out", **GGUF), text, len(tokenizer.encode(text))
+
+    return export
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("tokens", [1, 6000])
+@pytest.mark.sampled(every=2)
+def test_llama_cpp_adds_the_runs_defaults_and_reads_the_whole_prompt(with_defaults, tmp_path, tokens):
+    result, text, length = with_defaults(question := "Yes" + " red" * tokens)
+    with as_printed(result) as server:
+        assert server.ask("/apply-template", messages=chat(question))["prompt"] == text
+        answer = server.ask("/v1/chat/completions", messages=chat(question), max_tokens=1, grammar='root ::= "a"')
+    assert answer["usage"]["prompt_tokens"] == length
+    modelfile = (tmp_path / "out" / "Modelfile").read_text()
+    assert int(re.search(r"^PARAMETER num_ctx (\d+)", modelfile, re.MULTILINE)[1]) > length
+    assert [part in modelfile for part in ("Be brief.", "Tells it.", json.dumps("Q: "))] == [True] * 3
+
+
+@pytest.mark.skipif(not shutil.which("ollama"), reason="ollama is not on the PATH")
+@pytest.mark.exhaustive
+def test_ollama_adds_the_runs_defaults_and_reads_the_whole_prompt(with_defaults, tmp_path):
+    result, text, length = with_defaults(question := "Yes" + " red" * 6000)
+    options = {"num_predict": 1, "num_thread": 1}
+    request = {"model": "out", "messages": chat(question), "stream": False, "options": options}
+    with ollama_server(tmp_path / "home") as (server, variables):
+        create = shlex.split(result["serve"][1].partition(" && ")[0])
+        subprocess.run([shutil.which(create[0]), *create[1:]], env=variables, check=True, capture_output=True)
+        assert server.ask("/api/chat", **request, _debug_render_only=True)["_debug_info"]["rendered_template"] == text
+        assert server.ask("/api/chat", **request)["prompt_eval_count"] == length

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
+from tiny import CHATML, save_tiny_model, tiny_tokenizer
 
 import tunefork
 from tunefork._export import merging
@@ -116,6 +117,13 @@ def test_a_second_push_leaves_one_whole_export(hub, push, tmp_path, first, secon
     push(format=first)
     push(format=second, overwrite=True)
     assert hub.files.keys() == {path.name for path in (tmp_path / "out").glob("[!.]*")}
+
+
+def test_named_chat_templates_are_uploaded(hub, sft, tmp_path):
+    base = save_tiny_model(tmp_path / "base")
+    tiny_tokenizer({"default": CHATML, "rag": "Documents" + CHATML}).save_pretrained(base)
+    tunefork.export(sft(model=base, steps=1, plain=True), out=tmp_path / "out", push=NAME, device="cpu")
+    assert hub.files["additional_chat_templates/rag.jinja"].decode() == "Documents" + CHATML
 
 
 def test_a_public_repository_needs_the_flag_and_loses_only_its_old_weights(hub, push):

@@ -135,6 +135,8 @@ def test_a_run_keeps_to_the_commit_that_it_began_with(hub, sft, tmp_path):
     assert run.info["model"]["commit"] == run.config["revision"] == adapter["revision"] == OLD
     assert tunefork.eval(run, data=run.config["data"], **CPU)["base"]["name"] == NAME
     assert tunefork.export(run, out=tmp_path / "export", device="cpu")["gap"] < 1e-4
+    (command,) = tunefork.export(run, out=tmp_path / "adapter", format="adapter", device="cpu")["serve"]
+    assert command.startswith(f"vllm serve {NAME} --revision {OLD} ")
 
 
 @pytest.mark.parametrize("adapter", ["lora", "none"])

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -164,6 +165,21 @@ def last_logprobs(model: Any, ids: list[int], count: int) -> Tensor:
     with computing_in_fp32(model, Tensor.float):
         logits = model(input_ids=torch.tensor([ids]), use_cache=False, logits_to_keep=count).logits
     return logits[0, -count:].log_softmax(-1)
+
+
+def largest_inputs(model: Any, ids: list[int]) -> dict[str, float]:
+    """The largest value that each linear layer of the decoder is given, by the name of the layer's weight."""
+    largest: dict[str, float] = {}
+
+    def note(name: str, _layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        largest[name] = float(inputs[0].abs().max())
+
+    with ExitStack() as stack:
+        for name, layer in model.get_decoder().named_modules(prefix="model"):
+            if isinstance(layer, nn.Linear):
+                stack.enter_context(layer.register_forward_pre_hook(partial(note, f"{name}.weight")))
+        last_logprobs(model, ids, 1)
+    return largest
 
 
 def outputs_without_adapter(model: Any, tokens: Tensor, upcast: Upcast) -> Tensor:

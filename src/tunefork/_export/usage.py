@@ -134,6 +134,8 @@ class Usage:
 
     def _case(self, record: Record) -> Case | None:
         side, place = sides_of(record)[0][0], f"{record.place.path.name}, {record.place}"
+        if self._writer.spells_marker(side):
+            return None  # Training kept the marker as text, and every engine reads it as a token.
         if isinstance(side, Document):
             turn = Turn(side.text[:_LONGEST_DOCUMENT], "", 0, is_templated=False)
             return Case(place, None, turn.prompt, self._encoder.prompts([turn])[0], []) if turn.prompt.strip() else None

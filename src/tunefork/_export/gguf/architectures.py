@@ -12,6 +12,7 @@ from torch import Tensor
 from tunefork._core.errors import RefusedError
 from tunefork._export.gguf.families import FAMILIES, Tensors
 from tunefork._export.gguf.rope import Rope
+from tunefork._export.measuring import largest_inputs
 from tunefork._models.structure import attention_widths, experts_per_token, layer_configs
 
 _TYPES = gguf.GGMLQuantizationType
@@ -25,6 +26,8 @@ _RENAMES = {
 }
 # llama.cpp computes with these only in fp32, or they are too small to be worth rounding.
 _IN_FP32 = re.compile(r"ffn_gate_inp|norm\.weight$|conv1d|shortconv\.conv|\.ssm_[ad]$|\.bias$")
+# llama.cpp rounds the input of an f16 matrix to f16, which ends at 65,504. This leaves room for other prompts.
+_MAX_INPUT_IN_F16 = 8192
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,9 @@ class Architecture:
         self._head_size = self._widths[self._kinds.index("full_attention") if "full_attention" in self._kinds else 0][2]
         self._rope = Rope(config, self._head_size, self._family, needs_long_factors)
         self.name, self.server_options = gguf.MODEL_ARCH_NAMES[self._family.arch], self._rope.server_options
+        self._names = gguf.get_tensor_name_map(self._family.arch, config.num_hidden_layers)
         self._model: Any = None
+        self._overflowing: set[str] = set()
 
     @property
     def window(self) -> int | None:
@@ -66,9 +71,11 @@ class Architecture:
         slides = "sliding_attention" in (getattr(self._config, "layer_types", None) or ["sliding_attention"])
         return getattr(self._config, "sliding_window", None) if slides and not self._family.slides_window else None
 
-    def of(self, model: Any) -> Self:
-        """With the weights, which load after the refusals."""
-        self._model = model
+    def of(self, model: Any, ids: list[int]) -> Self:
+        """With the weights, which load after the refusals. The `ids` of a prompt show which matrices need fp32."""
+        self._model, inputs = model, largest_inputs(model, ids)
+        large = [(name, weight) for name, weight in _text_weights(model) if inputs.get(name, 0) > _MAX_INPUT_IN_F16]
+        self._overflowing = {stored for each in large for stored, _ in self._converted(*each)}
         return self
 
     def describe(self, writer: Any) -> None:
@@ -104,27 +111,35 @@ class Architecture:
             writer.add_expert_shared_feed_forward_length(shared[0][-1])
 
     def listing(self, kind: str) -> list[StoredTensor]:
-        return [StoredTensor(name, tuple(each.shape), _type_of(name, each, kind)) for name, each in self._tensors()]
+        return [StoredTensor(name, tuple(each.shape), self._type(name, each, kind)) for name, each in self._tensors()]
 
     def values(self, kind: str) -> Iterator[np.ndarray]:
         """In the order of the `listing`, converted one at a time."""
         for name, tensor in self._tensors():
-            yield gguf.quantize(tensor.float().contiguous().numpy(), _type_of(name, tensor, kind))
+            yield gguf.quantize(tensor.float().contiguous().numpy(), self._type(name, tensor, kind))
+
+    def _type(self, name: str, tensor: Tensor, kind: str) -> gguf.GGMLQuantizationType:
+        if tensor.ndim == 1 or _IN_FP32.search(name) or name in self._overflowing:
+            return _TYPES.F32
+        asked = _TYPES[kind.upper()]
+        return _TYPES.F16 if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[asked][0] else asked
 
     def _tensors(self) -> Tensors:
         """Under llama.cpp's names."""
-        names = gguf.get_tensor_name_map(self._family.arch, self._config.num_hidden_layers)
         yield from self._rope.tensors()
         for own_name, weight in _text_weights(self._model):
-            for name, values in self._family.convert(self._config, own_name, weight.detach()):
-                for part, tensor in self._in_common_form(name, values):
-                    is_named = part.startswith("blk.")
-                    if not (stored := part if is_named else names.get_name(part, try_suffixes=(".weight", ".bias"))):
-                        raise RefusedError(
-                            f"This model cannot be written as GGUF: llama.cpp has no place for its {own_name}. "
-                            "Export it with --format transformers."
-                        )
-                    yield stored, tensor
+            yield from self._converted(own_name, weight)
+
+    def _converted(self, own_name: str, weight: Tensor) -> Tensors:
+        for name, values in self._family.convert(self._config, own_name, weight.detach()):
+            for part, tensor in self._in_common_form(name, values):
+                is_named = part.startswith("blk.")
+                if not (stored := part if is_named else self._names.get_name(part, try_suffixes=(".weight", ".bias"))):
+                    raise RefusedError(
+                        f"This model cannot be written as GGUF: llama.cpp has no place for its {own_name}. "
+                        "Export it with --format transformers."
+                    )
+                yield stored, tensor
 
     def _in_common_form(self, name: str, weight: Tensor) -> Tensors:
         for pattern, replacement in _RENAMES.items():
@@ -148,10 +163,3 @@ def _text_weights(model: Any) -> Tensors:
 
 def _one_if_equal(by_layer: list[int]) -> int | list[int]:
     return by_layer[0] if len(set(by_layer)) == 1 else by_layer
-
-
-def _type_of(name: str, tensor: Tensor, kind: str) -> gguf.GGMLQuantizationType:
-    if tensor.ndim == 1 or _IN_FP32.search(name):
-        return _TYPES.F32
-    asked = _TYPES[kind.upper()]
-    return _TYPES.F16 if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[asked][0] else asked

@@ -26,6 +26,8 @@ from tunefork._job.prompt_format import PromptFormat
 
 _CASES_COMPUTED, _POSITIONS, _LIKELIEST = 6, 6, 3
 _USUAL_TOKENS, _MAX_TOKENS = 512, 8192
+# llama.cpp hands a longer prompt to BLAS in fp32, which would hide an overflow of f16.
+_FEW_TOKENS = 16
 # Of tokens times weights. It bounds the time of the longest forward pass on the host.
 _MAX_WORK = 2e13
 _MAX_LABELS = 256
@@ -40,7 +42,7 @@ def server_command(file: Path, context_length: int, options: Sequence[str] = ())
 
 
 def serving(file: Path, context_length: int, options: Sequence[str] = ()) -> AbstractContextManager[Server]:
-    return llama_server(server_command(file, context_length, options))
+    return llama_server(server_command(file, context_length, options), torch.get_num_threads())
 
 
 def requests_for(asked: Conversation, prompts: PromptFormat) -> Iterator[dict[str, Any]]:
@@ -143,7 +145,8 @@ class Reference:
             longest = max(longest, min((usage.long_rope_threshold or 0) + _POSITIONS, room))
         groups = []
         if not usage.needs_long_factors:  # For a short text, transformers would use the other factors.
-            groups.append(list(_along_replies(model, cases, min(_USUAL_TOKENS, room))))
+            opening = _at_the_end(model, cases[0].ids[:_FEW_TOKENS], 1)
+            groups.append([*opening, *_along_replies(model, cases, min(_USUAL_TOKENS, room))])
         if longest > _USUAL_TOKENS or not groups:
             ids = list(islice(cycle(chain.from_iterable(each.ids + each.reply_ids for each in cases)), longest))
             groups.append(list(_at_the_end(model, ids, _POSITIONS)))
@@ -182,13 +185,14 @@ class InOllama:
 
 def check_in_ollama(server: Server, name: str, model: Any, usage: Usage, prompting: Prompting) -> InOllama:
     """Raises `EngineError` where Ollama is wrong for plain prompts. Records that only it cannot write are counted."""
+    common = {"model": name, "stream": False, "options": {"num_predict": 1, "num_thread": torch.get_num_threads()}}
 
     def problem_with(case: Case) -> str | None:
         assert case.asked
         wanted = prompting.as_served(case.prompt)
         for request in requests_for(case.asked, prompting.prompts):
             try:
-                answer = server.ask("/api/chat", model=name, stream=False, _debug_render_only=True, **request)
+                answer = server.ask("/api/chat", **request, **common, _debug_render_only=True)
             except EngineError as error:
                 is_shape = UNKNOWN_SHAPE in error.problem
                 return f"It refuses {case.place}." if is_shape else f"For {case.place}, {error.problem}"
@@ -200,8 +204,7 @@ def check_in_ollama(server: Server, name: str, model: Any, usage: Usage, prompti
     for case in usage.fixed_cases:
         assert case.asked
         request = next(requests_for(case.asked, prompting.prompts))
-        request |= {"model": name, "stream": False, "logprobs": True, "top_logprobs": _LIKELIEST}
-        answer = server.ask("/api/chat", **request, options={"num_predict": 1})
+        answer = server.ask("/api/chat", **request, **common, logprobs=True, top_logprobs=_LIKELIEST)
         if (count := answer["prompt_eval_count"]) != len(case.ids):
             raise EngineError(f"For {case.place}, Ollama reads {count} tokens where training had {len(case.ids)}.")
         # Ollama gives no token ids, so the likeliest are compared by rank. It gives none after half a character.
@@ -210,7 +213,6 @@ def check_in_ollama(server: Server, name: str, model: Any, usage: Usage, prompti
         gaps += [abs(one - other) for one, other in zip(found, expected, strict=True)]
     cases = [case for case in (*usage.record_cases, *usage.fixed_cases) if case.asked]
     if problems := list(filter(None, map(problem_with, cases))):
-        warn(
-            f"Ollama cannot render {len(problems)} of {len(cases)} prompts as trained, and llama-server can. {problems[0]}"
-        )
+        share = f"{len(problems)} of {len(cases)}"
+        warn(f"Ollama cannot render {share} prompts as trained, and llama-server can. {problems[0]}")
     return InOllama(len(cases) - len(problems), fmean(gaps) if gaps else None)

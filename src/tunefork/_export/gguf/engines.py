@@ -56,11 +56,12 @@ class Server:
 
 
 @contextmanager
-def llama_server(command: Sequence[str]) -> Iterator[Server]:
-    """Runs the `command` word for word. The address and the key are given through the environment."""
+def llama_server(command: Sequence[str], threads: int = 1) -> Iterator[Server]:
+    """Runs the `command` word for word. The address, the key and the threads are given through the environment."""
     server = Server("llama-server", "/health")
     private = {"LLAMA_ARG_HOST": "127.0.0.1", "LLAMA_ARG_PORT": str(server.port), "LLAMA_API_KEY": server.key}
-    with _running(command, private | {"LLAMA_OFFLINE": "1", "GGML_NO_BACKTRACE": "1"}, server):
+    private |= {"LLAMA_ARG_THREADS": str(threads), "LLAMA_OFFLINE": "1", "GGML_NO_BACKTRACE": "1"}
+    with _running(command, private, server):
         yield server
 
 

@@ -86,7 +86,7 @@ class Vocabulary:
 
 
 def describe_roles(writer: Any, rows: int, prompting: Prompting, written_ids: Collection[int] | None) -> None:
-    """Which tokens open a text, end a reply and are hidden from it. If the `written_ids` are unknown, none is hidden."""
+    """Which tokens open a text, end a reply and are hidden from it. Without `written_ids`, none is hidden."""
     tokenizer, added = prompting.tokenizer, prompting.tokenizer.added_tokens_decoder
     has_bytes = getattr(tokenizer.backend_tokenizer.model, "byte_fallback", False)
     kinds = [TokenType.UNUSED] * rows

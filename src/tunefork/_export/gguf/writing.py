@@ -30,6 +30,8 @@ _LIMIT_IN_F16, _LIMIT_IF_QUANTISED, _NOTABLE_IF_QUANTISED = 0.05, 2.0, 0.3
 _USUAL_CONTEXT, _CONTEXT_STEP = 8192, 256
 # What the file of a model without a limit, such as Mamba, gives as its context.
 _ANY_LENGTH = 2**20
+# The largest activations are those of the first token, and of the first delimiters.
+_TOKENS_FOR_RANGES = 128
 # Otherwise llama.cpp would round keys, values and attention to f16.
 _IN_F32 = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
 
@@ -47,7 +49,7 @@ class GgufExport:
         elif not (find_converter() and shutil.which("llama-server")):
             raise RefusedError(
                 f"tunefork does not write this model as GGUF itself: {problem}. "
-                f"With llama.cpp's {SCRIPT} and llama-server on the PATH, it converts with the one and checks with the other."
+                f"Put llama.cpp's {SCRIPT} and llama-server on the PATH, and it converts and checks with those."
             )
         try:
             self._vocabulary = Vocabulary(source.tokenizer)
@@ -92,9 +94,7 @@ class GgufExport:
                 say("Checking the file in llama.cpp.")
                 result |= self._check(model, whole, folder / FILE, options)
             else:
-                warn(
-                    "The file is unchecked, since llama-server is not on the PATH. Install llama.cpp to have it checked."
-                )
+                warn("The file is unchecked, since llama-server is not on the PATH. Install llama.cpp to check it.")
             result |= self._offer_to_ollama(model, folder, Path(scratch), result["logprob_gap"], kind)
         commands = [shlex.join(server_command(self._out / FILE, self._context, options))]
         if (folder / MODELFILE).exists():
@@ -105,16 +105,19 @@ class GgufExport:
         """Gives a file without quantisation, where the check or llama-quantize needs one."""
         whole_kind = "f32" if kind == "f32" else "f16"
         whole = file if kind == whole_kind else scratch / "whole.gguf"
-        weights = (
-            self._architecture.of(model) if self._architecture else Converted(model, self._usage, scratch, whole_kind)
-        )
+        cases = [*self._usage.record_cases, *self._usage.fixed_cases]
+        weights: Architecture | Converted
+        if self._architecture:
+            weights = self._architecture.of(model, cases[0].ids[:_TOKENS_FOR_RANGES])
+        else:
+            weights = Converted(model, self._usage, scratch, whole_kind)
         is_direct = kind in WITHOUT_LLAMA_CPP and bool(self._architecture)
         if can_check or not is_direct or whole == file:
             self._write_file(weights, whole, whole_kind)
         if whole != file and is_direct:
             self._write_file(weights, file, kind)
         elif whole != file:
-            cases, decode = [*self._usage.record_cases, *self._usage.fixed_cases], self._usage.source.tokenizer.decode
+            decode = self._usage.source.tokenizer.decode
             quantize(whole, file, kind, (case.prompt + decode(case.reply_ids) for case in cases), self._context)
         return whole
 
@@ -147,10 +150,11 @@ class GgufExport:
     def _check(self, model: Any, whole: Path, file: Path, options: list[str]) -> dict[str, Any]:
         usage = self._usage
         cases, reference = [*usage.record_cases, *usage.fixed_cases], Reference.of(model, usage, self._context)
+        way_out = "Try --quantize f32, or use --format transformers"
         with serving(whole, self._context, options) as server:
             check_prompts(server, cases, self._prompting)
             check_labels(server, usage)
-            gap = whole_gap = _within(_LIMIT_IN_F16, reference.gap_in(server), "Use --format transformers")
+            gap = whole_gap = _within(_LIMIT_IN_F16, reference.gap_in(server), way_out)
         if whole != file:
             with serving(file, self._context, options) as server:
                 gap = _within(_LIMIT_IF_QUANTISED, reference.gap_in(server), "Use a finer --quantize")
@@ -159,7 +163,7 @@ class GgufExport:
         return {"prompts": len(cases), "f16_logprob_gap": whole_gap, "logprob_gap": gap}
 
     def _offer_to_ollama(self, model: Any, folder: Path, scratch: Path, gap: float | None, kind: str) -> dict[str, Any]:
-        """Leaves a Modelfile in the `folder`, unless Ollama is known to serve the model otherwise than it was trained."""
+        """Leaves a Modelfile in the `folder`, unless Ollama is known not to serve the model as trained."""
         try:
             if self._architecture and self._architecture.server_options:
                 raise EngineError("Ollama has no setting for this model's YaRN.")
