@@ -20,7 +20,7 @@ from gguf_checks import (
 )
 from peft import PeftModel
 from tiny import save_tiny_model, tiny_tokenizer, uneven_pairs
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tunefork
 from tunefork._export.gguf import architectures
@@ -146,9 +146,15 @@ def test_an_unknown_type_is_refused_with_those_of_llama_quantize(tmp_path):
     not (find_converter() and shutil.which("llama-server")), reason="llama.cpp's converter is not on the PATH"
 )
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("family", ["olmo3"])
-def test_another_family_goes_through_llama_cpps_converter(tmp_path, family):
-    assert gap_of_family(family, tmp_path) < 0.01
+def test_another_family_goes_through_llama_cpps_converter(tmp_path):
+    # The converter takes only a published tokenizer, so this test downloads one.
+    tokenizer = AutoTokenizer.from_pretrained("ibm-granite/granite-4.0-350m")
+    special = dict.fromkeys(("eos_token_id", "pad_token_id"), tokenizer.eos_token_id)
+    model = family_model("olmoe", vocab_size=len(tokenizer), num_key_value_heads=4, **special)
+    model.save_pretrained(base := tmp_path / "base")
+    tokenizer.save_pretrained(base)
+    model = with_random_adapter("olmoe", base, tmp_path / "adapter")
+    assert largest_gap(tunefork.export(tmp_path / "adapter", out=tmp_path / "out", **GGUF), model) < 0.01
 
 
 @pytest.mark.parametrize(("family", "cause"), [("olmo3", "its family is olmo3"), ("qwen3_moe", "norm_topk_prob")])

@@ -35,7 +35,7 @@ FOREIGN_FLAGS = {
     "--gpus-per-task",
     "--gpus-per-node",
     "--logdir",
-    "--temp",
+    *("--temp", "--ctx-size", "--jinja"),
     *("--enable-lora", "--max-lora-rank", "--logprobs-mode", "--generation-config"),
     "--no-enable-chunked-prefill",
 }

@@ -94,8 +94,18 @@ def check_prompts(server: Server, cases: Sequence[Case], prompting: Prompting) -
 def _is_respelled(request: dict[str, Any], prompts: PromptFormat) -> bool:
     """Whether llama.cpp is known to change this request, whatever the file holds."""
     others = (tool.get("function", {}) for tool in request.get("tools", ()) if tool not in (prompts.tools or ()))
-    has_odd_ends = any(each["content"].strip() != each["content"].strip(" \t\r\n") for each in request["messages"])
-    return has_odd_ends or any(list(function) != ["name", "description", "parameters"] for function in others)
+    return _has_odd_ends(request) or any(list(function) != ["name", "description", "parameters"] for function in others)
+
+
+def _is_respelled_by_ollama(request: dict[str, Any], prompts: PromptFormat) -> bool:
+    """Ollama sorts and drops parts of a request's tools, and takes no template arguments."""
+    has_other_tools = request.get("tools", prompts.tools) != prompts.tools
+    return _has_odd_ends(request) or has_other_tools or "chat_template_kwargs" in request
+
+
+def _has_odd_ends(request: dict[str, Any]) -> bool:
+    """The engines trim only ASCII white space."""
+    return any(each["content"].strip() != each["content"].strip(" \t\r\n") for each in request["messages"])
 
 
 def _with_arguments_as_text(message: Message) -> Message:
@@ -184,7 +194,7 @@ class InOllama:
 
 
 def check_in_ollama(server: Server, name: str, model: Any, usage: Usage, prompting: Prompting) -> InOllama:
-    """Raises `EngineError` where Ollama is wrong for plain prompts. Records that only it cannot write are counted."""
+    """Raises `EngineError` where the Modelfile is wrong. Counts the records that Ollama refuses or respells."""
     common = {"model": name, "stream": False, "options": {"num_predict": 1, "num_thread": torch.get_num_threads()}}
 
     def problem_with(case: Case) -> str | None:
@@ -197,7 +207,10 @@ def check_in_ollama(server: Server, name: str, model: Any, usage: Usage, prompti
                 is_shape = UNKNOWN_SHAPE in error.problem
                 return f"It refuses {case.place}." if is_shape else f"For {case.place}, {error.problem}"
             if (rendered := answer.get("_debug_info", {}).get("rendered_template", "")) != wanted:
-                return difference(case, "Ollama renders another prompt", rendered, wanted)
+                problem = difference(case, "Ollama renders another prompt", rendered, wanted)
+                if not _is_respelled_by_ollama(request, prompting.prompts):
+                    raise EngineError(problem)
+                return problem
         return None
 
     gaps = []

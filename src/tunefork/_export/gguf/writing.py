@@ -32,8 +32,10 @@ _USUAL_CONTEXT, _CONTEXT_STEP = 8192, 256
 _ANY_LENGTH = 2**20
 # The largest activations are those of the first token, and of the first delimiters.
 _TOKENS_FOR_RANGES = 128
+# llama.cpp's flash attention sums in f16 on a CPU, which can show after thousands of tokens.
+_PLAIN_ATTENTION = ("--flash-attn", "off")
 # Otherwise llama.cpp would round keys, values and attention to f16.
-_IN_F32 = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
+_IN_F32 = ("--cache-type-k", "f32", "--cache-type-v", "f32", *_PLAIN_ATTENTION)
 
 
 class GgufExport:
@@ -57,6 +59,8 @@ class GgufExport:
             if self._architecture:
                 raise
         self._prompting, self._notes = Prompting(usage), []
+        self._options = self._prompting.server_options
+        self._options += self._architecture.server_options if self._architecture else []
         self._max_context = self._longest_right_context()
         # With room for as much again, since a conversation goes on.
         wanted = -(-max(_USUAL_CONTEXT, 2 * usage.length_bound) // _CONTEXT_STEP) * _CONTEXT_STEP
@@ -82,8 +86,7 @@ class GgufExport:
         """Gives what was measured, and the commands that serve the export."""
         if has_score_head(model):
             raise _refusal("it is a reward model")
-        options = [*self._prompting.server_options, *(self._architecture.server_options if self._architecture else ())]
-        options += _IN_F32 if kind == "f32" else ()
+        self._options += _IN_F32 if kind == "f32" else ()
         can_check = bool(shutil.which("llama-server"))
         result = {"quantize": kind, "context_length": self._context, "checked": can_check, "prompts": 0}
         result |= dict.fromkeys(["f16_logprob_gap", "logprob_gap", "ollama_prompts", "ollama_logprob_gap"])
@@ -92,11 +95,11 @@ class GgufExport:
             whole = self._write_files(model, folder / FILE, Path(scratch), kind, can_check)
             if can_check:
                 say("Checking the file in llama.cpp.")
-                result |= self._check(model, whole, folder / FILE, options)
+                result |= self._check(model, whole, folder / FILE)
             else:
                 warn("The file is unchecked, since llama-server is not on the PATH. Install llama.cpp to check it.")
             result |= self._offer_to_ollama(model, folder, Path(scratch), result["logprob_gap"], kind)
-        commands = [shlex.join(server_command(self._out / FILE, self._context, options))]
+        commands = [shlex.join(server_command(self._out / FILE, self._context, self._options))]
         if (folder / MODELFILE).exists():
             commands.append(f"{shlex.join(self._create_in_ollama(self._out))} && ollama run {served_name(self._out)}")
         return result | {"serve": commands, "notes": self._notes}
@@ -147,16 +150,20 @@ class GgufExport:
         finally:
             writer.close()
 
-    def _check(self, model: Any, whole: Path, file: Path, options: list[str]) -> dict[str, Any]:
+    def _check(self, model: Any, whole: Path, file: Path) -> dict[str, Any]:
         usage = self._usage
         cases, reference = [*usage.record_cases, *usage.fixed_cases], Reference.of(model, usage, self._context)
-        way_out = "Try --quantize f32, or use --format transformers"
-        with serving(whole, self._context, options) as server:
+        with serving(whole, self._context, self._options) as server:
             check_prompts(server, cases, self._prompting)
             check_labels(server, usage)
-            gap = whole_gap = _within(_LIMIT_IN_F16, reference.gap_in(server), way_out)
+            gap = reference.gap_in(server)
+        if gap > _LIMIT_IN_F16 and _PLAIN_ATTENTION[0] not in self._options:
+            self._options += _PLAIN_ATTENTION
+            with serving(whole, self._context, self._options) as server:
+                gap = reference.gap_in(server)
+        whole_gap = _within(_LIMIT_IN_F16, gap, "Try --quantize f32, or use --format transformers")
         if whole != file:
-            with serving(file, self._context, options) as server:
+            with serving(file, self._context, self._options) as server:
                 gap = _within(_LIMIT_IF_QUANTISED, reference.gap_in(server), "Use a finer --quantize")
             if gap > _NOTABLE_IF_QUANTISED:
                 warn(f"Quantising moves the log-probabilities by {gap:.2f}, which may change the replies.")
