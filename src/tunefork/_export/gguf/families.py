@@ -234,8 +234,8 @@ def _convert_gpt_oss(config: Any, name: str, weight: Tensor) -> Tensors:
 
 def _gpt_oss(config: Any) -> Family:
     assumes = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0, "attention_bias": True, "tie_word_embeddings": False}
-    assumes |= _periodic(config, "sliding_attention")
-    return Family(MODEL_ARCH.GPT_OSS, assumes, _describe_window, _convert_gpt_oss, slides_window=True)
+    layers = _periodic(config, "sliding_attention")
+    return Family(MODEL_ARCH.GPT_OSS, assumes | layers, _describe_window, _convert_gpt_oss, slides_window=True)
 
 
 def _smollm3(config: Any) -> Family:

@@ -153,7 +153,7 @@ class _GoTemplate:
         return source
 
     def _variants(self) -> Iterator[tuple[str, Joints]]:
-        lists = {"own": self._prompts.tools} if self._prompts.tools else {"none": None}
+        lists: dict[str, Tools] = {"own": self._prompts.tools} if self._prompts.tools else {"none": None}
         if self._before_name is not None and self._between_tools is not None:
             lists["other"] = _TOOLS
         for variant in ("system", *["plain"] * (self._prompts.system is None)):
@@ -187,7 +187,7 @@ class _GoTemplate:
 
     def _served(self, kinds: list[str], has_system: bool, tools: Tools, padded: tuple[str, str] = ("", "{}")) -> str:
         """`padded` is a kind of message, and a form for its text."""
-        messages = [{"role": self._prompts.system_role, "content": _SYSTEM}] if has_system else []
+        messages: list[Message] = [{"role": self._prompts.system_role, "content": _SYSTEM}] if has_system else []
         for previous, kind in zip(["start", *kinds], kinds, strict=False):
             if kind == "call" and previous in ("call", "preface"):
                 messages[-1] |= {"tool_calls": [*messages[-1].get("tool_calls", ()), *_message(kind)["tool_calls"]]}

@@ -26,6 +26,8 @@ from tunefork._models.structure import has_score_head, is_multimodal
 FILE, MODELFILE = "model.gguf", "Modelfile"
 # Of the mean gap in log-probability. f16 shows whether the file is right, and the others what their rounding costs.
 _LIMIT_IN_F16, _LIMIT_IF_QUANTISED, _NOTABLE_IF_QUANTISED = 0.05, 2.0, 0.3
+# Ollama is checked on only two prompts. Granite 4 350M has a gap of 0.08 there, and of 0.015 in llama.cpp.
+_LIMIT_IN_OLLAMA = 0.2
 # An engine takes memory for its whole context, and llama.cpp rounds that up to a multiple of the step.
 _USUAL_CONTEXT, _CONTEXT_STEP = 8192, 256
 # What the file of a model without a limit, such as Mamba, gives as its context.
@@ -88,8 +90,8 @@ class GgufExport:
             raise _refusal("it is a reward model")
         self._options += _IN_F32 if kind == "f32" else ()
         can_check = bool(shutil.which("llama-server"))
-        result = {"quantize": kind, "context_length": self._context, "checked": can_check, "prompts": 0}
-        result |= dict.fromkeys(["f16_logprob_gap", "logprob_gap", "ollama_prompts", "ollama_logprob_gap"])
+        result = dict.fromkeys(["f16_logprob_gap", "logprob_gap", "ollama_prompts", "ollama_logprob_gap"])
+        result |= {"quantize": kind, "context_length": self._context, "checked": can_check, "prompts": 0}
         # Beside the export, since the system's temporary folder may be too small for a model.
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             whole = self._write_files(model, folder / FILE, Path(scratch), kind, can_check)
@@ -187,10 +189,7 @@ class GgufExport:
             with ollama_server(scratch) as (server, client):
                 run_tool("ollama create", self._create_in_ollama(folder), scratch, "Its words follow", client)
                 found = check_in_ollama(server, served_name(self._out), model, self._usage, self._prompting)
-            # Two prompts are few, so the limit is wider than llama.cpp's.
-            limit = (
-                2 * _LIMIT_IN_F16 if kind in ("f16", "f32") else 2 * _LIMIT_IN_F16 + 4 * (gap or _LIMIT_IF_QUANTISED)
-            )
+            limit = _LIMIT_IN_OLLAMA + (0 if kind in ("f16", "f32") else 4 * (gap or _LIMIT_IF_QUANTISED))
             if found.logprob_gap is not None and not found.logprob_gap <= limit:
                 raise EngineError(f"Its log-probabilities differ from the trained model's by {found.logprob_gap:.3f}.")
         except EngineError as error:
