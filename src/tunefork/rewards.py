@@ -1,7 +1,8 @@
 """The built-in rewards as plain functions, to build your own on.
 
 Each takes a list of `completions`, as text or as messages, and a list with the `answer` to each. It gives 1.0 or 0.0
-for each completion. Other keywords are ignored, so a reward function can pass on all that it was given.
+for each completion. Other keywords are ignored, so a reward function can pass on all that it was given. Only
+`parsed` says that a completion was cut off, so give that as the `completions` to score an unfinished one 0.
 """
 
 from collections.abc import Mapping, Sequence
@@ -66,6 +67,8 @@ def _question(answer: Any, place: str) -> Question:
 
 
 number = _built_in("number", "Whether the final number is the answer's. An answer that is no plain number is refused.")
-exact = _built_in("exact", "Whether what follows the reasoning is the answer, but for white space at its ends.")
-math = _built_in("math", "Whether math-verify finds the same mathematics. None where it cannot read the answer.")
+exact = _built_in(
+    "exact", "Whether what follows the reasoning is the answer, in NFC and but for white space at its ends."
+)
+math = _built_in("math", "Whether math-verify finds the same mathematics. An answer that it cannot read is refused.")
 tool_call = _built_in("tool_call", "Whether the calls have the answer's names and arguments, in any order.")

@@ -2,21 +2,22 @@
 
 import json
 import random
+import unicodedata
 from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
 import pytest
-from stock_templates import conversation, stock
-from tiny import save_tiny_model, tiny_tokenizer
-from trl.chat_template_utils import gemma4_template, qwen3_template
+from stock_templates import stock
+from tiny import CHATML, save_tiny_model, tiny_tokenizer
 
 import tunefork
 from tunefork import rewards
+from tunefork._config.functions import name_functions
 from tunefork._core.sequences import Completion, Question
 from tunefork._data.templates.responses import ResponseParser
-from tunefork._data.templates.turns import TurnWriter
-from tunefork._generation.rewards import math_checker
+from tunefork._distributed.ranks import ALONE
+from tunefork._generation.rewards import math_checker, open_rewards
 from tunefork._generation.rewards.built_in import refuse_unreadable_calls
 from tunefork._generation.rewards.numbers import final_number
 from tunefork._generation.sampling import Sampler
@@ -74,6 +75,17 @@ def score(reward, answer, completion):
         ("5", "1\N{FULLWIDTH FULL STOP}5"),
         *(("2", text) for text in ("2 millions", "2 and a half", "2bn", "2 squared", "square root of 2", "3 x 2")),
         *(("2", text) for text in (r"\boxed{2xy}", r"\boxed{2\text{ thousandths}}", "10<sup>2</sup>")),
+        ("9", "**Answer: 18** Check: 18 / 2 = 9"),
+        ("18", "Answer: 18 or 20"),
+        ("18", "<answer>unknown</answer> 18"),
+        *(("5000", text) for text in ("一共5千克", "5千米", "5 千瓦", r"\boxed{5\text{千克}}")),
+        *(("5", f"{sign}5") for sign in ("负", "零下", "マイナス", "Minus ", "минус ", "moins ", "3分之", "▲", "-**")),
+        *(("5", f"{sign}5") for sign in "\N{SMALL HYPHEN-MINUS}\N{HEAVY MINUS SIGN}\N{EM DASH}\N{SUPERSCRIPT MINUS}"),
+        *(("5", f"5{scale}") for scale in ("萬", "兆", "十", "多万", "成", "个半", "만", "억", "‰", "-million")),
+        *(("5", f"5 {scale}") for scale in ("Millionen", "millones", "mil", "тысяч", "triệu", "juta", "लाख", "K", "M")),
+        *(("5", text) for text in ("5 quadrillion", "5 below zero", "**5** million", "五万5", "3点5", r"\boxed{5兆}")),
+        *(("5", text) for text in ("5\N{NO-BREAK SPACE}million", r"\boxed{5 \text{ Millionen}}", "Answer: 5 млн")),
+        ("1000000000", "1 Billionen"),
         ("1", "1e999999999"),
         ("1", "1" * 100_000),
     ],
@@ -122,6 +134,48 @@ def test_an_answer_that_number_cannot_read_is_refused_naming_math(answer):
         ("6", r"\boxed{6 \text{ cm}^2}"),
         ("18", r"\(\boxed{\$18.00}\)"),
         ("1500000", "about 1.5 million"),
+        *(
+            ("5", text)
+            for text in ("一共5千克", "5千米", "5个百分点", "百分之5", "5 miles", "5 milliliters", "5 minutes")
+        ),
+        *(
+            ("5", text)
+            for text in ("5 milliamps", "5 km", "5 kids", "5 bills", "It is clear\N{EM DASH}5", "a 5-year-old")
+        ),
+        *(("5000", text) for text in ("5千人", "5千元")),
+        ("50000", "5万千克"),
+        ("-5", "零下5度"),
+        ("-5", "答案是负5"),
+        *(
+            ("18", f"{marked} Check: 18 / 2 = 9")
+            for marked in (
+                *("**Answer: 18**", "**Answer:** 18.", "Answer: **18** eggs in 2 days.", "<answer>\n18\n</answer>"),
+                *("So the final answer is $18.", "The answer is 18,", "答案\N{FULLWIDTH COLON}18。", "ANSWER = 18\n"),
+                *(
+                    "Add 9 and 9.\n## Final Answer\n\n18\n",
+                    "Answer: 9 * 2 = 18 eggs in 2 days.",
+                    r"Answer: \(x = 18\).",
+                ),
+                *(
+                    "Add.\nAnswer: In 2 days she makes 18 dollars.",
+                    "Answer: 17\nNo. Answer: 18\n",
+                    r"Answer: \boxed{18}",
+                ),
+                *(
+                    r"\boxed{3} a day. Final answer: 18.",
+                    r"\boxed{18}, so the answer is 2 nines.",
+                    "Answer:\n\\[\n18\n\\]",
+                ),
+            )
+        ),
+        # These mark nothing.
+        *(
+            ("18", f"{words} So she has 18.")
+            for words in (
+                *("Answer: Janet has 16 eggs.", "Answer:\n1. Add 2.", "If the answer is 20, it fails."),
+                *("The answer is 2 more than 16.", "The answer is not 5.", "To answer: add."),
+            )
+        ),
         ("<think>2 and 2</think>4", [{"role": "assistant", "content": "<think>5?</think>It is 4."}]),
     ],
 )
@@ -194,11 +248,19 @@ def test_math_compares_expressions_and_ends_an_endless_one(monkeypatch, capsys):
         (r"\frac{3}{4}", r"\frac{1}{4}", 0),
         ("5", r"\boxed{9^{9^{9^{9}}}}", 0),
         ("0.5", r"\frac12", 1),
+        ("18", "**Answer: 18** Check: $18 / 2 = 9$", 1),
+        (r"\sqrt{2}", r"The answer is $\sqrt{2}$. Its square is $2$.", 1),
+        (r"\sqrt{2}", r"Answer: \sqrt{2}", 1),
+        ("(1, 2)", "The answer is $(1, 2)$.", 1),
+        ("120", "Answer: $5!$", 1),
+        ("0", "", 0),
     ]
     monkeypatch.setattr(math_checker, "SECONDS", 2)
     answers, completions, expected = zip(*cases, strict=True)
     assert rewards.math(completions, answers) == list(expected)
     assert "could not judge within 2 s" in capsys.readouterr().err
+    with pytest.raises(tunefork.RefusedError, match="math-verify can read.*1 of 2 have none; the first is answer 2"):
+        rewards.math(["4", "4"], ["4", "There is no such thing"])
 
 
 CALLS = [
@@ -238,52 +300,94 @@ def test_tool_call_compares_names_and_parsed_arguments(completion, expected):
     assert [score(rewards.tool_call, each, completion) for each in (CALLS, json.dumps(CALLS))] == [expected] * 2
 
 
-def test_where_the_record_replies_in_words_no_call_is_right():
-    assert rewards.tool_call(["Hello.", tagged(CALLS[1])], ["Hi.", "Hi."]) == [1, 0]
+def test_where_the_record_replies_in_words_any_words_without_a_call_are_right():
+    replies = ["Hello.", tagged(CALLS[1]), "", " \n", "<think>Hmm.</think>"]
+    assert rewards.tool_call(replies, ["Hi."] * 5) == [1, 0, 0, 0, 0]
 
 
-@pytest.mark.parametrize(
-    ("name", "response_template"),
-    [
-        *(
-            (name, None)
-            for name in ("qwen3", "qwen3_5_think", "qwen3_coder", "glm4moe", "gptoss", "llama3_1", "smollm2")
-        ),
-        ("mistral_medium_3_5", None),
-        ("qwen3", qwen3_template),
-        ("gemma4", gemma4_template),
-    ],
-)
-def test_a_call_is_read_back_as_the_models_template_writes_it(name, response_template):
-    tokenizer = stock(name)
-    tokenizer.response_template = response_template
-    reply = {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [{"type": "function", "id": "abcdefghi", "function": CALLS[0]}],
-    }
-    (turn,) = TurnWriter(tokenizer, ()).turns(conversation([{"role": "user", "content": "Well?"}, reply], TOOLS))
-    response = ResponseParser(tokenizer)(turn.reply, turn.prompt, tools=TOOLS)
-    assert (response.tool_calls, response.answer.strip(), response.is_malformed) == (CALLS[:1], "", False)
+def test_json_that_names_no_listed_tool_is_an_answer_in_words():
+    answer = '{"name": "resnet", "parameters": {"depth": 50}}'
+    assert judged(["tool_call"], [asked(answer)], ["ResNet-50."], "qwen2_5")[0].by_reward["tool_call/text"] == 1
+
+
+def test_calls_that_a_record_spells_as_text_are_right_in_that_spelling():
+    text = json.dumps(CALLS)
+    scores = judged(["tool_call"], [asked(text), asked(calls=CALLS)], [text, text], "qwen2_5")
+    assert [each.reward for each in scores] == [1, 0]
 
 
 def test_tool_call_refuses_a_model_whose_calls_it_cannot_read():
-    asked = Question("?", [{"role": "user", "content": "?"}], None, {}, "line 1", TOOLS, tool_calls=CALLS)
+    calls = "{% for c in m.tool_calls or [] %}{{ c.function.arguments | tojson }} to {{ c.function.name }}{% endfor %}"
     with pytest.raises(tunefork.RefusedError, match="response_template"):
-        refuse_unreadable_calls(stock("gemma4"), (), [asked])
+        refuse_unreadable_calls(
+            tiny_tokenizer(CHATML.replace("}}<|im_end", "}}" + calls + "<|im_end")), (), [asked(calls=CALLS)]
+        )
+    refuse_unreadable_calls(stock("gemma4"), (), [asked(calls=CALLS)])
+
+
+def asked(answer=None, calls=None, **more):
+    return Question("?", [{"role": "user", "content": "?"}], answer, {}, "line 1", TOOLS, tool_calls=calls, **more)
+
+
+def judged(names, questions, texts, template="smollm2", weights=None, model=None):
+    scorers, parse = open_rewards(name_functions(names), weights), ResponseParser(stock(template))
+    scorers.load_models(lambda _: model)
+    scorers.check(questions)
+    return scorers.score(questions, [parse(text, "", tools=TOOLS) for text in texts], [[]] * len(texts), ALONE)
+
+
+def test_only_tool_call_sees_earlier_turns_and_its_parts_are_not_summed():
+    seen = []
+
+    def length(completions):
+        seen.append(completions)
+        return [len(each) for each in completions]
+
+    questions = [asked(calls=CALLS[1:], is_earlier_turn=True), asked("Hello", is_earlier_turn=True), asked("4")]
+    texts, names = [tagged(CALLS[1]), tagged(CALLS[1]), "4"], ["tool_call", "number", length, "some/judge"]
+    scores = judged(names, questions, texts, weights=[2, 1, 1, 1], model=lambda _, own: seen.append(own) or [0.5])
+    assert list(scores[0].by_reward) == ["tool_call", "tool_call/calls", "tool_call/text", "number", "length", "judge"]
+    assert [(each.reward, *each.by_reward.values()) for each in scores] == [
+        (2, 1, 1, None, None, None, None),
+        (0, 0, None, 0, None, None, None),
+        (4.5, 1, None, 1, 1, 1, 0.5),
+    ]
+    assert judged([length], questions[:2], texts[:2])[0].reward is None
+    assert seen == [["4"], ["4"]]
+
+
+def test_texts_are_compared_in_nfc():
+    composed, decomposed = (unicodedata.normalize(form, "tốt") for form in ("NFC", "NFD"))
+    assert rewards.exact([composed, decomposed, "tot"], [decomposed, composed, decomposed]) == [1, 1, 0]
+    one, other = ({"name": "say", "arguments": {text: [text]}} for text in (composed, decomposed))
+    assert score(rewards.tool_call, [one], tagged(other)) == 1
+    assert judged([f"pattern:^{decomposed}$"], [asked()], [composed])[0].reward == 1
+
+
+def test_an_answer_that_mentions_a_marker_is_exactly_right():
+    assert judged(["exact"], [asked("End with </think> there")], ["End with </think> there"])[0].reward == 1
 
 
 @pytest.fixture
 def writes(monkeypatch):
-    """Makes every model write the given text, and then stop."""
+    """Makes every model write the given text, and then stop or be cut off."""
 
-    def script(tokenizer, text):
-        ids = np.array([*tokenizer.encode(text, add_special_tokens=False), 2], np.int32)
-        completion = Completion(ids, np.zeros(len(ids), np.float32), has_stopped=True)
+    def script(tokenizer, text, has_stopped=True):
+        ids = np.array([*tokenizer.encode(text, add_special_tokens=False), *[2] * has_stopped], np.int32)
+        completion = Completion(ids, np.zeros(len(ids), np.float32), has_stopped)
         monkeypatch.setattr(Sampler, "__call__", lambda _, asked: [[completion] * each.count for each in asked])
         monkeypatch.setattr(Sampler, "stream", lambda *given: [given[-1](int(token)) for token in ids] and completion)
 
     return script
+
+
+@pytest.mark.parametrize("has_stopped", [True, False])
+def test_a_reply_that_was_cut_off_scores_0_but_a_pattern_may_match(llama, writes, has_stopped):
+    writes(tiny_tokenizer(), "First, she has 18", has_stopped)
+    names = ["number", "exact", "tool_call", "pattern:18", lambda parsed: [each.is_cut_off for each in parsed]]
+    found = tunefork.eval(llama, data=[{"question": "?", "answer": "First, she has 18"}], metric=names, **CPU)["model"]
+    assert [found[f"metric/{name}"] for name in (*names[:3], "tool_call/text")] == [has_stopped] * 4
+    assert (found["metric/pattern"], found["metric/lambda"]) == (1, not has_stopped)
 
 
 def test_added_tokens_reach_rewards_and_chat(tmp_path, writes):

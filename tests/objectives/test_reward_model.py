@@ -120,6 +120,14 @@ def test_a_prompt_that_the_reward_model_cannot_read_is_refused_at_the_start(judg
 
 
 @pytest.mark.slow
+def test_a_completion_that_the_reward_model_cannot_read_whole_stops_the_run(judged):
+    config = judged["reward"] / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 16}))
+    with pytest.raises(tunefork.TuneforkError, match="reads at most 16 tokens"):
+        tunefork.grpo(**judged | {"max_new_tokens": 30})
+
+
+@pytest.mark.slow
 def test_an_unreadable_completion_saves_the_run_and_a_changed_reward_model_must_be_named(judged, monkeypatch):
     texts = iter(["fine"] * 3 + ["taboo"] * 3)
     monkeypatch.setattr(ResponseParser, "__call__", lambda *_: parse_response(next(texts, "fine")))

@@ -102,6 +102,8 @@ class Response:
     """Each a `name` and its `arguments`."""
     is_malformed: bool = False
     """It began a call that cannot be read."""
+    is_cut_off: bool = False
+    """It reached the length limit before the model wrote a stop token."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,7 +140,7 @@ class Transcript:
     counts: Mapping[str, int]
     """Its `turns`, `tool_calls` and `failed_calls`."""
     environment: Any = None
-    """On rank 0, what holds the `instance` with the tools' state."""
+    """On rank 0, the instance of the user's class that holds the tools' state."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,6 +168,7 @@ class Score:
 
     text: str
     reward: float | None
-    """The weighted sum of `by_reward`; None where no reward gave a number."""
+    """The weighted sum of the rewards; None where no reward gave a number."""
     by_reward: Mapping[str, float | None]
+    """Each reward is followed by its parts, as `NAME/PART`. Only the completion's own part repeats the score."""
     response: Response | None = None

@@ -62,6 +62,7 @@ class Prompter:
         self.has_template = bool(self.source.tokenizer.chat_template)
         self._prompt_parts = self._prompt_template()
         self._writer = TurnWriter(self.source.tokenizer, self.source.stop_ids, self.source.processor)
+        self._parser = ResponseParser(self.source.tokenizer, self.source.stop_ids)
         self._encoder = Encoder(self.source.tokenizer, self.source.processor)
 
     def _prompt_template(self) -> list[tuple[str, str | None]]:
@@ -88,10 +89,10 @@ class Prompter:
 
     def answered(self, prompt: Prompt, reply: str) -> Message:
         """The reply as a message of the history. To a template that knows nothing of reasoning, it is all text."""
-        response = ResponseParser(self.source.tokenizer)(reply, prompt.text)
+        response = self._parser(reply, prompt.text, template_args=prompt.question.template_args)
         has_field = any(key in str(self.source.tokenizer.chat_template) for key in ("reasoning_content", ".thinking"))
         if not has_field:
-            return {"role": "assistant", "content": reply}
+            return {"role": "assistant", "content": reply if response.reasoning else response.final}
         reasoning = {"reasoning_content": response.reasoning} if response.reasoning else {}
         return {"role": "assistant", "content": response.final, **reasoning}
 
@@ -280,7 +281,7 @@ class _ChatSession:
             prompt.ids, (self._prompter.settings.seed, next(self._turns)), 1, prompt.most_new_tokens
         )
         with sampler.with_one_policy():
-            ((completion,),) = run(sampler, [request], [prompt.question], prompt.most_new_tokens, self._environment)
+            completion = run.in_chat(sampler, request, prompt.question, prompt.most_new_tokens, self._environment)
         episode = completion.transcript
         assert episode is not None
         self._environment = episode.environment  # A conversation keeps its tools' state.

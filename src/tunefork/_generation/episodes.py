@@ -12,9 +12,8 @@ from tunefork._core.sequences import Completion, Question, Response, TokenSequen
 from tunefork._data.problems import BadRecordError
 from tunefork._data.schema.messages import Message
 from tunefork._data.templates.encoding import merge
-from tunefork._data.templates.responses import ResponseParser
 from tunefork._data.templates.tool_turns import NextPrompt, ToolTurns
-from tunefork._generation.first_rank import Peers, on_first_rank
+from tunefork._generation.first_rank import Peers, as_first_rank_has_it, on_first_rank
 from tunefork._generation.sampling import SamplingRequest
 from tunefork._generation.sampling.batching import SampleName
 from tunefork._generation.toolbox import Outcome, Toolbox, failure
@@ -54,20 +53,38 @@ class _Episode:
     def is_calling(self) -> bool:
         return bool(self.responses[-1].tool_calls) or self.responses[-1].is_malformed
 
+    @property
+    def awaits_results(self) -> bool:
+        """An earlier turn of a record is one reply, whose calls are compared and never run."""
+        return self.is_calling and not self.question.is_earlier_turn
+
 
 class EpisodeRunner:
-    def __init__(self, toolbox: Toolbox, tokenizer: Any, turns: ToolTurns, ranks: Peers) -> None:
-        self._toolbox, self._parser, self._turns, self._ranks = toolbox, ResponseParser(tokenizer), turns, ranks
+    def __init__(self, toolbox: Toolbox, turns: ToolTurns, ranks: Peers) -> None:
+        self._toolbox, self._parser, self._turns, self._ranks = toolbox, turns.parser, turns, ranks
 
     def __call__(
+        self, sample: Sample, requests: Sequence[SamplingRequest], questions: Sequence[Question], max_new_tokens: int
+    ) -> list[list[Completion]]:
+        """`max_new_tokens` counts the tools' results too. Raises `PreparationError` if the tools only ever fail."""
+        completions = self._run(sample, requests, questions, max_new_tokens, None)
+        as_first_rank_has_it(self._ranks, self._toolbox.raise_if_broken)
+        return completions
+
+    def in_chat(
+        self, sample: Sample, request: SamplingRequest, question: Question, max_new_tokens: int, environment: Any
+    ) -> Completion:
+        """One episode, which goes on in the `environment` if there is one. The user sees any errors of the tools."""
+        return self._run(sample, [request], [question], max_new_tokens, environment)[0][0]
+
+    def _run(
         self,
         sample: Sample,
         requests: Sequence[SamplingRequest],
         questions: Sequence[Question],
         max_new_tokens: int,
-        environment: Any = None,
+        environment: Any,
     ) -> list[list[Completion]]:
-        """`max_new_tokens` counts the tools' results too. With an `environment`, the episodes go on in that one."""
         groups = [
             [
                 _Episode(
@@ -84,7 +101,7 @@ class EpisodeRunner:
             for each, question in zip(requests, questions, strict=True)
         ]
         going = [episode for group in groups for episode in group]
-        is_changed = environment is None and self._begin(going)
+        is_changed = environment is None and self._begin([each for each in going if not each.question.is_earlier_turn])
         for turn in range(1, self._toolbox.max_turns + 1):
             has_next = turn < self._toolbox.max_turns
             # The first turns of a group share their prompt, and have the noise that they would have without tools.
@@ -93,7 +110,7 @@ class EpisodeRunner:
             names = [(request.key, number) for request in asked for number in range(request.count)]
             for episode, name, completion in zip(going, names, (each for own in drawn for each in own), strict=True):
                 self._add_reply(episode, name, completion)
-            going = [each for each in going if has_next and each.is_calling and each.turns[-1].has_stopped]
+            going = [each for each in going if has_next and each.awaits_results and each.turns[-1].has_stopped]
             if not (going := self._answer(going) if going else []):
                 break
         return [[_finished(episode) for episode in group] for group in groups]
@@ -122,7 +139,8 @@ class EpisodeRunner:
         question, decode = episode.question, self._parser.decode
         prefill = "" if episode.turns else question.prefill
         text = decode(completion.ids[: len(completion.ids) - completion.has_stopped].tolist())
-        response = self._parser(text, decode(episode.prompt.tolist()), prefill, question.tools)
+        response = self._parser(text, decode(episode.prompt.tolist()), prefill, question.tools, question.template_args)
+        response = replace(response, is_cut_off=not completion.has_stopped)
         episode.messages.append(self._turns.reply(response, len(episode.turns), prefill))
         episode.sequences.append(completion.after(episode.prompt))
         episode.turns.append(completion)
@@ -192,4 +210,4 @@ def _finished(episode: _Episode) -> Completion:
         episode.environment,
     )
     ids, logprobs = (np.concatenate([getattr(turn, name) for turn in episode.turns]) for name in ("ids", "logprobs"))
-    return Completion(ids, logprobs, episode.turns[-1].has_stopped and not episode.is_calling, transcript)
+    return Completion(ids, logprobs, episode.turns[-1].has_stopped and not episode.awaits_results, transcript)

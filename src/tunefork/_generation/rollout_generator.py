@@ -1,6 +1,7 @@
 """Rollouts: each prompt's completions from the sampler, and their scores from the rewards."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple, Protocol
 
@@ -59,13 +60,13 @@ class RolloutGenerator:
         self.episodes = self._server = None
         if toolbox:
             turns = ToolTurns(source.tokenizer, source.stop_ids)
-            self.episodes = EpisodeRunner(toolbox, source.tokenizer, turns, parallel.ranks)
+            self.episodes = EpisodeRunner(toolbox, turns, parallel.ranks)
             stops.add(turns.stop_of_call(toolbox.schemas))
         if isinstance(settings, ServerSettings) and settings.sampler:
             self._server = ServerSampler(policy, parallel, stops, settings.temperature, settings)
         self.sampler = Sampler(policy, parallel, stops, settings.max_new_tokens, settings.temperature, decoding)
         self._rewards, self._settings = rewards, settings
-        self._parser, self._ranks = ResponseParser(source.tokenizer), parallel.ranks
+        self._parser, self._ranks = ResponseParser(source.tokenizer, source.stop_ids), parallel.ranks
 
     def check_server(self, text_ids: np.ndarray) -> dict[str, Choice[bool]]:
         """Refuses a --sampler that does not serve this model. All ranks call it."""
@@ -98,7 +99,10 @@ class RolloutGenerator:
             return [each.transcript.response for each in completions if each.transcript]
         question, prompt = _question(example), self._parser.decode(without_images(example.sequences[0].ids).tolist())
         texts = (self._parser.decode(each.ids[: len(each.ids) - each.has_stopped].tolist()) for each in completions)
-        return [self._parser(text, prompt, question.prefill, question.tools) for text in texts]
+        parsed = (
+            self._parser(text, prompt, question.prefill, question.tools, question.template_args) for text in texts
+        )
+        return [replace(own, is_cut_off=not each.has_stopped) for own, each in zip(parsed, completions, strict=True)]
 
 
 def _question(example: Example) -> Question:

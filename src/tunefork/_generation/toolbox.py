@@ -1,17 +1,11 @@
 """A user's functions as tools: their schemas, and running the calls that a model has written."""
 
-import asyncio
 import inspect
 import json
-import os
-import threading
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -23,54 +17,17 @@ from tunefork._core.sequences import Question
 from tunefork._core.terminal import warn
 from tunefork._data.problems import BadRecordError
 from tunefork._data.schema.messages import read_tools
+from tunefork._data.templates.arguments import allowed_types, fits
+from tunefork._generation.timed_calls import Result, call_all
 
-_CALLS_AT_ONCE = 64
 _NO_TOOLS = ("reset", "get_reward")
-_loops: dict[int, asyncio.AbstractEventLoop] = {}
-_loop_lock = threading.Lock()
+# So many failures in a row show that the tools are broken. Tools that have worked before get more time to recover.
+_FAILURES_AT_START, _FAILURES_LATER = 5, 50
 
 
 class Outcome(NamedTuple):
     text: str
     has_failed: bool = False
-
-
-class _Worker:
-    """A thread that lasts as long as this object. Python cannot end one, so a slow call is left in it."""
-
-    def __init__(self) -> None:
-        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
-        threading.Thread(target=self._serve, args=(self._jobs,), daemon=True).start()
-        weakref.finalize(self, self._jobs.put, None)
-
-    @staticmethod
-    def _serve(jobs: "SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]") -> None:
-        for call, outcome in iter(jobs.get, None):
-            if outcome.set_running_or_notify_cancel():
-                try:
-                    outcome.set_result(call())
-                except BaseException as error:  # noqa: BLE001 (the caller raises it)
-                    outcome.set_exception(error)
-
-    def __call__(self, function: Callable[[], Any], seconds: float) -> Any:
-        def call() -> Any:
-            if not inspect.iscoroutine(result := function()):
-                return result
-            return asyncio.run_coroutine_threadsafe(asyncio.wait_for(result, 2 * seconds), _event_loop()).result()
-
-        outcome: Future[Any] = Future()
-        self._jobs.put((call, outcome))
-        if not wait([outcome], seconds).done:
-            outcome.cancel()
-            raise TimeoutError(f"there was no answer within {seconds:g} s")
-        return outcome.result()
-
-
-class Environment(NamedTuple):
-    """All of an instance's calls run in one thread, as a SQLite connection or a browser needs."""
-
-    instance: Any
-    worker: _Worker
 
 
 def failure(problem: str) -> Outcome:
@@ -139,69 +96,86 @@ class Toolbox:
         if twice := [name for name in self._names if self._names.count(name) > 1]:
             raise RefusedError(f"--tools has two tools named {twice[0]}.")
         self.schemas = [_schema(*each) for each in functions + methods]
+        self._has_ever_worked = self._has_just_worked = False
+        self._failures, self._last_failure = 0, ""
 
     def begin(self, questions: Sequence[Question]) -> tuple[list[Any], list[str]]:
         """A new instance of the class for each episode, and what its `reset` adds to the prompt."""
         if self._class is None:
             return [None] * len(questions), [""] * len(questions)
-        pairs = _concurrently([partial(self._reset, question) for question in questions])
-        return [environment for environment, _ in pairs], [text for _, text in pairs]
+        instances = self._begun([self._class] * len(questions), questions)
+        said = self._begun(list(map(_reset_of, instances, questions)), questions)
+        return instances, ["" if each is None else _as_text(each) for each in said]
 
-    def _reset(self, question: Question) -> tuple[Any, str]:
-        try:
-            worker = _Worker()
-            instance = worker(self._class, self._timeout)
-            row = deepcopy({"prompt": question.prompt, **question.columns})
-            taken = inspect.signature(instance.reset).parameters
-            if not any(each.kind is each.VAR_KEYWORD for each in taken.values()):
-                row = {name: value for name, value in row.items() if name in taken}
-            said = worker(partial(instance.reset, **row), self._timeout)
-        except (Exception, SystemExit) as error:
-            problem = describe_error(error, source_of(self._class.reset)[0])
-            raise PreparationError(f"{self._class.__name__} could not begin {question.place}: {problem}.") from error
-        return Environment(instance, worker), "" if said is None else _as_text(said)
+    def _begun(self, functions: Sequence[Callable[[], Any]], questions: Sequence[Question]) -> list[Any]:
+        results = call_all(functions, self._timeout)
+        for (_, error), question in zip(results, questions, strict=True):
+            if error is not None:
+                problem = describe_error(error, source_of(self._class.reset)[0])
+                raise PreparationError(
+                    f"{self._class.__name__} could not begin {question.place}: {problem}."
+                ) from error
+        return [value for value, _ in results]
 
     def run(self, turns: Sequence[tuple[Any, Sequence[Mapping[str, Any]]]]) -> list[list[Outcome]]:
-        """For each episode's environment and calls. Calls run at once, but those of one environment in their order."""
-        jobs = [
-            (number, partial(self._in_order, environment, part))
-            for number, (environment, calls) in enumerate(turns)
-            for part in ([[call] for call in calls] if environment is None else [calls])
-        ]
+        """For each episode's instance and calls. An episode's call starts only when its call before has ended."""
         outcomes: list[list[Outcome]] = [[] for _ in turns]
-        for (number, _), own in zip(jobs, _concurrently([job for _, job in jobs]), strict=True):
-            outcomes[number] += own
+        for position in range(max((len(calls) for _, calls in turns), default=0)):
+            due = []
+            for own, (instance, calls) in zip(outcomes, turns, strict=True):
+                if position >= len(calls):
+                    continue
+                if (name := calls[position]["name"]) in self._names:
+                    function = self._functions.get(name) or getattr(instance, name)
+                    due.append((own, calls[position], partial(function, **deepcopy(calls[position]["arguments"]))))
+                else:
+                    own.append(failure(f"there is no tool {name!r:.80}. The tools are {', '.join(self._names)}."))
+            for (own, call, function), result in zip(due, call_all([d[2] for d in due], self._timeout), strict=True):
+                own.append(self._outcome(call, function.func, result))
         return outcomes
 
-    def _in_order(self, environment: Any, calls: Sequence[Mapping[str, Any]]) -> list[Outcome]:
-        return [self._outcome(environment, call["name"], call["arguments"]) for call in calls]
+    def _outcome(self, call: Mapping[str, Any], function: Callable[..., Any], result: Result) -> Outcome:
+        value, error = result
+        if error is None:
+            try:
+                text = _as_text(value)
+            except (TypeError, ValueError, RecursionError) as unfit:
+                error = unfit
+            else:
+                self._has_just_worked = True
+                return Outcome(text)
+        if self._follows_schema(call):
+            self._failures += 1
+            problem = describe_error(error, source_of(function)[0])
+            self._last_failure = f"{call['name']} with {call['arguments']!r:.200}: {problem}"
+        return failure(f"{type(error).__name__}: {first_line(error)}")
 
-    def _outcome(self, environment: Any, name: str, arguments: Mapping[str, Any]) -> Outcome:
-        if name not in self._names:
-            return failure(f"there is no tool {name!r:.80}. The tools are {', '.join(self._names)}.")
-        function = self._functions.get(name) or getattr(environment.instance, name)
-        worker = environment.worker if environment else _Worker()
-        try:
-            return Outcome(_as_text(worker(partial(function, **deepcopy(dict(arguments))), self._timeout)))
-        except (Exception, SystemExit) as error:  # noqa: BLE001 (the model is told)
-            return failure(f"{type(error).__name__}: {first_line(error)}")
+    def _follows_schema(self, call: Mapping[str, Any]) -> bool:
+        """A call that does not is the model's mistake, and says nothing of the tool."""
+        name, arguments = call["name"], call["arguments"]
+        parameters = self.schemas[self._names.index(name)]["function"]["parameters"]
+        has_names = set(parameters.get("required", ())) <= arguments.keys() <= parameters["properties"].keys()
+        return has_names and all(
+            fits(value, allowed_types(self.schemas, name, key)) for key, value in arguments.items()
+        )
+
+    def raise_if_broken(self) -> None:
+        """Call it after each rollout."""
+        if self._has_just_worked:
+            self._has_ever_worked, self._has_just_worked, self._failures = True, False, 0
+        if self._failures >= (_FAILURES_LATER if self._has_ever_worked else _FAILURES_AT_START):
+            raise PreparationError(
+                f"Every one of the last {self._failures} valid tool calls failed. The last was {self._last_failure}. "
+                "Fix the tool. If the model's arguments are at fault, have the tool return its complaint as text."
+            )
 
 
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all of a process's calls, since a lock or a client belongs to the first loop that uses it."""
-    with _loop_lock:
-        if os.getpid() not in _loops:
-            _loops[os.getpid()] = asyncio.new_event_loop()
-            threading.Thread(target=_loops[os.getpid()].run_forever, daemon=True).start()
-    return _loops[os.getpid()]
-
-
-def _concurrently(jobs: Sequence[Callable[[], Any]]) -> list[Any]:
-    pool = ThreadPoolExecutor(_CALLS_AT_ONCE)
-    try:
-        return list(pool.map(lambda job: job(), jobs))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+def _reset_of(instance: Any, question: Question) -> Callable[[], Any]:
+    row = deepcopy({"prompt": question.prompt, **question.columns})
+    taken = inspect.signature(instance.reset).parameters
+    if not any(each.kind is each.VAR_KEYWORD for each in taken.values()):
+        row = {name: value for name, value in row.items() if name in taken}
+    return partial(instance.reset, **row)
 
 
 def _as_text(result: Any) -> str:

@@ -1,160 +1,106 @@
 """Reading what a model wrote: its reasoning, its answer and its tool calls. It is only ever parsed as data."""
 
-import json
-import re
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunefork._core.sequences import Response
-from tunefork._data.json_values import parse_embedded_json
-from tunefork._data.problems import BadRecordError
-from tunefork._data.schema.messages import REASONING_KEYS, plain_calls
-from tunefork._data.templates.rendering import CLOSE, OPEN, Tools
+from tunefork._data.problems import BadRecordError, Place
+from tunefork._data.schema.messages import Message, plain_calls
+from tunefork._data.schema.records import Conversation
+from tunefork._data.templates.rendering import QUESTION, Tools
+from tunefork._data.templates.reply_forms import COMMON_FORM, ReplyForm, learn_form, opened_by
+from tunefork._data.templates.turns import TurnWriter
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Call = dict[str, Any]
+_FORMS_KEPT = 64
 
-_REASONING = {
-    OPEN: CLOSE,
-    "[THINK]": "[/THINK]",
-    "<seed:think>": "</seed:think>",
-    "<|channel>thought": "<channel|>",
-    "<|START_THINKING|>": "<|END_THINKING|>",
-    "<|channel|>analysis<|message|>": "<|end|>",
-}
-# What stands around the answer itself, for gpt-oss and Cohere.
-_ANSWER_MARKS = re.compile(
-    r"<\|start\|>assistant|<\|channel\|>final(?:\s*<\|constrain\|>\w+)?<\|message\|>|<\|(?:START|END)_RESPONSE\|>"
-)
-_TAGGED_CALL = re.compile(r"<tool_call>(.*?)(</tool_call>|\Z)", re.DOTALL)
-_FUNCTION = re.compile(r"<function=([^\s>]+)>(.*)</function>", re.DOTALL)
-_PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
-_KEY_AND_VALUE = re.compile(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL)
-_NAMED_CALL = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\](.*)", re.DOTALL)
-_ADDRESSED_CALL = re.compile(r"(?:<\|channel\|>\w+)?\s*to=functions\.([\w.-]+).{0,80}?<\|message\|>(.*)", re.DOTALL)
+
+def comparable_text(text: str) -> str:
+    """A reply, an answer or a label as it is compared: in NFC, and without white space at its ends."""
+    return unicodedata.normalize("NFC", text).strip()
 
 
 def names_reasoning(text: str) -> bool:
-    """Whether the text, which may be a regular expression, spells a marker of reasoning."""
-    return any(marker in text.replace("\\", "") for pair in _REASONING.items() for marker in pair)
+    """Whether the text, which may be a regular expression, spells a common marker of reasoning."""
+    return any(marker in text.replace("\\", "") for pair in COMMON_FORM.reasoning for marker in pair)
 
 
 class ResponseParser:
-    """By the tokenizer's own response template where it has one, and otherwise by the formats in common use."""
+    """The inverse of the chat template: a marker counts only where that template would write it."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", stop_ids: Collection[int] = ()) -> None:
+        self._tokenizer, self._writer = tokenizer, TurnWriter(tokenizer, stop_ids)
+        # One for each set of the template's arguments, which may change what it writes.
+        self._forms: dict[str, ReplyForm] = {}
 
     def decode(self, ids: list[int]) -> str:
         """Special tokens stay: they may be the model's own tags, or those of a call."""
         return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
-    def __call__(self, text: str, prompt: str, prefill: str = "", tools: Tools = None) -> Response:
+    def __call__(
+        self,
+        text: str,
+        prompt: str,
+        prefill: str = "",
+        tools: Tools = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> Response:
         """`prompt` is all that the model was given, and ends with the `prefill`."""
-        usual = parse_response(text, _opened_by(prompt, prefill), tools)
-        if not getattr(self._tokenizer, "response_template", None):
-            return usual
+        form = self._form(template_args)
+        opening = opened_by(form, prompt, prefill)
+        if form is COMMON_FORM and not opening:
+            return parse_response(text, tools)
+        is_past_reasoning = prefill.strip() and not opening
+        response = _read(form, text, *(("", text) if is_past_reasoning else form.split_reasoning(text, opening)), tools)
+        if not form.calls and getattr(self._tokenizer, "response_template", None):
+            return self._with_declared_calls(response, prompt, tools)
+        return response
+
+    def _form(self, template_args: Mapping[str, Any] | None) -> ReplyForm:
+        def write(message: Message, tools: Tools) -> tuple[str, str]:
+            probe = Conversation(Place(Path("probe"), 0, 0), [QUESTION, message], [1], tools, None)
+            try:
+                (turn,) = self._writer.turns(replace(probe, template_args=template_args))
+            except BadRecordError:
+                return "", ""
+            return turn.prompt, turn.reply
+
+        if (key := repr(template_args)) not in self._forms:
+            if len(self._forms) >= _FORMS_KEPT:
+                self._forms.clear()
+            self._forms[key] = learn_form(write, str(self._tokenizer.chat_template))
+        return self._forms[key]
+
+    def _with_declared_calls(self, response: Response, prompt: str, tools: Tools) -> Response:
+        """The way out for a template whose calls are in no form that can be learned."""
         try:
-            message = self._tokenizer.parse_response(text, prefix=prompt, tools=tools)
+            message = self._tokenizer.parse_response(response.text, prefix=prompt, tools=tools)
             calls = plain_calls(message.get("tool_calls") or [])
         except (ValueError, TypeError, LookupError, RecursionError, BadRecordError):
-            return Response(text, usual.reasoning, usual.final, usual.answer, [], is_malformed=True)
-        reasoning = next((message[key] for key in REASONING_KEYS if message.get(key)), "")
-        answer = str(message.get("content") or "").removeprefix(prefill)
-        if usual.reasoning and not reasoning:  # The template has no field for it.
-            reasoning, answer = usual.reasoning, parse_response(answer, _opened_by(prompt, prefill)).final
-        return Response(text, str(reasoning).strip(), usual.final if calls else answer, answer, calls)
+            return replace(response, is_malformed=True)
+        return replace(response, answer=str(message.get("content") or ""), tool_calls=calls) if calls else response
 
 
-def parse_response(text: str, opened_by: str = "", tools: Tools = None) -> Response:
-    """`opened_by` is the marker of a reasoning block that the prompt left open."""
-    reasoning, final = _split_reasoning(opened_by + text)
-    final = _ANSWER_MARKS.sub("", final)
-    try:
-        answer, calls = _split_calls(final, tools)
-    except BadRecordError:
-        return Response(text, reasoning, final, final, [], is_malformed=True)
-    return Response(text, reasoning, final, answer, calls)
+def parse_response(text: str, tools: Tools = None) -> Response:
+    """For text that comes without its template and its prompt, such as a record's answer."""
+    response = _read(COMMON_FORM, text, *COMMON_FORM.split_reasoning(text), tools)
+    for opening, closing in COMMON_FORM.reasoning:
+        # The prompt may have opened the block. A closing marker inside a call is part of an argument.
+        if not response.reasoning and closing in response.answer and opening not in text.partition(closing)[0]:
+            return _read(COMMON_FORM, text, *COMMON_FORM.split_reasoning(text, opening), tools)
+    return response
 
 
-def _opened_by(prompt: str, prefill: str) -> str:
-    """Only at the prompt's very end, since a user's words may mention the markers."""
-    for opening, closing in _REASONING.items():
-        before = prompt.removesuffix(prefill).rstrip().endswith(opening)
-        if closing not in prefill and (before or prefill.lstrip().startswith(opening)):
-            return opening
-    return ""
-
-
-def _split_reasoning(text: str) -> tuple[str, str]:
-    """A block that is never closed runs to the end, and so leaves no answer."""
-    for opening, closing in _REASONING.items():
-        # Other models end any message with <|end|>.
-        if opening not in text and (closing not in text or closing == "<|end|>"):
-            continue
-        if closing in text.partition(opening)[0]:
-            text = opening + text
-        parts = re.split(f"{re.escape(opening)}(.*?)(?:{re.escape(closing)}|\\Z)", text, flags=re.DOTALL)
-        return "\n".join(part.strip() for part in parts[1::2]).strip(), "".join(parts[::2]).lstrip()
-    return "", text
-
-
-def _split_calls(text: str, tools: Tools) -> tuple[str, list[Call]]:
-    if tagged := _TAGGED_CALL.findall(text):
-        if not tagged[-1][1]:
-            raise BadRecordError("the call is not closed.")
-        calls = [call for body, _ in tagged for call in _tagged_calls(body.strip(), tools)]
-        return _TAGGED_CALL.sub("", text).strip(), calls
-    if "[TOOL_CALLS]" in text:
-        answer, *bodies = text.split("[TOOL_CALLS]")
-        return answer.strip(), [call for body in bodies for call in _listed_calls(body.strip())]
-    if "<|message|>" in text and (match := _ADDRESSED_CALL.search(text)):
-        return text[: match.start()].strip(), plain_calls([{"name": match[1], "arguments": match[2]}])
-    # Llama writes a call as bare JSON, which an answer may be too.
-    bare = text.strip().removeprefix("<|python_tag|>")
-    if bare[:1] in ("{", "[") and '"name"' in bare and ('"parameters"' in bare or '"arguments"' in bare):
-        return "" if tools else text, _json_calls(bare)
-    return text, []
-
-
-def _tagged_calls(body: str, tools: Tools) -> list[Call]:
-    if body[:1] in ("{", "["):
-        return _json_calls(body)
-    if function := _FUNCTION.fullmatch(body):
-        name, rest, argument = function[1], function[2], _PARAMETER
-    else:
-        name, bracket, rest = body.partition("<")
-        name, rest, argument = name.strip(), bracket + rest, _KEY_AND_VALUE
-    pairs = argument.findall(rest)
-    if not re.fullmatch(r"[\w.-]+", name) or argument.sub("", rest).strip() or len(dict(pairs)) < len(pairs):
-        raise BadRecordError("the call is in no known form.")
-    return [{"name": name, "arguments": dict(_typed(name, pairs, tools))}]
-
-
-def _listed_calls(body: str) -> list[Call]:
-    named = _NAMED_CALL.fullmatch(body)
-    return plain_calls([{"name": named[1], "arguments": named[2]}]) if named else _json_calls(body)
-
-
-def _json_calls(text: str) -> list[Call]:
-    value = parse_embedded_json(text, "the call")
-    calls = value if isinstance(value, list) else [value]
-    renamed = {"parameters": "arguments"}
-    return plain_calls(
-        [{renamed.get(key, key): each[key] for key in each} if isinstance(each, dict) else each for each in calls]
-    )
-
-
-def _typed(name: str, pairs: list[tuple[str, str]], tools: Tools) -> Iterator[tuple[str, Any]]:
-    """These formats write a string without quotes, so only the tool's schema tells "7" from 7."""
-    functions = (tool.get("function", tool) for tool in tools or ())
-    schema = next((each.get("parameters") or {} for each in functions if each.get("name") == name), {})
-    for key, text in pairs:
-        kind = (schema.get("properties") or {}).get(key, {}).get("type", "")
-        spelled = {"True": "true", "False": "false", "None": "null"}.get(text, text)
-        try:
-            yield key, text if "string" in kind else json.loads(spelled)
-        except (ValueError, RecursionError):
-            yield key, text
+def _read(form: ReplyForm, text: str, reasoning: str, rest: str, tools: Tools) -> Response:
+    final, begins_with_words = form.unwrapped(rest)
+    found = [each for calls in form.calls if (each := calls.find(final, tools, begins_with_words))]
+    if not found:
+        return Response(text, reasoning, final, final, [])
+    # A later call may be part of the first one's argument. Forms that begin alike are told apart by which can read on.
+    first = min(found, key=lambda each: (len(final[: each.start].rstrip()), not each.calls))
+    return Response(text, reasoning, final, first.words, first.calls, is_malformed=not first.calls)

@@ -11,6 +11,7 @@ from tunefork._core.sequences import Question, Response
 from tunefork._data.problems import BadRecordError, Place
 from tunefork._data.schema.messages import Message
 from tunefork._data.schema.records import Conversation
+from tunefork._data.templates.arguments import tool_names
 from tunefork._data.templates.encoding import Encoder
 from tunefork._data.templates.markers import Markers
 from tunefork._data.templates.rendering import PROBE, QUESTION, Tools
@@ -30,12 +31,12 @@ class NextPrompt(NamedTuple):
 class ToolTurns:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", stop_ids: Collection[int]) -> None:
         self._writer, self._encoder = TurnWriter(tokenizer, stop_ids), Encoder(tokenizer)
-        self._parser, self._markers = ResponseParser(tokenizer), Markers(tokenizer)
+        self.parser, self._markers = ResponseParser(tokenizer, stop_ids), Markers(tokenizer)
         self._has_reasoning_field = bool(re.search(r"reasoning_content|\.thinking", str(tokenizer.chat_template)))
 
     def stop_of_call(self, tools: Tools) -> int:
         """The token that ends a call. Refuses a model whose calls could not be read or answered."""
-        call = {"name": PROBE, "arguments": {"key": "value"}}
+        call = {"name": next(iter(tool_names(tools)), PROBE), "arguments": {"key": "value"}}
         messages = [QUESTION, self.reply(Response("", "", "", "", [call]), 0)]
         asked = Conversation(Place(Path("tools"), 0, 0), messages, [1], tools, None)
         try:
@@ -47,7 +48,7 @@ class ToolTurns:
             self._writer.asking(replace(asked, messages=messages + self.results(messages[1], ["1"]), replies=[]))
         except BadRecordError as error:
             raise RefusedError(f"--tools cannot be used with this model: {error}") from None
-        if self._parser(turn.reply, turn.prompt, tools=tools).tool_calls != [call]:
+        if self.parser(turn.reply, turn.prompt, tools=tools).tool_calls != [call]:
             raise RefusedError(
                 f"--tools cannot read calls as this model writes them: {turn.reply!r:.200}. "
                 "Add a response_template to its tokenizer_config.json, or give another --chat-template."
@@ -61,7 +62,7 @@ class ToolTurns:
         if response.reasoning and self._has_reasoning_field:
             message["reasoning_content"] = response.reasoning
         elif response.reasoning:
-            message["content"] = prefill + response.text.removesuffix(response.final) + content
+            message["content"] = prefill + response.text[: response.text.rfind(response.final)] + content
         # Mistral's template asks for ids of nine characters.
         calls = [
             {"type": "function", "id": f"c{turn % 10**4:04}{n % 10**4:04}", "function": call}
@@ -97,7 +98,7 @@ class ToolTurns:
         except BadRecordError:  # As where the template leaves out the reasoning.
             turns = []
         if turns and asking.prompt.startswith(written := turns[0].prompt + turns[0].reply):
-            stop, rest = self._parser.decode([stop_id]), asking.prompt[len(written) :].lstrip()
+            stop, rest = self.parser.decode([stop_id]), asking.prompt[len(written) :].lstrip()
             if rest.startswith(stop):
                 return NextPrompt(self._encoder.continuation(rest.removeprefix(stop), behind=stop), follows_reply=True)
         return NextPrompt(self._encoder.prompts([asking])[0], follows_reply=False)

@@ -22,6 +22,11 @@ class Sample(NamedTuple):
 
 
 class Reward(ABC):
+    parts: Sequence[str] = ()
+    """The kinds of question whose scores are also reported separately. `part_of` gives a question's."""
+    scores_earlier_turns = False
+    """Otherwise it never sees a question that `is_earlier_turn`."""
+
     def __init__(self, name: str, label: str, option: str = "--reward") -> None:
         self.name = name
         # The flag that named it, for messages.
@@ -31,6 +36,12 @@ class Reward(ABC):
 
     def check(self, questions: Sequence[Question]) -> None:  # noqa: B027 (most take any data)
         """Refuse data that this reward cannot use."""
+
+    def part_of(self, question: Question) -> str | None:
+        return None
+
+    def sees(self, question: Question) -> bool:
+        return self.scores_earlier_turns or not question.is_earlier_turn
 
     def reads_column(self, name: str) -> bool:
         """Beside the prompt and the answer."""

@@ -4,6 +4,7 @@ They read what follows the reasoning, in the completion and in the record's own 
 """
 
 import re
+import unicodedata
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
@@ -13,28 +14,28 @@ from typing import Any
 from tunefork._config.rewards import BUILT_IN_USAGE
 from tunefork._core.errors import RefusedError
 from tunefork._core.sequences import Question, Response
-from tunefork._core.terminal import warn
 from tunefork._data.problems import BadRecordError, Place
 from tunefork._data.schema.records import Conversation
-from tunefork._data.templates.responses import ResponseParser, names_reasoning, parse_response
+from tunefork._data.templates.responses import ResponseParser, comparable_text, names_reasoning, parse_response
 from tunefork._data.templates.turns import TurnWriter
 from tunefork._generation.rewards.base import Reward, Sample
-from tunefork._generation.rewards.math_checker import refuse_without_library, same_mathematics
-from tunefork._generation.rewards.numbers import after_mark, final_number
+from tunefork._generation.rewards.marks import marked_answer
+from tunefork._generation.rewards.math_checker import is_readable, refuse_without_library, same_mathematics
+from tunefork._generation.rewards.numbers import final_number
 
 
 class AgainstAnswer(Reward):
-    """Compares a completion with the record's own reply."""
+    """Compares a completion with the record's own reply. A completion that was cut off gave no answer, and scores 0."""
 
     needs = "an answer"
     way_out = "Add it, or name its column with --columns completion=NAME."
 
     def expected(self, question: Question) -> Any:
         """None where the record lacks it."""
-        return parse_response(question.answer or "").final.strip() or None
+        return comparable_text(parse_response(question.answer or "").final) or None
 
     @abstractmethod
-    def passes(self, response: Response, expected: Any) -> bool | None: ...
+    def passes(self, response: Response, question: Question) -> bool: ...
 
     def check(self, questions: Sequence[Question]) -> None:
         if lacking := [question.place for question in questions if self.expected(question) is None]:
@@ -44,13 +45,13 @@ class AgainstAnswer(Reward):
             )
 
     def scores(self, samples: Sequence[Sample]) -> list[float | None]:
-        verdicts = (self.passes(sample.response, self.expected(sample.question)) for sample in samples)
-        return [None if verdict is None else float(verdict) for verdict in verdicts]
+        return [float(not each.response.is_cut_off and self.passes(each.response, each.question)) for each in samples]
 
 
 class Exact(AgainstAnswer):
-    def passes(self, response: Response, expected: str) -> bool:
-        return response.final.strip() == expected
+    def passes(self, response: Response, question: Question) -> bool:
+        # The whole answer is right too, since a marker of reasoning in it may be a mere mention.
+        return comparable_text(response.final) in (self.expected(question), comparable_text(question.answer or ""))
 
 
 class Number(AgainstAnswer):
@@ -60,40 +61,57 @@ class Number(AgainstAnswer):
     def expected(self, question: Question) -> Any:
         return final_number(super().expected(question) or "")
 
-    def passes(self, response: Response, expected: Any) -> bool:
-        return final_number(response.final) == expected
+    def passes(self, response: Response, question: Question) -> bool:
+        return final_number(comparable_text(response.final)) == self.expected(question)
 
 
 class Math(AgainstAnswer):
+    needs = "an answer that math-verify can read"
+    way_out = f"{AgainstAnswer.way_out} Write mathematics in $...$ or \\boxed{{}}. For words, use exact."
+
     def __init__(self, name: str, label: str, option: str) -> None:
         refuse_without_library()
         super().__init__(name, label, option)
-        self._unreadable: set[str] = set()
 
-    def passes(self, response: Response, expected: str) -> bool | None:
-        verdict = same_mathematics(*(after_mark(text) or text for text in (expected, response.final)))
-        if verdict is None and expected not in self._unreadable:
-            self._unreadable.add(expected)
-            warn(f"math cannot read the answer {expected[-80:]!r}, so it gives that record's completions no score.")
-        return verdict
+    def expected(self, question: Question) -> Any:
+        answer = _marked_part(super().expected(question) or "")
+        return answer if answer and is_readable(answer) else None
+
+    def passes(self, response: Response, question: Question) -> bool:
+        given = _marked_part(comparable_text(response.final))
+        return bool(given) and same_mathematics(self.expected(question), given)
+
+
+def _marked_part(text: str) -> str:
+    return text if (marked := marked_answer(text)) is None else marked
 
 
 class ToolCall(AgainstAnswer):
-    """The same calls, in any order. Where the record replies in words, no call is right."""
+    """The same calls, in any order. Where the record replies in words, any words without a call are right."""
 
     needs = "a reply"
+    parts = ("calls", "text")
+    scores_earlier_turns = True
 
     def expected(self, question: Question) -> Any:
         return _own_calls(question)
 
-    def passes(self, response: Response, expected: list[dict[str, Any]]) -> bool:
+    def part_of(self, question: Question) -> str:
+        return "calls" if _own_calls(question) else "text"
+
+    def passes(self, response: Response, question: Question) -> bool:
+        if not (expected := self.expected(question)):
+            return not (response.tool_calls or response.is_malformed) and bool(response.final.strip())
+        if question.tool_calls is None and not (response.tool_calls or response.is_malformed):
+            # The record spells its calls as text, which a model that was trained on such records does too.
+            response = parse_response(response.final, question.tools)
         return not response.is_malformed and same_calls(response.tool_calls, expected)
 
 
 def _own_calls(question: Question) -> list[dict[str, Any]] | None:
     if question.tool_calls is not None:
         return question.tool_calls
-    written = parse_response(question.answer or "", tools=question.tools)
+    written = parse_response(question.answer or "", question.tools)
     return None if written.is_malformed or not written.final.strip() else written.tool_calls
 
 
@@ -108,11 +126,14 @@ def refuse_unreadable_calls(tokenizer: Any, stop_ids: Collection[int], questions
     place = Place(Path(question.place), 0, 0)
     try:
         (turn,) = TurnWriter(tokenizer, stop_ids).turns(
-            Conversation(place, messages, [len(messages) - 1], question.tools, None)
+            Conversation(
+                place, messages, [len(messages) - 1], question.tools, None, template_args=question.template_args
+            )
         )
     except BadRecordError as error:
         raise RefusedError(f"tool_call cannot be used on {question.place}: {error}") from None
-    if not same_calls(ResponseParser(tokenizer)(turn.reply, turn.prompt, tools=question.tools).tool_calls, calls):
+    response = ResponseParser(tokenizer, stop_ids)(turn.reply, turn.prompt, "", question.tools, question.template_args)
+    if not same_calls(response.tool_calls, calls):
         raise RefusedError(
             f"tool_call cannot read calls as this model writes them: {turn.reply!r:.200}. "
             "Add a response_template to its tokenizer_config.json, or score them with your own function."
@@ -124,9 +145,11 @@ def same_calls(one: list[dict[str, Any]], other: list[dict[str, Any]]) -> bool:
 
 
 def _comparable(value: Any) -> Hashable:
-    """As JSON values are equal: keys in any order, 1 as 1.0, and true as no number."""
+    """As JSON values are equal: keys in any order, 1 as 1.0, and true as no number. Text is compared in NFC."""
+    if isinstance(value, str):
+        return unicodedata.normalize("NFC", value)
     if isinstance(value, dict):
-        return frozenset((key, _comparable(item)) for key, item in value.items())
+        return frozenset((_comparable(key), _comparable(item)) for key, item in value.items())
     return tuple(map(_comparable, value)) if isinstance(value, list) else (isinstance(value, bool), value)
 
 
@@ -135,13 +158,13 @@ class Pattern(Reward):
         super().__init__(name, "pattern", option)
         self._reads_reasoning = names_reasoning(expression)
         try:
-            self._pattern = re.compile(expression)
+            self._pattern = re.compile(unicodedata.normalize("NFC", expression))
         except re.error as error:
             raise RefusedError(f"{option} {name} is no regular expression: {error}.") from None
 
     def scores(self, samples: Sequence[Sample]) -> list[float | None]:
         texts = (sample.response.text if self._reads_reasoning else sample.response.final for sample in samples)
-        return [float(bool(self._pattern.search(text))) for text in texts]
+        return [float(bool(self._pattern.search(unicodedata.normalize("NFC", text)))) for text in texts]
 
 
 _AGAINST_ANSWER: dict[str, type[AgainstAnswer]] = {

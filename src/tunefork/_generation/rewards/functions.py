@@ -1,11 +1,7 @@
 """Calling a user's reward function, by TRL's convention."""
 
-import asyncio
 import inspect
-import os
-import threading
-from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from itertools import groupby
 from typing import Any
@@ -14,11 +10,10 @@ from tunefork._config.functions import describe_error, source_of
 from tunefork._core.errors import PreparationError, RefusedError, did_you_mean
 from tunefork._core.sequences import Question
 from tunefork._core.stopping import is_stop
+from tunefork._generation.event_loop import awaited
 from tunefork._generation.rewards.base import Reward, Sample, checked_scores
 
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "parsed", "environments")
-# By process, since a fork cannot use its parent's. A lock or a client belongs to the first loop that uses it.
-_event_loops: dict[int, asyncio.AbstractEventLoop] = {}
 
 
 class Function(Reward):
@@ -72,13 +67,12 @@ class Function(Reward):
             given = {each.name: given[each.name] for each in self._parameters if each.name in given}
         # Copies, so that what a function does to them reaches no other completion, reward or step.
         given = {name: list(map(deepcopy, values)) for name, values in given.items()}
-        held = [sample.transcript and sample.transcript.environment for sample in samples]
-        environments = [each and each.instance for each in held]
+        environments = [sample.transcript and sample.transcript.environment for sample in samples]
         is_named = any(each.name == "environments" for each in self._parameters)
         if is_named or (self.reads_column("environments") and any(each is not None for each in environments)):
             given.setdefault("environments", environments)
         result = self._function(**given)
-        return _awaited(result) if inspect.isawaitable(result) else result
+        return awaited(result) if inspect.isawaitable(result) else result
 
     def _explain(self, error: BaseException, samples: Sequence[Sample]) -> str:
         """An error does not say which record it is about, so each is tried alone."""
@@ -100,32 +94,3 @@ def _completion(sample: Sample) -> str | list[dict[str, Any]]:
     if sample.transcript:
         return sample.transcript.messages
     return sample.text if isinstance(sample.question.prompt, str) else [{"role": "assistant", "content": sample.text}]
-
-
-def _awaited(awaitable: Awaitable[Any]) -> Any:
-    loop = _event_loops.get(os.getpid())
-    if loop is None or loop.is_running():  # As one does that was left hung in a thread.
-        loop = _event_loops[os.getpid()] = asyncio.new_event_loop()
-    task = asyncio.ensure_future(awaitable, loop=loop)
-    outcome: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(loop.run_until_complete(task))
-        except BaseException as error:  # noqa: BLE001 (the caller raises it)
-            task.cancel()
-            outcome.set_exception(error)
-
-    if _has_running_loop():
-        # A notebook's thread has a loop already, which is waiting for this very call.
-        threading.Thread(target=run, daemon=True).start()
-    else:
-        run()
-    return outcome.result()
-
-
-def _has_running_loop() -> bool:
-    try:
-        return asyncio.get_running_loop().is_running()
-    except RuntimeError:
-        return False

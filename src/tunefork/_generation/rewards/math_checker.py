@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -22,9 +23,17 @@ def refuse_without_library() -> None:
         raise RefusedError("The reward math needs the math-verify library: pip install 'tunefork[math]'")
 
 
-def same_mathematics(answer: str, completion: str) -> bool | None:
-    """None where the answer cannot be read."""
-    return _checker(os.getpid())(answer, completion)
+@cache
+def is_readable(answer: str) -> bool:
+    """Whether math-verify finds mathematics in a record's answer, in time. Most answers are plain numbers."""
+    return bool(re.fullmatch(r"-?[0-9]{1,99}(?:\.[0-9]{1,99})?", answer) or _checker(os.getpid())(answer, answer))
+
+
+def same_mathematics(answer: str, completion: str) -> bool:
+    verdict = _checker(os.getpid())(answer, completion)
+    if verdict is None:
+        warn(f"math gives 0 to {completion[-80:]!r}, which it could not judge within {SECONDS:g} s.")
+    return bool(verdict)
 
 
 @cache
@@ -41,6 +50,7 @@ class _Checker:
         self._lock = threading.Lock()
 
     def __call__(self, answer: str, completion: str) -> bool | None:
+        """None if the time ran out."""
         with self._lock:
             line = ""
             try:
@@ -48,9 +58,7 @@ class _Checker:
             finally:
                 if not line:  # Also after Ctrl-C, or its late reply would answer the next question.
                     self.close()
-        if not line:
-            warn(f"math gives 0 to {completion[-80:]!r}, which it could not judge within {SECONDS:g} s.")
-        return json.loads(line) if line else False
+        return json.loads(line) if line else None
 
     def _ask(self, question: str) -> str:
         is_new = self._process is None or self._process.poll() is not None

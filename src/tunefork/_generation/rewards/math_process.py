@@ -22,11 +22,10 @@ def _expressions(text: str) -> list[Any]:
     return list(parse(text, parsing_timeout=None))
 
 
-def _is_equal(answer: str, completion: str) -> bool | None:
+def _is_equal(answer: str, completion: str) -> bool:
     from math_verify import verify
 
-    if not (gold := _expressions(answer)):
-        return None
+    gold = _expressions(answer)
     # It rounds to 6 decimals, which would make all small numbers equal.
     is_small = re.search(r"\.00|\d[eE]-|10\^\{?-", answer + completion)
     return bool(verify(gold, _expressions(completion), float_rounding=30 if is_small else 6, timeout_seconds=None))

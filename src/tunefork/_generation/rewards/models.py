@@ -9,7 +9,6 @@ from tunefork._config import ModelSettings
 from tunefork._core.errors import PreparationError, RefusedError
 from tunefork._core.forest import cut_micro_batches
 from tunefork._core.sequences import Question, TokenSequence
-from tunefork._core.terminal import warn
 from tunefork._data.templates.encoding import ScoringEncoder
 from tunefork._distributed.ranks import Ranks
 from tunefork._models.policy import Policy
@@ -37,7 +36,7 @@ class RewardModel:
         own = slice(len(questions) * rank // size, len(questions) * (rank + 1) // size)
         sequences, failure = [], None
         try:
-            sequences = [self._fitted(*each) for each in zip(questions[own], completions[own], strict=True)]
+            sequences = [self._encoded(*each) for each in zip(questions[own], completions[own], strict=True)]
         except RefusedError as error:
             failure = str(error)
         # Only together can the ranks save the run.
@@ -52,9 +51,12 @@ class RewardModel:
                 scores[index] = score
         return [score for share in self._ranks.all_gather_object(scores) for score in share]
 
-    def _fitted(self, question: Question, completion: str) -> TokenSequence:
+    def _encoded(self, question: Question, completion: str) -> TokenSequence:
         sequence = self._encode(question, completion)
-        if not self._context or len(sequence) <= self._context:
-            return sequence
-        warn(f"{question.place}: the reward model reads only the last {self._context:,} of {len(sequence):,} tokens.")
-        return TokenSequence(sequence.ids[-self._context :], sequence.trained[-self._context :])
+        if self._context and len(sequence) > self._context:
+            raise RefusedError(
+                f"The reward model reads at most {self._context:,} tokens, and {question.place} has {len(sequence):,} "
+                "with its completion. Name a reward model with a longer context, or start again with a lower "
+                "--max-new-tokens or --max-length."
+            )
+        return sequence

@@ -5,10 +5,27 @@ import unicodedata
 from decimal import Decimal
 from fractions import Fraction
 
+from tunefork._generation.rewards.marks import marked_answer
+
 _LONGEST = 400
 _CONTEXT = 40
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-_SCALES |= {"百": 100, "千": 10**3, "万": 10**4, "亿": 10**8}
+_SCALES |= {"百": 100, "千": 10**3, "万": 10**4, "亿": 10**8, "萬": 10**4, "億": 10**8}
+# Chinese units that begin with a scale, such as the kilogram and the percentage point.
+_PREFIXED_UNIT = r"千(?:[克米瓦卡焦帕赫伏升]|字[节節]|[欧歐]姆)|百(?:帕|分[点點])"
+# Scales that are not read, by how they begin. A number before one has no value, which is better than a wrong one.
+_OTHER_SCALE = (
+    r"(?i:(?:m|b|tr|quadr|quint)il+[ij]?[oóöaá](?!mp)|[mb]ilh[ãõ]|trilh|mily[oa]|milj[oa]|tausend|hundert|dutzend"
+    r"|duizend|tusen|tysi|tisíc|douzaine|docena|dúzia|ribu\b|juta|triệu|nghìn|ngàn|tỷ|trăm|lakh|lac|crore|myriad"
+    r"|тыс|тис|млн|млрд|трлн|миллион|миллиард|мільй|трилл|сот[ен]|ألف|آلاف|مليون|ملايين|مليار|هزار|میلیون|میلیارد|אלף|אלפים|מיליון"
+    r"|ह(?:ज|ज\u093c)ार|लाख|करोड|अरब|सौ|พัน|หมื่น|แสน|ล้าน|ร้อย|[십백천만억조]|[成折打割‰‱]|[个個]半|[多余餘来來][十百千万萬亿億]|[点點]\d"
+    r"|(?:mil|mille|mila|mio|mrd|mln|bln|mill|tsd|tys|grand|gross|score|bin|below\ zero|k)\b)|[MBT]\b"
+)
+# Signs that are not read, and words that make the number the top of a fraction or the end of a decimal.
+_OTHER_SIGN = (
+    r"(?i:\b(?:moins|menos|meno|min|minder|eksi|âm|negativ[oa]?|négatif|neg\.?|минус|мінус|سالب|ناقص|माइनस)\ "
+    r"|(?:ลบ|(?<!百)分之|분의|分の|\d[点點]|[▲△ー])\ ?|(?<!\w)[\u2014\u2015])"
+)
 
 _UNIT = r"(?:[kmcd]?[gmlL]|[hs]|ft|in|yd|mi|oz|lbs?|hrs?|mins?|secs?|[mk]ph|[ap]m|[AP]M|st|nd|rd|th)(?![A-Za-z])"
 _PART_OF_A_MEASURE = r"(?:ft|feet|foot|'|°|h|hours?|hrs?|minutes?|min|lbs?|pounds?|dollars?|years?)"
@@ -30,7 +47,11 @@ _RESPELLINGS = [
         (r"(?<=\d)[\uff0c\u066c](?=\d)", ","),
         (r"</?[A-Za-z_]+>|<\|\w+\|>", "\n"),
         (r"(?<=\d)(?:\{,\}|,?\\!|\\,|[\u00a0\u2009\u202f_'])(?=\d{3}(?!\d))", ","),
-        (r"[\u2212\u2010-\u2013\uff0d]", "-"),
+        (r"[\u2212\u2010-\u2013\uff0d\ufe63\u2796\u02d7\u2052]|(?<!\w)\u207b(?=[0-9])", "-"),
+        (r"(?:[负負]的?|零下|マイナス|마이너스|영하) ?(?=\d)", " minus "),
+        (r"(?<![\w*])-(?:\*\*|__)(?=\d)", "-"),
+        (r"(?<=\d)(?:\*\*|__)(?= ?[^\W\d])", ""),
+        (r"(?<=\d)[\u00a0\u2009\u202f\u3000](?=\D)|(?<=\d)-(?=[^\W\d]{4})", " "),
         (r"\\[dtc]frac", r"\\frac"),
         (r"\\frac ?(?:(\d)|\{([^{}]*)\}) ?(?:(\d)|\{([^{}]*)\})", r"\\frac{\1\2}{\3\4}"),
         (r"(?<![\w})])(?:\$|\\[(\[]) ?- ", " -"),
@@ -48,7 +69,7 @@ _VULGAR = re.compile("[¼-¾⅐-⅞]")
 _DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 _NUMBER = re.compile(
     rf"""
-    (?P<minus> (?<![0-9A-Za-z)\]}}-]) - | (?:^|(?<=[={{(])) \ ?-\ (?!.*\n) | \b(?:negative|minus)\  )?
+    (?P<minus> (?<![0-9A-Za-z)\]}}-]) - | (?:^|(?<=[={{(])) \ ?-\ (?!.*\n) | \b(?i:negative|minus)\ + )?
     (?:
         (?:(?P<whole>\d+)\ ?)? \\frac\ ?\{{\ ?(?P<top>-?{_DECIMAL})\ ?\}}\ ?\{{\ ?(?P<bottom>-?{_DECIMAL})\ ?\}}
       | (?:(?P<units>\d+)\ (?:and\ )?(?=\d+/))? (?P<over>{_DECIMAL}) \ ?/\ ? (?P<under>-?{_DECIMAL})
@@ -56,7 +77,7 @@ _NUMBER = re.compile(
         (?: [eE](?P<exponent>[-+]?\d+)
           | \ ?(?:\\times|\\cdot|[x*\u00d7·])\ ?10\^ (?:[{{(]\ ?(?P<braced>[-+]?\d+)\ ?[}})] | (?P<power>[-+]?\d+)) )?
     )
-    (?P<scales> (?:\ ?(?i:{"|".join(_SCALES)})s?(?![a-z]))* )
+    (?P<scales> (?:\ ?(?!{_PREFIXED_UNIT})(?i:{"|".join(_SCALES)})s?(?![a-zà-ÿ]))* )
     """,
     re.VERBOSE,
 )
@@ -67,7 +88,7 @@ _OPERATOR = r"(?:[-+*/\u00d7÷·^]|\*\*|plus|minus|times|over|divided by)"
 _PIECE_BEFORE = re.compile(
     rf"""(?: {_OPERAND}\ ?{_OPERATOR.replace(" ", "[ ]")}\ ?[({{]? | \d[.,:] | \d\ (?:(?:or|and|to|out\ of)\ )?
       | [A-Za-z][({{]? | (?:[\^√∛±∓<>≤≥≠\u00d7÷]|[<>!]=|\w_|\w\ \+|\\[a-z]+|\b(?:sqrt|log|ln|sin|cos|tan))\ ?[({{\[]?
-      | -[({{] | \}}|[}}\]]\{{ | \S\ -\  | \d\ ?x\  | root\ of[ ]
+      | -[({{] | \}}|[}}\]]\{{ | \S\ -\  | \d\ ?x\  | root\ of[ ] | {_OTHER_SIGN}
       | \d\ ?(?:{_PART_OF_A_MEASURE}|{"|".join(_SCALES)})s?\ ?(?:and\ )?
     )\Z""",
     re.VERBOSE,
@@ -78,6 +99,8 @@ _PIECE_AFTER = re.compile(
              | {_OPERATOR.replace(" ", "[ ]")}\ ?(?:[\d(\\π√]|(?!a\ )[A-Za-z](?![A-Za-z])) )""",
     re.VERBOSE,
 )
+_SCALED_AFTER = re.compile(rf"\ ?(?:{_OTHER_SCALE})")
+_UNIT_AFTER = re.compile(rf"\ ?(?:{_PREFIXED_UNIT})")
 _LISTED_BEFORE, _NOTHING_AFTER = re.compile(r"\d[})]?[,;] \Z"), re.compile(r"[\s.)\]}\\]*\Z")
 _LISTED_AFTER = re.compile(r"(?:[,;]| and) -?\d")
 # In a box, a name may precede the number, and a unit follow it.
@@ -87,31 +110,35 @@ _BOXED_AFTER = re.compile(
     r"|[A-Z](?![a-z])(?= )|(?<=°)[CF])|[^\W\dA-Za-z_π²³])"
     r"(?: ?/ ?[a-z]++)?)*+"
 )
-# GSM8K's mark. A Markdown heading has words after it, or a number that counts the sections.
-_MARK = re.compile(r"#### *(?!\d+[.)] \S|\W*[A-Za-z]{2})(?=\S)")
-
-
-def after_mark(text: str) -> str | None:
-    """The rest of the line that the last `####` marks as the answer, unless a `\\boxed` comes later."""
-    marks = list(_MARK.finditer(text.replace("\\", "0")))
-    if not marks or max(text.rfind("\\boxed"), text.rfind("\\fbox")) > marks[-1].start():
-        return None
-    return text[marks[-1].end() :].partition("\n")[0]
 
 
 def final_number(text: str) -> Fraction | None:
-    """What the last `\\boxed{}` holds or follows the last `####`, whichever is later; or else the last number."""
+    """What the last `\\boxed{}` holds or the text marks as its answer, whichever is later; or else the last number."""
+    marked = marked_answer(text)
+    text = _respelled(text if marked is None else marked)
+    if marked is None and (box := max(text.rfind("\\boxed"), text.rfind("\\fbox"))) >= 0:
+        return _boxed(text[box:])
+    matches = list(_NUMBER.finditer(text))
+    if not matches:
+        return None
+    return _whole(matches[-1]) if marked is None else _marked(matches)
+
+
+def _respelled(text: str) -> str:
     for pattern, plain in _RESPELLINGS:
         text = pattern.sub(plain, text)
     text = _VULGAR.sub(lambda match: " " + unicodedata.normalize("NFKC", match[0]).replace("\u2044", "/"), text)
-    text = re.sub(" +", " ", text)
-    line = after_mark(text)
-    if line is None and (box := max(text.rfind("\\boxed"), text.rfind("\\fbox"))) >= 0:
-        return _boxed(text[box:])
-    if line and (match := _NUMBER.search(line)):
-        return None if _LISTED_AFTER.match(line, match.end()) else _whole(match)
-    matches = list(_NUMBER.finditer(text))
-    return _whole(matches[-1]) if matches else None
+    return re.sub(" +", " ", text)
+
+
+def _marked(matches: list[re.Match[str]]) -> Fraction | None:
+    """The number that a marked answer begins with, or the result of a calculation there. In a sentence, the last."""
+    text, first = matches[0].string, matches[0]
+    if len(text[: first.start()].split()) > 2 or re.match(r"\W*(?:In|After|For|With|On|At|Of|By)\b", text):
+        return _whole(matches[-1])
+    results = [match for match in matches if text[: match.start()].rstrip(" *").endswith("=")]
+    chosen = next((match for match in (first, *results) if _whole(match) is not None), first)
+    return None if _LISTED_AFTER.match(text, chosen.end()) else _whole(chosen)
 
 
 def _boxed(text: str) -> Fraction | None:
@@ -132,6 +159,8 @@ def _whole(match: re.Match[str]) -> Fraction | None:
 
 
 def _value(match: re.Match[str]) -> Fraction | None:
+    if _has_unread_scale(match):
+        return None
     exponent = match["exponent"] or match["braced"] or match["power"] or "0"
     if len(match[0]) > _LONGEST or abs(int(exponent)) > _LONGEST:
         return None
@@ -146,6 +175,15 @@ def _value(match: re.Match[str]) -> Fraction | None:
     for word in _SCALE.findall(match["scales"].lower()):
         size *= _SCALES[word]
     return -size if match["minus"] else size
+
+
+def _has_unread_scale(match: re.Match[str]) -> bool:
+    """Unicode knows which characters are numerals, as are the Chinese for ten and for a trillion."""
+    text, end = match.string, match.end()
+    neighbours = text[: match.start()][-1:] + (
+        "" if _UNIT_AFTER.match(text, end) else text[end : end + 2].lstrip(" ")[:1]
+    )
+    return bool(_SCALED_AFTER.match(text, end)) or any(each.isnumeric() and not each.isdigit() for each in neighbours)
 
 
 def _exact(digits: str) -> Fraction:

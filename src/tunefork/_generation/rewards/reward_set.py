@@ -49,7 +49,8 @@ class RewardSet:
         """Refuse data that a reward cannot use. Call it for the training data and for the held-out data."""
         questions = list(questions)
         for reward in self._rewards.values():
-            reward.check(questions)
+            if seen := list(filter(reward.sees, questions)):
+                reward.check(seen)
 
     def reads_column(self, name: str) -> bool:
         return any(reward.reads_column(name) for reward in self._rewards.values())
@@ -68,13 +69,18 @@ class RewardSet:
         ]
         columns = {label: _shared_scores(reward, samples, ranks) for label, reward in self._rewards.items()}
         return [
-            self._weigh(response, {label: column[number] for label, column in columns.items()})
-            for number, response in enumerate(responses)
+            self._weigh(sample, {label: column[number] for label, column in columns.items()})
+            for number, sample in enumerate(samples)
         ]
 
-    def _weigh(self, response: Response, scores: dict[str, float | None]) -> Score:
+    def _weigh(self, sample: Sample, scores: dict[str, float | None]) -> Score:
         terms = [self._weights[label] * value for label, value in scores.items() if value is not None]
-        return Score(response.text, sum(terms) if terms else None, scores, response)
+        by_reward: dict[str, float | None] = {}
+        for label, reward in self._rewards.items():
+            own_part = reward.part_of(sample.question) if reward.sees(sample.question) else None
+            by_reward[label] = scores[label]
+            by_reward |= {f"{label}/{part}": scores[label] if part == own_part else None for part in reward.parts}
+        return Score(sample.text, sum(terms) if terms else None, by_reward, sample.response)
 
 
 def open_rewards(
@@ -110,6 +116,12 @@ def _open(name: str, module_of: Importer, option: str) -> Reward:
 
 def _shared_scores(reward: Reward, samples: Sequence[Sample], ranks: Peers) -> list[float | None]:
     """A function sees the whole step once, so its answer does not depend on the number of ranks."""
+    seen = [sample for sample in samples if reward.sees(sample.question)]
+    if not seen:
+        return [None] * len(samples)
     if isinstance(reward, Model):  # Its ranks must all get through its collectives.
-        return as_first_rank_has_it(ranks, partial(reward.scores, samples))
-    return on_first_rank(ranks, partial(reward.scores, samples), f"The reward {reward.label} had not answered.")
+        scores = as_first_rank_has_it(ranks, partial(reward.scores, seen))
+    else:
+        scores = on_first_rank(ranks, partial(reward.scores, seen), f"The reward {reward.label} had not answered.")
+    remaining = iter(scores)
+    return [next(remaining) if reward.sees(sample.question) else None for sample in samples]
