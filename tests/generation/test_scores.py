@@ -390,6 +390,79 @@ def test_a_reply_that_was_cut_off_scores_0_but_a_pattern_may_match(llama, writes
     assert (found["metric/pattern"], found["metric/lambda"]) == (1, not has_stopped)
 
 
+@pytest.mark.parametrize("has_stopped", [True, False])
+def test_labels_are_compared_in_nfc_and_a_cut_reply_names_none(llama, writes, has_stopped):
+    composed, decomposed = (unicodedata.normalize(form, "tốt") for form in ("NFC", "NFD"))
+    writes(tiny_tokenizer(), decomposed, has_stopped)
+    data = [{"prompt": f"{row}?", "completion": label} for row, label in enumerate([composed, decomposed, "bad"])]
+    found = tunefork.eval(llama, data=data, metric="exact", **CPU)["model"]
+    assert found["metric/exact"] == pytest.approx(2 / 3 * has_stopped)
+    assert found["confusion"][composed][composed if has_stopped else "(other)"] == 2
+    # One label has precision 2/3 and recall 1, and the other is never given.
+    assert found["macro_f1"] == pytest.approx((0.8 + 0) / 2 * has_stopped)
+
+
+def dialogue(call, ending):
+    """A turn of text, a call, and a last turn of text."""
+    turns = [("user", f"Hi, {ending}"), ("assistant", "Hello."), ("user", "Go on.")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    messages += [{"role": "assistant", "tool_calls": [{"type": "function", "function": call}]}]
+    messages += [{"role": "tool", "content": "Done."}, {"role": "assistant", "content": ending}]
+    return {"messages": messages, "tools": TOOLS}
+
+
+DIALOGUES = [dialogue(CALLS[0], "yes"), dialogue(CALLS[1], "yes"), dialogue(CALLS[1], "no")]
+PARTS = ("metric/tool_call", "metric/tool_call/calls", "metric/tool_call/text")
+
+
+@pytest.fixture(scope="module")
+def roomy(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("roomy"), max_position_embeddings=4096)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected", "exact"), [("yes", [6 / 9, 0, 1], 2 / 3), (tagged(CALLS[1]), [2 / 9, 2 / 3, 0], 0)]
+)
+def test_tool_call_scores_every_turn_and_other_metrics_only_the_last(roomy, writes, tmp_path, text, expected, exact):
+    writes(tiny_tokenizer(), text)
+    options = {"data": DIALOGUES, "metric": ["tool_call", "exact"], **CPU}
+    found = tunefork.eval(roomy, **options)["model"]
+    assert [found[name] for name in (*PARTS, "metric/exact")] == pytest.approx([*expected, exact])
+    assert {label: each["count"] for label, each in found["labels"].items()} == {"no": 1, "yes": 2}
+    predicted = tunefork.predict(roomy, out=tmp_path / "out.jsonl", **options)["metrics"]
+    assert {f"metric/{name}": value for name, value in predicted.items()} == pytest.approx(
+        {name: found[name] for name in (*PARTS, "metric/exact")}
+    )
+
+
+@pytest.mark.parametrize("is_published", [False, True])
+def test_replies_of_two_tokens_get_no_turn_right(roomy, is_published):
+    path = Path(__file__).parents[3] / "shared" / "data" / "sharegpt_glaive_tools.json"
+    if is_published and not path.exists():
+        pytest.skip("needs the published data files in ../shared/data")
+    data = [json.loads(path.read_bytes())[row] for row in (0, 7)] if is_published else DIALOGUES
+    found = tunefork.eval(roomy, data=data, metric="tool_call", max_new_tokens=2, **CPU)["model"]
+    assert [found[name] for name in (*PARTS, "cut_off")] == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": [{"role": "user", "content": "3+3?"}, {"role": "assistant", "content": "6"}]},
+        {"prompt": "3+3?", "completion": "6"},
+    ],
+)
+def test_a_function_that_names_the_answer_gets_the_reply_that_was_taken_off(llama, record):
+    def needing(completions, answer):
+        return list(map(int, answer))
+
+    def allowing(completions, answer=None):
+        return list(map(int, answer))
+
+    result = tunefork.eval(llama, data=[record], metric=[needing, allowing], max_new_tokens=1, **CPU)
+    assert result["model"]["reward"] == 12
+
+
 def test_added_tokens_reach_rewards_and_chat(tmp_path, writes):
     folder, tokenizer, seen = save_tiny_model(tmp_path, vocab_size=322), tiny_tokenizer(), []
     tokenizer.add_tokens(["<ans>", "</ans>"], special_tokens=True)

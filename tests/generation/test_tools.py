@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import signal
 import sqlite3
 import time
@@ -134,6 +135,17 @@ def test_the_length_limit_counts_the_results_too(grpo, episodes, most):
     lengths = [len(own) - own.trained.argmax() for each in episodes for own in each.transcript.sequences]
     assert max(lengths) <= most
     assert not all(each.has_stopped for each in episodes)
+
+
+def test_an_episode_ends_with_the_models_context(caller, tools, episodes, tmp_path):
+    options = {"data": PROMPTS, "tools": tools, "metric": "number", "temperature": 1, "group_size": 4, **CPU}
+    tunefork.eval(caller, max_new_tokens=1, **options)
+    context = len(episodes[0].transcript.sequences[0]) + 60
+    config = shutil.copytree(caller, tmp_path / "short") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": context}))
+    tunefork.eval(config.parent, max_new_tokens=300, max_turns=50, **options)
+    assert max(len(own) for each in episodes for own in each.transcript.sequences) <= context
+    assert max(each.transcript.counts["turns"] for each in episodes) > 1
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])

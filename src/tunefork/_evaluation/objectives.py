@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from tunefork._config import TrainSettings
-from tunefork._core.sequences import Example, Score, TokenSequence
-from tunefork._data.templates.responses import parse_response
+from tunefork._core.sequences import Example, Response, Score, TokenSequence
+from tunefork._data.templates.responses import comparable_text, parse_response
 from tunefork._models.policy import Readout
 from tunefork._objectives.base import Batch, BatchItem, Forward, Objective, StepContext
 from tunefork._objectives.preference import CachedReferenceObjective, ranking_sums, side_of, target_count
@@ -26,20 +26,23 @@ class GeneratedRewards(Objective[TrainSettings, Episode]):
 
     def __init__(self, settings: TrainSettings) -> None:
         super().__init__(settings)
-        self._scored: list[tuple[str, Score]] = []
+        self._scores: list[Score] = []
+        self._answers_and_replies: list[tuple[str, str]] = []
 
     def prepare(self, examples: Sequence[Example], context: StepContext, step: int) -> Batch[Episode]:
         rollout = Rollout.generate(examples, context, step=0)
         for example, scores in zip(examples, rollout.scores, strict=True):
-            answer = parse_response(example.question.answer or "").final if example.question else ""
-            self._scored += [(answer.strip(), score) for score in scores]
+            self._scores += scores
+            if example.question and not example.question.is_earlier_turn:
+                answer = comparable_text(parse_response(example.question.answer or "").final)
+                self._answers_and_replies += [(answer, _as_label(each.response)) for each in scores if each.response]
         return rollout.as_evaluation()
 
     def take_metrics(self) -> dict[str, Any]:
         """Of the replies since the last call."""
-        scored, self._scored = self._scored, []
-        replies = [(answer, score.response.final.strip()) for answer, score in scored if score.response]
-        return mean_scores(score for _, score in scored) | label_metrics(replies)
+        metrics = mean_scores(self._scores) | label_metrics(self._answers_and_replies)
+        self._scores, self._answers_and_replies = [], []
+        return metrics
 
     def loss_sums(self, forward: Forward, items: Sequence[Episode]) -> Mapping[str, Tensor]:
         return {}
@@ -103,6 +106,11 @@ class ReadOnce:
 
 _MAX_LABELS, _LONGEST_LABEL = 20, 60
 _OTHER = "(other)"
+
+
+def _as_label(response: Response) -> str:
+    """A reply that was cut off names no label, since it may be the beginning of any longer text."""
+    return "" if response.is_cut_off else comparable_text(response.final)
 
 
 def label_metrics(answers_and_replies: Sequence[tuple[str, str]]) -> dict[str, Any]:

@@ -66,7 +66,10 @@ class EpisodeRunner:
     def __call__(
         self, sample: Sample, requests: Sequence[SamplingRequest], questions: Sequence[Question], max_new_tokens: int
     ) -> list[list[Completion]]:
-        """`max_new_tokens` counts the tools' results too. Raises `PreparationError` if the tools only ever fail."""
+        """`max_new_tokens`, or a request's lower `most_tokens`, counts the tools' results too.
+
+        Raises `PreparationError` if the tools only ever fail.
+        """
         completions = self._run(sample, requests, questions, max_new_tokens, None)
         as_first_rank_has_it(self._ranks, self._toolbox.raise_if_broken)
         return completions
@@ -92,8 +95,8 @@ class EpisodeRunner:
                     (each.key, n),
                     question.messages,
                     each.prompt,
-                    len(each.prompt) + max_new_tokens,
-                    max_new_tokens,
+                    len(each.prompt) + (each.most_tokens or max_new_tokens),
+                    each.most_tokens or max_new_tokens,
                     environment,
                 )
                 for n in range(each.count)
@@ -132,7 +135,9 @@ class EpisodeRunner:
                 episode.asked = [*earlier, {**last, "content": last["content"] + text}]
                 episode.prompt = np.array(self._turns.first_prompt(episode.question, episode.asked), np.int32)
                 if episode.room < 1:
-                    raise PreparationError(f"What `reset` gave for {episode.question.place} fills --max-new-tokens.")
+                    raise PreparationError(
+                        f"What `reset` gave for {episode.question.place} fills --max-new-tokens or the model's context."
+                    )
         return any(texts)
 
     def _add_reply(self, episode: _Episode, name: SampleName, completion: Completion) -> None:

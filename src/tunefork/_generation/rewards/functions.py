@@ -29,7 +29,8 @@ class Function(Reward):
     def check(self, questions: Sequence[Question]) -> None:
         columns = {name for question in questions for name in question.columns}
         self._columns |= columns
-        given = [*_ALWAYS_GIVEN, *sorted(columns)]
+        has_answers = any(question.answer is not None for question in questions)
+        given = [*_ALWAYS_GIVEN, *sorted(columns | {"answer"} if has_answers else columns)]
         for each in self._parameters:
             if each.default is not each.empty or each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
                 continue
@@ -57,6 +58,10 @@ class Function(Reward):
         questions = [sample.question for sample in samples]
         columns = self._columns.union(*(question.columns for question in questions))
         given = {name: [question.columns.get(name) for question in questions] for name in sorted(columns)}
+        if any(each.name == "answer" for each in self._parameters):
+            # Without a column of that name, the answer is the reply that was taken off the record.
+            own = ((question.columns.get("answer"), question.answer) for question in questions)
+            given["answer"] = [reply if column is None else column for column, reply in own]
         given["prompts"] = [question.prompt for question in questions]
         given["completions"] = list(map(_completion, samples))
         given["completion_ids"] = [[int(token) for token in sample.ids] for sample in samples]
