@@ -28,6 +28,7 @@ def test_each_record_gets_its_columns_and_the_greedy_reply(llama, tuned, tmp_pat
     texts = [generated(model, asking(user(record["question"])), 5) for record in RECORDS]
     lines = lines_of(out)
     assert [list(line.pop("scores").values()) for line in lines] == [[0, len(text)] for text in texts]
+    assert [line.pop("cut_off") for line in lines] == [True] * len(RECORDS)
     assert lines == [record | {"prediction": text} for record, text in zip(RECORDS, texts, strict=True)]
     assert list(result["metrics"].values()) == [0, pytest.approx(sum(map(len, texts)) / 9)]
 

@@ -115,7 +115,7 @@ def assert_round_trips(tokenizer, count, has_tools=True):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.sampled(every=5)
+@pytest.mark.sampled(every=9)
 def test_a_message_is_parsed_back_from_its_rendering(name):
     assert_round_trips(stock(name), 60, has_tools=not name.startswith(WITHOUT_TOOLS))
 

@@ -259,7 +259,7 @@ def test_math_compares_expressions_and_ends_an_endless_one(monkeypatch, capsys):
     answers, completions, expected = zip(*cases, strict=True)
     assert rewards.math(completions, answers) == list(expected)
     assert "could not judge within 2 s" in capsys.readouterr().err
-    with pytest.raises(tunefork.RefusedError, match="math-verify can read.*1 of 2 have none; the first is answer 2"):
+    with pytest.raises(tunefork.RefusedError, match=r"math-verify can read.*1 of 2 have none; the first is answer 2"):
         rewards.math(["4", "4"], ["4", "There is no such thing"])
 
 
@@ -384,10 +384,11 @@ def writes(monkeypatch):
 @pytest.mark.parametrize("has_stopped", [True, False])
 def test_a_reply_that_was_cut_off_scores_0_but_a_pattern_may_match(llama, writes, has_stopped):
     writes(tiny_tokenizer(), "First, she has 18", has_stopped)
-    names = ["number", "exact", "tool_call", "pattern:18", lambda parsed: [each.is_cut_off for each in parsed]]
+    seen = []
+    names = ["number", "exact", "tool_call", "pattern:18", lambda parsed: seen.extend(parsed) or [0]]
     found = tunefork.eval(llama, data=[{"question": "?", "answer": "First, she has 18"}], metric=names, **CPU)["model"]
     assert [found[f"metric/{name}"] for name in (*names[:3], "tool_call/text")] == [has_stopped] * 4
-    assert (found["metric/pattern"], found["metric/lambda"]) == (1, not has_stopped)
+    assert (found["metric/pattern"], [each.is_cut_off for each in seen]) == (1, [not has_stopped])
 
 
 @pytest.mark.parametrize("has_stopped", [True, False])

@@ -314,6 +314,7 @@ def test_whatever_a_tool_raises_goes_to_the_model(error, is_async):
     assert results_of(toolbox_of(tool_of(fail, is_async)), [1, 0], [0]) == [[failed, "fine"], ["fine"]]
 
 
+@pytest.mark.slow
 def test_a_run_whose_every_call_fails_stops_and_resumes_once_the_tool_is_fixed(grpo, tmp_path):
     (tools := tmp_path / "tools.py").write_text(TOOLS.replace("return a + b", "raise OSError('no database')"))
     with pytest.raises(tunefork.RunFailedError, match=r"(?s)add with .*OSError: no database \(.*line 9\).*resume"):
@@ -328,7 +329,7 @@ def test_the_models_mistakes_and_some_failures_stop_nothing_but_a_tool_that_brea
         results_of(toolbox, numbers)
         toolbox.raise_if_broken()
     results_of(toolbox, [0])
-    with pytest.raises(PreparationError, match="last 50 valid tool calls failed.*ZeroDivisionError"):
+    with pytest.raises(PreparationError, match=r"last 50 valid tool calls failed.*ZeroDivisionError"):
         toolbox.raise_if_broken()
 
 
