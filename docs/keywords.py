@@ -21,6 +21,8 @@ def _meaning(row: Keyword) -> str:
     else:
         reason = row.needless or row.unsupported
         parts = [reason if reason.startswith("tunefork") else reason[0].upper() + reason[1:]]
+        if row.otherwise:
+            parts.append(f"Any value but `{str(row.off[0]).lower()}` is unsupported")
     return spelled(". ".join(filter(None, [*parts, row.caution])).removesuffix("."), lambda name: f"`{flag(name)}`")
 
 

@@ -210,7 +210,7 @@ def test_no_key_is_dropped_silently(migrate):
         (TRL, "assistant_only_loss", True, False),
         (TRL, "average_tokens_across_devices", True, False),
         (TRL, "eos_token", None, "<|im_end|>"),
-        (TRL, "router_aux_loss_coef", None, 0),
+        (TRL, "data_seed", None, 0),
         (TRL | {"reward_funcs": "r.f", "use_peft": True}, "lora_dropout", 0, 0.1),
         (TRL | {"reward_funcs": "r.f"}, "use_bias_correction_kl", None, False),
         (AXOLOTL, "chat_template", "tokenizer_default", "alpaca"),
@@ -220,6 +220,10 @@ def test_no_key_is_dropped_silently(migrate):
 def test_a_key_is_needless_only_if_its_value_cannot_change_the_result(migrate, base, key, needless, changing):
     assert key in migrate(base | {key: needless})["needless"]
     assert key in migrate(base | {key: changing})["unsupported"]
+
+
+def test_a_router_coefficient_is_translated(migrate):
+    assert migrate(TRL | {"router_aux_loss_coef": 0})["settings"]["router_loss"] == 0
 
 
 def test_no_switch_that_is_on_by_default_in_trl_is_taken_for_idle():

@@ -105,6 +105,12 @@ def test_a_sweep_holds_records_out_by_default_and_takes_long_names(llama, record
     assert tunefork.sweep("sft", grid=grid, **job)["points"] == points
 
 
+def test_a_sweep_of_one_record_says_that_it_measures_training_data(llama, tmp_path):
+    job = {"model": llama, "data": [{"prompt": "Q", "completion": "A"}] * 2, "steps": 1, "device": "cpu"}
+    (point,) = tunefork.sweep("sft", grid={"lr": [1e-3]}, out=tmp_path, **job)["points"]
+    assert (point["status"], point["is_held_out"]) == ("finished", False)
+
+
 @pytest.mark.parametrize("content", ["", "[]", "{}", '{"format": 1}', '{"format": 2, "best": 3}'])
 def test_a_foreign_sweep_file_is_refused_and_does_not_hide_a_model(llama, records, tmp_path, content):
     (tmp_path / "sweep.json").write_text(content)

@@ -133,7 +133,7 @@ def test_sft_refuses_pairs_and_labels_with_a_line_that_works(read, records):
 
 
 def test_a_run_counts_its_sources_and_repeats_from_its_config(sft, records, tmp_path):
-    other = write_jsonl(tmp_path / "other.jsonl", [BAD, *uneven_records(4)])
+    other = write_jsonl(tmp_path / "other.jsonl", [BAD, *uneven_records(17)[13:]])
     run = sft(data=[records, other], weights=[0.5, 2], eval_share=0.25, eval_every=1, skip_bad_rows=True, steps=2)
     counts = [run.info["data"][name] for name in ("rows", "kept", "skipped", "held_out", "left_out", "examples")]
     assert counts == [18, 8, 1, 4, 5, 11]

@@ -61,17 +61,16 @@ def shown(settings, tmp_path, capsys):
     return show
 
 
-def test_the_summary_counts_losses_duplicates_and_overlap(shown, tmp_path):
+def test_the_summary_counts_losses_duplicates_and_held_out_prompts(shown, tmp_path):
     red, blue = {"prompt": "Q", "completion": "red"}, {"prompt": "Q", "completion": "blue"}
-    held_out = write_jsonl(tmp_path / "held.jsonl", [{**red, "prompt": "New"}, blue, red])
+    held_out = write_jsonl(tmp_path / "held.jsonl", [{**red, "prompt": "New"}, {**blue, "prompt": "Also held"}])
     records = [red, {**red, "completion": ""}, red, {"prompt": "Long", "completion": "0" * 99}]
-    printed = shown(records, eval_data=held_out, max_length=40, weights=2).out
-    assert "4 read, 3 kept; 6 examples an epoch" in printed
+    printed = shown([*records, {**red, "prompt": "also HELD"}], eval_data=held_out, max_length=40, weights=2).out
+    assert "5 read, 3 kept, 1 held out; 6 examples an epoch" in printed
     assert "1 dropped, with no reply" in printed
     assert "1 cut on the right at 40 tokens" in printed
     assert "longest 40" in printed
     assert "1 example the same as an earlier one (row 2)" in printed
-    assert "1 of 3 held-out examples also trained (row 2); 1 more with a prompt that is trained (row 1)" in printed
 
 
 def test_sharing_is_counted_at_the_batch_size_and_sampled_when_large(shown, monkeypatch):

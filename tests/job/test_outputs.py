@@ -80,9 +80,10 @@ def test_the_command_that_a_stopped_sweep_prints_keeps_its_finished_points(sweep
     steps = []
 
     def stop_in_the_second_point(line):
-        steps.append(line["step"])
-        if len(steps) == 3:
-            signal.raise_signal(signal.SIGTERM)
+        if line["split"] == "train":
+            steps.append(line["step"])
+            if len(steps) == 3:
+                signal.raise_signal(signal.SIGTERM)
 
     with pytest.raises(tunefork.RunStoppedError) as stop:
         sweep(overwrite=True, callbacks=stop_in_the_second_point)

@@ -25,6 +25,7 @@ def test_a_run_keeps_a_folders_test_file_and_goes_without_the_columns_that_it_ne
 
     run = tunefork.resume("stopped-dpo")
     assert [stretch["until_step"] for stretch in run.info["earlier_stretches"]] == [3]
+    assert run.config["router_loss"] == 0
     recorded = json.loads((FROZEN / "figures.json").read_text())["dpo"]["loss"]
     assert column(run, "loss") == pytest.approx(recorded, rel=1e-4)
     assert len(tunefork.preview(model=run.path, data=run.config["data"])) == 2 * len(pairs)

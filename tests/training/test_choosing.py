@@ -127,7 +127,11 @@ def test_a_few_labels_get_precision_recall_and_a_confusion_table():
     ("method", "options", "message"),
     [
         ("sft", {"patience": 1}, "needs records to evaluate"),
-        ("sft", {"eval_metric": "exact", "eval_share": 0.5, "data": [{"text": "a b"}] * 2}, "is plain text"),
+        (
+            "sft",
+            {"eval_metric": "exact", "eval_share": 0.5, "data": [{"text": "a b"}, {"text": "b a"}]},
+            "is plain text",
+        ),
         ("reward", {"eval_metric": "exact", "eval_share": 0.5}, "writes none"),
     ],
 )

@@ -26,6 +26,8 @@ class Keyword:
     values: Mapping[str, Any] = field(default_factory=dict)
     # Values that ask for nothing.
     off: Sequence[Any] = ()
+    # Why a needless key is unsupported with any value but those.
+    otherwise: str = ""
     # `migrate` has code for it, since its value does not carry over by itself.
     by_code: bool = False
     for_lora: bool = False

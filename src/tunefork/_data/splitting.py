@@ -17,6 +17,10 @@ Keys = NDArray[np.void]
 _NEARLY_ALL = 0.8
 
 
+class TooFewRecordsError(RefusedError):
+    """No record can be held out."""
+
+
 def hold_out(dataset: Dataset, share: float, seed: int) -> tuple[Dataset, Dataset]:
     """The rest, and about that share of each source. Conversations that open alike stay together too."""
     groups = np.split(_groups(dataset.column("keys"), KEYS.names), np.cumsum([len(p.taken) for p in dataset.parts]))
@@ -24,7 +28,9 @@ def hold_out(dataset: Dataset, share: float, seed: int) -> tuple[Dataset, Datase
     # Another source may have the same prompts.
     masks = [np.isin(own, np.concatenate(held)) for own in groups[:-1]]
     if not any(mask.any() for mask in masks) or all(mask.all() for mask in masks):
-        raise RefusedError("--eval-share needs at least two different records. Leave it out, or give --eval-data.")
+        raise TooFewRecordsError(
+            "--eval-share cannot divide a single record or its copies. Leave it out, or give --eval-data."
+        )
     return _split(dataset, masks)
 
 

@@ -9,34 +9,8 @@ from typing import Any
 
 from tunefork._peers.ledger import Ledger, name_of
 
-_STREAMING = (
-    "here a split is read whole, and shuffled as a whole. For the first records of a large one, give data as "
-    "owner/name:train[:N]"
-)
-_PACKING = (
-    "there a batch counts packed rows, and here records. Multiply batch_size by the records in a row to keep the "
-    "tokens of a step"
-)
-_TEMPLATE = "the model's own chat template is used. If this is another one, give a Jinja file as chat_template"
-# Keys whose usual values ask for nothing. Each has the values that are needless, and why any other is unsupported.
-_NEEDLESS_ONLY_AS: dict[str, tuple[tuple[Any, ...], str]] = {
-    "dataset_streaming streaming": ((False,), _STREAMING),
-    "packing sample_packing neat_packing": ((False,), _PACKING),
-    "template chat_template": (("tokenizer_default",), _TEMPLATE),
-    "eos_token special_tokens.eos_token eot_tokens": ((), "the chat template and the tokenizer decide the stop token"),
-    "group_by_length": ((False,), "a step's records are drawn at random, whatever their length"),
-    "auto_find_batch_size": ((False,), "a step always has batch_size records"),
-    "assistant_only_loss": ((True,), "only replies are trained, and never the user's turns"),
-    "disable_dropout": ((True,), "the model's own dropout is always off"),
-    "average_tokens_across_devices": ((True,), "a loss is always the mean over the whole step"),
-    "do_train": ((True,), "a run always trains; `tunefork eval` only evaluates"),
-    "vllm_structured_outputs_regex vllm_guided_decoding_regex": ((), "rollouts are sampled without constraints"),
-    "router_aux_loss_coef": ((), "it is not read from a trainer's config"),
-    "top_p repetition_penalty": ((1,), "rollouts are sampled from the whole distribution"),
-    "max_tool_calling_iterations": ((), "give max_turns, which also counts the last reply"),
-    "data_seed": ((), "seed also decides the order of the records"),
-}
 _NULL_MATTERS = {"trl": ("max_completion_length", "max_grad_norm"), "llama-factory": ("enable_thinking",)}
+_ZERO_MATTERS = ("data_seed", "top_p", "max_tool_calling_iterations")
 # Switches that the keyword table lacks, and that do nothing when they are off. Any other may be on by default.
 _IDLE_WHEN_OFF = re.compile(
     r"(log|eval|save)_.*|.*_offload(ing)?|do_predict|skip_memory_metrics"
@@ -54,19 +28,15 @@ _ON_EXPERTS = (
 )
 
 
-def reject_differences(ledger: Ledger) -> None:
-    for names, (needless, reason) in _NEEDLESS_ONLY_AS.items():
-        for key in ledger.keys(*names.split()):
-            if ledger.values[key] not in (*needless, "", [], {}) and key in ledger.open_keys():
-                ledger.unsupported[key] = reason
+def reject_meaningful_nulls(ledger: Ledger) -> None:
     for key in ledger.open_keys():
         # Here a null is not the default: it lifts a limit, or leaves the choice to each record.
         if ledger.values[key] is None and name_of(key) in _NULL_MATTERS.get(ledger.peer, ()):
             ledger.unsupported[key] = "null is not its default there, and tunefork has nothing like it"
 
 
-def is_idle_when_off(name: str) -> bool:
-    return bool(_IDLE_WHEN_OFF.fullmatch(name))
+def is_idle_when_off(name: str, is_in_table: bool) -> bool:
+    return name not in _ZERO_MATTERS if is_in_table else bool(_IDLE_WHEN_OFF.fullmatch(name))
 
 
 def reject_targets_on_experts(ledger: Ledger, *names: str) -> None:

@@ -4,7 +4,7 @@ import re
 from math import isqrt
 from pathlib import Path
 
-from tunefork._peers.differences import reject_differences, reject_targets_on_experts
+from tunefork._peers.differences import reject_meaningful_nulls, reject_targets_on_experts
 from tunefork._peers.ledger import Ledger, words
 from tunefork._peers.translation import DPO_VARIANTS
 
@@ -25,7 +25,7 @@ def apply_rules(ledger: Ledger, trainer: str, world_size: int) -> None:
         _preference_loss(ledger, trainer)
     elif ledger.method in ("grpo", "ppo"):
         _rewards(ledger)
-    reject_differences(ledger)
+    reject_meaningful_nulls(ledger)
 
 
 def _batch_size(ledger: Ledger, world_size: int) -> None:

@@ -104,13 +104,15 @@ def translate_keys(ledger: Ledger) -> None:
             ledger.needless[key] = _OFF
         elif row and row.for_lora and ledger.settings["adapter"] == "none":
             ledger.needless[key] = "the run has no adapter"
+        elif row and row.otherwise and value not in (*row.off, "", [], {}):
+            ledger.unsupported[key] = spelled(row.otherwise)
         elif row and row.needless:
             ledger.needless[key] = spelled(row.needless)
         elif row and value in row.off:
             ledger.needless[key] = "it asks for what tunefork does anyway"
         elif row and row.setting and not row.by_code:
             _translate(ledger, key, value, row)
-        elif not value and (row or is_idle_when_off(name_of(key))):
+        elif not value and is_idle_when_off(name_of(key), is_in_table=row is not None):
             ledger.needless[key] = _OFF
         else:
             ledger.unsupported[key] = _why_unsupported(row, ledger.method)

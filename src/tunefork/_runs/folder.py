@@ -72,7 +72,7 @@ class Run:
     @property
     def config(self) -> dict[str, Any]:
         """Every setting."""
-        return migration.upgrade_run_config(yaml.safe_load((self.path / CONFIG).read_bytes()), self.path)
+        return migration.upgrade_settings(yaml.safe_load((self.path / CONFIG).read_bytes()))
 
     @property
     def info(self) -> dict[str, Any]:

@@ -53,12 +53,14 @@ def is_current(stored: Json, path: Path) -> bool:
 
 
 def upgrade_settings(settings: Json) -> Json:
-    """For a file that is given as --config."""
+    """Settings that are only shown, or that begin a new run."""
+    if not isinstance(settings, dict):
+        return settings
     return {name: value for name, value in settings.items() if name != "data_rules"}
 
 
 def upgrade_run_config(config: Json, folder: Path) -> Json:
-    """config.yaml. Earlier versions read data in other ways, which are spelled out in `columns` and the sources."""
+    """config.yaml, to run it again. What earlier versions did in another way is spelled out in the settings."""
     if not isinstance(config, dict):
         return config
     info = _read_json(folder / "run.json")
@@ -70,7 +72,7 @@ def upgrade_run_config(config: Json, folder: Path) -> Json:
         elif not columns and any(is_text):
             config = config | {"columns": [{"text": "text"} if each else None for each in is_text]}
     if info.get("format") == 1:
-        config = _with_whole_folders(config, folder)
+        config = {"router_loss": 0} | _with_whole_folders(config, folder)
         # A finished run reads its data again only to be extended or evaluated, and later commands inherit its columns.
         if info.get("status") != "finished" or info.get("unused_columns"):
             config = _with_nothing_in_doubt(config, info.get("unused_columns", []))

@@ -14,6 +14,7 @@ from tunefork._core.errors import RefusedError
 from tunefork._core.files import sole_writer
 from tunefork._core.streams import forgiving
 from tunefork._core.terminal import say
+from tunefork._data.splitting import TooFewRecordsError
 from tunefork._distributed.launch import is_launched_outside
 from tunefork._job.inputs import Input, Inputs
 from tunefork._job.job import open_job
@@ -46,10 +47,25 @@ def resume_sweep(folder: Path, given: Mapping[str, Any]) -> dict[str, Any]:
 @forgiving("stdout", "stderr")
 def run_sweep(method: str, grid: Grid, given: Mapping[str, Any], config: ConfigFile | None) -> dict[str, Any]:
     """Returns what sweep.json holds."""
+    asked = {**(config.settings if config else {}), **given}
+    if asked.get("eval_data") or asked.get("eval_share") or not asked.get("out"):
+        return _sweep(method, grid, given, config)
+    folder = Path(asked["out"]).expanduser()
+    if not asked.get("overwrite") and (folder / SWEEP).is_file():  # A sweep that goes on keeps its own choice.
+        return _sweep(method, grid, {**given, "eval_share": read_sweep(folder)["settings"].get("eval_share")}, config)
+    # On its training data, the point that overfits most would win.
+    say(f"The points are judged on {_HELD_OUT_SHARE:.0%} of the records, which none of them trains on (--eval-share).")
+    try:
+        return _sweep(method, grid, {**given, "eval_share": _HELD_OUT_SHARE}, config)
+    except TooFewRecordsError:
+        say("There is only one record, so the points are judged by how well they learn that one.")
+        return _sweep(method, grid, given, config)
+
+
+def _sweep(method: str, grid: Grid, given: Mapping[str, Any], config: ConfigFile | None) -> dict[str, Any]:
     axes = read_grid(grid, find_method(method).settings)
     if twice := axes.keys() & given.keys():
         raise RefusedError(f"{flag(min(twice))} is given both in --grid and outside it. Keep one.")
-    given = _with_held_out(given, config)
     points = [read_settings(find_method(method).settings, {**given, **values}, config) for values in points_of(axes)]
     for point in points:
         refuse_incompatible(method, point)
@@ -109,18 +125,6 @@ def run_sweep(method: str, grid: Grid, given: Mapping[str, Any], config: ConfigF
         if not any(holds_run(folder / name) for name in by_name) and output.restore_replaced():
             raise RefusedError(f"No point could start, so {folder} keeps its old sweep. {result['points'][0]['error']}")
     return result
-
-
-def _with_held_out(given: Mapping[str, Any], config: ConfigFile | None) -> Mapping[str, Any]:
-    """On its training data, the point that overfits most would win. A sweep that goes on keeps its own choice."""
-    asked = {**(config.settings if config else {}), **given}
-    if asked.get("eval_data") or asked.get("eval_share") or not asked.get("out"):
-        return given
-    folder = Path(asked["out"]).expanduser()
-    if not asked.get("overwrite") and (folder / SWEEP).is_file():
-        return {**given, "eval_share": read_sweep(folder)["settings"].get("eval_share")}
-    say(f"The points are judged on {_HELD_OUT_SHARE:.0%} of the records, which none of them trains on (--eval-share).")
-    return {**given, "eval_share": _HELD_OUT_SHARE}
 
 
 def _refuse_unlike_held_out(
