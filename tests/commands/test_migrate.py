@@ -232,7 +232,7 @@ def test_no_switch_that_is_on_by_default_in_trl_is_taken_for_idle():
     configs = (trl.SFTConfig, trl.DPOConfig, trl.KTOConfig, trl.RewardConfig, trl.GRPOConfig, trl.ModelConfig)
     on = {field.name for config in configs for field in dataclasses.fields(config) if field.default is True}
     of_logging = {"log_multimodal", "log_on_each_node", "eval_do_concat_batches", "skip_memory_metrics"}
-    assert set(filter(is_idle_when_off, on)) <= of_logging
+    assert {name for name in on if is_idle_when_off(name, is_in_table=False)} <= of_logging
 
 
 @pytest.mark.parametrize("targets", [{"lora_target": "all"}, {"lora_target": "q_proj,up_proj"}])

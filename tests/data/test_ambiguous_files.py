@@ -76,8 +76,8 @@ def test_doubtful_values_get_a_warning(tmp_path):
     )
 
 
-def test_an_empty_prompt_and_trained_held_out_records_are_counted(sft, capsys):
+def test_an_empty_prompt_and_records_with_a_held_out_prompt_are_counted(sft, capsys):
     sft(data=[ROW, {**ROW, "prompt": ""}], eval_data=[ROW, {**ROW, "completion": "b"}])
     warnings = capsys.readouterr().err
     assert "1 record kept with an empty message from the user" in warnings
-    assert "1 of 2 held-out examples are also trained" in warnings
+    assert "1 training record with the prompt of a held-out one will not be trained" in warnings

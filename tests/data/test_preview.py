@@ -66,7 +66,8 @@ def test_the_summary_counts_losses_duplicates_and_held_out_prompts(shown, tmp_pa
     held_out = write_jsonl(tmp_path / "held.jsonl", [{**red, "prompt": "New"}, {**blue, "prompt": "Also held"}])
     records = [red, {**red, "completion": ""}, red, {"prompt": "Long", "completion": "0" * 99}]
     printed = shown([*records, {**red, "prompt": "also HELD"}], eval_data=held_out, max_length=40, weights=2).out
-    assert "5 read, 3 kept, 1 held out; 6 examples an epoch" in printed
+    assert "5 read, 3 kept; 6 examples an epoch" in printed
+    assert "1 held out" in printed
     assert "1 dropped, with no reply" in printed
     assert "1 cut on the right at 40 tokens" in printed
     assert "longest 40" in printed

@@ -71,7 +71,7 @@ def test_where_nearly_all_share_one_prompt_the_whole_record_decides(split, shots
 
 
 def test_copies_of_one_record_cannot_be_split(split):
-    with pytest.raises(tunefork.RefusedError, match="two different records"):
+    with pytest.raises(tunefork.RefusedError, match="a single record or its copies"):
         split(uneven_records(1) * 5, eval_share=0.5)
 
 

@@ -85,6 +85,8 @@ def _with_whole_folders(config: Json, folder: Path) -> Json:
     def whole(name: str) -> str:
         moved = folder / os.path.relpath(name, config.get("out") or folder)
         path = Path(name) if os.path.exists(name) else moved  # noqa: PTH110 (it takes any text)
+        if not os.path.isdir(path):  # noqa: PTH112
+            return name
         inside = (each for _, folders, files in os.walk(path, followlinks=True) for each in (*folders, *files))
         return f"{escape(name)}/*" if any(map(_LIKE_A_SPLIT.search, inside)) else name
 
