@@ -74,8 +74,8 @@ class Job(Generic[S]):
             ToolTurns(self.source.tokenizer, self.source.stop_ids).stop_of_call(self.toolbox.schemas)
 
     def scores_every_turn(self, scorers: RewardSet) -> bool:
-        """A conversation's calls are seldom its last reply. An episode makes its own turns."""
-        return "tool_call" in scorers.names and not self.toolbox
+        """A conversation's calls are seldom its last reply."""
+        return "tool_call" in scorers.names
 
     def check_questions(self, scorers: RewardSet, questions: Sequence[Question]) -> None:
         """Refuses records that could not be scored."""

@@ -1,5 +1,6 @@
 """Showing progress: a bar on a terminal, and a line now and then in a log."""
 
+import math
 from collections import deque
 from collections.abc import Mapping
 from datetime import timedelta
@@ -95,4 +96,5 @@ class ProgressDisplay(_Display):
 
 def _headlines(metrics: Mapping[str, Any]) -> list[str]:
     names = [name for name in metrics if name in ("loss", "accuracy", "reward") or name.startswith("metric/")]
-    return [f"{name.removeprefix('metric/')} {metrics[name]:.4f}" for name in names]
+    unscored = [name for name in names if name.startswith("metric/") and math.isnan(metrics[name])]
+    return [f"{name.removeprefix('metric/')} {metrics[name]:.4f}" for name in names if name not in unscored]
