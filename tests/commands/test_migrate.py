@@ -210,7 +210,7 @@ def test_no_key_is_dropped_silently(migrate):
         (TRL, "assistant_only_loss", True, False),
         (TRL, "average_tokens_across_devices", True, False),
         (TRL, "eos_token", None, "<|im_end|>"),
-        (TRL, "router_aux_loss_coef", None, 0),
+        (TRL, "data_seed", None, 0),
         (TRL | {"reward_funcs": "r.f", "use_peft": True}, "lora_dropout", 0, 0.1),
         (TRL | {"reward_funcs": "r.f"}, "use_bias_correction_kl", None, False),
         (AXOLOTL, "chat_template", "tokenizer_default", "alpaca"),
@@ -222,13 +222,17 @@ def test_a_key_is_needless_only_if_its_value_cannot_change_the_result(migrate, b
     assert key in migrate(base | {key: changing})["unsupported"]
 
 
+def test_a_router_coefficient_is_translated(migrate):
+    assert migrate(TRL | {"router_aux_loss_coef": 0})["settings"]["router_loss"] == 0
+
+
 def test_no_switch_that_is_on_by_default_in_trl_is_taken_for_idle():
     import trl
 
     configs = (trl.SFTConfig, trl.DPOConfig, trl.KTOConfig, trl.RewardConfig, trl.GRPOConfig, trl.ModelConfig)
     on = {field.name for config in configs for field in dataclasses.fields(config) if field.default is True}
     of_logging = {"log_multimodal", "log_on_each_node", "eval_do_concat_batches", "skip_memory_metrics"}
-    assert set(filter(is_idle_when_off, on)) <= of_logging
+    assert {name for name in on if is_idle_when_off(name, is_in_table=False)} <= of_logging
 
 
 @pytest.mark.parametrize("targets", [{"lora_target": "all"}, {"lora_target": "q_proj,up_proj"}])
