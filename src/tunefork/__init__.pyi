@@ -386,7 +386,7 @@ def export(
     *,
     out: str | os.PathLike[str] | None = None,
     format: Literal["transformers", "gguf", "adapter"] = "transformers",
-    quantize: Literal["f16", "q8_0", "q4_k_m"] | None = None,
+    quantize: str | None = None,
     push: str | None = None,
     public: bool = False,
     overwrite: bool = False,
