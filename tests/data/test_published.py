@@ -14,6 +14,7 @@ FOLDER = Path(__file__).parents[3] / "shared" / "data"
 LISTING = FOLDER / "SOURCES.md"
 ROWS = dict(re.findall(r"^\| `(.+?)` \| (\d+) \|", LISTING.read_text(), re.MULTILINE)) if LISTING.exists() else {}
 COLUMNS = dict.fromkeys(["sentiment_yelp.tsv", "sentiment_amazon.tsv"], "prompt=0,completion=1")
+COLUMNS |= dict.fromkeys(["banking77_train.csv", "banking77_test.csv"], "prompt=text,completion=category")
 NOT_FOR_SFT = {
     "dpo_en_sharegpt.json",
     "hh_helpful_100.jsonl",

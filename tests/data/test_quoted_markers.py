@@ -29,6 +29,11 @@ def test_a_quote_has_the_ids_that_transformers_gives_it_as_text(load, form):
     assert form != "replies" or sequence.ids[sequence.trained].tolist() == reply
 
 
+def test_a_stop_token_that_ends_a_reply_is_no_quote(load):
+    ended, plain = (load([{"messages": chat("Q", f"A{end}", "R", f"B{end}")}]) for end in ("<|im_end|>", ""))
+    assert (ended.fingerprint, ended.warnings()) == (plain.fingerprint, [])
+
+
 def test_documents_and_a_users_own_tokens_are_unchanged(load):
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(["<|pos|>", "<think>", "</think>", "<tool_call>"], special_tokens=True)

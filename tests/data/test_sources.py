@@ -101,6 +101,12 @@ def test_a_folder_keeps_its_held_out_files_apart(tmp_path):
         assert prompts(folder / "train_test_split", split) == (["train_test_split/a.jsonl"], "")
 
 
+def test_a_topic_is_not_taken_for_a_split(tmp_path):
+    trained = ["blood_test_results.jsonl", "dev_tools.jsonl", "faq.jsonl", "unit_tests.jsonl"]
+    folder = folder_of(tmp_path / "set", [*trained, "test_faq.jsonl", "billing_val_set.jsonl"])
+    assert [turns(each)[0] for each in open_data_source(str(folder), Reading(split="training")).records()] == trained
+
+
 def test_only_training_leaves_out_a_folders_held_out_files(sft, llama, tmp_path):
     folder = folder_of(tmp_path / "set", ["train-0.jsonl", "train-1.jsonl", "test.jsonl"])
     info = sft(data=folder, eval_data=folder, steps=1).info
@@ -226,4 +232,5 @@ def test_public_data_sets_lose_no_record():
     assert counts.keys() == {path.name for path in SHARED.iterdir()} - {"SOURCES.md"}
     for name, count in counts.items():
         columns = {"prompt": "0", "completion": "1"} if name.endswith(".tsv") else None
+        columns = {"prompt": "text", "completion": "category"} if name.startswith("banking77") else columns
         assert len(records_in(SHARED / name, columns)) == int(count), name

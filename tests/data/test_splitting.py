@@ -70,6 +70,24 @@ def test_where_nearly_all_share_one_prompt_the_whole_record_decides(split, shots
     assert split(records, held_out=records[:1])[0] == set(range(2, 20))
 
 
+def test_a_prompt_that_names_a_whole_task_does_not_decide(split):
+    records = [
+        {"prompt": f"Write a {kind}.", "completion": f"Text {n}"} for kind in ("poem", "story") for n in range(60)
+    ]
+    assert len(split(records, eval_share=0.05)[1]) == 6
+    assert len(split(records, held_out=[records[0] | {"completion": "New"}])[0]) == 120
+
+
+def test_a_system_message_is_part_of_the_prompt(split):
+    records = [{"system": f"Contract {row}", "prompt": f"Question {row % 2}", "completion": "A"} for row in range(20)]
+    assert len(split(records, eval_share=0.1)[1]) == 2
+
+
+def test_a_held_out_exchange_is_not_trained_as_the_opening_of_a_longer_conversation(split):
+    records = [{"messages": chat(f"Q{row}", "A", "Thanks", "Welcome")} for row in range(6)]
+    assert split(records, held_out=[{"messages": chat("Q2", "A")}])[0] == {0, 1, 3, 4, 5}
+
+
 def test_copies_of_one_record_cannot_be_split(split):
     with pytest.raises(tunefork.RefusedError, match="a single record or its copies"):
         split(uneven_records(1) * 5, eval_share=0.5)

@@ -10,6 +10,7 @@ import torch
 from oracles import column, eager_logprobs, flat, relative_gap, saved_weights, stopping_after
 from peft import PeftModel
 from safetensors.torch import load_file
+from tiny import write_jsonl
 from transformers import AutoModelForCausalLM
 
 import tunefork
@@ -125,6 +126,20 @@ def test_a_sweep_opens_and_a_stopped_one_goes_on(kinds):
     first = tunefork.Run(kinds / "stopped-sweep" / earlier["points"][0]["name"])
     assert [stretch["until_step"] for stretch in first.info["earlier_stretches"]] == [2]
     assert tunefork.export(kinds / "finished-sweep", out=kinds / "merged", device="cpu")["step"] == 4
+
+
+def test_a_stopped_sweep_goes_on_without_the_columns_that_it_never_read(kinds):
+    folder, data = kinds / "stopped-sweep", kinds / "records.jsonl"
+    shutil.rmtree(folder / "lr-0.001")
+    write_jsonl(data, [json.loads(line) | {"facts": "Never read."} for line in data.read_text().splitlines()])
+    stored = json.loads((folder / "sweep.json").read_text())
+    del stored["settings"]["data's contents"]
+    (folder / "sweep.json").write_text(json.dumps(stored))
+    for _ in range(2):
+        tunefork.resume(folder)
+        assert [each["status"] for each in json.loads((folder / "sweep.json").read_text())["points"]] == [
+            "finished"
+        ] * 2
 
 
 def test_half_written_predictions_go_on(finished, tmp_path, monkeypatch):

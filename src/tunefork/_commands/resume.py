@@ -26,7 +26,7 @@ def resume(run: FilePath, **settings: Any) -> Run:
             Run(resume_run(Path(run), with_objects_named(settings)).path), int(settings.get("node_rank") or 0)
         )
     if not (best := _resume_sweep(run, settings)["best"]):
-        raise RunFailedError(f"No point of the sweep in {run} has finished. Its {SWEEP} has the errors.")
+        raise RunFailedError(f"The sweep in {run} has no best point. Its {SWEEP} says how each point ended.")
     return Run(Path(run, best).absolute())
 
 

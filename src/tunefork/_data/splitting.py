@@ -15,6 +15,8 @@ Keys = NDArray[np.void]
 
 # A prompt that more than this share of the records have, such as "Write a poem", does not tell records apart.
 _NEARLY_ALL = 0.8
+# Nor does one that names a whole task among a few: the least share and the least count of its records.
+_TASK_SHARE, _TASK_RECORDS = 0.25, 50
 
 
 class TooFewRecordsError(RefusedError):
@@ -56,10 +58,11 @@ def split_by_trained(dataset: Dataset, trained: Keys) -> tuple[Dataset, Dataset 
 
 
 def are_among(dataset: Dataset, others: Keys) -> list[NDArray[np.bool_]]:
-    """For each part, which of its examples have the prompt of one of the `others`."""
+    """For each part, which of its examples have the prompt of one of the `others`, as their first or their last."""
     own = dataset.column("keys")
     groups = _groups(np.concatenate([own, others]), ("prompt", "whole"))
-    found = np.isin(groups[: len(own)], groups[len(own) :])
+    ours, theirs = groups[: len(own)], groups[len(own) :]
+    found = np.isin(ours, theirs) | np.isin(ours, others["opening"]) | np.isin(own["opening"], theirs)
     return np.split(found, np.cumsum([len(part.taken) for part in dataset.parts]))[:-1]
 
 
@@ -69,14 +72,14 @@ def keys_of_records(dataset: Dataset) -> Keys:
 
 
 def _groups(keys: Keys, names: Sequence[str] | None) -> NDArray[np.uint64]:
-    """Each record's first key among `names` that nearly all others do not share, or else its last."""
+    """Each record's first key among `names` that tells it apart, or else its last."""
     assert names
     groups = keys[names[0]].copy()
     for name in names[1:]:
         values, counts = np.unique(groups, return_counts=True)
-        if counts.max() > _NEARLY_ALL * len(groups):
-            is_common = groups == values[counts.argmax()]
-            groups[is_common] = keys[name][is_common]
+        most = min(_NEARLY_ALL * len(groups), max(_TASK_SHARE * len(groups), _TASK_RECORDS))
+        is_common = np.isin(groups, values[counts > most])
+        groups[is_common] = keys[name][is_common]
     return groups
 
 

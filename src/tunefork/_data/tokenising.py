@@ -179,9 +179,9 @@ def _keys_of(record: Record, image_ids: list[int]) -> tuple[int, int, int]:
     else:
         end = side.replies[0 if isinstance(record, Pair) else -1] if side.replies else len(side.messages)
         answers = [text for each, _ in sides_of(record) for text in said(getattr(each, "messages", [])[end:])]
-    prompt = [each for each in side.messages[:end] if each["role"] not in SYSTEM_ROLES]
+    prompt = side.messages[:end]
     opening = takewhile(lambda each: each["role"] != "assistant", prompt)
-    return key(said(opening)), key(said(prompt)), key([*said(side.messages[:end]), *answers])
+    return key(said(opening)), key(said(prompt)), key([*said(prompt), *answers])
 
 
 def _context_of(side: Conversation) -> dict[str, Any]:

@@ -72,11 +72,12 @@ def upgrade_run_config(config: Json, folder: Path) -> Json:
         elif not columns and any(is_text):
             config = config | {"columns": [{"text": "text"} if each else None for each in is_text]}
     if info.get("format") == 1:
-        config = {"router_loss": 0} | _with_whole_folders(config, folder)
-        # A finished run reads its data again only to be extended or evaluated, and later commands inherit its columns.
-        if info.get("status") != "finished" or info.get("unused_columns"):
-            config = _with_nothing_in_doubt(config, info.get("unused_columns", []))
+        config = _as_format_1_ran(config, folder, info.get("unused_columns", []))
     return upgrade_settings(config)
+
+
+def _as_format_1_ran(config: Json, folder: Path, unused_columns: list[str]) -> Json:
+    return {"router_loss": 0} | _with_nothing_in_doubt(_with_whole_folders(config, folder), unused_columns)
 
 
 def _with_whole_folders(config: Json, folder: Path) -> Json:
@@ -104,6 +105,13 @@ def _with_nothing_in_doubt(config: Json, unused_columns: list[str]) -> Json:
     if isinstance(columns := config.get("columns"), list):
         return config | {"columns": [(each or {}) | facts for each in columns]}
     return config | {"columns": (columns or {}) | facts}
+
+
+def _without_facts(columns: Any) -> Any:
+    """Undoes `_with_nothing_in_doubt`, for columns that a later command has inherited."""
+    if isinstance(columns, list):
+        return own if any(own := list(map(_without_facts, columns))) else None
+    return {role: name for role, name in (columns or {}).items() if role not in ("unused", "verbatim")} or None
 
 
 def upgrade_run_info(info: Json, folder: Path) -> Json:
@@ -236,7 +244,10 @@ def upgrade_sweep(sweep: Json, folder: Path) -> Json:
         if info := _read_json(folder / name / "run.json"):
             digested = (each for each in upgrade_run_info(info, folder / name)["inputs"] if each.get("digest"))
             inputs += [each for each in digested if each not in inputs]
-    return sweep | {"format": FORMAT, "settings": settings, "request": settings, "inputs": inputs}
+    kept = {
+        name: value for name, value in _as_format_1_ran(settings, folder, []).items() if value != settings.get(name)
+    }
+    return sweep | {"format": FORMAT, "settings": settings, "request": settings, "kept": kept, "inputs": inputs}
 
 
 def upgrade_predictions(stored: str, path: Path, job: Any, current: Json) -> Json | None:
@@ -256,6 +267,8 @@ def upgrade_predictions(stored: str, path: Path, job: Any, current: Json) -> Jso
     settings = {"reward" if name == "metric" else name: value for name, value in current["settings"].items()}
     if settings.get("max_new_tokens") == 256:  # That was the default, and defaults were left out.
         del settings["max_new_tokens"]
+    if "columns" in settings and (columns := _without_facts(settings.pop("columns"))):
+        settings["columns"] = columns
     if settings.get("tools") == ["none"]:  # Format 1 listed no tools unless they were named.
         del settings["tools"]
     tool_files, metric_files = (

@@ -1,7 +1,7 @@
 """A sweep's folder: its points' runs, sweep.json and one report."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from tunefork._config.settings import FUNCTION_SETTINGS
 from tunefork._core.errors import RefusedError
 from tunefork._core.files import sole_writer
 from tunefork._core.streams import forgiving
-from tunefork._core.terminal import say
+from tunefork._core.terminal import say, warn
 from tunefork._data.splitting import TooFewRecordsError
 from tunefork._distributed.launch import is_launched_outside
 from tunefork._job.inputs import Input, Inputs
@@ -66,10 +66,13 @@ def _sweep(method: str, grid: Grid, given: Mapping[str, Any], config: ConfigFile
     axes = read_grid(grid, find_method(method).settings)
     if twice := axes.keys() & given.keys():
         raise RefusedError(f"{flag(min(twice))} is given both in --grid and outside it. Keep one.")
-    points = [read_settings(find_method(method).settings, {**given, **values}, config) for values in points_of(axes)]
+    first = read_settings(find_method(method).settings, {**given, **points_of(axes)[0]}, config)
+    goes_on = first.out and not first.overwrite and (first.out / SWEEP).is_file()
+    earlier = read_sweep(first.out) if first.out and goes_on else {}
+    kept = _kept_settings(earlier, first, axes)
+    points = [read_settings(type(first), {**given, **kept, **values}, config) for values in points_of(axes)]
     for point in points:
         refuse_incompatible(method, point)
-    first = points[0]
     if first.out is None or first.dry_run or first.nodes > 1 or is_launched_outside():
         raise RefusedError("A sweep needs --out DIR, and runs on one host, without --dry-run, torchrun or srun.")
     folder, varied = first.out, [point.model_dump(mode="json", include=set(axes)) for point in points]
@@ -80,13 +83,23 @@ def _sweep(method: str, grid: Grid, given: Mapping[str, Any], config: ConfigFile
 
     # Bad data is refused once, and every point then finds its tokens in the cache.
     jobs = _open_distinct_jobs(method, points)
-    _refuse_unlike_held_out(jobs, measure, axes)
+    unlike = _why_unlike_held_out(jobs, measure, axes) or _why_unlike_splits(
+        jobs, [folder / name for name in by_name if earlier]
+    )
+    if unlike and not by_name.keys() <= {each["name"] for each in earlier.get("points", ())}:
+        raise RefusedError(unlike)
+    if unlike:  # The points of a stored sweep may still finish.
+        warn(f"The sweep names no best point. {unlike}")
+    settings = jobs[0].settings.model_dump(
+        mode="json", exclude={"out", *_HARDWARE, *axes, *kept}, exclude_defaults=True
+    )
     inputs = [each for job in jobs for each in job.inputs().items]
     sweep: dict[str, Any] = {
         "format": FORMAT,
         "method": method,
         # What all points share, which a later command must match.
-        "settings": jobs[0].settings.model_dump(mode="json", exclude={"out", *_HARDWARE, *axes}, exclude_defaults=True),
+        "settings": settings | {name: earlier["settings"][name] for name in kept if name in earlier["settings"]},
+        "kept": kept,
         # What `resume` gives again.
         "request": first.model_dump(mode="json", exclude={"out", *axes}, exclude_unset=True),
     }
@@ -98,7 +111,7 @@ def _sweep(method: str, grid: Grid, given: Mapping[str, Any], config: ConfigFile
             | (_unless_on(inputs, folder / name) or outcome_of(folder / name, measure, failures.get(name)))
             for name, (_, values) in by_name.items()
         ]
-        result = sweep | {"points": outcomes, "best": best_of(outcomes)}
+        result = sweep | {"points": outcomes, "best": None if unlike else best_of(outcomes)}
         with output.writing(SWEEP) as partial:
             partial.write_text(json.dumps(result, indent=2) + "\n")
         if runs := [folder / name for name in by_name if holds_run(folder / name)]:
@@ -127,9 +140,31 @@ def _sweep(method: str, grid: Grid, given: Mapping[str, Any], config: ConfigFile
     return result
 
 
-def _refuse_unlike_held_out(
+def _kept_settings(earlier: Mapping[str, Any], point: TrainSettings, axes: Collection[str]) -> dict[str, Any]:
+    """A stored sweep may spell out how its points ran. That holds for the settings which the user has not changed."""
+    given = point.model_dump(mode="json", exclude_defaults=True)
+    return {
+        name: value
+        for name, value in earlier.get("kept", {}).items()
+        if name not in axes and given.get(name) in (None, earlier["settings"].get(name))
+    }
+
+
+def _why_unlike_splits(jobs: Sequence[TokenisedJob[TrainSettings]], folders: Sequence[Path]) -> str | None:
+    """A point with a stored split may have other held-out records than a new point would get."""
+    stored = [info for each in folders if holds_run(each) and (info := Run(each).info).get("split") is not None]
+    now = {job.eval_data and (job.eval_data.fingerprint, job.data.fingerprint) for job in jobs}
+    before = {
+        (info["eval_data"]["fingerprint"], info["data"]["fingerprint"]) for info in stored if info.get("eval_data")
+    }
+    if len(stored) == len(folders) or before <= now:
+        return None
+    return "The earlier points were held out in another way than new ones would be. Begin a new sweep to rank them all."
+
+
+def _why_unlike_held_out(
     jobs: Sequence[TokenisedJob[TrainSettings]], measure: str | None, axes: Iterable[str]
-) -> None:
+) -> str | None:
     """Scores on other records cannot be compared, nor can losses on other tokens."""
 
     def measured_on(job: TokenisedJob[TrainSettings]) -> object:
@@ -137,12 +172,13 @@ def _refuse_unlike_held_out(
         rows = held and tuple((part.name, np.unique(part.column("row")).tobytes()) for part in held.parts)
         return rows, held and measure == "loss" and held.counts.trained_tokens
 
-    if len(set(map(measured_on, jobs))) > 1:
-        names = " or ".join(flag(name) for name in axes if name in _DECIDE_INPUTS)
-        raise RefusedError(
-            f"{names} changes the held-out records or their tokens, so the points could not be ranked. "
-            "Give --eval-data with an --eval-metric, or give one value."
-        )
+    if len(set(map(measured_on, jobs))) == 1:
+        return None
+    names = " or ".join(flag(name) for name in axes if name in _DECIDE_INPUTS)
+    return (
+        f"{names} changes the held-out records or their tokens, so the points could not be ranked. "
+        "Give --eval-data with an --eval-metric, or give one value."
+    )
 
 
 def _unless_on(inputs: Sequence[Input], point: Path) -> dict[str, Any] | None:

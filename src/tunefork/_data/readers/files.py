@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -33,6 +33,7 @@ _ABOUT_THE_DATA = re.compile(
 # Beside other data these may hold more of it, or be what that was exported from.
 _MAY_HOLD_DATA = (".xlsx", ".xlsm", ".xls", ".ods", ".zst", ".xz", ".bz2")
 _HELD_OUT_WORD = re.compile(r"(tests?|testing|val|valid|validation|eval|evaluation|dev|(hold|held)out)(set|data)?")
+_FILLERS = ("of", "data", "set", "split", "part", "shard")
 _TRAINING_WORD = re.compile(r"(train|training)(set|data)?")
 
 _OPENS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
@@ -121,16 +122,31 @@ def held_out_names(paths: Sequence[Path]) -> dict[Path, str]:
     """The files that are named as held-out data, each with its path from the folder that they all share."""
     root = os.path.commonpath([path.absolute().parent for path in paths])
     short = {path: path.absolute().relative_to(root) for path in paths}
-    return {path: name.as_posix() for path, name in short.items() if _is_held_out(name)}
+    names = {tuple(_words(part)) for name in short.values() for part in name.parts}
+    return {path: name.as_posix() for path, name in short.items() if _is_held_out(name, names)}
 
 
-def _is_held_out(path: Path) -> bool:
+def _words(name: str) -> list[str]:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", re.sub(r"(\.[a-z]+)?(\.gz)?$", "", name, flags=re.IGNORECASE)).lower()
+    return [
+        word for word in re.findall(r"[a-z]+", re.sub(r"(hold|held)[ _-]out", r"\1out", spaced)) if word not in _FILLERS
+    ]
+
+
+def _is_held_out(path: Path, others: Collection[tuple[str, ...]]) -> bool:
+    """`others` are the words of every name in the folder."""
+    has_training = any(_TRAINING_WORD.fullmatch(word) for words in others for word in words)
+
     def splits(name: str) -> list[bool]:
         """For each word that names a split, whether that is held out."""
-        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
-        words = re.findall(r"[a-z]+", re.sub(r"(hold|held)[ _-]out", r"\1out", spaced))
-        named = (word for word in words if _HELD_OUT_WORD.fullmatch(word) or _TRAINING_WORD.fullmatch(word))
-        return [not _TRAINING_WORD.fullmatch(word) for word in named]
+        words, found = _words(name), []
+        for index, word in enumerate(words):
+            rest = (*words[:index], *words[index + 1 :])
+            # Without a counterpart, the word may be part of a topic, as in blood_test_results or unit_tests.
+            is_clear = has_training or not rest or rest in others or (word == words[-1] and word != "tests")
+            if _TRAINING_WORD.fullmatch(word) or (_HELD_OUT_WORD.fullmatch(word) and is_clear):
+                found.append(not _TRAINING_WORD.fullmatch(word))
+        return found
 
     # A folder such as train_test_split holds both. In a file's name, as in dev_tools_train, the last word counts.
     return any(set(splits(name)) == {True} for name in path.parent.parts) or splits(path.name)[-1:] == [True]

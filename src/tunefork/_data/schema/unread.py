@@ -19,17 +19,24 @@ _METADATA = re.compile(
     r"|source|src|origin|dataset|corpus|subset|split|set|dump|version|licen[cs]e|provenance|repo|site|app"
     r"|author|annotator|creator|reviewer|owner|by|model|generator|date|time|timestamp|year|at|created|updated"
     r"|categor(y|ie)|subcategor(y|ie)|topic|subject|domain|genre|group|section|tag|keyword|type|kind|task|skill"
-    r"|lang|language|locale|country|level|difficulty|quality|grade|rank|rating|score|count|length|status"
-    r"|meta|metadata|note|comment|remark)s?"
+    r"|ext|extension|format|lang|language|locale|country|level|difficulty|quality|grade|rank|rating|score|count|length|status"
+    r"|meta|metadata|note|comment|remark|embedding|vector)s?"
 )
 # A question cannot be answered without these, however short they are.
 _PROMPT_PARTS = re.compile(
     r".*\b(choice|option|candidate|ending|alternative|distractor|passage|paragraph|article)s?\b.*"
-    r"|(answer )?[a-e]|documents?|story"
+    r"|(answer |op)?[a-e]|documents?|story"
 )
 _REPLY_PARTS = re.compile(
-    r"\b(answer|solution|completion|response|output|explanation|rationale|reasoning|cot|reference|truth)s?\b"
+    r"\b(answer|solution|completion|response|output|explanation|rationale|reasoning|co ?t|reference|truth)s?\b"
 )
+_NUMBERED_CHOICE = re.compile(r"(answer|ans|sol)[ _]?\d", re.IGNORECASE)
+_COUNT_OR_FLAG = re.compile(r"(n|num|is|has) .*")
+# These describe a record, unless they hold prose: a source to translate, or a clinical note.
+_MAY_BE_PROSE = re.compile(r"source|src|.+ (note|comment|remark)s?")
+_SENTENCE = re.compile(r"(\S+\s+){3,}\S*[.?!…]\s*|.*[。\uff1f\uff01]\s*", re.DOTALL)
+# A text with one of these alone beside it is data for a classifier.
+_LABELS_OF_TEXT = ("category", "topic", "intent", "rating", "stars")
 _CLASSES = ("target", "labels", "class", "sentiment")
 _VERDICTS = re.compile(r"(is )?(correct|good|desirable|accepted|approved|preferred)|kto tag")
 # What a chat API records beside a message, a part of one or a tool call.
@@ -82,6 +89,8 @@ def refuse_unread_columns(
             f"{reading.option_with('label', verdict)}, or to train it anyway, {reading.option_with('unused', verdict)}"
         )
     needed = [name for name, value in unread.items() if _is_needed(name, value, record, layout, reading, as_prompts)]
+    if isinstance(record, Document) and not reading.passes_columns_on and len(unread) == 1:
+        needed = needed or [name for name in unread if _words(name) in _LABELS_OF_TEXT]
     if needed:
         to_read, to_leave = _way_to_read(needed, record, layout, reading), reading.option_with("unused", *needed)
         raise BadRecordError(
@@ -90,10 +99,13 @@ def refuse_unread_columns(
 
 
 def _is_needed(name: str, value: Any, record: Record, layout: Layout, reading: Reading, as_prompts: bool) -> bool:
-    if is_metadata(name):
-        return False
     words = _words(name)
-    if _PROMPT_PARTS.fullmatch(words):
+    is_prose = _MAY_BE_PROSE.fullmatch(words) and isinstance(value, str) and _SENTENCE.fullmatch(value[-_LONGEST_TAG:])
+    if is_metadata(name) and (not is_prose or is_metadata(words.rpartition(" ")[0])):
+        return False
+    if _COUNT_OR_FLAG.fullmatch(words) and _is_tag(value, may_be_word=False):
+        return False
+    if _PROMPT_PARTS.fullmatch(words) or _NUMBERED_CHOICE.fullmatch(name):
         return not _repeats(value, _texts_of(record, with_replies=False))
     if reading.passes_columns_on:
         return False
@@ -122,7 +134,9 @@ def _is_tag(value: Any, may_be_word: bool) -> bool:
     if isinstance(value, dict):
         return all(is_metadata(str(key)) or _is_tag(item, may_be_word) for key, item in value.items())
     if isinstance(value, list):
-        return all(_is_tag(item, may_be_word and len(value) == 1) for item in value)
+        # Several numbers are more likely a problem's operands, or a table, than a description.
+        is_data = len(value) > 1 and any(isinstance(item, int | float | list) for item in value)
+        return not is_data and all(_is_tag(item, may_be_word and len(value) == 1) for item in value)
     if isinstance(value, bytes) or looks_like_images(value):
         return False
     if not isinstance(value, str) or not (text := value.strip()) or _FIGURE.fullmatch(text):

@@ -90,7 +90,9 @@ class TurnWriter:
 
     def spells_marker(self, record: Document | Conversation) -> bool:
         """Whether a message quotes a turn marker, which then stays text."""
-        return self.has_template and isinstance(record, Conversation) and self._quoter.is_needed_for(record)
+        if not self.has_template or not isinstance(record, Conversation):
+            return False
+        return self._quoter.is_needed_for(replace(record, messages=self._unended(record.messages)))
 
     def turns(self, record: Document | Conversation) -> list[Turn]:
         """One turn for each reply that has something to train."""
@@ -98,7 +100,7 @@ class TurnWriter:
             return self._plain("", record.text)
         images = self._open_images(record)
         if self._tokenizer.chat_template:
-            return self._templated(self._quoter.conversation(record), images)
+            return self._templated(self._quoted(record), images)
         # Without a template the prompt is the user's own format, and only the reply's stop tokens are quotes.
         reply = self._quoter.text(self._without_eos(record.messages[-1]["content"]))
         return [_unbroken(turn) for turn in self._plain(_needed(record.plain_prompt), reply)]
@@ -109,7 +111,7 @@ class TurnWriter:
         if not self._tokenizer.chat_template:
             prompt = _needed(record.plain_prompt) + record.prefill
             return Turn(prompt, "", self._stops.end_of_text(), is_templated=False)
-        record = self._quoter.conversation(record)
+        record = self._quoted(record)
         template = self._template(record.messages, record.tools, record.template_args)
         prompt = template.begun(record.messages, record.tools, record.prefill)
         return _unbroken(self._with_images(Turn(prompt, "", template.usual_stop_id, is_templated=True), images))
@@ -125,13 +127,23 @@ class TurnWriter:
         if not self._tokenizer.chat_template:
             text = _needed(plain_prompt) + self._quoter.text(self._without_eos(messages[-1]["content"]))
             return _unbroken(Turn(text, "", self._stops.end_of_text(), is_templated=False))
-        messages, tools = self._quoter.messages(messages, tools)
+        messages, tools = self._quoter.messages(self._unended(messages), tools)
         template = self._template(messages, tools, template_args)
         return _unbroken(Turn(template.finish(messages, tools), "", template.usual_stop_id, is_templated=True))
 
     def _plain(self, prompt: str, reply: str) -> list[Turn]:
         reply = self._without_eos(reply)
         return [Turn(prompt, reply, self._stops.end_of_text(), is_templated=False)] if reply.strip() else []
+
+    def _quoted(self, record: Conversation) -> Conversation:
+        return self._quoter.conversation(replace(record, messages=self._unended(record.messages)))
+
+    def _unended(self, messages: list[Message]) -> list[Message]:
+        """People append the stop token to their replies. That is no quote, and the template writes its own."""
+        return [
+            each | {"content": self._without_eos(each["content"])} if each["role"] == "assistant" else each
+            for each in messages
+        ]
 
     def _without_eos(self, reply: str) -> str:
         eos = self._tokenizer.convert_ids_to_tokens(self._stops.end_of_text())

@@ -15,11 +15,12 @@ _SCALES |= {"百": 100, "千": 10**3, "万": 10**4, "亿": 10**8, "萬": 10**4, 
 _PREFIXED_UNIT = r"千(?:[克米瓦卡焦帕赫伏升]|字[节節]|[欧歐]姆)|百(?:帕|分[点點])"
 # Scales that are not read, by how they begin. A number before one has no value, which is better than a wrong one.
 _OTHER_SCALE = (
-    r"(?i:(?:m|b|tr|quadr|quint)il+[ij]?[oóöaá](?!mp)|[mb]ilh[ãõ]|trilh|mily[oa]|milj[oa]|tausend|hundert|dutzend"
-    r"|duizend|tusen|tysi|tisíc|douzaine|docena|dúzia|ribu\b|juta|triệu|nghìn|ngàn|tỷ|trăm|lakh|lac|crore|myriad"
+    r"(?i:(?:m|b|tr|quadr|quint)il+[ij]?[oóöaá](?!mp|g|rds?\ (?:ball|cue|table))"
+    r"|[mb]ilh[ãõ]|trilh|mily[oa]|milj[oa]|tausend|hundert|dutzend"
+    r"|duizend|tusen|tysi|tisíc|douzaine|docena|dúzia|ribu\b|juta|triệu|nghìn|ngàn|tỷ|trăm|lakh|lacs?\b|crore|myriad"
     r"|тыс|тис|млн|млрд|трлн|миллион|миллиард|мільй|трилл|сот[ен]|ألف|آلاف|مليون|ملايين|مليار|هزار|میلیون|میلیارد|אלף|אלפים|מיליון"
     r"|ह(?:ज|ज\u093c)ार|लाख|करोड|अरब|सौ|พัน|หมื่น|แสน|ล้าน|ร้อย|[십백천만억조]|[成折打割‰‱]|[个個]半|[多余餘来來][十百千万萬亿億]|[点點]\d"
-    r"|(?:mil|mille|mila|mio|mrd|mln|bln|mill|tsd|tys|grand|gross|score|bin|below\ zero|k)\b)|[MBT]\b"
+    r"|(?:mil|mille|mila|mio|mrd|mln|bln|mill|tsd|tys|grand|gross|score|bin|below\ zero)\b)|[kKMBT]\b(?!-)"
 )
 # Signs that are not read, and words that make the number the top of a fraction or the end of a decimal.
 _OTHER_SIGN = (
@@ -103,6 +104,12 @@ _SCALED_AFTER = re.compile(rf"\ ?(?:{_OTHER_SCALE})")
 _UNIT_AFTER = re.compile(rf"\ ?(?:{_PREFIXED_UNIT})")
 _LISTED_BEFORE, _NOTHING_AFTER = re.compile(r"\d[})]?[,;] \Z"), re.compile(r"[\s.)\]}\\]*\Z")
 _LISTED_AFTER = re.compile(r"(?:[,;]| and) -?\d")
+_BEGINS_SENTENCE = re.compile(r"\W*(?:In|After|For|With|On|At|Of|By|(?i:the|all|his|her|their)\W*$|\w+'s\W*$)(?![a-z])")
+# As in "3 boxes of 6 eggs make 18". A clause that only explains the first number does not count.
+_LEADS_TO_RESULT = re.compile(
+    r"(?: (?!(?:because|since|as|which|that|if|when|so|and|but)\b)\w+)*"
+    r" (?:makes?|gives?|costs?|equals?|totals?|holds?|is|are|ha(?:s|ve)) (?:a total of )?\**\d"
+)
 # In a box, a name may precede the number, and a unit follow it.
 _BOXED_BEFORE = re.compile(r"\s*(?:[A-Za-z][\w ]*[=:])?[\s+]*")
 _BOXED_AFTER = re.compile(
@@ -134,7 +141,9 @@ def _respelled(text: str) -> str:
 def _marked(matches: list[re.Match[str]]) -> Fraction | None:
     """The number that a marked answer begins with, or the result of a calculation there. In a sentence, the last."""
     text, first = matches[0].string, matches[0]
-    if len(text[: first.start()].split()) > 2 or re.match(r"\W*(?:In|After|For|With|On|At|Of|By)\b", text):
+    before, after = text[: first.start()], text[first.end() :]
+    is_in_sentence = len(before.split()) > 2 or _BEGINS_SENTENCE.match(before) or _LEADS_TO_RESULT.match(after)
+    if is_in_sentence:
         return _whole(matches[-1])
     results = [match for match in matches if text[: match.start()].rstrip(" *").endswith("=")]
     chosen = next((match for match in (first, *results) if _whole(match) is not None), first)
