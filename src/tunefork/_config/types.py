@@ -171,8 +171,8 @@ Warmup = Annotated[Annotated[int | float, Field(ge=0)] | None, AfterValidator(_s
 MODES = ("auto", "reference", "fastest")
 # `_kernels/candidates.py` says what each is. They are named here too, so that a mistake is refused without torch.
 KERNEL_NAMES = {
-    "attention": ("sdpa", "tiles", "varlen", "triton", "flex"),
-    **dict.fromkeys(("norm", "rotary", "gate", "head"), ("eager", "compiled")),
+    "attention": ("sdpa", "tiles", "varlen", "triton", "flex", "native"),
+    **dict.fromkeys(("norm", "rotary", "gate", "head"), ("eager", "compiled", "native")),
     "experts": ("grouped", "loop"),
 }
 

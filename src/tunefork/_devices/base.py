@@ -37,6 +37,7 @@ class Capability(StrEnum):
     TRITON = "triton"
     VARLEN = "varlen"
     FLEX_ATTENTION = "flex_attention"
+    NATIVE_KERNELS = "native_kernels"
     # Capturing a decoding step's kernels once, and replaying them.
     GRAPHS = "graphs"
     FUSED_ADAMW = "fused_adamw"
@@ -242,6 +243,13 @@ class Device:
 
     def why_no_flex_attention(self) -> str | None:
         return self.why_no_triton()
+
+    def why_no_native_kernels(self) -> str | None:
+        return "the native kernels are for CPUs"
+
+    def best_known_kernels(self, precision: str) -> tuple[str, ...]:
+        """By name, best first: those that have been measured to beat the references on this kind of device."""
+        return ()
 
     def why_no_graphs(self) -> str | None:
         return "graphs are not captured on this kind of device"

@@ -87,8 +87,18 @@ class Cpu(Device):
         return torch.ops.mkldnn._reorder_linear_weight(weight) if self._has_onednn and is_native else weight  # noqa: SLF001
 
     def why_no_compiler(self) -> str | None:
-        compiler = os.environ.get("CXX") or {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
-        return None if shutil.which(compiler) else f"there is no C++ compiler named {compiler}"
+        return None if shutil.which(cpp_compiler()) else f"there is no C++ compiler named {cpp_compiler()}"
+
+    def why_no_native_kernels(self) -> str | None:
+        if sys.platform != "linux" or not self._features.get("avx512_bf16"):
+            return "the native kernels need Linux, and a CPU with AVX-512's bf16 instructions"
+        return self.why_no_compiler()
+
+    def best_known_kernels(self, precision: str) -> tuple[str, ...]:
+        if precision != "bf16":
+            return ()
+        # The tiles' products run on AMX, which the native attention does not use.
+        return ("tiles", "native") if self._features.get("amx_bf16") else ("native", "tiles")
 
     def why_no_native_bf16(self) -> str | None:
         if any(self._features.get(feature) for feature in ("amx_bf16", "avx512_bf16", "bf16")):
@@ -126,6 +136,10 @@ class Cpu(Device):
 
     def empty_cache(self) -> None:
         """torch keeps no cache of host memory."""
+
+
+def cpp_compiler() -> str:
+    return os.environ.get("CXX") or {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -26,18 +26,23 @@ class Candidate:
     needs: Capability | None = None
     # It is built at its first call in each process, which takes seconds even from the compiler's cache.
     compiles: bool = False
-    needs_half_precision: bool = False
+    precisions: tuple[str, ...] = ("fp32", "fp16", "bf16")
 
     def why_not(self, device: Device, precision: str) -> str | None:
-        if self.needs_half_precision and precision == "fp32":
-            return "it has no fp32 kernel"
+        if precision not in self.precisions:
+            return f"it has no {precision} kernel"
         return device.lacks(self.needs) if self.needs else None
 
 
-def _eager_and_compiled(module: str, name: str) -> list[Candidate]:
+def _native(target: str) -> Candidate:
+    return Candidate("native", f"tunefork._kernels.native.{target}", Capability.NATIVE_KERNELS, precisions=("bf16",))
+
+
+def _pointwise(module: str, name: str) -> list[Candidate]:
     return [
         Candidate("eager", f"tunefork._kernels.{module}:{name}"),
         Candidate("compiled", f"tunefork._kernels.compiled:{name}", Capability.COMPILER, compiles=True),
+        _native(f"pointwise:{name}"),
     ]
 
 
@@ -46,14 +51,15 @@ CANDIDATES = {
     Operator.ATTENTION: [
         Candidate("sdpa", f"{_ATTENTION}.sdpa:SdpaAttention", Capability.FUSED_ATTENTION),
         Candidate("tiles", f"{_ATTENTION}.tiles:TiledAttention"),
-        Candidate("varlen", f"{_ATTENTION}.varlen:VarlenAttention", Capability.VARLEN, needs_half_precision=True),
+        Candidate("varlen", f"{_ATTENTION}.varlen:VarlenAttention", Capability.VARLEN, precisions=("fp16", "bf16")),
         Candidate("triton", f"{_ATTENTION}.triton_forest:TritonAttention", Capability.TRITON, compiles=True),
         Candidate("flex", f"{_ATTENTION}.flex:FlexAttention", Capability.FLEX_ATTENTION, compiles=True),
+        _native("attention:NativeAttention"),
     ],
-    Operator.NORM: _eager_and_compiled("pointwise", "NORM"),
-    Operator.ROTARY: _eager_and_compiled("pointwise", "rotate"),
-    Operator.GATE: _eager_and_compiled("pointwise", "GATE"),
-    Operator.HEAD: _eager_and_compiled("softmax", "SOFTMAX"),
+    Operator.NORM: _pointwise("pointwise", "NORM"),
+    Operator.ROTARY: _pointwise("pointwise", "rotate"),
+    Operator.GATE: _pointwise("pointwise", "GATE"),
+    Operator.HEAD: _pointwise("softmax", "SOFTMAX"),
     Operator.EXPERTS: [
         Candidate("grouped", "tunefork._kernels.experts:grouped_product"),
         Candidate("loop", "tunefork._kernels.experts:product_by_expert"),
@@ -68,6 +74,12 @@ def candidate_named(operator: Operator, name: str) -> Candidate:
 def reference_of(operator: Operator, device: Device) -> Candidate:
     """What runs until another kernel is chosen. Where SDPA would keep every score, that is the tiles."""
     return next(each for each in CANDIDATES[operator] if not (each.needs and device.lacks(each.needs)))
+
+
+def best_known(operator: Operator, device: Device, precision: str) -> list[Candidate]:
+    """The candidates to start from, best first."""
+    own = {each.name: each for each in CANDIDATES[operator] if not each.why_not(device, precision)}
+    return [own[name] for name in device.best_known_kernels(precision) if name in own]
 
 
 def kernel(operator: Operator, device: Device) -> Any:

@@ -72,6 +72,9 @@ class _Tiles(torch.autograd.Function):
         queries = _by_key_head(query, key_heads)
         queries = torch.mul(queries, scale, out=queries.new_empty(queries.shape))
         keys, values = key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
+        if keys.dtype != torch.float32:
+            # The scores are rounded before the softmax, which ignores an offset that all keys share, as from a bias.
+            keys = keys - keys.mean(1, keepdim=True)
         output = query.new_empty(*query.shape[:2], value.shape[2])
         for tile in tiles:
             weights = tile.probabilities(tile.rows_in(queries), tile.keys_in(keys))

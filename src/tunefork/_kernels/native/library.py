@@ -1,0 +1,35 @@
+"""Building the C++ kernels once, into the cache, and loading them."""
+
+import ctypes
+import subprocess
+from functools import cache
+from pathlib import Path
+
+from tunefork._core.files import atomic_write, cache_folder, file_digest, json_digest
+from tunefork._devices.cpu import cpp_compiler
+
+_SOURCES = Path(__file__).parent
+# With OpenMP the kernels run in torch's own pool of threads, since both load libgomp.so.1.
+_FLAGS = (
+    *("-O3", "-std=c++17", "-shared", "-fPIC", "-fopenmp", "-fno-strict-aliasing", "-ffp-contract=fast"),
+    *("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16", "-mfma"),
+)
+
+
+@cache
+def library() -> ctypes.CDLL:
+    """Raises `RuntimeError` where the kernels cannot be built."""
+    sources = sorted(_SOURCES.glob("*.cpp"))
+    digest = json_digest([_FLAGS, *map(file_digest, [*sources, _SOURCES / "vectors.h"])])
+    path = cache_folder() / "kernels" / f"{digest[:32]}.so"
+    try:
+        if not path.is_file():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(path) as partial:
+                command = [cpp_compiler(), *_FLAGS, *map(str, sources), "-o", str(partial)]
+                subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
+        return ctypes.CDLL(str(path))
+    except subprocess.CalledProcessError as error:
+        raise RuntimeError(f"{cpp_compiler()} cannot build the native kernels: {error.stderr.strip()}") from error
+    except OSError as error:
+        raise RuntimeError(f"the native kernels cannot be kept in {path.parent}: {error}") from error
