@@ -1,6 +1,7 @@
 """Each vendor's file against its documented behaviour, with torch's vendor calls stood in for."""
 
 import json
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -39,20 +40,41 @@ def test_amd_times_bf16_since_torch_always_says_yes(monkeypatch, bf16_rate, nati
 
 @pytest.mark.parametrize("vendor", [Nvidia, Amd])
 @pytest.mark.parametrize("was_enabled", [True, False])
-def test_cudnn_is_left_out_of_our_own_attention_calls_alone(vendor, was_enabled, monkeypatch, request):
-    def attend(query, *_, **options):
-        seen.append(torch.backends.cuda.cudnn_sdp_enabled())
-        return broken() if options else query
+def test_cudnns_attention_is_off_for_a_whole_job_and_then_restored(vendor, was_enabled, monkeypatch, request):
+    def job():
+        with vendor("cuda", 0).in_use():
+            assert not torch.backends.cuda.cudnn_sdp_enabled()
+            broken()
 
     request.addfinalizer(partial(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled()))
     torch.backends.cuda.enable_cudnn_sdp(was_enabled)
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
-    seen, states = [], [torch.ones(1)] * 3
-    vendor("cuda", 0).sdpa(*states, None)
-    with pytest.raises(RuntimeError):
-        vendor("cuda", 0).sdpa(*states, None, is_causal=True)
-    assert seen == [False, False]
+    monkeypatch.setattr(torch.accelerator, "device_index", nullcontext)
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "")
+    with pytest.raises(RuntimeError, match="INTERNAL"):
+        job()
     assert torch.backends.cuda.cudnn_sdp_enabled() == was_enabled
+
+
+@pytest.mark.parametrize("own", [None, "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
+def test_nvidia_gets_expandable_segments_unless_the_user_has_set_the_allocator(own, monkeypatch):
+    monkeypatch.setattr("os.environ", {own: "max_split_size_mb:128"} if own else {})
+    monkeypatch.setattr("platform.system", lambda: "Linux")
+    monkeypatch.setattr("platform.release", lambda: "6.8.0")
+    monkeypatch.setattr(torch.accelerator, "device_index", nullcontext)
+    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", (seen := []).append)
+    with Nvidia("cuda", 0).in_use():
+        assert seen == ([] if own else ["expandable_segments:True"])
+
+
+@pytest.mark.parametrize(("capability", "is_offered"), [((7, 5), False), ((8, 0), True)])
+def test_a_t4_compiles_pointwise_kernels_and_no_attention(capability, is_offered, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
+    monkeypatch.setattr("tunefork._devices.base.find_spec", lambda _: True)
+    offered = [
+        not Nvidia("cuda", 0).lacks(each) for each in (Capability.TRITON, Capability.VARLEN, Capability.COMPILER)
+    ]
+    assert offered == [is_offered, is_offered, True]
 
 
 @pytest.mark.parametrize(("has_nccl", "backend"), [(True, "nccl"), (False, "gloo")])

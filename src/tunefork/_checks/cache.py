@@ -1,7 +1,6 @@
 """Remembering what the checks found, so that only the first run of a kind waits for them."""
 
 import json
-import platform
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict
@@ -92,7 +91,6 @@ class ProbeCache:
 def describe_setup(device: Device, precision: Precision) -> dict[str, Any]:
     """The hardware and the software that a result holds for."""
     return {
-        "host": platform.node(),
         "type": device.type,
         "index": device.torch.index,
         "name": device.name,
@@ -113,4 +111,5 @@ def _library_versions() -> dict[str, str]:
 @cache
 def _digest_of_source() -> str:
     """A version number would miss the edits to a checkout."""
-    return json_digest([file_digest(file) for file in sorted(Path(__file__).parents[1].rglob("*.py"))])
+    files = sorted(Path(__file__).parents[1].rglob("*"))
+    return json_digest([file_digest(file) for file in files if file.suffix in (".py", ".cpp", ".h")])

@@ -1,8 +1,8 @@
 """Choosing fast paths: each is used only where it agrees with the plain forward on this device and model."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from tunefork._checks.cache import FAILS_HERE, CheckCache
+from tunefork._checks.configs import widths_of
 from tunefork._core.choices import Choice
 from tunefork._core.errors import RefusedError, first_line
 from tunefork._core.private_api import tree_map
@@ -19,17 +20,22 @@ from tunefork._core.sequences import TokenSequence
 from tunefork._devices import Device
 from tunefork._distributed.parallel import Parallel
 from tunefork._distributed.ranks import strided_sample
-from tunefork._kernels.candidates import Operator, Widths, candidate_named, reference_of
+from tunefork._kernels.candidates import Candidate, Operator, Widths, candidate_named, reference_of
 from tunefork._kernels.trials import LIMITS, KernelTrial, relative_gap
 from tunefork._models.fast.attention import WANTED_NODES, ForestLayout, UnsupportedAttentionError, why_not_layout
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.nf4 import dequantising_to_fp32
 from tunefork._models.policy import Policy, nonzero_lora_b, ruled_out
+from tunefork._models.structure import is_experts
 
 # The largest relative gaps, in log-probabilities and in gradients, that rounding explains in a deep model.
 TOLERANCES = {"fp32": (1e-4, 2e-3), "fp16": (5e-3, 5e-2), "bf16": (3e-2, 3e-1)}
 _SHARED_PREFIX = 6
 _GRADIENT_SAMPLE = 4096
+# A multiple of no vector's length.
+_CHECKED_VOCABULARY = 4099
+# In fp16 the gradients of early layers would underflow, as they would in training without its loss scale.
+_FP16_LOSS_SCALE = 256
 
 
 @dataclass(frozen=True)
@@ -116,6 +122,24 @@ class FastPathCheck:
                 agrees[FastPath.LAYERS] += f". {fused.reason}"
         return ForwardPlan({path: Choice(not why, why or agrees[path]) for path, why in why_off.items()}, layout, fused)
 
+    def why_not_kernel(self, operator: Operator, candidate: Candidate) -> str | None:
+        """Checks a kernel against its formula at the model's widths. That runs in this process, and times nothing."""
+        policy, ranks = self._policy, self._parallel.ranks
+
+        def check() -> str | None:
+            widths = widths_of(policy.language_model.config)
+            widths = replace(widths, vocabulary=min(widths.vocabulary, _CHECKED_VOCABULARY))
+            device = policy.device.with_kernels({operator: candidate.target})
+            try:
+                gaps = list(KernelTrial(operator, device, policy.precision, widths).gaps())
+            except (RuntimeError, ValueError) as error:
+                return f"{FAILS_HERE}: {first_line(error)}"
+            return _first_excess((what, gap, LIMITS[policy.precision.name]) for what, gap in gaps)
+
+        # Another rank's host may lack the instructions.
+        lacking = ranks.any_reason(candidate.why_not(policy.device, policy.precision.name))
+        return lacking or self._cache.verdict(candidate.target, lambda: ranks.any_reason(check()))
+
     def failing_kernels(self, plan: ForwardPlan, targets: Mapping[str, str]) -> dict[str, str]:
         """By operator, why the model does not pass on the `plan`'s paths with that kernel."""
         paths = [path for path, choice in plan.paths.items() if choice.value]
@@ -126,9 +150,13 @@ class FastPathCheck:
 
     @cached_property
     def _plain(self) -> _Outcome:
-        with _restoring(self._policy), nonzero_lora_b(self._policy):
-            self._policy.patches.use([])
-            return _run(self._policy, self._probe)
+        policy = self._policy
+        # peft's own forward forms each adapted expert's whole weight, which the backward pass would keep.
+        has_experts = bool(policy.layers) and any(map(is_experts, policy.modules()))
+        recomputing = policy.patches.with_gradient_checkpointing(True) if has_experts else nullcontext()
+        with _restoring(policy), nonzero_lora_b(policy), recomputing:
+            policy.patches.use([])
+            return _run(policy, self._probe)
 
     def _disagreement(
         self, paths: Sequence[FastPath], layout: ForestLayout, kernels: Mapping[str, str] | None = None
@@ -172,13 +200,14 @@ def _make_probe(text: np.ndarray, policy: Policy) -> list[TokenSequence]:
 
 
 def _run(policy: Policy, probe: list[TokenSequence]) -> _Outcome:
+    scale = (_FP16_LOSS_SCALE if policy.precision.name == "fp16" else 1) / sum(each.target_count for each in probe)
     try:
         # As in training: under FSDP, several passes in one graph would keep every layer's whole gradient alive.
         logprobs = []
         for together in [probe] if FastPath.FOREST in policy.fast_paths else [[sequence] for sequence in probe]:
             logprobs.append(policy(together))
             if logprobs[-1].requires_grad:
-                (logprobs[-1].sum() / sum(sequence.target_count for sequence in probe)).backward()
+                (logprobs[-1].sum() * scale).backward()
         gradients = [_sample_of_gradient(weight) for weight in policy.trainable().values()]
         return _Outcome(torch.cat(logprobs).detach().cpu(), torch.cat(gradients or [torch.zeros(1)]).cpu())
     finally:
@@ -257,6 +286,10 @@ def exact_disagreement(policy: Policy, probe: Sequence[TokenSequence]) -> str | 
     gaps = [(what, gap, LIMITS[policy.precision.name]) for what, gap in _kernel_gaps(policy)]
     if FastPath.LAYERS in policy.fast_paths:
         gaps += [(what, gap, _LAYER_LIMIT) for what, gap in _layer_gaps(policy, probe)]
+    return _first_excess(gaps)
+
+
+def _first_excess(gaps: Iterable[tuple[str, float, float]]) -> str | None:
     excesses = (each for each in gaps if not each[1] <= each[2])
     return next((f"{what} is off by {gap:.1e}, over the limit of {limit:.0e}" for what, gap, limit in excesses), None)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from tunefork._config.reading import read_settings
 from tunefork._config.signatures import FilePath, with_keywords_of
+from tunefork._core.phases import phase
 from tunefork._core.terminal import show, write, write_table
 from tunefork._data.account import counted
 from tunefork._evaluation.settings import EvalSettings
@@ -40,6 +41,7 @@ _LABELS = {
 
 
 @with_keywords_of(EvalSettings)
+@phase("starting")
 def eval(model: FilePath, **settings: Any) -> dict[str, Any]:
     """Measure a model or a run on `data`, beside its base. Returns what `--json` prints.
 

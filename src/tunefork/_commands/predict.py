@@ -4,6 +4,7 @@ from typing import Any
 
 from tunefork._config.reading import read_settings
 from tunefork._config.signatures import FilePath, with_keywords_of
+from tunefork._core.phases import phase
 from tunefork._core.terminal import printable, say, show, stdout
 from tunefork._distributed.launch import launch
 from tunefork._evaluation.settings import PredictSettings
@@ -12,6 +13,7 @@ from tunefork._job.objects import with_objects_named
 
 
 @with_keywords_of(PredictSettings)
+@phase("starting")
 def predict(model: FilePath, **settings: Any) -> dict[str, Any]:
     """Write a model's or a run's reply to each record of `data` into the file `out`. Returns what `--json` prints."""
     parsed = read_settings(PredictSettings, with_objects_named({**settings, "model": model}))

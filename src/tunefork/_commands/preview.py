@@ -17,6 +17,7 @@ from tunefork._config.reading import read_settings
 from tunefork._config.signatures import FilePath, with_keywords_of
 from tunefork._core.errors import RefusedError
 from tunefork._core.forest import count_nodes
+from tunefork._core.phases import phase
 from tunefork._core.sequences import Example, Image, Question, Takes, TokenSequence
 from tunefork._core.terminal import fit_for_stdout, say, stdout, warn
 from tunefork._data import Dataset
@@ -47,6 +48,7 @@ class PreviewSettings(DataSettings):
 
 
 @with_keywords_of(PreviewSettings)
+@phase("starting")
 def preview(*, method: str | None = None, config: FilePath | None = None, **settings: Any) -> list[dict[str, Any]]:
     """Show what would be trained, by `method` if one is named.
 

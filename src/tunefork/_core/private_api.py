@@ -83,6 +83,11 @@ def skip_initialisation(weight: Tensor) -> None:
     weight._is_hf_initialized = True  # type: ignore[attr-defined]
 
 
+def set_allocator(settings: str) -> None:
+    """The environment variable for these may have been read already."""
+    torch._C._accelerator_setAllocatorSettings(settings)
+
+
 def softmax_backward(grad: Tensor, probabilities: Tensor) -> Tensor:
     """Over the last dimension, in one pass."""
     return torch._softmax_backward_data(grad, probabilities, -1, probabilities.dtype)

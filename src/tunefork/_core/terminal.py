@@ -1,10 +1,8 @@
-"""Writing to the terminal, where users' text must stay text, and showing a sign of life while a run starts."""
+"""Writing to the terminal, where users' text must stay text."""
 
 import json
 import re
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
@@ -45,18 +43,16 @@ def say(message: str, style: str | None = None) -> None:
 
 
 def say_in_passing(message: str) -> None:
-    """On a terminal, the next message takes its place."""
-    if not stderr.is_terminal:
-        say(message)
-    elif not stderr.quiet:
-        print(message, end="\r", file=stderr.file, flush=True)
-        stderr.said_at, stderr.has_passing_line = monotonic(), True
+    """For a terminal. The next message takes its place."""
+    if not stderr.quiet:
+        print(f"\x1b[2K{message}", end="\r", file=stderr.file, flush=True)
+        stderr.has_passing_line = True
 
 
 def erase_passing_line() -> None:
     if stderr.has_passing_line:
         stderr.has_passing_line = False
-        stderr.file.write("\x1b[2K")
+        print("\x1b[2K", end="", file=stderr.file, flush=True)
 
 
 def warn(message: str) -> None:
@@ -65,6 +61,7 @@ def warn(message: str) -> None:
 
 def write(text: str) -> None:
     """At once, and not through rich, which would turn a reply's tabs into spaces."""
+    erase_passing_line()
     stdout.file.write(fit_for_stdout(text))
     stdout.file.flush()
 
@@ -76,44 +73,9 @@ def write_table(rows: list[list[str]]) -> None:
         write("  ".join([label.ljust(first), *map(str.rjust, cells, widths)]) + "\n")
 
 
-_QUIET_SECONDS = 1.2
-# A log needs fewer lines once it is clear that this will take long.
-_PATIENT_AFTER_SECONDS, _PATIENT_QUIET_SECONDS = 60, 20
-
-_ends: list[threading.Event] = []
-
-
-@contextmanager
-def heartbeat() -> Iterator[None]:
-    """Until the block ends, or `end_heartbeat` is called."""
-    began, end = monotonic(), threading.Event()
-
-    def beat() -> None:
-        while not end.wait(0.1):
-            seconds, stream = monotonic() - began, stderr
-            is_patient = seconds > _PATIENT_AFTER_SECONDS and not stream.is_terminal
-            if monotonic() - max(began, stream.said_at) > (_PATIENT_QUIET_SECONDS if is_patient else _QUIET_SECONDS):
-                with suppress(OSError, ValueError):  # The stream may be gone.
-                    say_in_passing(f"starting ({seconds:.0f} s)")
-
-    # A notebook shows that its cell is running.
-    if not _ends and not stderr.is_jupyter:
-        threading.Thread(target=beat, daemon=True).start()
-    _ends.append(end)
-    try:
-        yield
-    finally:
-        end.set()
-        _ends.remove(end)
-
-
-def end_heartbeat() -> None:
-    for end in _ends:
-        end.set()
-
-
 def show(result: dict[str, Any], as_json: bool, print_for_people: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
     """Prints a command's result, and returns it."""
+    erase_passing_line()
     if as_json:
         stdout.print(json.dumps(result, indent=2))
     else:

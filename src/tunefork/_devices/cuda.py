@@ -1,6 +1,7 @@
 """What NVIDIA's and AMD's GPUs share, since torch presents both as `cuda`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -19,12 +20,17 @@ class Cuda(Device):
         # The builds for Windows have no NCCL, and gloo takes their tensors.
         return "nccl" if torch.distributed.is_nccl_available() else "gloo"
 
-    def sdpa(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
-        """Without cuDNN, which plans each new shape for 55 ms or more, and has given NaN gradients under a mask."""
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Without cuDNN's attention, in transformers' own calls too.
+
+        It plans each new shape for 55 ms or more, and has given NaN gradients under a mask.
+        """
         was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
         torch.backends.cuda.enable_cudnn_sdp(False)
         try:
-            return super().sdpa(query, key, value, mask, **options)
+            with super().in_use():
+                yield
         finally:
             torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 

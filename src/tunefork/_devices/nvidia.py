@@ -1,11 +1,26 @@
 """NVIDIA GPUs."""
 
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import ClassVar
 
 import torch
 
+from tunefork._core.private_api import set_allocator
 from tunefork._devices.cuda import Cuda
 from tunefork._devices.host import kernel_module_version
+
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+
+
+def allocator_settings() -> dict[str, str]:
+    """Shapes vary from step to step, which would fragment segments of a fixed size. A user's own settings stay."""
+    # Windows cannot map memory this way, and its Linux subsystem has failed at it.
+    can_expand = platform.system() == "Linux" and "microsoft" not in platform.release().lower()
+    is_set = any(name in os.environ for name in _ALLOCATOR_VARIABLES)
+    return {_ALLOCATOR_VARIABLES[0]: "expandable_segments:True"} if can_expand and not is_set else {}
 
 
 class Nvidia(Cuda):
@@ -21,6 +36,27 @@ class Nvidia(Cuda):
     @property
     def driver(self) -> str:
         return f"CUDA {torch.version.cuda}, {kernel_module_version('nvidia')}"
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        for settings in allocator_settings().values():
+            set_allocator(settings)
+        with super().in_use():
+            yield
+
+    @property
+    def _is_before_ampere(self) -> bool:
+        return torch.cuda.get_device_capability(self.torch)[0] < 8
+
+    def why_no_compiler(self) -> str | None:
+        return super().why_no_triton()
+
+    def why_no_triton(self) -> str | None:
+        too_old = "below compute capability 8, its backward pass does not fit the shared memory"
+        return too_old if self._is_before_ampere else super().why_no_triton()
+
+    def why_no_varlen(self) -> str | None:
+        return "FlashAttention needs compute capability 8" if self._is_before_ampere else super().why_no_varlen()
 
     def why_no_native_bf16(self) -> str | None:
         # Without the argument, cards that only emulate bf16 say yes too.

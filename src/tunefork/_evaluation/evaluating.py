@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from tunefork._config import ModelSettings
 from tunefork._core.errors import RefusedError
+from tunefork._core.phases import end_open_phases
 from tunefork._core.terminal import say, warn
 from tunefork._data import Dataset
 from tunefork._distributed.parallel import Parallel
@@ -27,6 +28,7 @@ from tunefork._objectives.sft import Sft
 from tunefork._training.evaluation import evaluate
 from tunefork._training.metrics import ThroughputMeter
 from tunefork._training.micro_batching import MicroBatchRunner, TokenBudget
+from tunefork._training.progress import headlines
 from tunefork._training.step_context import PolicyStepContext
 from tunefork._training.workload import Workload
 
@@ -38,6 +40,7 @@ def evaluate_model(task: EvalTask, model_name: str) -> dict[str, Any]:
     job = task.job
     with take_hardware(job.settings, job.source, alone=True) as hardware:
         load_reward_models(job, hardware)
+        end_open_phases()
         evaluator = _Evaluator(task, hardware)
         base_name = task.training.settings.model if task.training else job.source.adapter and job.source.base
         base = evaluator.evaluate_base(base_name) if base_name else None
@@ -84,6 +87,7 @@ class _Evaluator:
             self._hardware.device.empty_cache()
         for each in (metrics, metrics.get("trained_on", {})):
             each.pop("implicit_accuracy", None)
+        say(f"The base has {', '.join(headlines(metrics)) or 'been measured'}.")
         return {"name": name, **metrics}
 
     def evaluate(self, source: ModelSource, has_base: bool) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import numpy as np
 from torch import nn
 
 from tunefork._core.errors import RefusedError
+from tunefork._core.phases import phase
 from tunefork._core.sequences import OutputKind
 from tunefork._devices import Precision
 from tunefork._distributed.parallel import Fsdp, Parallel
@@ -31,6 +32,7 @@ from tunefork._models.policy import Policy
 from tunefork._models.source import ModelSource
 
 
+@phase("loading the model")
 def load_frozen_policy(
     source: ModelSource,
     hardware: Hardware,
@@ -48,7 +50,7 @@ def load_frozen_policy(
     policy.take_images(source)
     move_to(policy, device)
     plan = Planner(policy, Parallel(policy, hardware.ranks), source, hardware, text).for_inference(
-        new_tokens, runs_tools
+        new_tokens, runs_tools, has_kernels=kernels is not None
     )
     plan.forward.apply(policy)
     if not hardware.is_plain:
@@ -82,6 +84,7 @@ def build_generator(
     return RolloutGenerator(policy, parallel, scorers, sampling, job.source, stop_ids, job.toolbox, decoding)
 
 
+@phase("loading the model")
 def load_trainable_policy(spec: ModelSpec, head: OutputKind) -> tuple[Policy, Parallel]:
     """The model with its adapter, on the device or sharded over the ranks. No fast path is on yet."""
     settings, device, precision, ranks = spec.settings, spec.device, spec.precision, spec.ranks

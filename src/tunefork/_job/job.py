@@ -11,6 +11,7 @@ from tunefork._config import flag
 from tunefork._config.functions import Importer
 from tunefork._config.settings import PromptSettings, RecordSettings
 from tunefork._core.errors import RefusedError
+from tunefork._core.phases import phase
 from tunefork._core.sequences import Question, Takes
 from tunefork._core.terminal import say
 from tunefork._data.sources import DataSource
@@ -87,6 +88,7 @@ class Job(Generic[S]):
             refuse_unreadable_calls(self.source.tokenizer, self.source.stop_ids, questions)
 
 
+@phase("opening the model and the data")
 def open_job(settings: S, takes: Takes | None, stored: PromptFormat | None = None, option: str = "--reward") -> Job[S]:
     """Data of another kind than the job `takes` is refused, and None takes any kind.
 

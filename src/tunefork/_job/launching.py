@@ -10,8 +10,9 @@ from typing import Any
 
 from tunefork._config import TrainSettings
 from tunefork._core.choices import Choice
+from tunefork._core.phases import phase
 from tunefork._core.streams import forgiving
-from tunefork._core.terminal import heartbeat, warn
+from tunefork._core.terminal import warn
 from tunefork._distributed.launch import is_first_rank, launch
 from tunefork._job.job import open_job
 from tunefork._job.prompt_format import reply_limit
@@ -26,7 +27,7 @@ Choices = dict[str, Choice[Any]]
 
 
 @forgiving("stdout", "stderr")
-@heartbeat()
+@phase("starting")
 def launch_training(method: str, settings: TrainSettings, resumption: Resumption | None = None) -> Run:
     """Runs `train_rank` in this process, or in one new process for each rank."""
     given = {**settings.model_dump(mode="json", exclude_unset=True), "overwrite": settings.overwrite}
@@ -35,7 +36,7 @@ def launch_training(method: str, settings: TrainSettings, resumption: Resumption
 
 
 @forgiving("stdout", "stderr")
-@heartbeat()
+@phase("starting")
 def train_rank(request: dict[str, Any]) -> Path:
     """Returns the run's folder."""
     method, resumption = request["method"], request["resumption"]

@@ -10,8 +10,9 @@ import torch
 from tunefork._checks.cache import CheckCache, describe_setup
 from tunefork._checks.decoding import choose_decoding
 from tunefork._checks.fast_paths import FastPathCheck, ForwardPlan
-from tunefork._checks.kernel_choice import choose_kernels
+from tunefork._checks.kernel_choice import best_known_kernels, choose_kernels
 from tunefork._core.choices import Choice
+from tunefork._core.phases import phase
 from tunefork._core.terminal import say
 from tunefork._devices import Capability, choose_peak_flops
 from tunefork._distributed.parallel import Parallel
@@ -24,6 +25,7 @@ from tunefork._models.source import ModelSource
 from tunefork._training.workload import Workload
 
 _RESUMED = "as before the run was resumed"
+_CHECKING = "checking the fast paths"
 
 
 @dataclass(frozen=True)
@@ -93,17 +95,22 @@ class Planner:
         self._cache = CheckCache(_describe(policy, parallel, source), hardware.ranks)
         self._check = FastPathCheck(policy, parallel, text, self._cache)
 
-    def for_inference(self, new_tokens: int = 0, runs_tools: bool = False) -> Plan:
-        """With `new_tokens`, the job samples."""
+    @phase(_CHECKING)
+    def for_inference(self, new_tokens: int = 0, runs_tools: bool = False, has_kernels: bool = False) -> Plan:
+        """With `new_tokens`, the job samples. If it `has_kernels`, it has chosen them for another model."""
         forward = self._check.choose_paths(self._hardware.is_plain)
+        if not has_kernels and not self._hardware.is_plain:
+            forward = best_known_kernels(self._policy, self._parallel, self._check, forward)
         with forward.applied(self._policy):
             return Plan(self._hardware.choices, forward, self._decoding(new_tokens, runs_tools, None))
 
+    @phase(_CHECKING)
     def forward_for_training(self, workload: Workload, kept: KeptChoices) -> ForwardPlan:
         """The paths are checked with the reference kernels, and the kernels then on the paths that passed."""
         paths = self._check.choose_paths(self._hardware.is_plain)
         return choose_kernels(self._policy, self._parallel, workload, self._check, paths, kept.kernels)
 
+    @phase("planning the memory")
     def for_training(
         self,
         forward: ForwardPlan,

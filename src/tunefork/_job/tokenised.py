@@ -8,6 +8,7 @@ import numpy as np
 
 from tunefork._config import ADAPTERS, DataSettings, TrainSettings
 from tunefork._core.errors import RefusedError
+from tunefork._core.phases import phase
 from tunefork._core.sequences import Takes
 from tunefork._core.terminal import say, warn
 from tunefork._data import Dataset, Options, Tokeniser, hold_out, load_sources, weigh
@@ -70,6 +71,7 @@ class TokenisedJob(Job[D]):
         return Inputs(items)
 
 
+@phase("preparing the data")
 def tokenise(
     job: Job[D], takes: Takes | None, new_tokens: int = 0, split: StoredSplit | None = None
 ) -> TokenisedJob[D]:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from tunefork._checks.kernel_choice import refuse_absent_kernels
 from tunefork._config import ADAPTERS, TrainSettings
 from tunefork._core.choices import Choice
+from tunefork._core.phases import phase
 from tunefork._core.sequences import OutputKind
 from tunefork._core.stopping import listening_for_stop
 from tunefork._core.terminal import say
@@ -224,6 +225,7 @@ def _describe_training(policy: Policy, adapter: str, share: float) -> str:
     return f"adapter: {adapter}; {trained}, and adapt {share:.1%} of the model's{left}"
 
 
+@phase("saving the model")
 def _save(
     job: TokenisedJob[TrainSettings], policy: Policy, parallel: Parallel, optimizer: Optimizer, writer: RunWriter
 ) -> None:

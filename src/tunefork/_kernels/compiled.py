@@ -26,7 +26,8 @@ class Fused:
 
     @cached_property
     def compiled(self) -> Callable[..., Any]:
-        return torch.compile(self.formula, options=_OPTIONS)
+        # By default torch makes a width dynamic once it has met a second one, as in Qwen3's norms of the heads.
+        return torch.compile(self.formula, dynamic=False, options=_OPTIONS)
 
     def __call__(self, *arguments: Any) -> Any:
         # Another layout, or a tensor that autograd follows, would each be compiled anew.

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tunefork._core.phases import phase
 from tunefork._core.sequences import Score
 from tunefork._data import Dataset
 from tunefork._generation.rollout_generator import RolloutGenerator
@@ -26,15 +27,17 @@ def evaluate(objective: Objective[Any, Any], context: StepContext, runner: Micro
     counts: Counter[str] = Counter()
     samples: list[Mapping[str, Any]] = []
     size = max(_MIN_RECORDS_AT_ONCE, objective.settings.batch_size)
-    for start in range(0, len(data), size):
-        batch = objective.prepare_evaluation([data[row] for row in range(len(data))[start : start + size]], context)
-        counts.update(batch.counts)
-        sums.update(batch.precomputed)
-        if batch.items:
-            for attempt in runner.attempts(batch.items, Purpose.EVALUATION):
-                with attempt as micro_batches:
-                    sums.update(_add_up(objective, runner, micro_batches))
-        samples = samples or list(batch.samples)
+    start = 0
+    with phase("evaluating", len(data), lambda: start):
+        for start in range(0, len(data), size):
+            batch = objective.prepare_evaluation([data[row] for row in range(len(data))[start : start + size]], context)
+            counts.update(batch.counts)
+            sums.update(batch.precomputed)
+            if batch.items:
+                for attempt in runner.attempts(batch.items, Purpose.EVALUATION):
+                    with attempt as micro_batches:
+                        sums.update(_add_up(objective, runner, micro_batches))
+            samples = samples or list(batch.samples)
     return {**mean_metrics(objective.loss_weights, sums, counts), "records": len(data), "samples": samples}
 
 

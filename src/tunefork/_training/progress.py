@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Mapping
+from contextlib import ExitStack
 from datetime import timedelta
 from html import escape
 from time import monotonic
@@ -10,7 +11,8 @@ from typing import Any, Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from tunefork._core.terminal import end_heartbeat, erase_passing_line, say, stderr
+from tunefork._core.phases import end_open_phases, shown_by
+from tunefork._core.terminal import say, stderr
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -20,25 +22,30 @@ class _Display:
         self._total = total
         self._cell: Any = None
         self._next_line_at = 0.0
-        columns = BarColumn(bar_width=16), MofNCompleteColumn(), TextColumn("{task.description}")
+        columns = (
+            BarColumn(bar_width=16),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}  {task.fields[phase]}", markup=False),
+        )
         self._bar = Progress(
             *columns, console=stderr, disable=not stderr.is_terminal or stderr.is_jupyter, redirect_stdout=False
         )
-        self._task = self._bar.add_task("starting", total=total)
+        self._task = self._bar.add_task("", total=total, phase="")
+        self._stack = ExitStack()
 
     def __enter__(self) -> Self:
         if not self._bar.disable:
-            end_heartbeat()
-            erase_passing_line()
-            self._bar.start()
+            end_open_phases()
+            self._stack.enter_context(shown_by(lambda line: self._bar.update(self._task, phase=line)))
+            self._stack.enter_context(self._bar)
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
+        self._bar.update(self._task, phase="")
+        self._stack.close()
 
     def _update(self, unit: str, done: int, description: str) -> None:
-        end_heartbeat()
+        end_open_phases()
         self._bar.update(self._task, completed=done, description=description)
         if stderr.is_jupyter:
             self._show_in_notebook(done, f"{unit} {done}/{self._total}  {description}")
@@ -77,7 +84,7 @@ class ProgressDisplay(_Display):
     def show(self, metrics: Mapping[str, Any]) -> None:
         step = metrics["step"]
         if metrics["split"] == "eval":
-            say(f"held-out {', '.join(_headlines(metrics))} " + (f"after step {step}" if step else "before training"))
+            say(f"held-out {', '.join(headlines(metrics))} " + (f"after step {step}" if step else "before training"))
             return
         self._recent.append(metrics)
         self._update("step", step, self._describe(metrics))
@@ -85,7 +92,7 @@ class ProgressDisplay(_Display):
     def _describe(self, metrics: Mapping[str, Any]) -> str:
         seconds = sum(each["seconds"] for each in self._recent)
         parts = [
-            *_headlines(metrics),
+            *headlines(metrics),
             f"{sum(each['tokens'] for each in self._recent) / seconds:,.0f} tokens/s",
         ]
         if "peak_memory_bytes" in metrics:
@@ -94,7 +101,7 @@ class ProgressDisplay(_Display):
         return "  ".join([*parts, f"{timedelta(seconds=round(left))} left"])
 
 
-def _headlines(metrics: Mapping[str, Any]) -> list[str]:
+def headlines(metrics: Mapping[str, Any]) -> list[str]:
     names = [name for name in metrics if name in ("loss", "accuracy", "reward") or name.startswith("metric/")]
-    unscored = [name for name in names if name.startswith("metric/") and math.isnan(metrics[name])]
+    unscored = [name for name in names if metrics[name] is None or ("/" in name and math.isnan(metrics[name]))]
     return [f"{name.removeprefix('metric/')} {metrics[name]:.4f}" for name in names if name not in unscored]

@@ -25,8 +25,9 @@ import torch
 from torch.distributed.elastic.multiprocessing.api import DefaultLogsSpecs, SubprocessContext
 
 from tunefork._config import LaunchSettings
+from tunefork._core.phases import end_open_phases
 from tunefork._core.stopping import handling_stop_signals
-from tunefork._core.terminal import end_heartbeat, say
+from tunefork._core.terminal import say
 from tunefork._devices import Device
 from tunefork._devices.masks import interface_variables
 from tunefork._distributed.launch import worker
@@ -50,7 +51,7 @@ def run_agent(
     with meeting as (first, address, others), handling_stop_signals(signals.append):
         variables = _defaults(device, count, address, settings.nodes == 1) | mask
         with _start_workers(call, first, variables, mask) as workers:
-            end_heartbeat()  # Rank 0 has its own.
+            end_open_phases()  # Rank 0 shows its own.
             failures = _monitor(workers, others, signals, limit)
     if not failures:
         return workers.results[first.rank]

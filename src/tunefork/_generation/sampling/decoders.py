@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache, cached_property
 from inspect import signature
 from itertools import count
+from statistics import median_low
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from tunefork._core.forest import Indices, build_forest, count_nodes
+from tunefork._core.forest import Indices, build_forest, cut_micro_batches, shared_lengths
 from tunefork._core.sequences import TokenSequence
 from tunefork._devices import upload
 from tunefork._generation.sampling.batching import SampleGroup
@@ -126,19 +127,19 @@ class FastDecoder(Decoder):
         prompts = [TokenSequence(group.prompt, np.zeros(len(group.prompt), dtype=bool)) for group in groups]
         if groups[0].earlier:
             hidden = torch.cat([self._extend(groups[run], places[run]) for run in self._extension_batches(groups)])
+            row_of_group = np.arange(len(groups))
         else:
-            hidden = torch.cat([self._prefill(prompts[run], places[run]) for run in self._prefill_batches(prompts)])
-        return self._logits(hidden).index_select(0, self._upload(np.repeat(np.arange(len(sizes)), sizes)))
+            batches = self._prefill_batches(prompts)
+            hidden = torch.cat([self._prefill([prompts[n] for n in batch], places[batch]) for batch in batches])
+            row_of_group = np.argsort(np.concatenate(batches))
+        return self._logits(hidden).index_select(0, self._upload(np.repeat(row_of_group, sizes)))
 
-    def _prefill_batches(self, prompts: Sequence[TokenSequence]) -> Iterator[slice]:
-        """Runs of groups whose prompts fill a forward pass. Groups with the same prompt stay together."""
-        start = 0
-        for index in range(1, len(prompts)):
-            is_new = not np.array_equal(prompts[index].ids, prompts[index - 1].ids)
-            if is_new and count_nodes(prompts[start : index + 1]) > self._policy.device.saturating_tokens:
-                yield slice(start, index)
-                start = index
-        yield slice(start, len(prompts))
+    def _prefill_batches(self, prompts: Sequence[TokenSequence]) -> list[list[int]]:
+        """The indices of the prompts that fill each forward pass. Those that begin alike go together."""
+        # A prefix that most prompts share is computed once a pass, and must not use up that pass.
+        shared = median_low(shared_lengths(prompts) or [0])
+        budget = shared + max(shared, self._policy.device.saturating_tokens)
+        return cut_micro_batches([[each] for each in prompts], budget, lambda _: None)
 
     def _prefill(self, prompts: Sequence[TokenSequence], places: Indices) -> Tensor:
         """Stores the prompts in the KV cache, and gives the last hidden state of each: (groups, hidden size)."""

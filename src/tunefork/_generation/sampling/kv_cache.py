@@ -8,10 +8,11 @@ on the left, and then one entry for each slot at each step:
 A sample keeps its slot. All of a group's queries meet its keys in one SDPA call, in which a mask hides the other
 slots. That computes pairs in vain, but reads each entry once, and reading is what decoding waits for.
 
-Each group counts its own steps, so a new one can take the place of one that has finished.
+Each group counts its own steps, so a new one can take the place of one that has finished. The cache grows with the
+steps, so a high limit on them takes no memory.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -28,6 +29,8 @@ from tunefork._kernels.attention.base import additive_mask
 MAX_GROUP_SLOTS = 16
 # Attention's length grows by this many steps at a time. A graph must be captured anew for each length.
 _STEPS_AT_A_TIME, _STATIC_STEPS_AT_A_TIME = 8, 64
+# Of its entries. Each growth copies the cache.
+_SHARE_TO_GROW = 0.25
 # The cache is packed once only this share of its slots is in use. A CPU pays more for reading the empty ones,
 # but a static cache waits there too, since packing ends its graph.
 _SHARE_TO_PACK, _SHARE_TO_PACK_ON_HOST = 0.5, 0.85
@@ -65,13 +68,17 @@ class KvCache:
         # Each row's group, and its slot in that group.
         self._groups, self._slots = np.zeros((2, 0), dtype=np.int64)
         self._arrange(np.zeros((4, groups), dtype=np.int64), slots)
+        self._held_steps = self._steps_to_hold()
 
     @property
     def shape(self) -> tuple[int, int, int]:
         """The groups, the slots of each, and the entries that the next step attends to."""
+        return len(self._steps), self._slots_per_group, self._entries(self._attended_steps)
+
+    @property
+    def _attended_steps(self) -> int:
         unit = _STATIC_STEPS_AT_A_TIME if self._is_static else _STEPS_AT_A_TIME
-        steps = min(self._most_steps, (int(self._steps.max()) // unit + 1) * unit)
-        return len(self._steps), self._slots_per_group, self._entries(steps)
+        return min(self._most_steps, (int(self._steps.max()) // unit + 1) * unit)
 
     @property
     def free_groups(self) -> Indices:
@@ -159,6 +166,20 @@ class KvCache:
     def end_step(self) -> None:
         self._steps += self._is_live
         self._counts_on_device[1].add_(self._counts_on_device[2])
+        if self._attended_steps > self._held_steps:  # `shape` has changed too, so no graph reads the old memory.
+            self._held_steps = self._steps_to_hold()
+            self._move(lambda held: held)
+
+    def _steps_to_hold(self) -> int:
+        spare = int(_SHARE_TO_GROW * self._entries(self._attended_steps) / self._slots_per_group)
+        return min(self._most_steps, self._attended_steps + spare)
+
+    def _move(self, kept_of: Callable[[Tensor], Tensor]) -> None:
+        """Into new tensors of the present sizes, one at a time."""
+        for layer in self._layers:
+            for part, held in enumerate(layer):
+                kept, layer[part] = kept_of(held), self._allocate(held, held.dtype)
+                layer[part][:, :, : kept.shape[2]] = kept
 
     @property
     def _changes_shape_freely(self) -> bool:
@@ -177,7 +198,7 @@ class KvCache:
 
     def _allocate(self, like: Tensor, dtype: torch.dtype) -> Tensor:
         # A mask does not hide a NaN, so what is not yet written must be zeros.
-        shape = len(self._steps), like.shape[1], self._entries(self._most_steps), like.shape[3]
+        shape = len(self._steps), like.shape[1], self._entries(self._held_steps), like.shape[3]
         return like.new_zeros(shape, dtype=dtype)
 
     def _arrange(self, counts: Indices, width: int) -> None:
@@ -209,10 +230,8 @@ class KvCache:
         kept_groups = self._upload(old_groups)[:, None]
         self._groups, self._slots = groups, slots
         self._arrange(self._counts[:, old_groups].copy(), old_slots.shape[1])
-        for layer in self._layers:
-            for part, held in enumerate(layer):
-                layer[part] = self._allocate(held, held.dtype)
-                layer[part][:, :, : entries.shape[1]] = held[kept_groups, :, entries].transpose(1, 2)
+        self._held_steps = self._steps_to_hold()
+        self._move(lambda held: held[kept_groups, :, entries].transpose(1, 2))
 
     def _assign_slots(self) -> None:
         self._is_live[:] = np.isin(np.arange(len(self._steps)), self._groups)
@@ -243,7 +262,7 @@ class KvCache:
         groups, slots = self._running
         entry = self._counts_on_device[1].index_select(0, groups) * self._slots_per_group + slots + self.prompt_width
         head = groups[:, None] * heads + torch.arange(heads, device=groups.device)
-        return (head * self._entries(self._most_steps) + entry[:, None]).flatten()
+        return (head * self._entries(self._held_steps) + entry[:, None]).flatten()
 
     def _mask(self, window: int | None, sharing: int, dtype: torch.dtype) -> Tensor:
         padding, steps = self._counts_on_device[:2, :, None]

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tunefork._core.choices import Choice
 from tunefork._core.errors import RefusedError, RunFailedError
+from tunefork._core.phases import phase
 from tunefork._core.sequences import Completion
 from tunefork._devices import upload
 from tunefork._distributed.parallel import Parallel
@@ -143,7 +144,9 @@ class Sampler:
             return failure
 
         autocast = self._policy.precision.autocast(self._policy.device)
-        with self._kv_budget.made_for(groups, self._shares_prompts, self.joins), torch.no_grad(), autocast:
+        # A streamed reply shows its own progress.
+        waiting = nullcontext() if on_token else phase("generating", sum(map(len, groups)), lambda: len(drawn))
+        with waiting, self._kv_budget.made_for(groups, self._shares_prompts, self.joins), torch.no_grad(), autocast:
             failure = self._parallel.with_root_gathered(work)
         if failure := self._parallel.ranks.any_reason(failure):
             raise RunFailedError(failure)
