@@ -81,6 +81,11 @@ class Workload:
         """What TRL's environment needs, to have each setting that tunefork gives itself."""
         if self.device_type == SIMULATOR:
             return TRL_ON_THE_SIMULATOR
+        if self.device_type == "cuda":
+            from tunefork._devices.detection import vendor_of
+            from tunefork._devices.nvidia import Nvidia, allocator_settings
+
+            return allocator_settings() if vendor_of("cuda") is Nvidia else {}
         return _AS_TUNEFORK_ON_A_CPU if self.tunes_trl_allocator and self.device_type == "cpu" else {}
 
     def to_json(self) -> str:

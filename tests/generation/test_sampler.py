@@ -185,7 +185,28 @@ def test_prompts_read_in_several_micro_batches_give_the_same_completions(monkeyp
     monkeypatch.setattr(Cpu, "saturating_tokens", 8)
     forwards = tokens_in_forwards(policy)
     assert ids_of(sampler(REQUESTS)) == expected
-    assert forwards[:3] == [13, 6, 7]
+    assert forwards[:3] == [6, 6, 13]
+
+
+def test_a_prefix_longer_than_a_pass_is_computed_once_for_many_prompts(monkeypatch):
+    model = tiny_model()
+    policy, prompts = policy_of(copy.deepcopy(model)), [np.append(TEXT[:30], [5 + n, 7]) for n in range(8)]
+    sampler = sampler_of(policy, temperature=0)
+    monkeypatch.setattr(Cpu, "saturating_tokens", 16)
+    forwards = tokens_in_forwards(policy)
+    found = sampler([SamplingRequest(prompt.astype(np.int32), (n,), 1) for n, prompt in enumerate(prompts)])
+    assert [each.ids.tolist() for (each,) in found] == [generated(model, prompt, STOPS) for prompt in prompts]
+    assert forwards[0] == 30 + 8 * 2
+
+
+def test_the_kv_cache_grows_with_the_replies_and_not_with_their_limit(monkeypatch):
+    policy, sizes, allocate = policy_of(tiny_model()), [], KvCache._allocate
+    expected = sampler_of(policy, plain=True, stops=[], new=60)([SamplingRequest(TEXT[:13], (0,), 2)])
+    sampler = sampler_of(policy, stops=[], new=400)
+    monkeypatch.setattr(KvCache, "_allocate", lambda *a: sizes.append((own := allocate(*a)).shape[2]) or own)
+    assert ids_of(sampler([SamplingRequest(TEXT[:13], (0,), 2, most_tokens=60)])) == ids_of(expected)
+    assert len(set(sizes)) > 2
+    assert max(sizes) <= 1.5 * (13 + 2 * 60)
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 16])

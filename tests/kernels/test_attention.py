@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from forest_attention import SEEDS, assert_right, random_forest
-from oracles import sequence
+from oracles import relative_gap, sequence
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
@@ -21,7 +21,7 @@ from tunefork._devices import Capability, Cpu, Precision, choose_device
 from tunefork._kernels.attention import flex, varlen
 from tunefork._kernels.attention.sdpa import SdpaAttention
 from tunefork._kernels.attention.tiles import TiledAttention
-from tunefork._kernels.candidates import CANDIDATES, Operator, kernel
+from tunefork._kernels.candidates import CANDIDATES, Operator, candidate_named, kernel
 
 NO_TRITON = "Triton has no build for this platform"
 
@@ -46,6 +46,19 @@ def test_a_kernel_that_the_device_has_is_right(candidate, precision, device):
         pytest.skip(reason)
     for seed in SEEDS:
         assert_right(resolve_name(candidate.target), seed, own, Precision(precision).dtype)
+
+
+@pytest.mark.parametrize("name", ["sdpa", "tiles", "native"])
+def test_an_offset_that_all_keys_share_costs_no_accuracy_in_bf16(name):
+    candidate, forest = candidate_named(Operator.ATTENTION, name), random_forest(3)
+    if reason := candidate.why_not(Cpu(), "bf16"):
+        pytest.skip(reason)
+    torch.manual_seed(0)
+    query, key, value = torch.randn(3, 1, 2, len(forest), 64)
+    states = [each.bfloat16() for each in (query, key + 40 * torch.randn(64), value)]
+    found = resolve_name(candidate.target)(forest, Cpu(), 128)(*states, 0.125, None)
+    expected = forest_attention.path_by_path(forest, [each.double() for each in states], 0.125, None)
+    assert relative_gap(found.double(), expected) < 6e-3
 
 
 @pytest.mark.usefixtures("with_emulated_varlen")

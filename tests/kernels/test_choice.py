@@ -86,6 +86,21 @@ def test_a_compiled_kernel_is_right_and_serves_any_number_of_rows(device):
         assert max(gap for _, gap in trial.gaps(77)) < LIMITS["fp32"]
 
 
+@pytest.mark.filterwarnings("ignore:.*[Dd]eprecated")
+def test_a_second_width_is_compiled_as_fixed_too(monkeypatch):
+    shapes, compile = [], torch.compile
+
+    def note(graph, inputs):
+        shapes.extend(node.meta["example_value"].shape for node in graph.graph.nodes if node.op == "call_function")
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda formula, options, **own: compile(formula, backend=note, **own))
+    fused = Fused(lambda x: x * 2)
+    for size in ((5, 8), (7, 8), (5, 16)):
+        fused(torch.ones(size))
+    assert [(type(rows), type(width)) for rows, width in shapes] == [(torch.SymInt, int)] * 2
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("adapter", ["lora", "none"])
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])

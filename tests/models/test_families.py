@@ -13,8 +13,10 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from spies import PADDED_DECODING
 from tiny import tiny_tokenizer, uneven_pairs
+from transformers import AutoModelForCausalLM
 
 import tunefork
+from tunefork._checks import fast_paths
 from tunefork._models.fast import families as fused
 
 FIRST_RELEASE = Path(__file__).parents[1] / "fixtures" / "release-1" / "families"
@@ -169,6 +171,22 @@ def test_no_experts_whole_update_is_formed(sft, tmp_path, monkeypatch, ran):
     assert not ran["peft's"]
     sft(model=base, steps=1, plain=True)
     assert ran["peft's"]
+
+
+def test_the_start_up_check_keeps_no_experts_whole_weight(sft, tmp_path, monkeypatch):
+    kept, run = [], fast_paths._run
+
+    def watched(*arguments):
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each.shape) or each, lambda each: each):
+            return run(*arguments)
+
+    monkeypatch.setenv("TUNEFORK_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(fast_paths, "_run", watched)
+    base = save_family(tmp_path / "model", "qwen3_moe")
+    sft(model=base, steps=1, plain=True)
+    stack = AutoModelForCausalLM.from_pretrained(base).model.layers[-1].mlp.experts.gate_up_proj
+    assert kept
+    assert stack.numel() not in {shape.numel() for shape in kept}
 
 
 def test_plain_builds_no_fused_layer(sft, monkeypatch):

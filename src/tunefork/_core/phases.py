@@ -8,7 +8,7 @@ from time import monotonic
 
 from tunefork._core.terminal import erase_passing_line, say, say_in_passing, stderr
 
-_QUIET_SECONDS = 1.0
+_QUIET_SECONDS, _SECONDS_BETWEEN_LOOKS = 1.0, 0.2
 # A log also gets the count of a long phase, this often.
 _SECONDS_BETWEEN_COUNTS = 60
 _BAR_WIDTH = 16
@@ -74,7 +74,7 @@ def shown_by(bar: Callable[[str], None]) -> Iterator[None]:
 
 def _watch(end: threading.Event) -> None:
     logged: set[str] = set()
-    while not end.wait(0.2):
+    while not end.wait(_SECONDS_BETWEEN_LOOKS):
         now = monotonic()
         waited = [each for each in list(_phases) if each.is_shown and now - each.began > _QUIET_SECONDS]
         with suppress(OSError, ValueError):  # The stream may be gone.

@@ -11,6 +11,7 @@ from tunefork._config import flag
 from tunefork._config.functions import Importer
 from tunefork._config.settings import PromptSettings, RecordSettings
 from tunefork._core.errors import RefusedError
+from tunefork._core.lazy import importing
 from tunefork._core.phases import phase
 from tunefork._core.sequences import Question, Takes
 from tunefork._core.terminal import say
@@ -123,15 +124,16 @@ def open_job(settings: S, takes: Takes | None, stored: PromptFormat | None = Non
             check_first_record(each, settings, takes)
 
     # Imported late, so that a bad file is refused without the seconds that torch takes to load.
-    from tunefork._generation.rewards.models import open_reward_model
-    from tunefork._models.source import open_model_source
+    with importing():
+        from tunefork._models.source import open_model_source
 
-    source = open_model_source(settings, location)
-    reward_models = {
-        name: open_reward_model(name, scorers.option, settings.trust_remote_code)
-        for scorers in (rewards, eval_metrics)
-        for name in scorers.models
-    }
+        source = open_model_source(settings, location)
+    reward_models = {}
+    for scorers in (rewards, eval_metrics):
+        for name in scorers.models:
+            from tunefork._generation.rewards.models import open_reward_model
+
+            reward_models[name] = open_reward_model(name, scorers.option, settings.trust_remote_code)
     return Job(settings, source, prompt_format, data_sources, toolbox, rewards, eval_metrics, reward_models)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from tunefork._config import TrainSettings
 from tunefork._core.choices import Choice
+from tunefork._core.lazy import importing
 from tunefork._core.phases import phase
 from tunefork._core.streams import forgiving
 from tunefork._core.terminal import warn
@@ -46,8 +47,9 @@ def train_rank(request: dict[str, Any]) -> Path:
         OutputFolder(settings.out, "run").refuse_unfit((), settings.overwrite)
     job, defaults = read_training_job(method, settings, resumption)
 
-    from tunefork._job.start import begin_again, begin_anew
-    from tunefork._job.trainer import train
+    with importing():
+        from tunefork._job.start import begin_again, begin_anew
+        from tunefork._job.trainer import train
 
     with ExitStack() as locks:
         # Rank 0 alone uses the run's folder.

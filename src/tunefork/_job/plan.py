@@ -135,6 +135,7 @@ class Planner:
                 ranks,
                 sum(local_part(weight).nbytes for weight in policy.trainable().values()) if takes_room else 0,
                 TeacherCost.of(teacher.language_model, policy) if teacher else None,
+                self._cache.verdict,
             )
         memory = replace(memory, **{name: Choice(value, _RESUMED) for name, value in budget.items()})
         return Plan(self._hardware.choices, forward, decoding, memory, on_host, self.peak_flops())

@@ -5,7 +5,7 @@ So each such file is fetched here first, where only a 404 means that it is absen
 """
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ class Repository:
     commit: str | None = None
     """None for a folder."""
     is_offline: bool = False
+    # A mirror's 404 may lack the header by which the cache would remember it.
+    _absent: set[str] = field(default_factory=set, init=False, compare=False, repr=False)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -50,7 +52,11 @@ class Repository:
             return None
         if self.is_offline and filename == "generation_config.json":
             warn(f"The cache does not tell whether {self.name} has a {filename}, which may name more stop tokens.")
-        return None if self.is_offline else _download(self.name, filename, self.commit)
+        if self.is_offline or filename in self._absent:
+            return None
+        if not (found := _download(self.name, filename, self.commit)):
+            self._absent.add(filename)
+        return found
 
 
 def open_repository(name: str, revision: str | None = None) -> Repository:

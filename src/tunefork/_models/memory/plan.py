@@ -73,17 +73,25 @@ def plan_memory(
     ranks: Ranks,
     reference_bytes: int = 0,
     teacher: TeacherCost | None = None,
+    remembered: Callable[[object, Callable[[], int]], int] = lambda _, measure: measure(),
 ) -> MemoryPlan:
-    """For a policy that is on its fast paths. `reference_bytes` will be allocated later, and so are still free."""
+    """For a policy that is on its fast paths. `reference_bytes` will be allocated later, and so are still free.
+
+    `remembered` gives the earlier answer to a question, or else measures it.
+    """
     frees = ranks.all_gather_object(free_for_each_rank(policy.device, ranks.local_size))
     estimator = FootprintEstimator(ModelSize.of(policy), settings, policy.device, policy.precision, ranks.size)
+
+    def kept_bytes(recompute: bool, sequence: TokenSequence) -> int:
+        setup = sorted(policy.fast_paths), policy.patches.layout, policy.device.kernels, recompute
+        return remembered(["kept bytes", len(sequence), *setup], partial(_kept_bytes, policy, sequence))
 
     def fitting(recompute: bool) -> int | None:
         with policy.patches.with_gradient_checkpointing(recompute):
             if any(free is None for free in frees):
                 return None
             room = min(free or 0 for free in frees) - estimator.reserved() - reference_bytes
-            return ranks.broadcast_object(fitting_tokens(policy, room, partial(_kept_bytes, policy), teacher))
+            return ranks.broadcast_object(fitting_tokens(policy, room, partial(kept_bytes, recompute), teacher))
 
     return choose_plan(settings, demand, fitting)
 
