@@ -58,7 +58,7 @@ def timing_table(contest: Contest, tokens: int | None) -> str:
 
     ours = contest.trials[TUNEFORK]
     header = ["Trainer", "Training, s", "Tokens", "Tokens/s", "To first step, s", "Process, s", "Peak memory, GB"]
-    header += ["Our speed", "Our memory"]
+    header += ["Our speed", "Our whole command", "Our memory"]
     rows = []
     for name, trials in contest.trials.items():
         if problem := next((trial.problem for trial in trials if trial.problem), None):
@@ -72,8 +72,12 @@ def timing_table(contest: Contest, tokens: int | None) -> str:
             _spread([trial.process_seconds for trial in trials], ".1f"),
             _spread(_gigabytes(trials)),
         ]
-        ratios = [_ratio(rates(ours), rates(trials)), _ratio(_gigabytes(ours), _gigabytes(trials))]
-        rows.append([name, *figures, *(["", ""] if name == TUNEFORK else ratios)])
+        ratios = [
+            _ratio(rates(ours), rates(trials)),
+            _ratio(*([trial.process_seconds for trial in side] for side in (trials, ours))),
+            _ratio(_gigabytes(ours), _gigabytes(trials)),
+        ]
+        rows.append([name, *figures, *([""] * len(ratios) if name == TUNEFORK else ratios)])
     note = f"Median (least-most) of {len(ours)}. The spread of a ratio is over the rounds."
     if not tokens:
         note += f" Tokens are those of the completions, and may differ by {ROLLOUT_MARGIN:.0%}; speed is by the token."

@@ -105,12 +105,13 @@ def test_the_triton_kernels_are_right_in_the_interpreter(dtype):
     [(("cuda", 80, 32), "cubin", 99), (("cuda", 90, 32), "cubin", 227), (("hip", "gfx942", 64), "hsaco", 64)],
     ids=["sm_80", "sm_90", "gfx942"],
 )
-@pytest.mark.sampled(every=4)
-def test_the_triton_kernels_compile_and_fit_in_shared_memory(name, target, binary, shared_kilobytes):
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.sampled(every=14)
+def test_the_triton_kernels_compile_and_fit_in_shared_memory(name, target, binary, shared_kilobytes, head_size):
     triton = pytest.importorskip("triton", reason=NO_TRITON)
     from tunefork._kernels.attention import triton_forest
 
-    function, sizes = getattr(triton_forest, name), triton_forest.constants(32, 8, 128, torch.bfloat16)
+    function, sizes = getattr(triton_forest, name), triton_forest.constants(32, 8, head_size, torch.bfloat16)
     types = {"count": "i32", "window": "i32", "scale": "fp32", "log_totals": "*fp32", "mean_grads": "*fp32"}
     types |= dict.fromkeys(["starts", "tiles", "end", "positions"], "*i32") | dict.fromkeys(sizes, "constexpr")
     signature = {each: types.get(each, "*bf16") for each in function.arg_names}

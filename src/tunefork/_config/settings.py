@@ -261,7 +261,7 @@ class HardwareSettings(Settings):
     recompute: bool | None = None
     """Gradient checkpointing: recompute activations in the backward pass. Default: only when memory is short."""
     kernels: Kernels = "auto"
-    """auto takes the fastest if the run repays timing them. Or fastest, reference, or pins like attention=tiles."""
+    """auto takes the best known, and times others in a long run. Or fastest, reference, or pins like norm=eager."""
     plain: bool = False
     """Use the reference implementations: no packing, fused layers or chunked head."""
 
