@@ -48,7 +48,6 @@ class PreviewSettings(DataSettings):
 
 
 @with_keywords_of(PreviewSettings)
-@phase("starting")
 def preview(*, method: str | None = None, config: FilePath | None = None, **settings: Any) -> list[dict[str, Any]]:
     """Show what would be trained, by `method` if one is named.
 
@@ -75,6 +74,7 @@ def main(as_json: bool, method: str | None, rows: int | None, config: str | None
     return 0
 
 
+@phase("starting")
 def _read(settings: PreviewSettings, takes: Takes | None) -> TokenisedJob[PreviewSettings]:
     job = open_job(settings, takes)
     if not takes and (unanswered := [each for each in job.data_sources if all(map(lacks_reply, each.records()))]):

@@ -64,7 +64,8 @@ inline void transpose(__m512i* rows) {
     const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
     for (int round = 0; round < 4; round++) {
         __m512i next[LANES];
-        for (int n = 0; n < LANES; n++) next[n] = _mm512_permutex2var_epi32(rows[n / 2], n % 2 ? high : low, rows[n / 2 + 8]);
+        for (int n = 0; n < LANES; n++)
+            next[n] = _mm512_permutex2var_epi32(rows[n / 2], n % 2 ? high : low, rows[n / 2 + 8]);
         std::copy(next, next + LANES, rows);
     }
 }
@@ -92,7 +93,8 @@ void lay_out(const Problem& p, int64_t head, bool is_backward) {
     Pair* to = (Pair*)by_head(p, 2, head);
     for (int64_t node = 0; node < p.padded_nodes; node += 2, from += 2 * p.size, to += p.size)
         for (int d = 0; d < p.size; d += LANES)
-            _mm512_storeu_si512(to + d, paired(load(from + d) - mean[d / LANES], load(from + p.size + d) - mean[d / LANES]));
+            _mm512_storeu_si512(to + d,
+                                paired(load(from + d) - mean[d / LANES], load(from + p.size + d) - mean[d / LANES]));
 }
 
 struct Block {
@@ -117,7 +119,8 @@ struct Block {
         const __m512i own = _mm512_load_si512(nodes + vector * LANES);
         __mmask16 mask = _mm512_cmpge_epi32_mask(own, _mm512_set1_epi32(key));
         mask = _mm512_mask_cmplt_epi32_mask(mask, own, _mm512_set1_epi32(p.end[key]));
-        return _mm512_mask_cmplt_epi32_mask(mask, _mm512_load_si512(oldest + vector * LANES), _mm512_set1_epi32(p.positions[key]));
+        return _mm512_mask_cmplt_epi32_mask(mask, _mm512_load_si512(oldest + vector * LANES),
+                                            _mm512_set1_epi32(p.positions[key]));
     }
 
     // Calls `meet(first key, keys)` for each chunk of neighbouring tiles that a row may see.
@@ -188,12 +191,15 @@ struct Scratch {
 };
 
 // (keys, ROWS): each key's, or each value's, product with each row.
-inline void products(const Problem& p, const Bf16* states, int first, int keys, const Pair* rows, Floats (*to)[VECTORS]) {
-    multiply<VECTORS, false>((float*)to, ROWS, keys, (const Pair*)(states + first * p.size), p.size / 2, 1, rows, ROWS, p.size / 2);
+inline void products(const Problem& p, const Bf16* states, int first, int keys, const Pair* rows,
+                     Floats (*to)[VECTORS]) {
+    multiply<VECTORS, false>((float*)to, ROWS, keys, (const Pair*)(states + first * p.size), p.size / 2, 1, rows, ROWS,
+                             p.size / 2);
 }
 
 // Adds to (size, ROWS) the paired states of the keys, each times its weight for the row.
-inline void add_weighted(const Problem& p, int64_t head, int first, int keys, const __m512i (*weights)[VECTORS], Floats* to) {
+inline void add_weighted(const Problem& p, int64_t head, int first, int keys, const __m512i (*weights)[VECTORS],
+                         Floats* to) {
     const Pair* states = (const Pair*)by_head(p, 2, head) + first / 2 * p.size;
     multiply<VECTORS, true>((float*)to, ROWS, p.size, states, 1, p.size, (const Pair*)weights, ROWS, keys / 2);
 }
@@ -203,7 +209,8 @@ inline void add_rows(const Problem& p, int keys, const Bf16 (*weights)[ROWS], co
     int d = 0;
     for (; d + 4 * LANES <= p.size; d += 4 * LANES)
         multiply<4, true>(to + d, p.size, keys, (const Pair*)weights, ROWS / 2, 1, rows + d, p.size, ROWS / 2);
-    if (d < p.size) multiply<2, true>(to + d, p.size, keys, (const Pair*)weights, ROWS / 2, 1, rows + d, p.size, ROWS / 2);
+    if (d < p.size)
+        multiply<2, true>(to + d, p.size, keys, (const Pair*)weights, ROWS / 2, 1, rows + d, p.size, ROWS / 2);
 }
 
 void forward_block(const Problem& p, int64_t head, int64_t index, Scratch& scratch) {
@@ -291,7 +298,8 @@ extern "C" void attention_forward(const Problem& p) {
 #pragma omp for
         for (int64_t head = 0; head < p.key_heads; head++) lay_out(p, head, false);
 #pragma omp for schedule(dynamic)
-        for (int64_t task = 0; task < p.key_heads * blocks; task++) forward_block(p, task / blocks, task % blocks, scratch);
+        for (int64_t task = 0; task < p.key_heads * blocks; task++)
+            forward_block(p, task / blocks, task % blocks, scratch);
     }
 }
 

@@ -8,7 +8,8 @@ struct Matrix {
 
     Floats get(int64_t row, int64_t column, __mmask16 mask) const {
         const int64_t at = row * step + column;
-        return is_bf16 ? widen(_mm256_maskz_loadu_epi16(mask, start + 2 * at)) : _mm512_maskz_loadu_ps(mask, start + 4 * at);
+        return is_bf16 ? widen(_mm256_maskz_loadu_epi16(mask, start + 2 * at))
+                       : _mm512_maskz_loadu_ps(mask, start + 4 * at);
     }
 
     void set(int64_t row, int64_t column, __mmask16 mask, Floats values) const {
@@ -89,7 +90,8 @@ void gate_backward(int64_t threads, Matrix grad, Matrix up, Matrix gate, Matrix 
                    double cubic) {
     for_each_row(up, threads, [=](int64_t row) {
         for_each_vector(up.size, [&](int64_t at, __mmask16 mask) {
-            const Floats x = gate.get(row, at, mask), factor = up.get(row, at, mask), incoming = grad.get(row, at, mask);
+            const Floats x = gate.get(row, at, mask), factor = up.get(row, at, mask),
+                         incoming = grad.get(row, at, mask);
             const Floats share = sigmoid(x, linear, cubic);
             const Floats slope = share + x * share * (1 - share) * (x * x * float(3 * cubic) + float(linear));
             gate_grad.set(row, at, mask, incoming * factor * slope);
@@ -123,12 +125,14 @@ void softmax(int64_t threads, Matrix raw, const int64_t* targets, float* logprob
         });
         const float highest = _mm512_reduce_max_ps(top);
         auto weight = [&](int64_t at, __mmask16 mask) { return exp2((raw.get(row, at, mask) - highest) * base_2); };
-        for_each_vector(raw.size, [&](int64_t at, __mmask16 mask) { sum = _mm512_mask_add_ps(sum, mask, sum, weight(at, mask)); });
+        for_each_vector(
+            raw.size, [&](int64_t at, __mmask16 mask) { sum = _mm512_mask_add_ps(sum, mask, sum, weight(at, mask)); });
         const float total = _mm512_reduce_add_ps(sum);
         logprobs[row] = (raw.get(row, targets[row], 1)[0] - highest) * scale - std::log(total);
         if (!factors) return;
         const float factor = factors[row] / total;
-        for_each_vector(raw.size, [&](int64_t at, __mmask16 mask) { raw.set(row, at, mask, weight(at, mask) * factor); });
+        for_each_vector(raw.size,
+                        [&](int64_t at, __mmask16 mask) { raw.set(row, at, mask, weight(at, mask) * factor); });
         raw.set(row, targets[row], 1, all(std::expm1(logprobs[row]) * factors[row]));
     });
 }
