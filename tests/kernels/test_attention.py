@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from forest_attention import SEEDS, assert_right, random_forest
-from oracles import sequence
+from oracles import relative_gap, sequence
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
@@ -21,7 +21,7 @@ from tunefork._devices import Capability, Cpu, Precision, choose_device
 from tunefork._kernels.attention import flex, varlen
 from tunefork._kernels.attention.sdpa import SdpaAttention
 from tunefork._kernels.attention.tiles import TiledAttention
-from tunefork._kernels.candidates import CANDIDATES, Operator, kernel
+from tunefork._kernels.candidates import CANDIDATES, Operator, candidate_named, kernel
 
 NO_TRITON = "Triton has no build for this platform"
 
@@ -46,6 +46,19 @@ def test_a_kernel_that_the_device_has_is_right(candidate, precision, device):
         pytest.skip(reason)
     for seed in SEEDS:
         assert_right(resolve_name(candidate.target), seed, own, Precision(precision).dtype)
+
+
+@pytest.mark.parametrize("name", ["sdpa", "tiles", "native"])
+def test_an_offset_that_all_keys_share_costs_no_accuracy_in_bf16(name):
+    candidate, forest = candidate_named(Operator.ATTENTION, name), random_forest(3)
+    if reason := candidate.why_not(Cpu(), "bf16"):
+        pytest.skip(reason)
+    torch.manual_seed(0)
+    query, key, value = torch.randn(3, 1, 2, len(forest), 64)
+    states = [each.bfloat16() for each in (query, key + 40 * torch.randn(64), value)]
+    found = resolve_name(candidate.target)(forest, Cpu(), 128)(*states, 0.125, None)
+    expected = forest_attention.path_by_path(forest, [each.double() for each in states], 0.125, None)
+    assert relative_gap(found.double(), expected) < 6e-3
 
 
 @pytest.mark.usefixtures("with_emulated_varlen")
@@ -92,12 +105,13 @@ def test_the_triton_kernels_are_right_in_the_interpreter(dtype):
     [(("cuda", 80, 32), "cubin", 99), (("cuda", 90, 32), "cubin", 227), (("hip", "gfx942", 64), "hsaco", 64)],
     ids=["sm_80", "sm_90", "gfx942"],
 )
-@pytest.mark.sampled(every=4)
-def test_the_triton_kernels_compile_and_fit_in_shared_memory(name, target, binary, shared_kilobytes):
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.sampled(every=14)
+def test_the_triton_kernels_compile_and_fit_in_shared_memory(name, target, binary, shared_kilobytes, head_size):
     triton = pytest.importorskip("triton", reason=NO_TRITON)
     from tunefork._kernels.attention import triton_forest
 
-    function, sizes = getattr(triton_forest, name), triton_forest.constants(32, 8, 128, torch.bfloat16)
+    function, sizes = getattr(triton_forest, name), triton_forest.constants(32, 8, head_size, torch.bfloat16)
     types = {"count": "i32", "window": "i32", "scale": "fp32", "log_totals": "*fp32", "mean_grads": "*fp32"}
     types |= dict.fromkeys(["starts", "tiles", "end", "positions"], "*i32") | dict.fromkeys(sizes, "constexpr")
     signature = {each: types.get(each, "*bf16") for each in function.arg_names}

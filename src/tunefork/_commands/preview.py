@@ -17,6 +17,7 @@ from tunefork._config.reading import read_settings
 from tunefork._config.signatures import FilePath, with_keywords_of
 from tunefork._core.errors import RefusedError
 from tunefork._core.forest import count_nodes
+from tunefork._core.phases import phase
 from tunefork._core.sequences import Example, Image, Question, Takes, TokenSequence
 from tunefork._core.terminal import fit_for_stdout, say, stdout, warn
 from tunefork._data import Dataset
@@ -73,6 +74,7 @@ def main(as_json: bool, method: str | None, rows: int | None, config: str | None
     return 0
 
 
+@phase("starting")
 def _read(settings: PreviewSettings, takes: Takes | None) -> TokenisedJob[PreviewSettings]:
     job = open_job(settings, takes)
     if not takes and (unanswered := [each for each in job.data_sources if all(map(lacks_reply, each.records()))]):
