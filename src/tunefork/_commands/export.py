@@ -7,6 +7,7 @@ from typing import Any
 from tunefork._config.reading import read_settings
 from tunefork._config.signatures import FilePath, with_keywords_of
 from tunefork._core.errors import RefusedError
+from tunefork._core.phases import phase
 from tunefork._core.terminal import printable, show, stdout
 from tunefork._export.gguf.quantizing import refuse_unknown_type
 from tunefork._export.settings import ExportSettings
@@ -15,6 +16,7 @@ from tunefork._runs.outputs import OutputFolder
 
 
 @with_keywords_of(ExportSettings)
+@phase("exporting")
 def export(run: FilePath, **settings: Any) -> dict[str, Any]:
     """Write a run into `out`, merged, as GGUF or as its adapter, and check it. Returns what `--json` prints."""
     parsed = read_settings(ExportSettings, settings)

@@ -13,6 +13,7 @@ from torch import Tensor
 from tunefork._config import ModelSettings
 from tunefork._core.errors import RefusedError, RunFailedError, first_line
 from tunefork._core.files import recover_from_kill, sole_writer
+from tunefork._core.phases import phase
 from tunefork._core.sequences import OutputKind
 from tunefork._core.terminal import say
 from tunefork._devices import Device, Precision, choose_device, return_freed_memory
@@ -53,6 +54,7 @@ def write_export(origin: Path, settings: ExportSettings) -> dict[str, Any]:
 
     description: dict[str, Any] = {}
 
+    @phase("loading the model")
     def load() -> Trained:
         if run and step is not None:
             trained = load_checkpoint(run, step, settings, device)

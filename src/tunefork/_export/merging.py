@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from tunefork._config.settings import PrecisionName
 from tunefork._core.choices import ASKED_FOR, Choice
 from tunefork._core.errors import RunFailedError
+from tunefork._core.phases import phase
 from tunefork._core.terminal import say, warn
 from tunefork._devices import Device, Precision
 from tunefork._export.measuring import (
@@ -79,6 +80,7 @@ class Storage:
         return cls(Choice(precision, reason), may_upcast=precision != FP32)
 
 
+@phase("merging the adapter")
 def merge(trained: Trained, dtype: Precision, device: Device) -> Any:
     say(f"Merging on {device}, in {dtype}.")
     return merged_as(dtype.dtype, trained.model, upcast_for(trained), device)
