@@ -247,6 +247,7 @@ def test_the_image_size_is_saved_and_serves_chat_eval_and_the_export(case, famil
     assert small["images"][0]["tokens"] < large["images"][0]["tokens"]
     found = tunefork.eval(run.path, data=case.data, **CPU)
     assert found["base"]["loss"] == pytest.approx(column(run, "loss")[0], rel=1e-5)
+    assert found["data"]["trained_on"] == found["data"]["kept"]
 
     tunefork.export(run, out=merged, device="cpu")
     expected = own_reply(published_class(family).from_pretrained(merged), own_processor(merged), case.prompts[0], 6)

@@ -15,7 +15,7 @@ from tunefork._data.account import Account, counted
 from tunefork._data.cache import cached_store, tokenizer_digest
 from tunefork._data.forms import FORMS, Options, Written
 from tunefork._data.images.decoding import ImageSource
-from tunefork._data.images.processor import ImageProcessor
+from tunefork._data.images.processor import ImageProcessor, content_id
 from tunefork._data.problems import BadRecordError, BadRow, PassingError, Place
 from tunefork._data.schema.images import says_something, sources_of
 from tunefork._data.schema.messages import SYSTEM_ROLES, Message
@@ -104,7 +104,7 @@ class _Pass:
             for record, turns in batch:
                 sides = [[next(encoded) if isinstance(each, Turn) else each for each in side] for side in turns]
                 place = self._where(record.place)
-                keys = _keys_of(record, [image.id for image in getattr((turns[0] or [None])[-1], "images", ())])
+                keys = _keys_of(record, list(map(content_id, getattr((turns[0] or [None])[-1], "images", ()))))
                 found = self._form.entries(record, place, sides, partial(account.note, place=place))
                 entries += [entry._replace(keys=keys) for entry in found]
             self._store.add(entries, {image.id: image for turn in texts for image in turn.images})

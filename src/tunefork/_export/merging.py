@@ -80,7 +80,6 @@ class Storage:
         return cls(Choice(precision, reason), may_upcast=precision != FP32)
 
 
-@phase("merging the adapter")
 def merge(trained: Trained, dtype: Precision, device: Device) -> Any:
     say(f"Merging on {device}, in {dtype}.")
     return merged_as(dtype.dtype, trained.model, upcast_for(trained), device)
@@ -104,6 +103,7 @@ def upcast_for(trained: Trained) -> Upcast:
     return upcast
 
 
+@phase("measuring the trained model")
 def measure(trained: Trained, storage: Storage, start: Start | None = None) -> Expected:
     model, tokens, upcast = trained.model, fixed_tokens(trained.model, trained.source), upcast_for(trained)
     routing = PinnedRouting()
@@ -135,6 +135,7 @@ def measure(trained: Trained, storage: Storage, start: Start | None = None) -> E
     return Expected(tokens, wanted, routing, effect, effect_of, precision, limit)
 
 
+@phase("checking the export")
 def judge(
     model: Any, expected: Expected, upcast: Upcast = Tensor.float, in_fp32: str = "--dtype fp32"
 ) -> dict[str, Any]:

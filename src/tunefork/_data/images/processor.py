@@ -174,5 +174,12 @@ class ImageProcessor:
         return self.family.build(deepcopy(self._settings(bound)), self._files[SETTINGS], self._spare_tokenizer)
 
 
+def content_id(image: Image) -> int:
+    """The same under any --image-size."""
+    if not image.bound:
+        return image.id
+    return _id_of(read_file(image.source) if isinstance(image.source, Path) else image.source, 0)
+
+
 def _id_of(content: bytes, bound: int) -> int:
     return -1 - (int.from_bytes(hashlib.sha256(b"%d " % bound + content).digest()[:8]) >> 1)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tunefork._core.errors import RefusedError
+from tunefork._core.phases import phase
 from tunefork._export.gguf.engines import run_tool
 
 # The gguf library writes these, and llama-quantize all others.
@@ -33,6 +34,7 @@ def _needs_importance(kind: str) -> bool:
     return kind.startswith(("iq1", "iq2", "iq3")) or kind == "q2_k_s"
 
 
+@phase("quantising")
 def quantize(whole: Path, file: Path, kind: str, texts: Iterable[str], context_length: int) -> None:
     """Works in the folder of the `whole` file. The `texts` show which weights matter, where the type needs that."""
     # The tools write the names of their inputs into the file, so those are relative.
