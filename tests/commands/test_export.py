@@ -172,10 +172,14 @@ def test_an_adapter_on_another_runs_model_outlives_that_run(sft, tmp_path):
     first = sft(adapter="none", steps=1, lr=0.01, plain=True)
     second = sft(model=first.path, steps=1, lr=0.02, plain=True)
     expected = unmerged(first.model_path, second.model_path)
+    (first.model_path / "customers.jsonl").write_text("private")
     export(second, tmp_path / "out", format="adapter")
+    assert not (tmp_path / "out/base/customers.jsonl").exists()
     shutil.rmtree(first.path)
     base = json.loads((tmp_path / "out/adapter_config.json").read_text())["base_model_name_or_path"]
     assert gap(unmerged(base, tmp_path / "out"), expected) < 1e-5
+    moved = (tmp_path / "out").rename(tmp_path / "moved")
+    assert tunefork.preview(model=moved, data=[{"prompt": "Q", "completion": "A"}])
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")

@@ -159,6 +159,25 @@ def test_every_special_token_that_a_reply_trains_is_shown(sft, tmp_path):
     assert AutoTokenizer.from_pretrained(tmp_path / "merged").decode(rows, skip_special_tokens=True) == "".join(labels)
 
 
+def test_a_run_that_samples_shows_the_special_tokens_that_it_may_have_written(tmp_path):
+    base, tokenizer = save_tiny_model(tmp_path / "base"), tiny_tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<|pos|>"], "sep_token": "<|sep|>"})
+    tokenizer.save_pretrained(base)
+    job = {"data": [{"prompt": "Q", "answer": "<|pos|>"}], "reward": "exact", "max_new_tokens": 2, "device": "cpu"}
+    tunefork.export(tunefork.grpo(model=base, **job, out=tmp_path / "run"), out=tmp_path / "merged", device="cpu")
+    ids = tokenizer.encode("<|pos|><|sep|><|im_end|>")
+    assert AutoTokenizer.from_pretrained(tmp_path / "merged").decode(ids, skip_special_tokens=True) == "<|pos|><|sep|>"
+
+
+def test_a_quantised_file_reports_the_cost_of_its_own_rounding(sft, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", "")
+    run = sft(steps=1, lr=1e-5, plain=True)
+    f16, q8 = (tunefork.export(run, out=tmp_path / kind, quantize=kind, **GGUF) for kind in ("f16", "q8_0"))
+    # Eight bits beside a scale round about 25 times as coarsely as f16's eleven.
+    assert 10 < q8["share_of_effect"] / f16["share_of_effect"] < 60
+    assert "Rounding to q8_0 costs" in capsys.readouterr().err
+
+
 @needs_llama_cpp
 @pytest.mark.parametrize("side", ["rstrip", "lstrip"])
 @pytest.mark.sampled(every=2)

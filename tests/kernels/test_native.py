@@ -84,7 +84,9 @@ def test_a_run_in_bf16_takes_them_untimed_follows_the_references_and_resumes_bit
 
 @pytest.mark.slow
 def test_where_the_build_fails_a_run_goes_on_and_says_why(sft, tmp_path, monkeypatch, request):
+    library.library()
     monkeypatch.setenv("TUNEFORK_CACHE", str(tmp_path / "cache"))
+    sft(**BF16, steps=1)  # So that the cache has good verdicts, and no build.
     monkeypatch.setenv("CXX", "false")
     library.library.cache_clear()
     request.addfinalizer(library.library.cache_clear)

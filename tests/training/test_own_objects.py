@@ -313,9 +313,9 @@ def test_a_run_ends_with_what_changed_and_what_to_try(sft, capsys):
 
 def test_a_slow_start_gets_one_line_in_a_log(sft, monkeypatch, capsys):
     monkeypatch.setattr("tunefork._core.phases._QUIET_SECONDS", 0.05)
-    monkeypatch.setattr("tunefork._job.trainer.refuse_absent_trackers", lambda _: time.sleep(1))
+    monkeypatch.setattr("tunefork._job.building.move_to", lambda *_: time.sleep(1))
     sft(steps=2, callbacks=lambda _: time.sleep(0.2))
-    assert capsys.readouterr().err.splitlines().count("starting") == 1
+    assert capsys.readouterr().err.splitlines().count("loading the model") == 1
 
 
 def test_a_full_disk_while_a_tokenizer_is_copied_is_refused_with_the_cause(sft, monkeypatch):

@@ -46,6 +46,14 @@ def test_the_models_own_weight_applies_only_where_routers_train(sft, records, tm
         assert "router_loss" not in sft(model=model, **FULL | options).metrics[0]
 
 
+def test_a_weight_that_is_asked_for_applies_under_frozen_routers_or_is_refused(sft, records, tmp_path):
+    model = save_tiny_model(tmp_path / "model", "qwen3_moe")
+    run = sft(model=model, **FULL | {"adapter": "lora", "router_loss": 0.5})
+    assert column(run, "loss")[0] == pytest.approx(with_transformers(model, records, 0.5)[0], 1e-5)
+    with pytest.raises(tunefork.RefusedError, match="no routers"):
+        sft(router_loss=0.5)
+
+
 @pytest.mark.slow
 @pytest.mark.sampled(every=2)
 def test_it_is_equal_on_two_ranks_and_any_micro_batches(sft, records, device, tmp_path):

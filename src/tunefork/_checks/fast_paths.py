@@ -136,8 +136,8 @@ class FastPathCheck:
                 return f"{FAILS_HERE}: {first_line(error)}"
             return _first_excess((what, gap, LIMITS[policy.precision.name]) for what, gap in gaps)
 
-        # Another rank's host may lack the instructions.
-        lacking = ranks.any_reason(candidate.why_not(policy.device, policy.precision.name))
+        # Never remembered: another rank's host may lack the instructions, and the cache may have lost a build.
+        lacking = ranks.any_reason(candidate.why_not(policy.device, policy.precision.name) or candidate.why_not_built())
         return lacking or self._cache.verdict(candidate.target, lambda: ranks.any_reason(check()))
 
     def failing_kernels(self, plan: ForwardPlan, targets: Mapping[str, str]) -> dict[str, str]:

@@ -73,7 +73,7 @@ class ToolSettings(Settings):
     max_turns: int = Field(8, ge=1)
     """The most replies in an episode with tools. The last one's calls are not run."""
     tool_timeout: float = Field(30, gt=0, le=86400)
-    """Seconds after which a call is answered with an error."""
+    """Seconds after which a call is answered with an error. Native code is not interrupted before it returns."""
 
     @property
     def tool_functions(self) -> list[str]:
@@ -200,7 +200,7 @@ class LearningSettings(OrderSettings):
     max_grad_norm: float = Field(1, ge=0)
     """Clip the gradient to this norm; 0 turns clipping off."""
     router_loss: float | None = Field(None, ge=0)
-    """The weight of the load-balancing loss, where a mixture of experts' routers train. Default: the model's own."""
+    """The weight of the load-balancing loss of a mixture of experts. Default: the model's own if its routers train."""
 
 
 class LaunchSettings(Settings):

@@ -42,7 +42,7 @@ def phase(name: str, total: int = 0, count_done: Callable[[], int] | None = None
     """`name` is shown once the block has kept the user waiting. Another thread calls `count_done`."""
     own, end = _Phase(name, total, count_done), threading.Event()
     # A notebook shows that its cell is running.
-    watcher = None if _phases or stderr.is_jupyter else threading.Thread(target=_watch, args=[end], daemon=True)
+    watcher = None if _phases or stderr.is_jupyter else threading.Thread(target=_watch, args=[own, end], daemon=True)
     _phases.append(own)
     try:
         if watcher:
@@ -72,7 +72,7 @@ def shown_by(bar: Callable[[str], None]) -> Iterator[None]:
         _bars.remove(bar)
 
 
-def _watch(end: threading.Event) -> None:
+def _watch(outermost: _Phase, end: threading.Event) -> None:
     logged: set[str] = set()
     while not end.wait(_SECONDS_BETWEEN_LOOKS):
         now = monotonic()
@@ -85,8 +85,13 @@ def _watch(end: threading.Event) -> None:
             elif stderr.is_terminal:
                 if now - stderr.said_at > _QUIET_SECONDS:
                     say_in_passing(waited[-1].line())
-            elif (own := waited[-1]).name not in logged or (
-                own.total and now - stderr.said_at > _SECONDS_BETWEEN_COUNTS
-            ):
+            elif _is_due_in_log(own := waited[-1], logged, outermost):
                 logged.add(own.name)
                 say(own.name + own.count())
+
+
+def _is_due_in_log(own: _Phase, logged: set[str], outermost: _Phase) -> bool:
+    if own.name in logged:
+        return bool(own.total) and monotonic() - stderr.said_at > _SECONDS_BETWEEN_COUNTS
+    # After any other line, "starting" would come too late.
+    return own is not outermost or stderr.said_at < own.began

@@ -10,6 +10,7 @@ from tunefork._config import flag
 from tunefork._core.terminal import printable
 from tunefork._export.trained import Trained
 from tunefork._job.prompt_format import PromptFormat
+from tunefork._models.location import BASE_FOLDER
 from tunefork._models.source import published_auto_class
 from tunefork._models.structure import has_score_head
 from tunefork._runs.folder import Run
@@ -35,7 +36,7 @@ def describe_model(trained: Trained, run: Run | None) -> dict[str, Any]:
             "on the experts too": config.target_parameters,
             "rank-stabilised": config.use_rslora,
             "trained token rows": config.trainable_token_indices,
-            "trained on and merged into NF4-rounded weights": trained.is_quantised,
+            "trained on NF4-rounded weights, which the export holds": trained.is_quantised,
         }
         adapter = ", ".join(trait for trait, holds in traits.items() if holds)
     prompts = trained.prompt_format
@@ -66,6 +67,8 @@ def write_card(folder: Path, model: dict[str, Any], run: Run | None, result: dic
     kind = "reward" if is_reward_model else "language"
     loader = "AutoModelForSequenceClassification" if is_reward_model else model["auto_class"]
     loading = {"gguf": "llama.cpp and Ollama load it", "adapter": "peft loads it on its base model"}
+    if (folder / BASE_FOLDER).is_dir():
+        loading["adapter"] = f"Load the model in `{BASE_FOLDER}/`, and give it to `PeftModel.from_pretrained`"
     stored = result.get("quantize", result["dtype"])
     facts = [f"Base model: {_code(model['base'])}", f"Adapter: {model['adapter']}", f"Weights: {stored}"]
     sections = [
@@ -135,10 +138,11 @@ def describe_gap(result: dict[str, Any]) -> list[str]:
     lines = [
         f"Largest gap from the trained model's {result['compared']}, on {result['tokens']} tokens: "
         f"{result['gap']:.2e}. Rounding explains up to {result['limit']:.2e}."
+        + (" That is before quantising." if result.get("quantize") not in (None, "f16", "f32") else "")
     ]
     if (share := result["share_of_effect"]) is not None:
         lines.append(
-            f"In root mean square the gap is {result['rms_gap']:.2e}, "
+            f"In {result.get('quantize') or result['dtype']}, the gap's root mean square is {result['rms_gap']:.2e}, "
             f"which is {100 * share:.3g}% of {result['effect_of']}'s own effect of {result['rms_effect']:.2e}."
         )
     if result.get("checked"):

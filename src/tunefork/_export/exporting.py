@@ -2,9 +2,11 @@
 
 import gc
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from tunefork._core.terminal import say
 from tunefork._devices import Device, Precision, choose_device, return_freed_memory
 from tunefork._export.base import settle_base
 from tunefork._export.card import describe_model, write_card
-from tunefork._export.merging import FP32, Start, Storage, judge, measure, merge
+from tunefork._export.merging import FP32, Start, Storage, cost_of, judge, measure, merge
 from tunefork._export.serving import adapter_serving, merged_serving, show_in_replies
 from tunefork._export.settings import ExportSettings
 from tunefork._export.trained import Trained, load_checkpoint, load_finished, load_start, needs_start, reload_model
@@ -130,13 +132,16 @@ def _as_adapter(job: _Job) -> dict[str, Any]:
     base = settle_base(trained, served.precision.value, job.folder, job.settings.out, job.device)
     del trained
     _free_model()
-    again = load_finished(job.folder, job.settings.model_copy(update={"base": base.for_loading}), job.device)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*base_model_name_or_path")  # The base is not in its final place yet.
+        again = load_finished(job.folder, job.settings.model_copy(update={"base": base.for_loading}), job.device)
     serving = adapter_serving(job.folder, job.settings.out, served.precision.value, usage)
     measured = judge(again.model, expected, in_fp32="--format transformers --dtype fp32")
     return measured | serving | {"notes": [*base.notes, *serving["notes"]]}
 
 
 def _as_gguf(job: _Job) -> dict[str, Any]:
+    from tunefork._export.gguf.quantizing import WITHOUT_LLAMA_CPP, rounded_as
     from tunefork._export.gguf.writing import GgufExport
 
     settings, kind, planned = job.settings, job.settings.quantize, None
@@ -144,7 +149,8 @@ def _as_gguf(job: _Job) -> dict[str, Any]:
         named = ModelSettings(model=str(job.origin), base=settings.base, trust_remote_code=settings.trust_remote_code)
         source = open_model_source(named)
         planned = GgufExport(Usage(source, PromptFormat.saved_with(source), job.training), settings.out)
-    start, asked = (None, Storage.asked("fp32" if kind == "f32" else "fp16")) if kind else _measure_start(job)
+    start, asked = (None, None) if kind == "f32" else _measure_start(job)
+    asked = Storage.asked("fp32" if kind == "f32" else "fp16") if kind else asked
     trained = job.load()
     planned = planned or GgufExport(Usage(trained.source, trained.prompt_format, job.training), settings.out)
     usual = Storage.automatic(Precision("fp16"), "the usual type, and it keeps the run's effect")
@@ -157,6 +163,11 @@ def _as_gguf(job: _Job) -> dict[str, Any]:
         return (weight.to(precision.dtype) if weight.ndim > 1 else weight).float()
 
     measured = judge(model, expected, as_written, in_fp32="--quantize f32")
+    if kind and kind not in ("f16", "f32"):
+        # llama-quantize mixes types by rules of its own, so only llama.cpp's check can measure those files.
+        unknown = dict.fromkeys(["rms_gap", "share_of_effect"])
+        rounding = partial(rounded_as, kind)
+        measured |= cost_of(model, expected, rounding, kind) if kind in WITHOUT_LLAMA_CPP else unknown
     return measured | planned.write(model, job.folder, kind or ("f32" if precision == FP32 else "f16"))
 
 

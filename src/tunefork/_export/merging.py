@@ -150,9 +150,7 @@ def judge(
             f"The export's outputs differ from the trained model's by {gap.largest:.2e}, and rounding to {precision} "
             f"explains at most {expected.limit:.2e}. Nothing was written. {way_out}, or use the run as it is."
         )
-    share = gap.rms / effect.rms if effect and effect.rms else None
-    if share and share > _BLURRING_SHARE and precision != FP32:
-        warn(f"Rounding to {precision} costs {share:.0%} of {expected.effect_of}'s effect. {in_fp32} keeps all of it.")
+    share = _share_of_effect(gap, expected, precision.name, in_fp32)
     return {
         "dtype": precision.name,
         "dtype_reason": expected.precision.reason,
@@ -164,3 +162,17 @@ def judge(
         "effect_of": expected.effect_of if effect else None,
         "share_of_effect": share,
     }
+
+
+def cost_of(model: Any, expected: Expected, rounded: Upcast, kind: str) -> dict[str, Any]:
+    """What a GGUF type's rounding costs, as `judge` gives it."""
+    with expected.routing:
+        gap = Gap.between(outputs(model, expected.tokens, rounded), expected.outputs)
+    return {"rms_gap": gap.rms, "share_of_effect": _share_of_effect(gap, expected, kind, "--quantize f32")}
+
+
+def _share_of_effect(gap: Gap, expected: Expected, kind: str, in_fp32: str) -> float | None:
+    share = gap.rms / expected.effect.rms if expected.effect and expected.effect.rms else None
+    if share and share > _BLURRING_SHARE and kind != "fp32":
+        warn(f"Rounding to {kind} costs {share:.0%} of {expected.effect_of}'s effect. {in_fp32} keeps all of it.")
+    return share

@@ -1,7 +1,6 @@
 """Uploading an export to the Hugging Face hub."""
 
 import json
-import re
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -11,18 +10,11 @@ from huggingface_hub.utils import httpx, validate_repo_id
 
 from tunefork._core.errors import RefusedError, RunFailedError, first_line
 from tunefork._core.terminal import say
+from tunefork._export.base import LOADED_FILE
 from tunefork._runs.outputs import read_listing
 
 _LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN, with a token that may write there."
 _ALREADY_EXISTS = 409
-# The files of an export, in any format, that a loader reads.
-_LOADED = re.compile(
-    r"(base/)?("
-    r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|model\.gguf|Modelfile|(base_quantization|tunefork)\.json"
-    r"|(adapter_|generation_|tokenizer_|processor_|preprocessor_|video_preprocessor_)?config\.json"
-    r"|(additional_chat_templates/[^/]+|chat_template)\.jinja|tokenizer\.(json|model)|spiece\.model"
-    r"|(special_tokens_map|added_tokens|vocab)\.json|(merges|vocab)\.txt)"
-)
 
 
 def refuse_impossible_push(repository: str) -> None:
@@ -43,7 +35,9 @@ def push(folder: Path, repository: str, is_public: bool) -> str:
         names = listing.files if (listing := read_listing(folder)) else []
         operations: list[Any] = [CommitOperationAdd(name, _without_paths(folder / name)) for name in names]
         # A loader would mix the files of an earlier export with these.
-        operations += [CommitOperationDelete(name) for name in earlier if name not in names and _LOADED.fullmatch(name)]
+        operations += [
+            CommitOperationDelete(name) for name in earlier if name not in names and LOADED_FILE.fullmatch(name)
+        ]
         api.create_commit(repository, operations, commit_message="Upload a model that tunefork trained")
     except (httpx.HTTPError, OfflineModeIsEnabled, RuntimeError, ValueError, OSError) as error:
         if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403):

@@ -35,7 +35,7 @@ def merged_serving(out: Path, precision: Precision, usage: Usage, is_reward_mode
     if problem := usage.long_rope_problem:
         return {"serve": commands, "notes": [f"vLLM cannot serve this model as it was trained: {problem}."]}
     vllm = ["vllm", "serve", *common, *["--runner", "pooling"] * is_reward_model, *_context_options(usage)]
-    return {"serve": [shlex.join(vllm), *commands], "notes": []}
+    return {"serve": [shlex.join(vllm), *commands], "notes": _notes_on_tools(usage)}
 
 
 def adapter_serving(folder: Path, out: Path, precision: Precision, usage: Usage) -> dict[str, list[str]]:
@@ -54,10 +54,20 @@ def adapter_serving(folder: Path, out: Path, precision: Precision, usage: Usage)
     command += ["--lora-modules", f"{served_name(out)}={out}", "--tokenizer", str(out), "--generation-config", str(out)]
     if isinstance(usage.source.tokenizer.chat_template, str):
         command += ["--chat-template", str(out / "chat_template.jinja")]
-    notes = [f"Ask for the model {served_name(out)!r}, since the base's name gives the base alone."]
+    notes = [
+        f"Ask for the model {served_name(out)!r}, since the base's name gives the base alone.",
+        *_notes_on_tools(usage),
+    ]
     if precision.name == "fp32":
         notes.append(f"This adapter needs fp32, in which vLLM applies adapters only on a CPU. {_MERGE_INSTEAD}")
     return {"serve": [shlex.join([*command, *_context_options(usage)])], "notes": notes}
+
+
+def _notes_on_tools(usage: Usage) -> list[str]:
+    note = (
+        "For tool calls, vLLM also needs --enable-auto-tool-choice, and the --tool-call-parser of the model's family."
+    )
+    return [note] if usage.prompts.tools else []
 
 
 def _adapter_problem(config: dict[str, Any], rank: int) -> str | None:
@@ -91,4 +101,6 @@ def show_in_replies(folder: Path, tokens: Collection[str]) -> None:
         for key in ("extra_special_tokens", "additional_special_tokens"):
             if isinstance(stored.get(key), list):
                 stored[key] = [each for each in stored[key] if each not in tokens]
+        # A token with a role is made special again when it is loaded.
+        stored |= {key: None for key in ("sep_token", "cls_token", "mask_token") if stored.get(key) in list(tokens)}
         path.write_text(json.dumps(stored, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

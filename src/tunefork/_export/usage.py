@@ -12,6 +12,7 @@ from tunefork._data.problems import BadRecordError, BadRow, Place
 from tunefork._data.schema.records import Conversation, Document, Record, sides_of
 from tunefork._data.sources import DataSource
 from tunefork._data.templates.encoding import Encoder
+from tunefork._data.templates.markers import free_special_ids
 from tunefork._data.templates.turns import Turn, TurnWriter
 from tunefork._job.inputs import Inputs, of_records
 from tunefork._job.prompt_format import PromptFormat
@@ -74,10 +75,11 @@ class Usage:
     def _extent(self) -> tuple[int, frozenset[int]] | None:
         if self.prompts.longest_sequence:
             return self.prompts.longest_sequence, frozenset(self.prompts.written_ids)
-        # The data says nothing of an earlier stage.
+        # Without stored facts the data is read again, which cannot show what an earlier stage trained.
         if not self._training or run_of_model(Path(self._training.settings.model)):
             return None
-        settings, longest, written = self._training.settings, 0, set()
+        settings, longest, written = self._training.settings, 0, set[int]()
+        written.update(free_special_ids(self.source.tokenizer) if settings.new_tokens else ())
         try:
             sources = self._sources()
             if Inputs([of_records("data", each) for each in sources]).changed_since(self._training.inputs):

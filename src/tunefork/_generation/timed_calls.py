@@ -14,10 +14,11 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from tunefork._core.stopping import is_stop
+from tunefork._core.terminal import warn
 from tunefork._generation.event_loop import awaited
 
 _AWAITED_AT_ONCE = 64
-_RETRY_SECONDS = 0.5
+_RETRY_SECONDS, _SECONDS_TO_REPORT = 0.5, 5
 
 
 class Result(NamedTuple):
@@ -41,7 +42,7 @@ def call_all(functions: Sequence[Callable[[], Any]], seconds: float) -> list[Res
 
 def _call(function: Callable[[], Any], seconds: float) -> Result:
     try:
-        with _alarm(seconds, lambda: True):
+        with _reporting_a_hang(seconds), _alarm(seconds, lambda: True):
             return Result(function())
     except BaseException as error:  # noqa: BLE001 (a tool may raise anything, and the model is told)
         return _failed(error, seconds)
@@ -77,6 +78,21 @@ def _failed(error: BaseException, seconds: float) -> Result:
         raise error
     is_late = isinstance(error, _Overdue)
     return Result(error=TimeoutError(f"there was no answer within {seconds:g} s") if is_late else error)
+
+
+@contextmanager
+def _reporting_a_hang(seconds: float) -> Iterator[None]:
+    message = (
+        f"A tool has run past --tool-timeout {seconds:g} in code that cannot be interrupted, and the run waits for it. "
+        "Give the tool a time limit of its own."
+    )
+    timer = threading.Timer(seconds + _SECONDS_TO_REPORT, warn, [message])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 @contextmanager

@@ -47,7 +47,7 @@ def train_rank(request: dict[str, Any]) -> Path:
         OutputFolder(settings.out, "run").refuse_unfit((), settings.overwrite)
     job, defaults = read_training_job(method, settings, resumption)
 
-    with importing():
+    with phase("loading the libraries"), importing():
         from tunefork._job.start import begin_again, begin_anew
         from tunefork._job.trainer import train
 

@@ -97,7 +97,7 @@ class Planner:
 
     @phase(_CHECKING)
     def for_inference(self, new_tokens: int = 0, runs_tools: bool = False, has_kernels: bool = False) -> Plan:
-        """With `new_tokens`, the job samples. If it `has_kernels`, it has chosen them for another model."""
+        """With `new_tokens`, the job samples. With `has_kernels`, the kernels on the device are kept."""
         forward = self._check.choose_paths(self._hardware.is_plain)
         if not has_kernels and not self._hardware.is_plain:
             forward = best_known_kernels(self._policy, self._parallel, self._check, forward)

@@ -16,7 +16,7 @@ from tunefork._data.account import counted
 from tunefork._data.schema.columns import listed
 from tunefork._data.schema.records import Document
 from tunefork._data.splitting import are_among, hold_out_ranks, keys_of_records, without_held_out
-from tunefork._data.templates.markers import spelled_out_markers
+from tunefork._data.templates.markers import free_special_ids, spelled_out_markers
 from tunefork._generation.settings import ServerSettings
 from tunefork._job.inputs import Input, Inputs, of_model
 from tunefork._job.job import Job
@@ -115,7 +115,9 @@ def tokenise(
         say(f"columns not used: {listed(unused)}.")
 
     rows = model.vocabulary_size if model.vocabulary_size > job.source.vocabulary_size else None
-    prompt_format = prompt_format.model_copy(update={"chat_template": template, "vocabulary_size": rows})
+    written = sorted({*prompt_format.written_ids, *(free_special_ids(model.tokenizer) if new_tokens else ())})
+    found = {"chat_template": template, "vocabulary_size": rows, "written_ids": written}
+    prompt_format = prompt_format.model_copy(update=found)
     opened: dict[str, Any] = vars(job) | {"source": model, "prompt_format": prompt_format}
     return TokenisedJob(**opened, takes=takes, data=data, eval_data=eval_data, unused_columns=unused)
 

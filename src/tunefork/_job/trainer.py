@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from tunefork._checks.kernel_choice import refuse_absent_kernels
 from tunefork._config import ADAPTERS, TrainSettings
 from tunefork._core.choices import Choice
+from tunefork._core.errors import RefusedError
 from tunefork._core.phases import phase
 from tunefork._core.sequences import OutputKind
 from tunefork._core.stopping import listening_for_stop
@@ -79,6 +80,7 @@ def train(
 
         # Load the policy, and decide how its forward pass runs.
         policy, parallel = _load_policy(job, method.head, hardware, history)
+        router_weight = _router_weight(settings, policy)
         workload = Workload(job.data, settings, method.takes_under(settings))
         planner = Planner(policy, parallel, job.source, hardware, workload.text)
         forward = planner.forward_for_training(workload, history.kept)
@@ -157,7 +159,7 @@ def train(
             log=log,
             task_metrics=task_metrics,
             callbacks=callbacks,
-            router_loss=RouterLoss(runner, weight) if (weight := _router_weight(settings, policy)) else None,
+            router_loss=RouterLoss(runner, router_weight) if router_weight else None,
         ).run(history.steps_done)
 
         if (model_step := checkpoints.finish(last_step, device)) is not None:
@@ -194,9 +196,13 @@ def _load_policy(
 
 
 def _router_weight(settings: TrainSettings, policy: Policy) -> float:
-    """Under frozen routers, the balancing loss would only pull the adapter away from its task."""
+    """By default 0 under frozen routers, where the loss would only pull the adapter away from its task."""
+    if settings.router_loss and not policy.routers.have_loss:
+        raise RefusedError("This model has no routers with a load-balancing loss. Leave out --router-loss.")
+    if settings.router_loss is not None:
+        return settings.router_loss
     own = getattr(policy.model.config.get_text_config(), "router_aux_loss_coef", None) or 0
-    return (own if settings.router_loss is None else settings.router_loss) * policy.routers.are_trained
+    return own if policy.routers.have_loss and policy.routers.are_trained else 0
 
 
 def _open_folder(

@@ -6,7 +6,9 @@ from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
+from tunefork._core.errors import first_line
 from tunefork._devices import Capability, Device
+from tunefork._kernels.native.library import library
 
 
 class Operator(StrEnum):
@@ -27,6 +29,16 @@ class Candidate:
     # It is built at its first call in each process, which takes seconds even from the compiler's cache.
     compiles: bool = False
     precisions: tuple[str, ...] = ("fp32", "fp16", "bf16")
+
+    def why_not_built(self) -> str | None:
+        """Builds a native kernel, unless the cache has it."""
+        if self.needs is not Capability.NATIVE_KERNELS:
+            return None
+        try:
+            library()
+        except RuntimeError as error:
+            return first_line(error)
+        return None
 
     def why_not(self, device: Device, precision: str) -> str | None:
         if precision not in self.precisions:

@@ -32,6 +32,8 @@ from tunefork._runs.outputs import REPLACED
 # Beside every model that tunefork saves: its prompt format, and for an adapter the digest of its base.
 MODEL_RECORD = "tunefork.json"
 # Beside an adapter that was trained on a quantised base. peft would warn of such keys in its own config.
+# In an exported adapter, its base, where a server could not get that otherwise.
+BASE_FOLDER = "base"
 QUANTISATION_FILE = "base_quantization.json"
 
 
@@ -140,10 +142,12 @@ def _on_its_own_base(location: ModelLocation, name: str) -> ModelLocation:
 
 
 def open_base_of(adapter: str, adapter_config: dict[str, Any], given: str | None = None) -> Repository:
-    """The `given` one, or the one that the adapter names, which may have moved along with the adapter's run."""
+    """The `given` one, or the one that the adapter names, which may have moved along with the adapter or its run."""
     name, revision = adapter_config.get("base_model_name_or_path") or "", adapter_config.get("revision")
     if given and given != name:
         name, revision = _model_folder_of_run(given), None
+    elif Path(name).name == BASE_FOLDER and Path(adapter, BASE_FOLDER, "config.json").is_file():
+        name = str(Path(adapter, BASE_FOLDER).absolute())
     elif run := run_of_model(Path(adapter)):
         name = relocated(name, run)
     if not given and (not name or (Path(name).is_absolute() and not Path(name).exists())):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from inspect import getmodule
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -28,6 +29,8 @@ class Routers:
             for name, module in backbone.named_modules()
             if kind and isinstance(module, kind) and name.endswith(suffix)
         ]
+        # Some families, such as Llama 4, route in a way for which transformers has no such loss.
+        self.have_loss = bool(self.modules) and hasattr(getmodule(backbone), "load_balancing_loss_func")
         self._index: int = getattr(recorder, "index", 0)
         self._pending: list[Tensor] = []
         # None while nothing is recorded.

@@ -174,6 +174,18 @@ def turn_markers(tokenizer: "PreTrainedTokenizerBase", stop_ids: Collection[int]
     return markers - {OPEN, CLOSE, *_TOOL_TAGS}
 
 
+def free_special_ids(tokenizer: Any) -> list[int]:
+    """The special tokens that a sampled reply may use as words: neither the template's, nor those with a fixed role."""
+    fixed = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token}
+    template = str(tokenizer.chat_template)
+    return [
+        number
+        for number, token in tokenizer.added_tokens_decoder.items()
+        if token.special and token.content not in fixed and token.content not in template
+        if not re.search("reserved|unused|placeholder", token.content, re.IGNORECASE)
+    ]
+
+
 def spelled_out_markers(tokenizer: "PreTrainedTokenizerBase") -> list[str]:
     """The template's markers that have the shape of a special token, and are none."""
     text = Renderer(tokenizer).attempt([QUESTION, ANSWER, QUESTION], ask=True)

@@ -86,7 +86,7 @@ def modelfile(prompting: Prompting, context_length: int) -> str:
     template = _GoTemplate(prompting)
     lines = ["FROM ./model.gguf", f'TEMPLATE """{template.source()}"""']
     lines += [f"PARSER {template.parser}"] if template.parser else []
-    # The template has it in any case. This form has no escapes.
+    # SYSTEM has no escapes, so a message that cannot be quoted is left to the template, which also holds it.
     if system and _can_be_quoted(system):
         lines.append(f'SYSTEM """{system}"""')
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop.isprintable() and '"' not in stop]

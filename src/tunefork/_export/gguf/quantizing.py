@@ -5,10 +5,14 @@ import shutil
 import subprocess
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tunefork._core.errors import RefusedError
 from tunefork._core.phases import phase
 from tunefork._export.gguf.engines import run_tool
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # The gguf library writes these, and llama-quantize all others.
 WITHOUT_LLAMA_CPP = ("f32", "f16", "bf16", "q8_0")
@@ -32,6 +36,16 @@ def refuse_unknown_type(kind: str) -> None:
 def _needs_importance(kind: str) -> bool:
     """The types of the fewest bits need to know which weights matter most."""
     return kind.startswith(("iq1", "iq2", "iq3")) or kind == "q2_k_s"
+
+
+def rounded_as(kind: str, weight: "Tensor") -> "Tensor":
+    """A weight in fp32, as a file of a type in `WITHOUT_LLAMA_CPP` holds it."""
+    import gguf
+
+    stored, values = gguf.GGMLQuantizationType[kind.upper()], weight.detach().float()
+    if weight.ndim < 2 or weight.shape[-1] % gguf.GGML_QUANT_SIZES[stored][0]:
+        return values
+    return values.new_tensor(gguf.dequantize(gguf.quantize(values.numpy(), stored), stored))
 
 
 @phase("quantising")
