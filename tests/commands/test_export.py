@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import shutil
+import signal
 import weakref
 from pathlib import Path
 
@@ -195,6 +196,14 @@ def test_an_adapter_gets_a_vllm_command_that_fits_it_or_none(llama, tmp_path):
         result = exported(cause, **options)
         assert result["serve"] == []
         assert re.search(f"vLLM cannot serve this adapter: .*{cause}", result["notes"][-1])
+
+
+def test_sigterm_leaves_nothing_behind(llama, tmp_path, monkeypatch):
+    adapter = save_adapter(llama, tmp_path / "adapter")
+    monkeypatch.setattr("tunefork._export.exporting.judge", lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(tunefork.RunStoppedError) as stop:
+        export(adapter, tmp_path / "out")
+    assert (stop.value.exit_status, list(tmp_path.glob("*out*"))) == (143, [])
 
 
 def test_a_full_fine_tune(sft, tmp_path):

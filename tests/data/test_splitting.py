@@ -78,9 +78,22 @@ def test_a_prompt_that_names_a_whole_task_does_not_decide(split):
     assert len(split(records, held_out=[records[0] | {"completion": "New"}])[0]) == 120
 
 
-def test_a_system_message_is_part_of_the_prompt(split):
-    records = [{"system": f"Contract {row}", "prompt": f"Question {row % 2}", "completion": "A"} for row in range(20)]
-    assert len(split(records, eval_share=0.1)[1]) == 2
+@pytest.mark.parametrize(("text", "held"), [("Be terse. ", 10), ("A term of the contract. " * 10, 2)])
+def test_a_system_message_tells_prompts_apart_if_it_is_a_document(split, text, held):
+    records = [{"system": f"{text}{row}", "prompt": f"Question {row % 2}", "completion": "A"} for row in range(20)]
+    assert len(split(records, eval_share=0.1)[1]) == held
+
+
+def test_a_later_stage_is_evaluated_on_what_no_stage_trained(sft, capsys):
+    records = uneven_records(8)
+    later = {"model": sft(data=records[:6], steps=1).path, "steps": 1}
+    drawn = sft(**later, data=records, eval_share=0.5)
+    named = sft(**later, data=records[:1], eval_data=records[1:], eval_metric="exact", eval_max_new_tokens=1)
+    expected = tunefork.eval(later["model"], data=records[6:], **CPU)["model"]["loss"]
+    assert [column(run, "loss", "eval")[0] for run in (drawn, named)] == pytest.approx([expected] * 2, rel=1e-5)
+    assert "5 held-out records that an earlier stage trained on will not be" in capsys.readouterr().err
+    assert not sft(**later, data=records[:6], eval_share=0.5).info["is_held_out"]
+    assert "training-data loss: " in capsys.readouterr().err
 
 
 def test_a_held_out_exchange_is_not_trained_as_the_opening_of_a_longer_conversation(split):

@@ -89,7 +89,7 @@ def print_evaluation(result: Mapping[str, Any]) -> None:
 
 def _records(data: Mapping[str, Any]) -> str:
     """What the figures are of, and what they leave out."""
-    kept, trained = data["kept"], data["trained_on"]
+    kept, trained = data["kept"], data["trained_on"] or 0
     scored = f"{counted(kept)}, all of which the run trained on" if trained == kept else counted(kept - trained)
     others = {
         "more that the run trained on are shown apart": trained * (trained < kept),
@@ -97,6 +97,8 @@ def _records(data: Mapping[str, Any]) -> str:
         "left out": data["dropped"] + data["skipped"],
     }
     notes = ", ".join(f"{count:,} {fate}" for fate, count in others.items() if count)
+    if data["trained_on"] is None:
+        scored += ", of which the model may have trained on some"
     return f"{scored} ({notes})" if notes else scored
 
 

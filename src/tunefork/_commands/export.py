@@ -1,13 +1,15 @@
 """`export`: a run as one merged model, a GGUF file or its adapter."""
 
+import signal
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from tunefork._config.reading import read_settings
 from tunefork._config.signatures import FilePath, with_keywords_of
-from tunefork._core.errors import RefusedError
+from tunefork._core.errors import RefusedError, RunStoppedError
 from tunefork._core.phases import phase
+from tunefork._core.stopping import Interrupted, handling_stop_signals
 from tunefork._core.terminal import printable, show, stdout
 from tunefork._export.gguf.quantizing import refuse_unknown_type
 from tunefork._export.settings import ExportSettings
@@ -32,8 +34,17 @@ def export(run: FilePath, **settings: Any) -> dict[str, Any]:
 
     if parsed.push:
         refuse_impossible_push(parsed.push)
-    result = write_export(origin, parsed.model_copy(update={"checkpoint": checkpoint}))
+    try:
+        with handling_stop_signals(_interrupt):
+            result = write_export(origin, parsed.model_copy(update={"checkpoint": checkpoint}))
+    except Interrupted as stop:
+        raise RunStoppedError("The export was stopped.", stop.signal_number) from None
     return result | ({"pushed": push(parsed.out, parsed.push, parsed.public)} if parsed.push else {})
+
+
+def _interrupt(signal_number: int) -> None:
+    """Raising ends the engines that check an export, and removes its partial files."""
+    raise KeyboardInterrupt if signal_number == signal.SIGINT else Interrupted(signal_number)
 
 
 def main(as_json: bool, run: str, **given: Any) -> int:

@@ -79,7 +79,8 @@ def say_what_changed(run: Run, node_rank: int | None = None) -> Run:
     held_out = {line["step"]: line for line in lines if line["split"] == "eval"}
     said = [f"Finished. The model, of step {step:,}, is in {run.model_path}"]
     said += _changes("training", steps[:1], steps[-math.ceil(_LATEST_SHARE * len(steps)) :]) if steps else []
-    said += _changes("held-out", [held_out[0]], [held_out[step]]) if {0, step} <= held_out.keys() else []
+    kind = "held-out" if run.info.get("is_held_out", True) else "training-data"
+    said += _changes(kind, [held_out[0]], [held_out[step]]) if {0, step} <= held_out.keys() else []
     commands = [f"chat {folder}"] if METHODS[run.info["method"]].head is not OutputKind.SCORE else []
     commands += [f"eval {folder} --data FILE"]
     commands += [f"export {folder} --out merged"] if ADAPTERS[run.config["adapter"]].is_mergeable else []

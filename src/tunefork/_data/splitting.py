@@ -12,6 +12,7 @@ from tunefork._data.store import KEYS
 
 Keys = NDArray[np.void]
 """One row of `KEYS` for each record or example."""
+_NO_KEYS = np.empty(0, KEYS)
 
 # A prompt that more than this share of the records have, such as "Write a poem", does not tell records apart.
 _NEARLY_ALL = 0.8
@@ -23,10 +24,17 @@ class TooFewRecordsError(RefusedError):
     """No record can be held out."""
 
 
-def hold_out(dataset: Dataset, share: float, seed: int) -> tuple[Dataset, Dataset]:
-    """The rest, and about that share of each source. Conversations that open alike stay together too."""
+def hold_out(dataset: Dataset, share: float, seed: int, trained: Keys = _NO_KEYS) -> tuple[Dataset, Dataset]:
+    """The rest, and about that share of each source. Conversations that open alike stay together too.
+
+    What an earlier stage has `trained` is held out only if there is nothing else.
+    """
     groups = np.split(_groups(dataset.column("keys"), KEYS.names), np.cumsum([len(p.taken) for p in dataset.parts]))
-    held = [_draw_groups(part, own, share, seed) for part, own in zip(dataset.parts, groups, strict=False)]
+    seen = np.concatenate([own[mask] for own, mask in zip(groups, are_among(dataset, trained), strict=False)])
+    for excluded in (seen, seen[:0]):
+        parts = zip(dataset.parts, groups, strict=False)
+        if any(map(len, held := [_draw_groups(part, own, share, seed, excluded) for part, own in parts])):
+            break
     # Another source may have the same prompts.
     masks = [np.isin(own, np.concatenate(held)) for own in groups[:-1]]
     if not any(mask.any() for mask in masks) or all(mask.all() for mask in masks):
@@ -83,15 +91,18 @@ def _groups(keys: Keys, names: Sequence[str] | None) -> NDArray[np.uint64]:
     return groups
 
 
-def _draw_groups(part: Part, groups: NDArray[np.uint64], share: float, seed: int) -> NDArray[np.uint64]:
+def _draw_groups(
+    part: Part, groups: NDArray[np.uint64], share: float, seed: int, excluded: NDArray[np.uint64]
+) -> NDArray[np.uint64]:
     """Whole groups, in a seeded order, that come as near to the share as they can. At least one is left to train."""
     rows, firsts = np.unique(part.column("row"), return_index=True)
     shuffled = groups[firsts][np.searchsorted(rows, shuffled_rows(part, seed, HOLDING_OUT))]
     values, starts, sizes = np.unique(shuffled, return_index=True, return_counts=True)
-    if len(values) < 2:
+    order = np.argsort(starts)
+    order = order[~np.isin(values[order], excluded)]
+    if len(values) < 2 or not len(order):
         return values[:0]
     wanted, taken = min(len(rows) - 1, max(1, round(share * len(rows)))), []
-    order = np.argsort(starts)
     for index in order:
         if sizes[index] <= wanted:
             taken.append(index)

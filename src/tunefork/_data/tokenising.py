@@ -32,6 +32,8 @@ _RECORDS_PER_BATCH = 256
 # Ends a batch of long records early: the tokenizer holds over 100 bytes for each token.
 _CHARACTERS_PER_BATCH = 1 << 20
 _BYTES_LIKE_A_CHARACTER = 32
+# Characters. A longer system message may hold the document that is asked about, and so tells prompts apart.
+_INSTRUCTION = 200
 _SECONDS_TO_FIRST_LINE, _SECONDS_BETWEEN_LINES = 2, 10
 
 
@@ -179,9 +181,11 @@ def _keys_of(record: Record, image_ids: list[int]) -> tuple[int, int, int]:
     else:
         end = side.replies[0 if isinstance(record, Pair) else -1] if side.replies else len(side.messages)
         answers = [text for each, _ in sides_of(record) for text in said(getattr(each, "messages", [])[end:])]
-    prompt = side.messages[:end]
+    prompt = [
+        each for each in side.messages[:end] if each["role"] not in SYSTEM_ROLES or len(each["content"]) > _INSTRUCTION
+    ]
     opening = takewhile(lambda each: each["role"] != "assistant", prompt)
-    return key(said(opening)), key(said(prompt)), key([*said(prompt), *answers])
+    return key(said(opening)), key(said(prompt)), key([*said(side.messages[:end]), *answers])
 
 
 def _context_of(side: Conversation) -> dict[str, Any]:

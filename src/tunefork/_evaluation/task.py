@@ -40,7 +40,7 @@ class EvalTask:
     data: Dataset
     # The others, which are measured apart.
     trained_on: Dataset | None
-    trained_count: int
+    trained_count: int | None
 
 
 def read_task(asked: EvalSettings) -> EvalTask:
@@ -50,7 +50,8 @@ def read_task(asked: EvalSettings) -> EvalTask:
     data, trained_on = split_by_trained(job.data, trained)
     is_all_trained = not trained_on and any(each.any() for each in are_among(data, trained))
     count = trained_on.counts.kept if trained_on else data.counts.kept * is_all_trained
-    return EvalTask(kind, job, training, data, trained_on, count)
+    is_unknown = job.source.record and not len(trained)  # An export, or a run that did not store its records.
+    return EvalTask(kind, job, training, data, trained_on, None if is_unknown else count)
 
 
 def _read_job(asked: EvalSettings, training: Training | None) -> tuple[Kind, TokenisedJob[TrainSettings]]:

@@ -112,7 +112,8 @@ def _training(run: Run, step: int, prompts: PromptFormat) -> list[str]:
     ]
     lines += [f"Prompted with {flag(name)} {_code(str(value))}" for name, value in given if value]
     latest = {line["split"]: line for line in run.metrics if line["step"] <= step}
-    for split, label in (("train", "Training"), ("eval", "Held-out")):
+    evaluated = "Held-out" if info.get("is_held_out", True) else "Evaluated on records that were trained, the"
+    for split, label in (("train", "Training"), ("eval", evaluated)):
         if line := latest.get(split):
             metrics = (
                 f"{_code(name)} {value:.4g}"

@@ -15,13 +15,20 @@ from tunefork._data import Dataset, Options, Tokeniser, hold_out, load_sources, 
 from tunefork._data.account import counted
 from tunefork._data.schema.columns import listed
 from tunefork._data.schema.records import Document
-from tunefork._data.splitting import are_among, hold_out_ranks, keys_of_records, without_held_out
+from tunefork._data.splitting import (
+    Keys,
+    are_among,
+    hold_out_ranks,
+    keys_of_records,
+    split_by_trained,
+    without_held_out,
+)
 from tunefork._data.templates.markers import free_special_ids, spelled_out_markers
 from tunefork._generation.settings import ServerSettings
 from tunefork._job.inputs import Input, Inputs, of_model
 from tunefork._job.job import Job
 from tunefork._job.sources import open_sources, with_trained_defaults
-from tunefork._job.stored import StoredSplit
+from tunefork._job.stored import StoredSplit, trained_records
 
 if TYPE_CHECKING:
     from tunefork._models.source import ModelSource
@@ -53,9 +60,14 @@ class TokenisedJob(Job[D]):
 
     @property
     def is_held_out(self) -> bool:
-        """Whether there are records to evaluate, and none of them trains."""
-        held = self.eval_data
-        return held is not None and not any(each.any() for each in are_among(held, keys_of_records(self.data)))
+        """Whether there are records to evaluate, and no stage trains any of them."""
+        held, trained = self.eval_data, self.trained_keys
+        return held is not None and not any(each.any() for each in are_among(held, trained))
+
+    @property
+    def trained_keys(self) -> Keys:
+        """Of the records that this stage and the earlier ones train."""
+        return np.concatenate([trained_records(self.settings.model), keys_of_records(self.data)])
 
     def check_rewards(self) -> None:
         for data in self.datasets if self.rewards.names else ():
@@ -127,10 +139,18 @@ def _kept_apart(
 ) -> tuple[Dataset, Dataset | None]:
     if split is not None:
         return hold_out_ranks(data, split) if settings.eval_share else (data, eval_data)
-    if settings.eval_share:
-        return hold_out(data, settings.eval_share, settings.seed)
-    if eval_data is None:
+    if not settings.eval_share and eval_data is None:
         return data, None
+    earlier = trained_records(settings.model)
+    if eval_data is None:
+        data, eval_data = hold_out(data, settings.eval_share or 0, settings.seed, earlier)
+    eval_data, seen = split_by_trained(eval_data, earlier)
+    if seen:
+        say(f"{counted(seen.counts.kept, 'held-out record')} that an earlier stage trained on will not be evaluated.")
+    elif any(each.any() for each in are_among(eval_data, earlier)):
+        warn("An earlier stage trained on all the held-out records, so they measure training data. Give new ones.")
+    if settings.eval_share:
+        return data, eval_data
     if (rest := without_held_out(data, eval_data)) is None:
         warn("--eval-data has the prompt of every training record, so nothing is held out: it measures training data.")
         return data, eval_data
@@ -185,6 +205,7 @@ def _held_out_prompts(opened: Job[T], job: TokenisedJob[T]) -> Dataset:
     )
     every = load_sources(sources, Tokeniser(model.tokenizer, model.stop_ids, options, model.processor))
     if settings.eval_data:
+        every = split_by_trained(every, trained_records(settings.model))[0]
         say(f"prompts for --eval-metric: {every.summary()}")
         return every
     pairs = zip(every.parts, held.parts, strict=True)

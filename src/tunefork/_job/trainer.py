@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-import numpy as np
 from torch import Tensor, nn
 
 from tunefork._checks.kernel_choice import refuse_absent_kernels
@@ -21,7 +20,6 @@ from tunefork._core.sequences import OutputKind
 from tunefork._core.stopping import listening_for_stop
 from tunefork._core.terminal import say
 from tunefork._data.cache import keep_for_run
-from tunefork._data.splitting import keys_of_records
 from tunefork._devices import Precision
 from tunefork._distributed.parallel import Ddp, Parallel
 from tunefork._distributed.ranks import local_part
@@ -30,7 +28,6 @@ from tunefork._job.building import build_generator, load_frozen_policy, load_rew
 from tunefork._job.hardware import Hardware, is_sharded, take_hardware
 from tunefork._job.plan import Planner
 from tunefork._job.start import History, Start, as_json, choose_folder, read_history, refuse_unlike_ranks
-from tunefork._job.stored import trained_records
 from tunefork._job.tokenised import TokenisedJob
 from tunefork._models.adapters.spec import ModelSpec
 from tunefork._models.moving import replace_weights
@@ -143,7 +140,7 @@ def train(
         log = stack.enter_context(
             logging_run(writer, settings, job.data, job.source.tokenizer, info, history.steps_done, schedule.steps)
         )
-        writer.save_trained_records(np.concatenate([trained_records(settings.model), keys_of_records(job.data)]))
+        writer.save_trained_records(job.trained_keys)
 
         # Train. Each step begins with `objective.prepare`, which samples, scores and reads through the context.
         runner = MicroBatchRunner(parallel, budget, ThroughputMeter(policy, ranks, planner.peak_flops().value))

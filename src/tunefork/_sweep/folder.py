@@ -54,7 +54,7 @@ def run_sweep(method: str, grid: Grid, given: Mapping[str, Any], config: ConfigF
     if not asked.get("overwrite") and (folder / SWEEP).is_file():  # A sweep that goes on keeps its own choice.
         return _sweep(method, grid, {**given, "eval_share": read_sweep(folder)["settings"].get("eval_share")}, config)
     # On its training data, the point that overfits most would win.
-    say(f"The points are judged on {_HELD_OUT_SHARE:.0%} of the records, which none of them trains on (--eval-share).")
+    say(f"The points are judged on {_HELD_OUT_SHARE:.0%} of the records, which they do not train on (--eval-share).")
     try:
         return _sweep(method, grid, {**given, "eval_share": _HELD_OUT_SHARE}, config)
     except TooFewRecordsError:
@@ -177,7 +177,7 @@ def _why_unlike_held_out(
     names = " or ".join(flag(name) for name in axes if name in _DECIDE_INPUTS)
     return (
         f"{names} changes the held-out records or their tokens, so the points could not be ranked. "
-        "Give --eval-data with an --eval-metric, or give one value."
+        "Give one value, or give --eval-data, with an --eval-metric if the tokens differ."
     )
 
 

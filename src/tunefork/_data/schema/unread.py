@@ -184,7 +184,8 @@ def _way_to_read(names: Sequence[str], record: Record, layout: Layout, reading: 
     if layout.shape is MESSAGES or "prompt" not in layout.columns:
         return ""
     if "completion" in layout.columns and _REPLY_PARTS.search(_words(names[0])):
-        return f"To train it as the reply, add {reading.option_with('completion', names[0])}. "
+        option = reading.option_with("completion", names[0])
+        return f"To train it as the reply, in place of {layout.columns['completion']!r}, add {option}. "
     template = " ".join([f"{{{layout.columns['prompt']}}}", *(f"{name}: {{{name}}}" for name in names)])
     return f"To put it in the prompt, add --prompt-template {shlex.quote(template)}. "
 
