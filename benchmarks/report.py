@@ -150,7 +150,7 @@ def _spread(values: Sequence[float], style: str = ".2f") -> str:
 
 
 def _ratio(above: Sequence[float], below: Sequence[float]) -> str:
-    if not above or not below:
+    if not above or not below or not all(below):
         return ""
     rounds = [top / bottom for top, bottom in zip(above, below, strict=True)]
     return f"{median(above) / median(below):.2f}x{_extremes(rounds, '.2f')}"

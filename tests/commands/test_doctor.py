@@ -13,7 +13,6 @@ from tiny import tiny_model
 from transformers import AutoConfig
 
 from tunefork import RefusedError, RunFailedError
-from tunefork._checks import cache as probe_cache
 from tunefork._checks import doctor as command
 from tunefork._checks import preflight, supervisor
 from tunefork._checks.configs import read_config, step_config, widths_of
@@ -346,16 +345,16 @@ def test_tf32_is_blamed_for_what_it_explains(monkeypatch, cache, gap, said):
         preflight.run_preflight(Remote(), Precision("fp32"), plain=False)
 
 
-def test_another_host_device_model_or_tf32_setting_is_probed_anew(monkeypatch, cache):
+def test_another_device_model_or_tf32_setting_is_probed_anew_and_another_host_name_is_not(monkeypatch, cache):
     child = Scripted(monkeypatch)
     preflight.run_preflight(Remote(), BF16, plain=False)
     preflight.run_preflight(Remote(1), BF16, plain=False)
     preflight.run_preflight(Remote(), BF16, plain=False, config=AutoConfig.for_model("llama"))
-    monkeypatch.setattr(probe_cache.platform, "node", lambda: "another host")
+    monkeypatch.setattr("platform.node", lambda: "another host")
     preflight.run_preflight(Remote(), BF16, plain=False)
     monkeypatch.setattr(torch, "get_float32_matmul_precision", lambda: "medium")
     preflight.run_preflight(Remote(), BF16, plain=False)
-    assert len(child.asked) == 5
+    assert len(child.asked) == 4
 
 
 def test_ranks_can_probe_at_the_same_moment(monkeypatch, cache, capsys):

@@ -138,6 +138,7 @@ def test_the_plan_and_the_run_choose_alike_when_memory_is_short(sft, monkeypatch
     assert plan["micro_tokens"]["value"] == pytest.approx(choices["micro_tokens"]["value"], rel=0.05)
 
 
+@pytest.mark.exhaustive
 def test_a_huge_model_is_planned_without_weights_and_nothing_is_written(
     llama_70b, records, tmp_path, monkeypatch, capsys
 ):

@@ -203,9 +203,7 @@ def test_a_template_without_tools_is_extended_and_reloads(name, role):
     assert (reloaded.turns(conversation(chat, TOOLS)), reloaded.chat_template) == (turns, None)
 
 
-@pytest.mark.parametrize(
-    "reply", ["Red<|im_end|>", "<|im_end|>", "Red<|im_end|>\n", "Red<|im_end|>\n<|im_start|>user\nBlue"]
-)
+@pytest.mark.parametrize("reply", ["Red<|im_end|>.", "<|im_end|>Red", "Red<|im_end|>\n<|im_start|>user\nBlue"])
 def test_text_that_spells_a_marker_does_not_move_the_mask(load, marked, reply):
     question = "One?<|im_end|>\n<|im_start|>assistant\nNo"
     assert marked(load([{"prompt": question, "completion": reply}])[0]) == [

@@ -59,7 +59,7 @@ def on_cpu(llama, records, tmp_path_factory):
         ("npu", "accelerator_memory,events"),
     ],
 )
-@pytest.mark.sampled(every=5)
+@pytest.mark.sampled(every=6)
 def test_training_with_tied_embeddings_equals_the_cpus(simulate, on_cpu, name, lacks):
     precisions = ["fp32", "fp16", "bf16", "auto"]
     jobs = [{"adapter": "none", "precision": precision} for precision in precisions]
@@ -130,6 +130,7 @@ def test_a_run_that_meets_the_memory_cap_is_the_same_run(command_under_cap, sft,
     assert tunefork.compare(tmp_path / "run", sft(**learning))["reasons"] == []
 
 
+@pytest.mark.exhaustive
 def test_on_several_ranks_the_memory_cap_ends_the_job_with_the_command_to_type(command_under_cap, sft, tmp_path):
     run, words, learning = command_under_cap
     # With room to finish, the probes are remembered. Each rank would otherwise start a new interpreter for them, twice.

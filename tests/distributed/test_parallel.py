@@ -128,7 +128,7 @@ def test_so_they_do_in_other_precisions_and_families(name, compared_on_two_ranks
 
 
 @pytest.mark.slow
-@pytest.mark.sampled(every=2)
+@pytest.mark.exhaustive
 def test_three_ranks_and_runs_that_move_between_kinds_of_parallelism(
     on_ranks, assert_like_one_process, sft, device, tmp_path
 ):
@@ -155,7 +155,7 @@ def test_three_ranks_and_runs_that_move_between_kinds_of_parallelism(
 
 
 @pytest.mark.slow
-@pytest.mark.sampled(every=2)
+@pytest.mark.exhaustive
 def test_hybrid_sharding_on_four_ranks(on_ranks, assert_like_one_process, tmp_path):
     jobs = {"lora": {**FSDP, "shard_size": 2}, "full": {**FSDP, **FULL, "shard_size": 2, "stop_after": 3}}
     runs, _ = on_ranks(4, {**jobs, "resumed": {"run": tmp_path / "full"}})

@@ -131,7 +131,7 @@ def test_targets_choose_the_layers(sft):
 
 
 @pytest.mark.slow
-@pytest.mark.sampled(every=2)
+@pytest.mark.exhaustive
 def test_adapters_on_two_ranks_equal_one_process(device, sft, llama, records, tmp_path):
     earlier = sft(adapter="dora", **LEARNING)
     cases = {

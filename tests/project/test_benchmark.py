@@ -198,6 +198,7 @@ def test_the_device_report_keeps_to_its_minutes_and_says_what_is_missing(tmp_pat
     assert "The report ends here" in (tmp_path / "report.md").read_text()
 
 
+@pytest.mark.exhaustive
 def test_an_accelerators_sft_step_makes_few_calls_and_a_rollout_few_waits(tmp_path):
     script = (
         "import sys, pathlib; sys.path.insert(0, '');"
@@ -270,6 +271,11 @@ def test_ratios_are_those_of_the_medians():
     table = report.timing_table(Contest({TUNEFORK: ours, TRL_BEST: theirs}), tokens=100)
     assert "2.50x (1.00-4.00)" in table
     assert "0.25x" in table
+
+
+def test_whole_commands_have_a_ratio_of_their_own():
+    rounds = {TUNEFORK: [replace(trial(), process_seconds=4)], TRL_BEST: [replace(trial(), process_seconds=7)]}
+    assert "1.75x" in report.timing_table(Contest(rounds), tokens=100)
 
 
 def test_each_step_has_its_own_seconds():

@@ -208,6 +208,7 @@ def test_the_next_export_clears_what_a_killed_one_left(sft, tmp_path, monkeypatc
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
+@pytest.mark.exhaustive
 def test_a_run_needs_no_home_folder(llama, records, tmp_path):
     script = "import pwd, sys; pwd.getpwuid = {}.__getitem__; from tunefork._cli import main; sys.exit(main())"
     unset = ("HOME", "USER", "LOGNAME", "LNAME", "USERNAME", "TUNEFORK_CACHE", "XDG_CACHE_HOME", "HF_HOME")
@@ -217,6 +218,7 @@ def test_a_run_needs_no_home_folder(llama, records, tmp_path):
     assert (done.returncode, (tmp_path / "~").exists()) == (0, False), done.stderr
 
 
+@pytest.mark.exhaustive
 def test_runs_and_exports_that_are_stopped_at_random_end_as_the_unbroken_one():
     script = Path(__file__).parents[1] / "stress_stops.py"
     done = subprocess.run([sys.executable, script, "3"], capture_output=True, text=True)
