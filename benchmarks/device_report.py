@@ -31,7 +31,7 @@ _KNOWN_TO_TRL = "cpu", "cuda", "xpu", "npu", "mps"
 _STEPS = 3
 # Of an SFT step's products, at the share of the device's best rate that a step reaches.
 _LONGEST_STEP_SECONDS = 2
-# That share on a CPU, by docs/performance.md. An accelerator's has not been measured, and counts as all.
+# That share on a CPU, where bf16 has AMX at worst. An accelerator's has not been measured, and counts as all.
 _SHARE_OF_A_CPUS_RATE = {"fp32": 0.5, "bf16": 0.15, "fp16": 0.15}
 # The weights' share of the device's memory, and of the host's, which holds them while they load.
 _LARGEST_SHARE = 0.5, 0.7
@@ -89,7 +89,7 @@ def _sections(args: argparse.Namespace, folder: Path, problems: list[str]) -> It
                     precision,
                     args.device,
                     threads,
-                    kernels=args.kernels,
+                    kernels=args.kernels or ("auto" if device["type"] == "cpu" else "fastest"),
                 )
                 work = prepared[shape] = work.prepared(records)
             yield from _contest(work)
@@ -141,7 +141,7 @@ def main(words: list[str]) -> None:
     parser.add_argument("--out", type=Path, default=Path("device-report.md"), help="default: %(default)s")
     parser.add_argument("--device", default="auto", help="default: %(default)s")
     parser.add_argument("--minutes", type=float, default=8, help="it ends within these (default: %(default)s)")
-    parser.add_argument("--kernels", default="fastest", help="as in tunefork (default: %(default)s)")
+    parser.add_argument("--kernels", help="as in tunefork (default: auto on a CPU, and fastest elsewhere)")
     parser.add_argument("--length", type=int, default=512, help="tokens in a sequence (default: %(default)s)")
     parser.add_argument(
         "--methods", choices=FOR_A_RANDOM_MODEL, nargs="+", default=FOR_A_RANDOM_MODEL, help="default: all"

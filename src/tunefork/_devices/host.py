@@ -45,11 +45,11 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, _NEVER)
 
 
-def stop_keeping_large_blocks() -> None:
+def stop_keeping_large_blocks(least_bytes: int = _LARGE_BLOCK) -> None:
     """For when memory counts more than speed: among small blocks that stay, freed large ones are poorly reused."""
     if libc := _glibc():
         libc.mallopt(_M_MMAP_MAX, _MAX_MAPPINGS)
-        libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
+        libc.mallopt(_M_MMAP_THRESHOLD, least_bytes)
 
 
 def return_freed_memory() -> None:

@@ -11,10 +11,21 @@ from tunefork._config.inference import InferenceSettings
 from tunefork._core.choices import Choice
 from tunefork._core.errors import RefusedError, RunFailedError
 from tunefork._core.terminal import say, warn
-from tunefork._devices import Capability, Device, Precision, choose_device, choose_precision, unusable_accelerators
+from tunefork._devices import (
+    Capability,
+    Device,
+    Precision,
+    choose_device,
+    choose_precision,
+    stop_keeping_large_blocks,
+    unusable_accelerators,
+)
 from tunefork._distributed.ranks import ALONE, Ranks, join_ranks, local_rank, world_size
 from tunefork._models.loading import quiet_transformers
 from tunefork._models.source import ModelSource
+
+# Smaller blocks are mostly activations, and handing those back too made a small model's steps 1.7 times as slow.
+_UNPACKED_WEIGHT_BYTES = 2**22
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,9 @@ def take_hardware(
         refuse_impossible_sharding(training, device, world_size())
     joining = nullcontext(ALONE) if alone else join_ranks(device, even_alone=bool(training and training.offload))
     with device.in_use(), quiet_transformers(), joining as ranks:
+        if device.is_host and source.quantize == "nf4":
+            # Each unpacked weight would leave a hole in the heap, and together those outgrow the model.
+            stop_keeping_large_blocks(_UNPACKED_WEIGHT_BYTES)
         precision = ranks.broadcast_object(choose_precision(settings.precision, device))
         several = f", {ranks.size} ranks under {training.parallel.upper()}" if training and ranks.size > 1 else ""
         say(f"device: {device} in {precision.value}{several}")

@@ -30,7 +30,7 @@ MAX_GROUP_SLOTS = 16
 # Attention's length grows by this many steps at a time. A graph must be captured anew for each length.
 _STEPS_AT_A_TIME, _STATIC_STEPS_AT_A_TIME = 8, 64
 # The cache grows by this share of its entries at a time, since each growth copies it.
-_SHARE_TO_GROW = 0.25
+_SHARE_TO_GROW = 0.125
 # The cache is packed once only this share of its slots is in use. A CPU pays more for reading the empty ones,
 # but a static cache waits there too, since packing ends its graph.
 _SHARE_TO_PACK, _SHARE_TO_PACK_ON_HOST = 0.5, 0.85
