@@ -35,6 +35,7 @@ def command(llama, records, tmp_path, monkeypatch, capsys):
         ["eval", "m", "--data", "absent.jsonl"],
     ],
 )
+@pytest.mark.slow
 def test_help_and_early_refusals_need_no_torch(words):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "tunefork", *words], capture_output=True, text=True

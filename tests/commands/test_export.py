@@ -87,6 +87,7 @@ def half_llama(tmp_path_factory):
 
 
 @pytest.mark.parametrize("adapter", ["lora", "dora", "eva"])
+@pytest.mark.slow
 def test_the_merged_model_is_the_trained_one(adapter, sft, llama, tmp_path, capsys):
     trained = sft(adapter=adapter, rank=4, steps=4, lr=0.02, save_every=4)
     expected = unmerged(llama, trained.model_path)
@@ -184,6 +185,7 @@ def test_an_adapter_on_another_runs_model_outlives_that_run(sft, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.slow
 def test_an_adapter_gets_a_vllm_command_that_fits_it_or_none(llama, tmp_path):
     def exported(name, **options):
         return export(save_adapter(llama, tmp_path / name, **options), tmp_path / f"{name}-out", format="adapter")
@@ -224,6 +226,7 @@ def test_a_reward_model(llama, tmp_path):
     assert exported.config.pad_token_id != 2
 
 
+@pytest.mark.slow
 def test_half_precision_is_kept_unless_it_blurs_the_update(half_llama, tmp_path, capsys):
     large = save_adapter(half_llama, tmp_path / "large", size=0.3, use_dora=True)
     assert export(large, tmp_path / "kept")["dtype"] == "bf16"
@@ -240,6 +243,7 @@ def test_half_precision_is_kept_unless_it_blurs_the_update(half_llama, tmp_path,
 
 
 @pytest.mark.parametrize(("dtype", "factor"), [("fp32", 1.001), ("bf16", 1.5), ("fp32", float("nan"))])
+@pytest.mark.slow
 def test_a_wrong_merge_fails_and_leaves_nothing(dtype, factor, llama, tmp_path_factory, tmp_path, monkeypatch):
     adapter = save_adapter(llama, tmp_path_factory.mktemp("adapter"))
     right = lora.Linear.get_delta_weight

@@ -113,6 +113,7 @@ def test_the_export_is_uploaded_privately_with_no_path_or_record(hub, push, tmp_
 
 
 @pytest.mark.parametrize(("first", "second"), [("adapter", "transformers"), ("gguf", "adapter")])
+@pytest.mark.slow
 def test_a_second_push_leaves_one_whole_export(hub, push, tmp_path, first, second):
     push(format=first)
     push(format=second, overwrite=True)

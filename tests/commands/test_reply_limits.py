@@ -32,6 +32,7 @@ def uses(model, data, folder):
     tunefork.predict(model, data=data, out=folder / "out.jsonl", overwrite=True, **CPU)
 
 
+@pytest.mark.slow
 def test_the_default_limit_follows_the_runs_replies_and_the_datas(sft, llama, limits, tmp_path):
     run = sft(data=LONG, eval_data=ASKED, eval_metric="exact", steps=1)
     uses(run, ASKED, tmp_path)
@@ -51,6 +52,7 @@ def test_the_default_limit_follows_what_a_run_sampled(llama, limits, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.slow
 def test_every_prompt_that_fits_the_context_is_scored_and_a_cut_reply_says_so(sft, family, tmp_path):
     base = save_tiny_model(tmp_path / "base", family, max_position_embeddings=64)
     data = [{"prompt": "7" * length, "completion": "Yes"} for length in (1, 20, 38)]

@@ -22,6 +22,7 @@ from tunefork._sweep import running
 LEARNING = {"steps": 4, "eval_share": 0.3, "device": "cpu", "precision": "fp32"}
 
 
+@pytest.mark.slow
 def test_the_best_point_is_found_and_bad_ones_are_shown(llama, records, sft, tmp_path, command, monkeypatch):
     monkeypatch.setenv("TUNEFORK_CACHE", str(tmp_path / "cache"))
     fill, filled = tokenising.Tokeniser._fill, []

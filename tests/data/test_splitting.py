@@ -119,6 +119,7 @@ def test_a_run_that_is_evaluated_on_all_its_data_says_so(sft, records, capsys):
     assert "nothing is held out" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_eval_reports_records_that_any_stage_trained_on_separately(sft, tmp_path):
     records = uneven_records(8)
     run = sft(model=sft(data=records[:2], steps=1).path, data=records[2:5], steps=2, save_every=1)

@@ -121,6 +121,7 @@ def test_a_step_that_a_graph_cannot_repeat_gets_none(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", [Cpu, CpuWithGraphs])
+@pytest.mark.slow
 def test_a_finished_group_gives_its_place_to_a_waiting_one(kind, monkeypatch):
     requests, model = many_requests(24), with_lora(tiny_model("mistral"))
     expected = ids_of(sampler_of(policy_of(deepcopy(model)), plain=True, new=24)(requests))

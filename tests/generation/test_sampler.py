@@ -85,6 +85,7 @@ def test_greedy_equals_generate(family, adapt, device, ran):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_moe", "lfm2"])
+@pytest.mark.slow
 def test_sampled_logprobs_are_the_models_own_on_both_decoders_and_any_device(family, device, ran):
     model = tiny_model(family)
     policy = policy_of(copy.deepcopy(model), choose_device(str(device)).value)

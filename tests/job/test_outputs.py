@@ -75,6 +75,7 @@ def test_a_sweep_that_cannot_start_replaces_nothing(sweep, tmp_path):
     assert contents(tmp_path / "sweep") == before
 
 
+@pytest.mark.slow
 def test_the_command_that_a_stopped_sweep_prints_keeps_its_finished_points(sweep, tmp_path):
     sweep(rank=2)
     steps = []
@@ -148,6 +149,7 @@ def test_an_extended_run_keeps_its_model_if_no_later_step_is_better(deleted, sft
     assert flat(saved_weights(run)).equal(best)
 
 
+@pytest.mark.slow
 def test_extending_a_run_does_not_change_an_adapter_that_was_trained_on_it(sft, records):
     full = sft(adapter="none")
     lora = sft(model=full.path, steps=2)
@@ -216,6 +218,7 @@ def test_an_export_that_gave_a_run_its_tokenizer_is_not_replaced(sft, tmp_path):
         tunefork.export(sft(steps=1, tokenizer=tmp_path), out=tmp_path, device="cpu", overwrite=True)
 
 
+@pytest.mark.slow
 def test_a_moved_project_finds_the_model_of_a_stage_that_was_extended(sft, llama, records, tmp_path):
     base = shutil.copytree(llama, tmp_path / "old" / "base")
     first = sft(model=base, out=tmp_path / "old" / "first")
@@ -226,6 +229,7 @@ def test_a_moved_project_finds_the_model_of_a_stage_that_was_extended(sft, llama
     assert tunefork.eval(tmp_path / "new" / "second", data=records, **CPU)["base"]["loss"] == before
 
 
+@pytest.mark.slow
 def test_a_point_that_was_trained_on_other_data_is_not_ranked(sft, llama, records, tmp_path):
     job = {"model": llama, "data": records, "steps": 1, "out": tmp_path, **CPU}
     tunefork.sweep("sft", grid={"lr": [1e-4, 1e-3]}, **job)

@@ -36,6 +36,7 @@ def test_a_second_run_repeats_no_check_and_trains_alike(llama, records, checked,
 
 
 @pytest.mark.parametrize("change", ["weights", "precision", "adapter", "library", "damage"])
+@pytest.mark.slow
 def test_the_checks_run_again_after_a_change(change, sft, checked, tmp_path, monkeypatch):
     settings = {"model": save_tiny_model(tmp_path / "model"), "steps": 1}
     sft(**settings)
@@ -56,6 +57,7 @@ def test_a_check_that_raised_is_not_remembered(checked):
     assert (found, len(checked)) == ("it agrees", 2)
 
 
+@pytest.mark.slow
 def test_a_result_for_one_stored_adapter_does_not_serve_another(sft, records, checked):
     first, second = sft(steps=1), sft(steps=2)
     tunefork.eval(first, data=records, device="cpu")

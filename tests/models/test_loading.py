@@ -53,6 +53,7 @@ def test_deferred_layers_are_read_in_their_turn_and_once(family, tmp_path, reads
 
 
 @pytest.mark.parametrize("adapter", ["lora", "dora"])
+@pytest.mark.slow
 def test_the_size_of_the_parts_changes_no_bit(adapter, sft, tmp_path, monkeypatch):
     settings = {"model": save_family(tmp_path, "qwen2_moe"), "quantize": "nf4", "adapter": adapter, "steps": 2}
     at_once = sft(**settings)

@@ -82,6 +82,7 @@ def save_both(folder, family, pack, scheme):
 @pytest.mark.parametrize("quantize", ["none", "nf4"])
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.sampled(every=2)
+@pytest.mark.slow
 def test_a_quantised_checkpoint_trains_and_exports_as_its_unpacked_weights(scheme, quantize, sft, tmp_path):
     family = SCHEMES[scheme][0]
     settings = {"steps": 2, "quantize": quantize, "plain": quantize == "nf4"}

@@ -104,6 +104,7 @@ def kinds(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["distill", "tools", "images"])
+@pytest.mark.slow
 def test_a_run_of_each_later_kind_opens_exports_and_resumes(kinds, kind):
     finished, recorded = tunefork.Run(kinds / f"finished-{kind}"), json.loads((kinds / "figures.json").read_text())
     resumed = tunefork.resume(kinds / f"stopped-{kind}")

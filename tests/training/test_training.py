@@ -37,6 +37,7 @@ def mean_loss(model, rows):
 
 @pytest.mark.parametrize("schedule", ["cosine", "linear", "constant"])
 @pytest.mark.parametrize("adapter", ["lora", "none"])
+@pytest.mark.slow
 def test_a_run_equals_a_plain_loop(sft, llama, records, adapter, schedule, device, ran):
     start = sft(adapter=adapter, lr=0, steps=1)
     settings = {"batch_size": 5, "epochs": 2, "warmup": 2, "weight_decay": 0.5, "max_grad_norm": 0.7}

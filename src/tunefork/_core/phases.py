@@ -94,4 +94,4 @@ def _is_due_in_log(own: _Phase, logged: set[str], outermost: _Phase) -> bool:
     if own.name in logged:
         return bool(own.total) and monotonic() - stderr.said_at > _SECONDS_BETWEEN_COUNTS
     # After any other line, "starting" would come too late.
-    return own is not outermost or stderr.said_at < own.began
+    return own.name != outermost.name or stderr.said_at < outermost.began
