@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from tunefork._generation.sampling.decoders import FastDecoder, PaddedDecoder
+from tunefork._generation.sampling.decoders import PaddedDecoder
+from tunefork._generation.sampling.paged_decoders import FastDecoder
 from tunefork._kernels.attention import ForestAttention
 from tunefork._kernels.head import ChunkedHead
 from tunefork._models.fast import layers, patches

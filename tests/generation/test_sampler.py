@@ -28,11 +28,11 @@ from tunefork import RefusedError, RunFailedError
 from tunefork._devices import Cpu, choose_device
 from tunefork._distributed.parallel import Parallel
 from tunefork._distributed.ranks import ALONE, Ranks
-from tunefork._generation.sampling import Sampler, SamplingRequest, kv_cache
+from tunefork._generation.sampling import Sampler, SamplingRequest
 from tunefork._generation.sampling.batching import own_share
-from tunefork._generation.sampling.decoders import FastDecoder
 from tunefork._generation.sampling.gumbel import draw, seed_of
-from tunefork._generation.sampling.kv_cache import KvCache
+from tunefork._generation.sampling.paged_decoders import FastDecoder
+from tunefork._kernels.attention.paged import GatheredAttention
 
 both_decoders = pytest.mark.parametrize("plain", [False, True], ids=["fast", "plain"])
 
@@ -168,17 +168,6 @@ def test_completions_do_not_depend_on_decode_batches_or_order(limit, monkeypatch
     assert len(forwards) > 2 * in_one_batch
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral"])
-@pytest.mark.parametrize("groups", [1, 2])
-def test_attending_a_few_groups_at_a_time_past_their_padding_equals_generate(family, groups, monkeypatch):
-    monkeypatch.setattr(kv_cache, "_GROUPS_AT_A_TIME_ON_HOST", groups)
-    model, stops = tiny_model(family), STOPS[::3]
-    expected = [[generated(model, request.prompt, stops)] * request.count for request in REQUESTS]
-    sampler = sampler_of(policy_of(model), False, stops, temperature=0)
-    assert sampler._decoder is FastDecoder
-    assert ids_of(sampler(REQUESTS)) == expected
-
-
 def test_prompts_read_in_several_micro_batches_give_the_same_completions(monkeypatch):
     policy = policy_of(tiny_model("mistral"))
     sampler = sampler_of(policy)
@@ -200,19 +189,9 @@ def test_a_prefix_longer_than_a_pass_is_computed_once_for_many_prompts(monkeypat
     assert forwards[0] == 30 + 8 * 2
 
 
-def test_the_kv_cache_grows_with_the_replies_and_not_with_their_limit(monkeypatch):
-    policy, sizes, allocate = policy_of(tiny_model()), [], KvCache._allocate
-    expected = sampler_of(policy, plain=True, stops=[], new=60)([SamplingRequest(TEXT[:13], (0,), 2)])
-    sampler = sampler_of(policy, stops=[], new=400)
-    monkeypatch.setattr(KvCache, "_allocate", lambda *a: sizes.append((own := allocate(*a)).shape[2]) or own)
-    assert ids_of(sampler([SamplingRequest(TEXT[:13], (0,), 2, most_tokens=60)])) == ids_of(expected)
-    assert len(set(sizes)) > 2
-    assert max(sizes) <= 1.5 * (13 + 2 * 60)
-
-
 @pytest.mark.parametrize("size", [1, 2, 5, 16])
 def test_ranks_share_the_samples_evenly(size):
-    shares = [own_share(REQUESTS, Ranks(rank, size), {}, {}) for rank in range(size)]
+    shares = [own_share(REQUESTS, Ranks(rank, size), {}) for rank in range(size)]
     taken = [(group.request, sample) for share in shares for group in share for sample in group.samples]
     assert taken == [(index, sample) for index, request in enumerate(REQUESTS) for sample in range(request.count)]
     assert np.ptp([sum(map(len, share)) for share in shares]) <= 1
@@ -288,17 +267,13 @@ def test_an_empty_prompt_is_refused_and_no_request_gets_nothing():
 
 
 @pytest.mark.parametrize(
-    ("mask", "reason"),
-    [
-        (lambda cache, *_: torch.zeros(cache.shape[0], 1, 1, cache.shape[2]), "differ from the plain"),
-        (lambda *_: torch.ones(99), "it fails on"),
-    ],
+    ("mask", "reason"), [(lambda *_: None, "differ from the plain"), (lambda *_: torch.ones(99), "it fails on")]
 )
 def test_a_faulty_fast_decoder_gives_way_to_the_plain_one(mask, reason, monkeypatch):
     policy = policy_of(tiny_model())
     sampler = sampler_of(policy)
     expected = ids_of(sampler(REQUESTS))
-    monkeypatch.setattr(KvCache, "_mask", mask)
+    monkeypatch.setattr(GatheredAttention, "_mask", mask)
     plan = decoding_plan(policy)
     assert not plan.is_shared.value
     assert reason in plan.is_shared.reason

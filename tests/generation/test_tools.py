@@ -33,6 +33,7 @@ from tunefork._generation.rollout_generator import RolloutGenerator
 from tunefork._generation.sampling import SamplingRequest
 from tunefork._generation.toolbox import open_toolbox
 from tunefork._job.objects import with_objects_named
+from tunefork._kernels.attention.paged import PAGE
 
 CPU = {"device": "cpu", "precision": "fp32"}
 PROMPTS = [{"prompt": f"What is {number}?", "answer": "3"} for number in range(4)]
@@ -158,7 +159,8 @@ def test_earlier_turns_are_not_computed_again(family, device):
         later = [SamplingRequest(prompt, (2, number), 1, 4, ((1,), number)) for number, prompt in enumerate(prompts)]
         counts = tokens_in_forwards(policy)
         found = sampler(later)
-    assert counts[0] == 6 + 7 + 8
+    # The last token that was drawn, those after it, and the rest of their page.
+    assert counts[0] == sum((49 + len(each.ids)) % PAGE + 6 + number for number, each in enumerate(first))
     counts.clear()
     expected = sampler(later)
     assert (counts[0] > 50, ids_of(found)) == (True, ids_of(expected))

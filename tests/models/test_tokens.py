@@ -17,8 +17,10 @@ from tunefork._core.errors import RefusedError
 from tunefork._core.sequences import TokenSequence
 from tunefork._devices import Precision, choose_device
 from tunefork._generation.sampling.batching import SampleGroup
-from tunefork._generation.sampling.decoders import FastDecoder
+from tunefork._generation.sampling.kv_cache import KvCache
+from tunefork._generation.sampling.paged_decoders import FastDecoder
 from tunefork._kernels import head
+from tunefork._kernels.attention.paged import GatheredAttention
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.moving import move_to
 from tunefork._models.policy import Policy
@@ -153,7 +155,10 @@ def test_fast_paths_equal_peft_without_copying_the_matrix(family, way_back, devi
         assert (weight.grad.cpu() - gradient).norm() < 1e-5 * gradient.norm()
 
     decoder = FastDecoder(
-        policy, [SampleGroup(tokens[:-1].numpy().astype(np.int32), (0,), 0, range(1))], 2, lambda: None
+        policy,
+        [SampleGroup(tokens[:-1].numpy().astype(np.int32), (0,), 0, range(1))],
+        KvCache(GatheredAttention),
+        lambda: None,
     )
     with torch.no_grad():
         sampled = torch.cat([decoder.start(), decoder.advance(tokens[-1:].to(device))])

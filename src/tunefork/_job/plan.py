@@ -11,6 +11,7 @@ from tunefork._checks.cache import CheckCache, describe_setup
 from tunefork._checks.decoding import choose_decoding
 from tunefork._checks.fast_paths import FastPathCheck, ForwardPlan
 from tunefork._checks.kernel_choice import best_known_kernels, choose_kernels
+from tunefork._config.types import read_kernels
 from tunefork._core.choices import Choice
 from tunefork._core.phases import phase
 from tunefork._core.terminal import say
@@ -124,8 +125,9 @@ class Planner:
         budget = {name: value for name, value in kept.budget.items() if getattr(settings, name) is None}
         own_tokens = 0 if getattr(settings, "sampler", None) else settings.new_tokens
         new_tokens = max(own_tokens, settings.metric_tokens if settings.eval_metric else 0)
+        is_reference = read_kernels(settings.kernels)[0] == "reference"
         with forward.applied(policy):
-            decoding = self._decoding(new_tokens, bool(settings.tool_functions), kept.joins_weights)
+            decoding = self._decoding(new_tokens, bool(settings.tool_functions), kept.joins_weights, is_reference)
             on_host = place_reference(policy, settings, ranks) if needs_reference else None
             takes_room = on_host and (policy.device.is_host or not on_host.value)
             memory = plan_memory(
@@ -149,12 +151,16 @@ class Planner:
 
         return Choice(*self._cache.verdict(["peak FLOP/s", torch.get_num_threads()], measure))
 
-    def _decoding(self, new_tokens: int, runs_tools: bool, joined: bool | None) -> DecodingPlan | None:
+    def _decoding(
+        self, new_tokens: int, runs_tools: bool, joined: bool | None, is_reference: bool = False
+    ) -> DecodingPlan | None:
         if not new_tokens:
             return None
         if self._hardware.is_plain:
             return DecodingPlan.reference("--plain was asked for")
-        return choose_decoding(self._policy, self._parallel, self._text, self._cache, new_tokens, runs_tools, joined)
+        return choose_decoding(
+            self._policy, self._parallel, self._text, self._cache, new_tokens, runs_tools, joined, is_reference
+        )
 
 
 def _sorted(value: object) -> str:

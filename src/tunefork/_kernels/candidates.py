@@ -79,6 +79,16 @@ CANDIDATES = {
 }
 
 
+def paged_candidate(device: Device, precision: str) -> Candidate | None:
+    """The device's kernel for decoding over the paged KV cache, where it has one beside the reference."""
+    native = "tunefork._kernels.native.paged:NativePagedAttention"
+    own = [Candidate("native", native, Capability.NATIVE_KERNELS, precisions=("fp32", "bf16"))]
+    if device.runs_triton:
+        # It has no backward pass, so it also fits the cards on which the forest's Triton kernel is not offered.
+        own.append(Candidate("triton", f"{_ATTENTION}.triton_paged:TritonPagedAttention", Capability.COMPILER))
+    return next((each for each in own if not each.why_not(device, precision)), None)
+
+
 def candidate_named(operator: Operator, name: str) -> Candidate:
     return next(each for each in CANDIDATES[operator] if each.name == name)
 

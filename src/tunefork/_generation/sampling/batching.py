@@ -9,15 +9,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tunefork._core.forest import Indices
-from tunefork._core.sequences import Completion
+from tunefork._core.forest import Indices, in_forest_order, shared_lengths
+from tunefork._core.sequences import Completion, TokenSequence
 from tunefork._devices import upload
 from tunefork._distributed.ranks import Ranks
 from tunefork._generation.sampling.gumbel import seed_of
-from tunefork._generation.sampling.kv_cache import KeptStates
 
 # A request's key, and the number of one of its samples.
 SampleName = tuple[tuple[int, ...], int]
+# Completions by the request's index and the sample's number.
+Drawn = dict[tuple[int, int], Completion]
+# A group joins a decode batch whole, so a larger one is cut into several.
+_MAX_GROUP_SIZE = 16
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,9 @@ class SampleGroup:
     request: int
     samples: Sequence[int]
     most_tokens: int | None = None
-    earlier: KeptStates | None = None
     may_be_followed: bool = False
+    # The tokens that the group before this one begins with too.
+    shared: int = 0
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -53,29 +57,36 @@ class SampleGroup:
 
 
 def own_share(
-    requests: Sequence[SamplingRequest],
-    ranks: Ranks,
-    kept: Mapping[SampleName, KeptStates],
-    holders: Mapping[SampleName, int],
+    requests: Sequence[SamplingRequest], ranks: Ranks, holders: Mapping[SampleName, int]
 ) -> list[SampleGroup]:
     """Each rank takes an equal run of all the samples, so only a request at the end of a run is split.
 
-    A request that follows a sample goes to the rank that holds its states, of which this rank's are `kept`.
+    A request that follows a sample goes to the rank that holds its keys and values.
     """
     total = sum(request.count for request in requests if request.follows not in holders)
     start, stop = (total * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
     groups = []
     for index, request in enumerate(requests):
-        earlier = kept.get(request.follows) if request.follows else None
-        if request.follows in holders:
-            samples = range(earlier is not None)
+        if request.follows and request.follows in holders:
+            samples = range(holders[request.follows] == ranks.rank)
         else:
             samples = range(max(start, 0), min(stop, request.count))
             start, stop = start - request.count, stop - request.count
         if samples:
-            rest = request.most_tokens, earlier, request.may_be_followed
+            rest = request.most_tokens, request.may_be_followed
             groups.append(SampleGroup(request.prompt, request.key, index, samples, *rest))
     return groups
+
+
+def still_waiting(groups: Sequence[SampleGroup], drawn: Drawn, is_paged: bool) -> deque[SampleGroup]:
+    """Over a paged cache, prompts that begin alike go together. Otherwise those of like length do, to spare padding."""
+    left = (replace(group, samples=[n for n in group.samples if (group.request, n) not in drawn]) for group in groups)
+    parts = [part for group in left for part in group.cut(_MAX_GROUP_SIZE)]
+    if not is_paged or not parts:
+        return deque(sorted(parts, key=lambda group: -len(group.prompt)))
+    prompts = [TokenSequence(group.prompt, np.zeros(len(group.prompt), dtype=bool)) for group in parts]
+    order = zip(in_forest_order([[each] for each in prompts]), [0, *shared_lengths(prompts)], strict=True)
+    return deque(replace(parts[index], shared=shared) for index, shared in order)
 
 
 def take_decode_batch(
@@ -92,10 +103,6 @@ def take_decode_batch(
     while waiting and kind(waiting[0]) == kind(first) and fits([*batch, waiting[0]]):
         batch.append(waiting.popleft())
     return batch
-
-
-# Completions by the request's index and the sample's number.
-Drawn = dict[tuple[int, int], Completion]
 
 
 class NotFiniteError(Exception):
@@ -120,6 +127,10 @@ class Rows:
     def tokens_left(self) -> int:
         """Until the first is cut off."""
         return int((self._counts[:, 3] - self._counts[:, 2]).min())
+
+    @property
+    def longest(self) -> int:
+        return int(self._counts[:, 2].max())
 
     def add(self, groups: Sequence[SampleGroup]) -> None:
         samples = [(group, sample) for group in groups for sample in group.samples]
@@ -151,6 +162,9 @@ class Rows:
                 ids.astype(np.int32), logprobs.copy(), bool(has_stopped[row])
             )
         going = np.flatnonzero(~is_finished)
-        self.samples, self._values = [self.samples[row] for row in going], [self._values[row] for row in going]
-        self._counts = self._counts[going]
+        self.keep(going)
         return going
+
+    def keep(self, rows: Indices) -> None:
+        self.samples, self._values = [self.samples[row] for row in rows], [self._values[row] for row in rows]
+        self._counts = self._counts[rows]

@@ -1,5 +1,6 @@
 """How large a decode batch, with its KV cache, fits in the free memory."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -8,6 +9,8 @@ from torch import nn
 
 from tunefork._distributed.ranks import Ranks
 from tunefork._generation.sampling.batching import SampleGroup
+from tunefork._generation.sampling.kv_cache import SHARE_TO_GROW, KvCache
+from tunefork._kernels.attention.paged import PAGE
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.nf4 import nf4_weights
 from tunefork._models.policy import Policy
@@ -18,7 +21,9 @@ _USABLE_SHARE = 0.6
 # Work that needs less than this share of the free memory is not worth emptying the allocator's cache for.
 _TIGHT_SHARE = 0.25
 _COPIES_OF_LOGITS = 4
-# For the states that are kept between an episode's turns. Two turns' may exist at once.
+# Over a paged cache, a row is taken to need no more new tokens than this, until longer replies have filled the memory.
+_FIRST_GUESS = 256
+# For the pages that are held between an episode's turns.
 _KEPT_SHARE = 0.1
 # Of all the memory, and of what is free.
 _LARGEST_COPY = 0.25, 0.5
@@ -27,7 +32,7 @@ _LARGEST_COPY = 0.25, 0.5
 class KvBudget:
     def __init__(self, policy: Policy, ranks: Ranks, max_new_tokens: int) -> None:
         self._policy, self._device = policy, policy.device
-        self._max_new_tokens = max_new_tokens
+        self._max_new_tokens, self._expected_tokens = max_new_tokens, min(max_new_tokens, _FIRST_GUESS)
         self._sharers = ranks.local_size if self._device.is_host else 1
         # A row keeps a whole completion's keys and values, so fewer are taken than a training pass takes tokens.
         # A CPU takes more of them, since it lets a batch of long replies thin out.
@@ -39,7 +44,7 @@ class KvBudget:
         config = policy.language_model.config.get_text_config()
         widths = (key_heads * size for _, key_heads, size in map(attention_widths, layer_configs(config)))
         self._token_bytes = 2 * sum(widths) * policy.precision.dtype.itemsize
-        self._row_bytes = max_new_tokens * self._token_bytes + _COPIES_OF_LOGITS * 4 * config.vocab_size
+        self._logit_bytes = _COPIES_OF_LOGITS * 4 * config.vocab_size
 
     def why_no_copy(self) -> str | None:
         """Why decoding should not read a joined copy of the weights."""
@@ -57,37 +62,56 @@ class KvBudget:
         return sum(layer.weight.numel() for layer in layers) * self._policy.precision.dtype.itemsize
 
     @contextmanager
-    def made_for(self, groups: Sequence[SampleGroup], shares_prompts: bool, copies_weights: bool) -> Iterator[None]:
+    def made_for(self, groups: Sequence[SampleGroup], is_paged: bool, copies_weights: bool) -> Iterator[None]:
         """Surrounds one call's sampling. Asking for the free memory empties the cache, so it is done sparingly."""
         self._taken = self._copy_bytes if copies_weights else 0
-        if not self._has_asked or self._is_tight(groups, shares_prompts):
+        if not self._has_asked or self._is_tight(groups, is_paged):
             self._free, self._has_asked = self._device.free_memory(), True
         try:
             yield
         finally:
-            if self._is_tight(groups, shares_prompts):
+            if self._is_tight(groups, is_paged):
                 self._device.empty_cache()
 
-    def fits(self, batch: Sequence[SampleGroup], shares_prompts: bool) -> bool:
+    def fits(self, batch: Sequence[SampleGroup], is_paged: bool) -> bool:
         is_few_enough = sum(map(len, batch)) <= self.most_rows
-        return is_few_enough and not self._exceeds(_USABLE_SHARE, batch, shares_prompts)
+        return is_few_enough and self._need(batch, is_paged) <= _USABLE_SHARE * self._room
+
+    def can_add(self, groups: Sequence[SampleGroup], rows: int, cache: KvCache) -> bool:
+        """To a decode batch of so many `rows`, which are taken to be half way."""
+        needed = self._bytes(cache.tokens_held + rows * self._expected_tokens // 2, rows) + self._need(groups, True)
+        return rows + sum(map(len, groups)) <= self.most_rows and needed <= _USABLE_SHARE * self._room
+
+    def is_overfull(self, rows: int, cache: KvCache) -> bool:
+        return self._bytes(cache.tokens_held, rows) > _USABLE_SHARE * self._room
+
+    def expect_more_than(self, new_tokens: int) -> None:
+        """After replies of this length have filled the memory."""
+        self._expected_tokens = min(self._max_new_tokens, max(self._expected_tokens, 2 * new_tokens))
 
     def can_keep(self, tokens: int) -> bool:
-        room = (self._free or 0) / self._sharers - self._taken
-        return not self._has_run_out and (self._free is None or tokens * self._token_bytes <= _KEPT_SHARE * room)
+        return not self._has_run_out and tokens * self._token_bytes <= _KEPT_SHARE * self._room
 
     def halve(self, batch: Sequence[SampleGroup]) -> None:
         """After this decode batch ran out of memory."""
         self.most_rows, self._has_run_out = sum(map(len, batch)) // 2, True
         self._device.empty_cache()
 
-    def _is_tight(self, groups: Sequence[SampleGroup], shares_prompts: bool) -> bool:
-        return self._has_run_out or self._exceeds(_TIGHT_SHARE, groups, shares_prompts)
+    @property
+    def _room(self) -> float:
+        return math.inf if self._free is None else self._free / self._sharers - self._taken
 
-    def _exceeds(self, share: float, groups: Sequence[SampleGroup], shares_prompts: bool) -> bool:
-        if self._free is None or not groups:
-            return False
-        rows = len(groups) * max(map(len, groups))
-        prompt_tokens = (len(groups) if shares_prompts else rows) * max(len(group.prompt) for group in groups)
-        room = self._free / self._sharers - self._taken
-        return prompt_tokens * self._token_bytes + rows * self._row_bytes > share * room
+    def _is_tight(self, groups: Sequence[SampleGroup], is_paged: bool) -> bool:
+        most = self._need(groups, is_paged) + self._bytes(sum(map(len, groups)) * self._max_new_tokens * is_paged, 0)
+        return self._has_run_out or most > _TIGHT_SHARE * self._room
+
+    def _need(self, groups: Sequence[SampleGroup], is_paged: bool) -> float:
+        rows = sum(map(len, groups))
+        if not is_paged or not groups:
+            longest = max((len(group.prompt) for group in groups), default=0)
+            return rows * ((longest + self._max_new_tokens) * self._token_bytes + self._logit_bytes)
+        prompts = groups[0].shared + sum(len(group.prompt) - group.shared for group in groups)
+        return self._bytes(prompts + rows * (self._expected_tokens + PAGE), rows)
+
+    def _bytes(self, paged_tokens: int, rows: int) -> float:
+        return paged_tokens * self._token_bytes * (1 + SHARE_TO_GROW) + rows * self._logit_bytes

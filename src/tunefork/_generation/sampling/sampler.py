@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tunefork._core.choices import Choice
 from tunefork._core.errors import RefusedError, RunFailedError
+from tunefork._core.forest import Indices
 from tunefork._core.phases import phase
 from tunefork._core.sequences import Completion
 from tunefork._devices import upload
@@ -26,22 +27,26 @@ from tunefork._generation.sampling.batching import (
     SampleName,
     SamplingRequest,
     own_share,
+    still_waiting,
     take_decode_batch,
 )
 from tunefork._generation.sampling.decoders import (
     Decoder,
-    FastDecoder,
     PaddedDecoder,
     ReferenceDecoder,
     without_forest,
 )
 from tunefork._generation.sampling.gumbel import draw
 from tunefork._generation.sampling.kv_budget import KvBudget
-from tunefork._generation.sampling.kv_cache import MAX_GROUP_SLOTS, KeptStates
+from tunefork._generation.sampling.kv_cache import KvCache
+from tunefork._generation.sampling.paged_decoders import FastDecoder
+from tunefork._kernels.attention.paged import PAGE, GatheredAttention, PagedAttention
 from tunefork._models.policy import Policy
 
 # For shorter completions, merging the adapter into a copy of the weights takes longer than it saves.
 MIN_TOKENS_TO_JOIN = 8
+# A prefill holds up the rows that are decoding, so it waits until it brings this share of them.
+_SHARE_TO_REFILL = 1 / 8
 _OnToken = Callable[[int], None] | None
 
 
@@ -55,6 +60,7 @@ class DecodingPlan:
     joins_weights: Choice[bool]
     # With tools: whether a later turn of an episode starts from the keys and values of the earlier turns.
     keeps_turns: Choice[bool] | None = None
+    kernel: type[PagedAttention] = GatheredAttention
 
     @classmethod
     def reference(cls, reason: str) -> Self:
@@ -81,27 +87,29 @@ class Sampler:
         self._kv_budget = KvBudget(policy, parallel.ranks, max_new_tokens)
         self._decoder = plan.decoder
         self.joins = plan.joins_weights.value and max_new_tokens >= MIN_TOKENS_TO_JOIN
-        self._keeps_states = bool(plan.keeps_turns and plan.keeps_turns.value)
-        # From the latest call, for the next turn: this rank's states, and the rank that holds each sample's.
-        self._kept: dict[SampleName, KeptStates] = {}
+        self._cache = KvCache(plan.kernel)
+        self._has_one_policy = False
+        # The pages that an earlier turn left for the present call.
+        self._earlier: list[list[int]] = []
+        # For the next turn: the pages that this rank holds, and the rank that holds each sample's.
+        self._kept: dict[SampleName, list[int]] = {}
         self._holders: dict[SampleName, int] = {}
 
     @contextmanager
     def with_one_policy(self) -> Iterator[None]:
-        """Surrounds calls between which the weights stay the same."""
+        """Surrounds calls between which the weights stay the same, and so may share the KV cache."""
+        self._has_one_policy = True
         try:
             yield
         finally:
-            self._kept, self._holders = {}, {}
+            self._empty_cache()
+            self._holders, self._has_one_policy = {}, False
 
     def __call__(self, requests: Sequence[SamplingRequest]) -> list[list[Completion]]:
         """Every rank passes the same requests, and gets all the completions."""
         _refuse_empty([request.prompt for request in requests])
         ranks = self._parallel.ranks
-        groups, self._kept = own_share(requests, ranks, self._kept, self._holders), {}
-        shares = ranks.all_gather_object(
-            (self._sample(list(map(self._without_stale_states, groups))), list(self._kept))
-        )
+        shares = ranks.all_gather_object((self._sample(own_share(requests, ranks, self._holders)), list(self._kept)))
         self._holders = {name: rank for rank, (_, names) in enumerate(shares) for name in names}
         drawn = {place: completion for share, _ in shares for place, completion in share.items()}
         return [[drawn[index, sample] for sample in range(request.count)] for index, request in enumerate(requests)]
@@ -109,9 +117,8 @@ class Sampler:
     def stream(self, request: SamplingRequest, on_token: Callable[[int], None]) -> Completion:
         """One completion. `on_token` gets each token as it is drawn, the stop token too."""
         _refuse_empty([request.prompt])
-        return self._sample([SampleGroup(request.prompt, request.key, 0, range(1), request.most_tokens)], on_token)[
-            0, 0
-        ]
+        group = SampleGroup(request.prompt, request.key, 0, range(1), request.most_tokens)
+        return self._sample([group], on_token)[0, 0]
 
     @property
     def most_rows(self) -> int:
@@ -119,16 +126,15 @@ class Sampler:
         return self._kv_budget.most_rows
 
     @property
-    def _shares_prompts(self) -> bool:
+    def _is_paged(self) -> bool:
         return issubclass(self._decoder, FastDecoder)
 
-    def _without_stale_states(self, group: SampleGroup) -> SampleGroup:
-        """Past a long-RoPE threshold, the earlier keys would be rotated by other angles."""
-        is_stale = group.earlier and group.earlier.rope_regime != self._policy.rope_regime(len(group.prompt))
-        return replace(group, earlier=None) if is_stale else group
+    def _empty_cache(self) -> None:
+        self._cache, self._earlier, self._kept = KvCache(self._cache.kernel), [], {}
 
     def _sample(self, groups: list[SampleGroup], on_token: _OnToken = None) -> Drawn:
         drawn: Drawn = {}
+        self._earlier, self._kept = list(self._kept.values()), {}
 
         def work() -> str | None:
             failure = None
@@ -146,28 +152,35 @@ class Sampler:
         autocast = self._policy.precision.autocast(self._policy.device)
         # A streamed reply shows its own progress.
         waiting = nullcontext() if on_token else phase("generating", sum(map(len, groups)), lambda: len(drawn))
-        with waiting, self._kv_budget.made_for(groups, self._shares_prompts, self.joins), torch.no_grad(), autocast:
-            failure = self._parallel.with_root_gathered(work)
+        with waiting, self._kv_budget.made_for(groups, self._is_paged, self.joins), torch.no_grad(), autocast:
+            try:
+                failure = self._parallel.with_root_gathered(work)
+            finally:
+                while self._earlier:
+                    self._cache.release(self._earlier.pop())
+                if not self._has_one_policy or not self._kept:
+                    self._empty_cache()
         if failure := self._parallel.ranks.any_reason(failure):
             raise RunFailedError(failure)
         return drawn
 
     def _decode_within_memory(self, groups: list[SampleGroup], drawn: Drawn, on_token: _OnToken) -> None:
-        while waiting := _still_waiting(groups, drawn):
+        while waiting := still_waiting(groups, drawn, self._is_paged):
             joins = self.joins and not on_token  # A reader would wait for the copy.
             try:
                 with self._policy.patches.cached_weights(joins):
                     while waiting:
-                        shares_prompts = issubclass(self._decoder_for(waiting[0]), FastDecoder)
-                        fits = partial(self._kv_budget.fits, shares_prompts=shares_prompts)
+                        is_paged = issubclass(self._decoder_for(waiting[0]), FastDecoder)
+                        fits = partial(self._kv_budget.fits, is_paged=is_paged)
                         batch = take_decode_batch(waiting, self._kind, fits)
                         self._decode(batch, waiting, drawn, on_token)
-                return
+                continue  # Rows that gave way to others start again.
             except (RuntimeError, MemoryError) as error:
                 # Under FSDP the others are already gathering the layers that this pass never reached.
                 if not self._policy.device.is_out_of_memory(error) or self._parallel.in_lockstep:
                     raise
             # Out here, the traceback no longer holds the decode batch's tensors.
+            self._empty_cache()
             if joins:
                 self.joins = False
             elif sum(map(len, batch)) > 1:
@@ -182,7 +195,7 @@ class Sampler:
         """Only the reference decoder can start again where a sequence crosses a long-RoPE threshold."""
         length, rope_regime = len(group.prompt), self._policy.rope_regime
         # Padding would also shift a sequence that is past a threshold.
-        first = 0 if self._decoder is PaddedDecoder else length
+        first = 0 if issubclass(self._decoder, PaddedDecoder) else length
         return (
             self._decoder if rope_regime(first) == rope_regime(length + self._max_new_tokens - 1) else ReferenceDecoder
         )
@@ -192,16 +205,12 @@ class Sampler:
         length = len(group.prompt)
         if self._decoder_for(group) is ReferenceDecoder:
             return length
-        return self._policy.rope_regime(length), group.earlier is None
+        return self._policy.rope_regime(length)
 
     def _decode(self, batch: list[SampleGroup], waiting: deque[SampleGroup], drawn: Drawn, on_token: _OnToken) -> None:
-        """Finishes the batch, and those of the `waiting` groups that can take a finished one's place."""
+        """Finishes the batch. Over the paged cache, `waiting` groups join as rows finish."""
         kind = self._decoder_for(batch[0])
-        decoder = kind(self._policy, batch, self._max_new_tokens - 1, partial(self._any_rank_runs_forward, True))
-
-        def has_follower() -> bool:
-            return bool(waiting) and self._kind(waiting[0]) == self._kind(batch[0]) and decoder.takes_later(waiting[0])
-
+        decoder = kind(self._policy, batch, self._cache, partial(self._any_rank_runs_forward, True))
         rows = Rows(drawn, self.stop_ids, self._max_new_tokens)
         rows.add(batch)
         with decoder.in_use():
@@ -209,23 +218,48 @@ class Sampler:
             while rows:
                 before = rows.samples
                 tokens, going = self._draw_until_wait(decoder, rows, _joined(logits), on_token)
-                for row in np.setdiff1d(np.arange(len(before)), going).tolist() if self._keeps_states else ():
-                    group, sample = before[row]
-                    self._keep_states(decoder, row, group, sample, drawn)
-                if len(going) < len(before) and (rows or has_follower()):
-                    decoder.keep(going, has_follower())
+                if isinstance(decoder, FastDecoder):
+                    self._hold_for_next_turn(decoder, before, going, drawn)
+                    going = self._within_memory(rows, going)
+                # The model's own cache cannot be cut to no rows.
+                if has_left := len(going) < len(before) and (bool(rows) or isinstance(decoder, FastDecoder)):
+                    decoder.keep(going)
                     tokens = tokens.index_select(0, upload(going, tokens.device))
                 logits = [decoder.advance(tokens)] if rows else []
-                if followers := [waiting.popleft() for _ in range(decoder.room()) if has_follower()]:
-                    rows.add(followers)
-                    logits.append(decoder.refill(followers))
+                if has_left and isinstance(decoder, FastDecoder) and (more := self._followers(batch[0], rows, waiting)):
+                    rows.add(more)
+                    logits.append(decoder.refill(more))
 
-    def _keep_states(self, decoder: Decoder, row: int, group: SampleGroup, sample: int, drawn: Drawn) -> None:
-        completion = drawn[group.request, sample]
-        tokens = sum(len(each.ids) for each in self._kept.values()) + len(group.prompt) + len(completion.ids)
-        is_wanted = group.may_be_followed and completion.has_stopped and self._kv_budget.can_keep(tokens)
-        if is_wanted and (states := decoder.states_of(row, group.prompt, completion.ids)):
-            self._kept[group.key, sample] = states
+    def _within_memory(self, rows: Rows, going: Indices) -> Indices:
+        """Where the replies outgrow the memory, the youngest give way. Drawn again, they come out the same."""
+        if len(rows) < 2 or not self._kv_budget.is_overfull(len(rows), self._cache):
+            return going
+        self._kv_budget.expect_more_than(rows.longest)
+        rows.keep(np.arange(len(rows) * 3 // 4))
+        return going[: len(rows)]
+
+    def _followers(self, first: SampleGroup, rows: Rows, waiting: deque[SampleGroup]) -> list[SampleGroup]:
+        """Removes the groups that should now join the decode batch that `first` began."""
+        groups: list[SampleGroup] = []
+        for group in waiting:
+            if self._kind(group) != self._kind(first):
+                break
+            if not self._kv_budget.can_add([*groups, group], len(rows), self._cache):
+                groups = groups if sum(map(len, groups)) >= _SHARE_TO_REFILL * len(rows) else []
+                break
+            groups.append(group)
+        return [waiting.popleft() for _ in groups]
+
+    def _hold_for_next_turn(
+        self, decoder: FastDecoder, samples: Sequence[tuple[SampleGroup, int]], going: Indices, drawn: Drawn
+    ) -> None:
+        for row in np.setdiff1d(np.arange(len(samples)), going).tolist():
+            group, sample = samples[row]
+            completion = drawn[group.request, sample]
+            if group.may_be_followed and completion.has_stopped:
+                tokens = PAGE * sum(map(len, self._kept.values())) + len(group.prompt) + len(completion.ids)
+                if self._kv_budget.can_keep(tokens):
+                    self._kept[group.key, sample] = decoder.hold(row, group.prompt, completion.ids)
 
     def _draw_until_wait(
         self, decoder: Decoder, rows: Rows, logits: Tensor, on_token: _OnToken
@@ -261,13 +295,6 @@ class Sampler:
         token = torch.zeros(1, 1, dtype=torch.int64, device=self._policy.device.torch)
         with without_forest(self._policy):
             self._policy.backbone(input_ids=token, use_cache=False)
-
-
-def _still_waiting(groups: Sequence[SampleGroup], drawn: Drawn) -> deque[SampleGroup]:
-    """The longest prompts first: those of like length waste the least padding, and a later one fits in their place."""
-    left = (replace(group, samples=[n for n in group.samples if (group.request, n) not in drawn]) for group in groups)
-    parts = [part for group in left for part in group.cut(MAX_GROUP_SLOTS)]
-    return deque(sorted(parts, key=lambda group: (group.earlier is None, -len(group.prompt))))
 
 
 def _joined(logits: list[Tensor]) -> Tensor:
