@@ -9,12 +9,13 @@ from sampling import TEXT, decoding_plan, ids_of, next_logprobs, policy_of, samp
 from tiny import tiny_model
 
 from tunefork._checks import decoding
-from tunefork._devices import Cpu, choose_device
+from tunefork._devices import Capability, Cpu, choose_device
 from tunefork._generation.sampling import SamplingRequest
 from tunefork._generation.sampling.kv_budget import KvBudget
 from tunefork._generation.sampling.kv_cache import KvCache
 from tunefork._kernels.attention.paged import PAGE, GatheredAttention
 from tunefork._kernels.candidates import Candidate
+from tunefork._kernels.native.paged import NativePagedAttention
 
 
 @pytest.fixture
@@ -99,6 +100,13 @@ def test_a_hybrid_computes_a_long_prefix_once(family, device, monkeypatch):
 class WithoutWindows(GatheredAttention):
     def __call__(self, query, keys, values, scale, window):
         return super().__call__(query, keys, values, scale, None)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_cpu_decodes_with_its_native_kernel(precision):
+    if reason := Cpu().lacks(Capability.NATIVE_KERNELS):
+        pytest.skip(reason)
+    assert sampler_of(policy_of(tiny_model(), precision=precision))._cache.kernel is NativePagedAttention
 
 
 def test_a_wrong_decoding_kernel_gives_way_to_the_reference(monkeypatch):

@@ -98,7 +98,7 @@ def choose_decoding(
         reason = sharded or why_not(GraphDecoder, joins.value)
         decoder = decoder if reason else GraphDecoder
         notes.append(f"It replays no graph: {reason}" if reason else "It replays a graph for each token")
-    return DecodingPlan(decoder, Choice(True, ". ".join(notes)), joins, keeps_turns(decoder))
+    return DecodingPlan(decoder, Choice(True, ". ".join(notes)), joins, keeps_turns(decoder), kernel)
 
 
 def disagreement(

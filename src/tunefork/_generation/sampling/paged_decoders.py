@@ -85,7 +85,8 @@ class FastDecoder(Decoder):
 
     def _begin(self, groups: Sequence[SampleGroup]) -> Tensor:
         prompts = [self._prompt_of(group, shift) for group, shift in zip(groups, self._shifts(groups), strict=True)]
-        hidden, row_of = [], {}
+        hidden = []
+        row_of: dict[_Prompt, int] = {}
         for batch, may_continue in self._prefill_batches(prompts):
             hidden.append(self._prefill(batch, may_continue))
             row_of |= {prompt: row for row, prompt in enumerate(batch, len(row_of))}
@@ -125,8 +126,7 @@ class FastDecoder(Decoder):
             fits = added <= prefix + max(prefix, self._policy.device.saturating_tokens)
             if may_continue and known.any():
                 fits &= added * np.maximum.accumulate(lengths) <= _MAX_MASKED_PAIRS
-            batch = alike[: max(1, np.count_nonzero(fits))]
-            yield batch, may_continue
+            yield alike[: max(1, int(fits.sum()))], may_continue
             waiting = [each for each in waiting if not each.tables[0]]
 
     def _prefill(self, prompts: Sequence[_Prompt], may_continue: bool) -> Tensor:
