@@ -14,7 +14,7 @@ from tunefork._core.forest import Indices
 from tunefork._devices import Device
 from tunefork._kernels.attention.base import additive_mask
 
-# The tokens of one page. `native/paged.cpp` has a vector lane for each.
+# The tokens of one page. `native/paged.cpp` has the same number.
 PAGE = 16
 # It belongs to no row, and fills the tables past their ends.
 NULL_PAGE = 0
@@ -23,7 +23,7 @@ _GATHER_COST = 4
 _LEAST_STATIC_WIDTH = 32
 _BLOCK_SIZES = (1, 2, 4, 8, 16, 64, 256)
 # The pages of one SDPA call. On a CPU their copy should still be in the cache when it is read.
-_PAGES_AT_A_TIME, _PAGES_AT_A_TIME_ON_HOST = 2**14, 2**8
+_PAGES_AT_A_TIME, _PAGES_AT_A_TIME_ON_HOST = 2**14, 96
 
 
 class PagedAttention:
