@@ -1,6 +1,6 @@
 import sys
 
-from tunefork._cli import main
+from tunefork._cli import run
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run())

@@ -8,13 +8,25 @@ from collections.abc import Sequence
 
 from tunefork._cli.commands import COMMANDS
 from tunefork._cli.parsing import parse
+from tunefork._config.functions import has_imported_foreign_code
 from tunefork._core.errors import RunStoppedError, TuneforkError, refusing_unusable_paths
+from tunefork._core.process import begin_command, skip_teardown
 from tunefork._core.streams import discard_output, forgiving
 from tunefork._core.terminal import say, stdout
 from tunefork._distributed.launch import is_first_rank
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 _SECONDS_TO_EXIT = 10
+
+
+def run() -> int:
+    """The `tunefork` command, in a process of its own."""
+    begin_command()
+    status = main()
+    # Such code may rely on Python's teardown to flush its files.
+    if not has_imported_foreign_code():
+        skip_teardown(status)
+    return status
 
 
 @forgiving("stderr")

@@ -7,6 +7,7 @@ from typing import Any
 from tunefork._config.reading import read_settings
 from tunefork._config.signatures import FilePath, with_keywords_of
 from tunefork._core.phases import phase
+from tunefork._core.process import importing
 from tunefork._evaluation.settings import ChatSettings
 from tunefork._job.checkpoints import at_checkpoint
 from tunefork._job.objects import with_objects_named
@@ -27,7 +28,7 @@ def main(prompt: str | None, **given: Any) -> int:
     """Talk with a model or a run, or have it answer one prompt."""
     settings = read_settings(ChatSettings, given)
 
-    with phase("starting"):
+    with phase("starting"), importing():
         from tunefork._evaluation.chatting import answer, converse, read_stdin
 
     with at_checkpoint(settings) as asked:

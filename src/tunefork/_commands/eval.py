@@ -6,6 +6,7 @@ from typing import Any
 from tunefork._config.reading import read_settings
 from tunefork._config.signatures import FilePath, with_keywords_of
 from tunefork._core.phases import phase
+from tunefork._core.process import importing
 from tunefork._core.terminal import show, write, write_table
 from tunefork._data.account import counted
 from tunefork._evaluation.settings import EvalSettings
@@ -50,7 +51,8 @@ def eval(model: FilePath, **settings: Any) -> dict[str, Any]:
     parsed = read_settings(EvalSettings, with_objects_named({**settings, "model": model}))
     with at_checkpoint(parsed) as asked:
         task = read_task(asked)
-        from tunefork._evaluation.evaluating import evaluate_model
+        with phase("loading the libraries"), importing():
+            from tunefork._evaluation.evaluating import evaluate_model
 
         step = "" if parsed.checkpoint is None else f" (checkpoint {parsed.checkpoint})"
         return evaluate_model(task, parsed.model + step)

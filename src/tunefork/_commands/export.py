@@ -9,6 +9,7 @@ from tunefork._config.reading import read_settings
 from tunefork._config.signatures import FilePath, with_keywords_of
 from tunefork._core.errors import RefusedError, RunStoppedError
 from tunefork._core.phases import phase
+from tunefork._core.process import importing
 from tunefork._core.stopping import Interrupted, handling_stop_signals
 from tunefork._core.terminal import printable, show, stdout
 from tunefork._export.gguf.quantizing import refuse_unknown_type
@@ -29,8 +30,9 @@ def export(run: FilePath, **settings: Any) -> dict[str, Any]:
         raise RefusedError("--format gguf needs the gguf library: pip install 'tunefork[gguf]'")
     if parsed.quantize:
         refuse_unknown_type(parsed.quantize)
-    from tunefork._export.exporting import write_export
-    from tunefork._export.push import push, refuse_impossible_push
+    with phase("loading the libraries"), importing():
+        from tunefork._export.exporting import write_export
+        from tunefork._export.push import push, refuse_impossible_push
 
     if parsed.push:
         refuse_impossible_push(parsed.push)

@@ -5,6 +5,7 @@ from typing import Any
 from tunefork._config.reading import read_settings
 from tunefork._config.signatures import FilePath, with_keywords_of
 from tunefork._core.phases import phase
+from tunefork._core.process import importing
 from tunefork._core.terminal import printable, say, show, stdout
 from tunefork._distributed.launch import launch
 from tunefork._evaluation.settings import PredictSettings
@@ -18,7 +19,8 @@ def predict(model: FilePath, **settings: Any) -> dict[str, Any]:
     """Write a model's or a run's reply to each record of `data` into the file `out`. Returns what `--json` prints."""
     parsed = read_settings(PredictSettings, with_objects_named({**settings, "model": model}))
 
-    from tunefork._evaluation.predicting import predict_rank
+    with importing():
+        from tunefork._evaluation.predicting import predict_rank
 
     with at_checkpoint(parsed) as asked:
         request = asked.model_dump(mode="json", exclude_unset=True)

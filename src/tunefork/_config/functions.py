@@ -18,6 +18,7 @@ from tunefork._config.rewards import IN_THIS_PROCESS
 from tunefork._core.errors import RefusedError, did_you_mean, first_line
 
 _MAIN_GUARD = re.compile(rb"""^if\b.*__name__\s*==\s*["']__main__["']""", re.MULTILINE)
+_MODULE_PREFIX = "tunefork_reward_"
 
 # The functions that this process was given, by the names that they got.
 _given: dict[str, Callable[..., Any]] = {}
@@ -76,7 +77,7 @@ def import_file(file: str, option: str = "reward") -> ModuleType:
         raise RefusedError(f"The {option}'s file {path} does not exist. Give its place in --{option} FILE.py:FUNCTION.")
     if Path(getattr(script, "__file__", "")).resolve() == path.resolve():
         return script
-    module = ModuleType(f"tunefork_reward_{path.stem}")
+    module = ModuleType(_MODULE_PREFIX + path.stem)
     module.__file__ = file
     sys.modules[module.__name__] = module
     packages = list(takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents))
@@ -92,6 +93,11 @@ def import_file(file: str, option: str = "reward") -> ModuleType:
     finally:
         _is_importing.reset(token)
     return module
+
+
+def has_imported_foreign_code() -> bool:
+    """A user's file, or a model's own code under --trust-remote-code."""
+    return any(name.startswith((_MODULE_PREFIX, "transformers_modules")) for name in list(sys.modules))
 
 
 class Importer:

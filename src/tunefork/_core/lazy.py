@@ -3,9 +3,6 @@
 A method's module holds its settings beside its loss. `--help` reads the settings, and must not wait for torch.
 """
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -21,15 +18,3 @@ if TYPE_CHECKING:
     import torch
 else:
     torch = _LazyTorch()
-
-
-@contextmanager
-def importing() -> Iterator[None]:
-    """torch and transformers make a million objects that all stay, and the collector would scan them repeatedly."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

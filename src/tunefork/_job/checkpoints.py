@@ -15,6 +15,7 @@ from tunefork._config import ADAPTERS, TrainSettings
 from tunefork._config.inference import CheckpointSettings
 from tunefork._config.settings import FUNCTION_SETTINGS
 from tunefork._core.errors import RefusedError, first_line
+from tunefork._core.process import importing
 from tunefork._core.sequences import OutputKind
 from tunefork._core.terminal import say
 from tunefork._job.inputs import Inputs, of_model
@@ -50,9 +51,10 @@ def at_checkpoint(settings: S) -> Iterator[S]:
     if not run or wanted is None or (step := choose_step(run, wanted)) is None:
         yield settings if path == Path(settings.model) else settings.model_copy(update={"model": str(path)})
         return
-    from tunefork._devices import Cpu, Precision
-    from tunefork._models.loading import quiet_transformers
-    from tunefork._models.saving import save_model
+    with importing():
+        from tunefork._devices import Cpu, Precision
+        from tunefork._models.loading import quiet_transformers
+        from tunefork._models.saving import save_model
 
     say(f"Using the checkpoint of step {step}.")
     # Half precision serves for a base of which nothing is saved.

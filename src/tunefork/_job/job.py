@@ -11,8 +11,8 @@ from tunefork._config import flag
 from tunefork._config.functions import Importer
 from tunefork._config.settings import PromptSettings, RecordSettings
 from tunefork._core.errors import RefusedError
-from tunefork._core.lazy import importing
 from tunefork._core.phases import phase
+from tunefork._core.process import importing
 from tunefork._core.sequences import Question, Takes
 from tunefork._core.terminal import say
 from tunefork._data.sources import DataSource

@@ -5,13 +5,14 @@ A rank first reads and checks all that it can without weights. torch loads only 
 
 from contextlib import ExitStack
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from tunefork._config import TrainSettings
 from tunefork._core.choices import Choice
-from tunefork._core.lazy import importing
 from tunefork._core.phases import phase
+from tunefork._core.process import importing
 from tunefork._core.streams import forgiving
 from tunefork._core.terminal import warn
 from tunefork._distributed.launch import is_first_rank, launch
@@ -47,9 +48,8 @@ def train_rank(request: dict[str, Any]) -> Path:
         OutputFolder(settings.out, "run").refuse_unfit((), settings.overwrite)
     job, defaults = read_training_job(method, settings, resumption)
 
-    with phase("loading the libraries"), importing():
-        from tunefork._job.start import begin_again, begin_anew
-        from tunefork._job.trainer import train
+    from tunefork._job.start import begin_again, begin_anew
+    from tunefork._job.trainer import train
 
     with ExitStack() as locks:
         # Rank 0 alone uses the run's folder.
@@ -69,6 +69,8 @@ def read_training_job(
     takes = METHODS[method].takes_under(settings)  # The kind of data: replies, pairs, labels or prompts.
     stored, split = (resumption.prompt_format, resumption.split) if resumption else (None, None)
     job = tokenise_for_training(open_job(settings, takes, stored), takes, split)
+    with phase("loading the libraries"), importing():
+        import_module("tunefork._job.trainer")
     defaults = _choose_defaults(job)
     _check_against_data(job)
     settings = job.settings.model_copy(update={name: choice.value for name, choice in defaults.items()})

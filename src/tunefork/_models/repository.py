@@ -5,6 +5,8 @@ So each such file is fetched here first, where only a 404 means that it is absen
 """
 
 import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,7 @@ from tunefork._core.terminal import warn
 _COMMIT = re.compile("[0-9a-f]{40}")
 # A repository of a model, an adapter or a tokenizer has one of these.
 _CONFIGS = ("config.json", "adapter_config.json", "tokenizer_config.json")
+_REQUESTS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,11 @@ class Repository:
     def options(self) -> dict[str, Any]:
         """For `from_pretrained`."""
         return {"revision": self.commit, "local_files_only": self.is_offline} if self.commit else {}
+
+    def files(self, filenames: Iterable[str]) -> list[Path | None]:
+        """All at once, since each may wait for an answer from the hub."""
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            return list(pool.map(self.file, filenames))
 
     def file(self, filename: str) -> Path | None:
         if not self.commit:

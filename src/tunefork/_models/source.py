@@ -93,10 +93,8 @@ def open_model_source(settings: ModelSettings, location: ModelLocation | None = 
             own = open_repository(settings.tokenizer)
         # Fetch these now: transformers takes a failed download for an absent file, and a failure while saving would
         # cost the run its model.
-        fetched = [own.file(filename) for filename in _TOKENIZER_FILES]
-        fetched += [base_files.file(filename) for filename in (*_VOCABULARY_FILES, *PROCESSOR_FILES)]
-        for filename in CARRIED_FILES:
-            base_files.file(filename)
+        base_files.files([*CARRIED_FILES, *PROCESSOR_FILES])
+        fetched = [*own.files(_TOKENIZER_FILES), *map(base_files.file, (*_VOCABULARY_FILES, *PROCESSOR_FILES))]
         # With mistral-common installed, transformers would pick a tokenizer that has no chat template or offsets.
         tokenizer = AutoTokenizer.from_pretrained(own.name, mistral_format=False, **own.options, **trust)
         processor = _open_processor(config, (files, base_files), own, tokenizer, settings)
