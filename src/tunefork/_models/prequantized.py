@@ -3,11 +3,10 @@
 from importlib.util import find_spec
 from typing import Any
 
-import torch
-from torch import nn
 from transformers import FineGrainedFP8Config, Mxfp4Config
 
 from tunefork._core.errors import RefusedError
+from tunefork._core.lazy import torch
 
 
 def scheme_of(config: Any) -> dict[str, Any]:
@@ -51,7 +50,7 @@ def refuse_packed_experts(config: Any, name: str, unread: list[str]) -> None:
         )
 
 
-def unpack(model: Any, dtype: torch.dtype) -> None:
+def unpack(model: Any, dtype: "torch.dtype") -> None:
     """Only bitsandbytes' layers are still packed once they are read. `model.dequantize` fails on those left unread."""
     if not getattr(model, "is_quantized", False):
         return
@@ -61,9 +60,9 @@ def unpack(model: Any, dtype: torch.dtype) -> None:
 
     for name in [name for name, module in model.named_modules() if isinstance(module, Linear4bit)]:
         packed = model.get_submodule(name)
-        whole = nn.Linear(packed.in_features, packed.out_features, bias=False, device="meta", dtype=dtype)
+        whole = torch.nn.Linear(packed.in_features, packed.out_features, bias=False, device="meta", dtype=dtype)
         if not packed.weight.is_meta:
-            whole.weight = nn.Parameter(dequantize_bnb_weight(packed.weight).to(dtype))
+            whole.weight = torch.nn.Parameter(dequantize_bnb_weight(packed.weight).to(dtype))
         whole.bias = packed.bias
         model.set_submodule(name, whole)
     model.hf_quantizer.remove_quantization_config(model)
