@@ -76,7 +76,7 @@ def main(as_json: bool, method: str | None, rows: int | None, config: str | None
 
 @phase("starting")
 def _read(settings: PreviewSettings, takes: Takes | None) -> TokenisedJob[PreviewSettings]:
-    job = open_job(settings, takes)
+    job = open_job(settings, takes, loads_weights=False)
     if not takes and (unanswered := [each for each in job.data_sources if all(map(lacks_reply, each.records()))]):
         warn(
             f"{unanswered[0].name} has no replies, so the data is read as grpo and ppo read it. "

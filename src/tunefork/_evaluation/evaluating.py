@@ -17,11 +17,10 @@ from tunefork._evaluation.task import EvalTask
 from tunefork._generation.rollout_generator import Sampling
 from tunefork._job.building import build_generator, load_frozen_policy, load_reward_models
 from tunefork._job.hardware import Hardware, take_hardware
-from tunefork._models.adapters.tokens import rows_in_adapter
 from tunefork._models.location import UnreadableModelError
 from tunefork._models.memory.plan import choose_plan
 from tunefork._models.reference import Reference
-from tunefork._models.source import ModelSource, open_model_source
+from tunefork._models.source import ModelSource, open_model_source, rows_in_adapter
 from tunefork._objectives.base import Objective
 from tunefork._objectives.reward import RewardModeling, RewardSettings
 from tunefork._objectives.sft import Sft

@@ -12,7 +12,7 @@ from tunefork._config.functions import Importer
 from tunefork._config.settings import PromptSettings, RecordSettings
 from tunefork._core.errors import RefusedError
 from tunefork._core.phases import phase
-from tunefork._core.process import importing
+from tunefork._core.process import import_transformers_without_torch, importing
 from tunefork._core.sequences import Question, Takes
 from tunefork._core.terminal import say
 from tunefork._data.sources import DataSource
@@ -90,7 +90,13 @@ class Job(Generic[S]):
 
 
 @phase("opening the model and the data")
-def open_job(settings: S, takes: Takes | None, stored: PromptFormat | None = None, option: str = "--reward") -> Job[S]:
+def open_job(
+    settings: S,
+    takes: Takes | None,
+    stored: PromptFormat | None = None,
+    option: str = "--reward",
+    loads_weights: bool = True,
+) -> Job[S]:
     """Data of another kind than the job `takes` is refused, and None takes any kind.
 
     A resumed run gives its `stored` format, and inherits nothing more. `option` is the flag that named the rewards.
@@ -123,6 +129,9 @@ def open_job(settings: S, takes: Takes | None, stored: PromptFormat | None = Non
         for each in data_sources:
             check_first_record(each, settings, takes)
 
+    # A model's own code and a user's tools may need transformers' models.
+    if not (loads_weights or settings.trust_remote_code or toolbox):
+        import_transformers_without_torch()
     # Imported late, so that a bad file is refused without the seconds that torch takes to load.
     with importing():
         from tunefork._models.source import open_model_source

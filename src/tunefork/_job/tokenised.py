@@ -293,7 +293,7 @@ def add_named_tokens(source: "ModelSource", settings: DataSettings) -> list[str]
 
 def _with_room_for(dataset: Dataset, source: "ModelSource", settings: DataSettings, added: list[str]) -> "ModelSource":
     """Rows are added only where the data needs one: some tokenizers have spare tokens that their model never had."""
-    from tunefork._models.adapters.tokens import rows_in_adapter, token_names
+    from tunefork._models.source import rows_in_adapter, token_names
 
     used = {*dataset.added_ids, *dataset.stop_ids}
     for name in added:

@@ -24,8 +24,8 @@ from tunefork._devices import Capability, Device, return_freed_memory
 from tunefork._models.location import refusing_unreadable
 from tunefork._models.moving import is_placeholder, replace_weights
 from tunefork._models.prequantized import keep_unpacked, refuse_packed_experts, unpack, unpacking_of
-from tunefork._models.source import ModelSource, published_auto_class
-from tunefork._models.structure import decoder_layers, is_multimodal, tower_names
+from tunefork._models.source import ModelSource, is_multimodal, published_auto_class
+from tunefork._models.structure import decoder_layers, tower_names
 
 # Deferred layers are read in about this many parts. Each costs a fixed time, so a small model takes fewer.
 _PARTS, _SMALLEST_PART = 24, 2**23

@@ -1,17 +1,19 @@
-"""Reading all of a model but its weights: the config, the tokenizer and the image processor."""
+"""Reading all of a model but its weights: the config, the tokenizer and the image processor.
+
+`preview` reads these without torch, when transformers offers its auto classes only in their own module.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import (
+from transformers import AutoConfig, AutoTokenizer
+from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
-    AutoTokenizer,
 )
 
 from tunefork._config import ModelSettings
@@ -29,7 +31,6 @@ from tunefork._models.location import (
 )
 from tunefork._models.prequantized import unpacking_of
 from tunefork._models.repository import Repository, open_repository
-from tunefork._models.structure import is_multimodal
 from tunefork._runs.migration import upgrade_quantisation
 
 # What a multimodal checkpoint needs beside its tokenizer.
@@ -45,6 +46,7 @@ _TOKENIZER_FILES = (
     "added_tokens.json",
 )
 _GENERATION_FILE = "generation_config.json"
+_NAMES_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,21 @@ class ModelSource(ModelLocation):
         if self.adapter:
             return self.adapter_config.get("task_type") == "SEQ_CLS"
         return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or [])
+
+
+def is_multimodal(config: Any) -> bool:
+    return config.get_text_config() is not config
+
+
+def rows_in_adapter(source: ModelSource) -> set[int]:
+    """The tokens whose rows the source's adapter holds."""
+    indices = source.adapter_config.get("trainable_token_indices") or []
+    return set().union(*indices.values()) if isinstance(indices, dict) else set(indices)
+
+
+def token_names(source: ModelSource, ids: list[int]) -> str:
+    names = ", ".join(source.tokenizer.convert_ids_to_tokens(ids[:_NAMES_SHOWN]))
+    return names + (f" and {len(ids) - _NAMES_SHOWN:,} more" if len(ids) > _NAMES_SHOWN else "")
 
 
 def open_model_source(settings: ModelSettings, location: ModelLocation | None = None) -> ModelSource:

@@ -9,6 +9,8 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
+from tunefork._models.source import is_multimodal
+
 
 def language_model_of(model: Any) -> Any:
     """The transformers model, with any adapter layers in place."""
@@ -19,10 +21,6 @@ def backbone_of(model: Any) -> Any:
     """The text decoder without its head: the innermost transformers model that holds the token embedding."""
     embedding = model.get_input_embeddings()
     return [each for each in model.modules() if isinstance(each, PreTrainedModel) and embedding in each.modules()][-1]
-
-
-def is_multimodal(config: Any) -> bool:
-    return config.get_text_config() is not config
 
 
 def tower_names(model: Any) -> list[str]:

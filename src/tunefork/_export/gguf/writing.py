@@ -21,7 +21,8 @@ from tunefork._export.gguf.quantizing import WITHOUT_LLAMA_CPP, quantize
 from tunefork._export.gguf.vocabulary import Vocabulary, describe_roles
 from tunefork._export.serving import served_name
 from tunefork._export.usage import Usage
-from tunefork._models.structure import has_score_head, is_multimodal
+from tunefork._models.source import is_multimodal
+from tunefork._models.structure import has_score_head
 
 FILE, MODELFILE = "model.gguf", "Modelfile"
 # Of the mean gap in log-probability. f16 shows whether the file is right, and the others what their rounding costs.

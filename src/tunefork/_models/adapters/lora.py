@@ -22,11 +22,11 @@ from tunefork._core.private_api import clear_merge_cache, peft_without_bitsandby
 from tunefork._devices import Cpu, Device
 from tunefork._models.adapters.whole_modules import whole_modules
 from tunefork._models.moving import temporarily_on
+from tunefork._models.source import is_multimodal
 from tunefork._models.structure import (
     expert_stacks,
     experts_per_token,
     has_score_head,
-    is_multimodal,
     language_model_of,
     linear_layers,
     text_only_name,

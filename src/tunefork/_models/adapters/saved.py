@@ -19,8 +19,8 @@ from tunefork._devices import Device
 from tunefork._models.adapters.lora import task_of, with_lora
 from tunefork._models.adapters.whole_modules import saved_copies
 from tunefork._models.location import refusing_unreadable
-from tunefork._models.source import ModelSource
-from tunefork._models.structure import expert_stacks, is_experts, is_multimodal, text_only_name
+from tunefork._models.source import ModelSource, is_multimodal
+from tunefork._models.structure import expert_stacks, is_experts, text_only_name
 
 # Of the names in an adapter's file.
 _PREFIX = "base_model.model."

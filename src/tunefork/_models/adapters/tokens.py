@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tunefork._core.terminal import say, warn
 from tunefork._models.adapters.spec import ModelSpec
-from tunefork._models.source import ModelSource
+from tunefork._models.source import ModelSource, rows_in_adapter, token_names
 
 # Rows that no text reached get the same updates, and end up alike. Of a row's length, SmolLM2-135M's chat markers are
 # at most 2% from another row, those of its instruct model 12% or more, and words over 30%.
@@ -15,13 +15,6 @@ _TWIN_DISTANCE = 0.05
 # Of the typical row's length. Where they get no update at all, weight decay takes them to nothing.
 _VANISHED_LENGTH = 0.01
 _ROWS_AT_ONCE = 4096
-_NAMES_SHOWN = 8
-
-
-def rows_in_adapter(source: ModelSource) -> set[int]:
-    """The tokens whose rows the source's adapter holds."""
-    indices = source.adapter_config.get("trainable_token_indices") or []
-    return set().union(*indices.values()) if isinstance(indices, dict) else set(indices)
 
 
 def make_room_for_tokens(model: Any, source: ModelSource) -> None:
@@ -46,11 +39,6 @@ def trainable_tokens(model: Any, spec: ModelSpec) -> dict[str, list[int]] | None
         say(f"tokens that train beside the adapter: {token_names(spec.source, ids)}")
     ends = _ends(model)
     return {name: list(ids) for name, module in model.named_modules() if module in ends}
-
-
-def token_names(source: ModelSource, ids: list[int]) -> str:
-    names = ", ".join(source.tokenizer.convert_ids_to_tokens(ids[:_NAMES_SHOWN]))
-    return names + (f" and {len(ids) - _NAMES_SHOWN:,} more" if len(ids) > _NAMES_SHOWN else "")
 
 
 def _choose(model: Any, spec: ModelSpec) -> list[int]:
