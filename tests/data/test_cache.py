@@ -7,6 +7,7 @@ import pytest
 from tiny import CHATML, tiny_tokenizer, uneven_records, write_jsonl
 
 from tunefork import RefusedError
+from tunefork._core import phases
 from tunefork._data import cache as token_cache
 from tunefork._data import store, tokenising
 
@@ -100,10 +101,13 @@ def test_several_starts_at_once_tokenise_once(load, passes, tmp_path):
     assert len(passes) == 1
 
 
-def test_a_long_pass_shows_progress(load, monkeypatch, capsys):
-    monkeypatch.setattr(tokenising, "_SECONDS_TO_FIRST_LINE", 0)
+def test_a_long_pass_shows_progress(load, monkeypatch):
+    lines, add = [], tokenising.StoreWriter.add
+    monkeypatch.setattr(
+        tokenising.StoreWriter, "add", lambda *given: lines.append(phases._phases[-1].line()) or add(*given)
+    )
     load(uneven_records(300))
-    assert "tokenising data.jsonl: 256 records" in capsys.readouterr().err
+    assert lines[0].startswith("tokenising data.jsonl, record 256 (")
 
 
 def test_a_bad_first_record_is_refused_before_torch_is_imported(tmp_path):

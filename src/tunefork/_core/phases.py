@@ -1,12 +1,15 @@
 """Saying what a command waits for. A terminal shows the phase with its time and its progress; a log gets one line."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from time import monotonic
+from typing import TypeVar
 
 from tunefork._core.terminal import erase_passing_line, say, say_in_passing, stderr
+
+T = TypeVar("T")
 
 _QUIET_SECONDS, _SECONDS_BETWEEN_LOOKS = 1.0, 0.2
 # A log also gets the count of a long phase, this often.
@@ -23,11 +26,14 @@ class _Phase:
     is_shown: bool = True
 
     def count(self) -> str:
-        return f" {self.count_done():,}/{self.total:,}" if self.count_done else ""
+        if not self.count_done:
+            return ""
+        return f" {self.count_done():,}" + (f"/{self.total:,}" if self.total else "")
 
     def line(self) -> str:
-        filled = _BAR_WIDTH * self.count_done() // max(self.total, 1) if self.count_done else 0
-        bar = f" [{'#' * filled:.<{_BAR_WIDTH}}]" if self.count_done else ""
+        bar = ""
+        if self.count_done and self.total:
+            bar = f" [{'#' * (_BAR_WIDTH * self.count_done() // self.total):.<{_BAR_WIDTH}}]"
         return f"{self.name}{bar}{self.count()} ({monotonic() - self.began:.0f} s)"
 
 
@@ -39,7 +45,10 @@ _bars: list[Callable[[str], None]] = []
 
 @contextmanager
 def phase(name: str, total: int = 0, count_done: Callable[[], int] | None = None) -> Iterator[None]:
-    """`name` is shown once the block has kept the user waiting. Another thread calls `count_done`."""
+    """`name` is shown once the block has kept the user waiting. Another thread calls `count_done`.
+
+    Without a `total`, the count has no bar.
+    """
     own, end = _Phase(name, total, count_done), threading.Event()
     # A notebook shows that its cell is running.
     watcher = None if _phases or stderr.is_jupyter else threading.Thread(target=_watch, args=[own, end], daemon=True)
@@ -54,6 +63,15 @@ def phase(name: str, total: int = 0, count_done: Callable[[], int] | None = None
         if watcher and watcher.is_alive():
             watcher.join()
             erase_passing_line()
+
+
+def counting(name: str, items: Collection[T]) -> Iterator[T]:
+    """The items, in a phase that lasts as long as the loop over them."""
+    done = 0
+    with phase(name, len(items), lambda: done):
+        for item in items:
+            yield item
+            done += 1
 
 
 def end_open_phases() -> None:
@@ -92,6 +110,6 @@ def _watch(outermost: _Phase, end: threading.Event) -> None:
 
 def _is_due_in_log(own: _Phase, logged: set[str], outermost: _Phase) -> bool:
     if own.name in logged:
-        return bool(own.total) and monotonic() - stderr.said_at > _SECONDS_BETWEEN_COUNTS
+        return bool(own.count_done) and monotonic() - stderr.said_at > _SECONDS_BETWEEN_COUNTS
     # After any other line, "starting" would come too late.
     return own.name != outermost.name or stderr.said_at < outermost.began

@@ -7,6 +7,7 @@ from time import monotonic
 from typing import Any
 
 from rich.console import Console
+from rich.text import Text
 
 # Control characters but tab and newline, the marks that reorder text, and surrogates, which cannot be encoded.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -45,7 +46,10 @@ def say(message: str, style: str | None = None) -> None:
 def say_in_passing(message: str) -> None:
     """For a terminal. The next message takes its place."""
     if not stderr.quiet:
-        print(f"\x1b[2K{message}", end="\r", file=stderr.file, flush=True)
+        fitted = Text(printable(message))
+        fitted.truncate(stderr.width - 1)
+        # A line that wrapped could not be erased.
+        print(f"\x1b[2K{fitted.plain}", end="\r", file=stderr.file, flush=True)
         stderr.has_passing_line = True
 
 

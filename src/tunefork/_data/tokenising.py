@@ -6,12 +6,11 @@ from dataclasses import asdict
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
-from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tunefork._core.errors import RefusedError
-from tunefork._core.terminal import say
-from tunefork._data.account import Account, counted
+from tunefork._core.phases import phase
+from tunefork._data.account import Account
 from tunefork._data.cache import cached_store, tokenizer_digest
 from tunefork._data.forms import FORMS, Options, Written
 from tunefork._data.images.decoding import ImageSource
@@ -34,7 +33,6 @@ _CHARACTERS_PER_BATCH = 1 << 20
 _BYTES_LIKE_A_CHARACTER = 32
 # Characters. A longer system message may hold the document that is asked about, and so tells prompts apart.
 _INSTRUCTION = 200
-_SECONDS_TO_FIRST_LINE, _SECONDS_BETWEEN_LINES = 2, 10
 
 
 class Tokeniser:
@@ -62,7 +60,9 @@ class Tokeniser:
         return store
 
     def _fill(self, source: DataSource, folder: Path) -> None:
-        _Pass(source, StoreWriter(folder), *self._arguments).run()
+        one_pass = _Pass(source, StoreWriter(folder), *self._arguments)
+        with phase(f"tokenising {short_name(source)}, record", count_done=lambda: one_pass.account.rows):
+            one_pass.run()
 
 
 def refusal_of(bad: BadRow) -> RefusedError:
@@ -92,13 +92,12 @@ class _Pass:
         self._source, self._store, self._options = source, store, options
         self._form = FORMS[options.form](tokenizer, stop_ids, options, processor)
         self._added_ids = set(tokenizer.added_tokens_decoder)
-        self._name, self._file_name = short_name(source), Path(source.name).name
-        self._account = Account(form=options.form, max_length=options.max_length, window=options.window)
+        self._file_name = Path(source.name).name
+        self.account = Account(form=options.form, max_length=options.max_length, window=options.window)
 
     def run(self) -> None:
-        account, started = self._account, monotonic()
+        account = self.account
         already_said = set(self._source.warnings)
-        next_line_at = started + _SECONDS_TO_FIRST_LINE
         for batch in _batches(self._rendered()):
             texts = [turn for each in batch for side in each.turns for turn in side if isinstance(turn, Turn)]
             encoded = iter(self._form.encode(texts))
@@ -110,9 +109,6 @@ class _Pass:
                 found = self._form.entries(record, place, sides, partial(account.note, place=place))
                 entries += [entry._replace(keys=keys) for entry in found]
             self._store.add(entries, {image.id: image for turn in texts for image in turn.images})
-            if (now := monotonic()) >= next_line_at:
-                say(f"tokenising {self._name}: {counted(account.rows)}, {account.rows / (now - started):,.0f} a second")
-                next_line_at = now + _SECONDS_BETWEEN_LINES
         account.highest_id = max(self._store.used_ids, default=0)
         account.added_ids = self._store.used_ids & self._added_ids
         account.written_ids = self._store.trained_ids & self._added_ids
@@ -125,7 +121,7 @@ class _Pass:
 
     def _rendered(self) -> Iterator[_Rendered]:
         for record in self._source.records(as_prompts=self._options.form == "prompts"):
-            self._account.rows += 1
+            self.account.rows += 1
             if isinstance(record, BadRow):
                 self._reject(record)
                 continue
@@ -140,21 +136,21 @@ class _Pass:
                 if isinstance(error, ChatTemplateError) and error.is_absent and not self._options.skip_bad_rows:
                     raise RefusedError(str(BadRow(record.place, str(error)))) from None
                 self._reject(BadRow(record.place, str(error)))
-                self._account.may_differ_next_time |= isinstance(error, PassingError)
+                self.account.may_differ_next_time |= isinstance(error, PassingError)
                 continue
             if any(self._form.writer.spells_marker(side) for side, _ in sides):
-                self._account.note("spells_marker", self._where(record.place))
+                self.account.note("spells_marker", self._where(record.place))
             if all(turns) and any(_has_empty_question(side) for side, _ in sides):
-                self._account.note("empty_prompt", self._where(record.place))
+                self.account.note("empty_prompt", self._where(record.place))
             for side, _ in sides:
                 if isinstance(side, Conversation) and all(turns):
-                    self._account.note_context(_context_of(side))
+                    self.account.note_context(_context_of(side))
             yield _Rendered(record, turns)
 
     def _reject(self, bad: BadRow) -> None:
         if not self._options.skip_bad_rows:
             raise refusal_of(bad)
-        self._account.skipped += 1
+        self.account.skipped += 1
         self._store.skip(f"{self._where(bad.place)}: {bad.cause}")
 
     def _where(self, place: Place) -> str:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from tunefork._config.types import template_parts
 from tunefork._core.errors import RefusedError
+from tunefork._core.phases import phase
 from tunefork._core.sequences import Image, Question
 from tunefork._core.terminal import say, stderr, warn, write
 from tunefork._data.problems import BadRecordError, Place
@@ -263,11 +264,14 @@ class _ChatSession:
                 write(piece)
 
         def on_token(token: int) -> None:
+            before_first_token.close()
             if token not in sampler.stop_ids:
                 tell(detokenizer.add(token))
 
         try:
-            completion = sampler.stream(request, on_token)
+            with ExitStack() as before_first_token:
+                before_first_token.enter_context(phase("reading the prompt"))
+                completion = sampler.stream(request, on_token)
             tell(detokenizer.finish())
         finally:
             if shows:
@@ -284,7 +288,7 @@ class _ChatSession:
         request = SamplingRequest(
             prompt.ids, (self._prompter.settings.seed, next(self._turns)), 1, prompt.most_new_tokens
         )
-        with sampler.with_one_policy():
+        with phase("running the episode"), sampler.with_one_policy():
             completion = run.in_chat(sampler, request, prompt.question, prompt.most_new_tokens, self._environment)
         episode = completion.transcript
         assert episode is not None
@@ -307,7 +311,9 @@ class _ChatSession:
 def _chat_session(prompter: Prompter, first: Prompt) -> Iterator[_ChatSession]:
     job, settings = prompter.job, prompter.settings
     probe = np.array(job.source.tokenizer.encode(_PROBE, add_special_tokens=False))
-    with take_hardware(settings, job.source, alone=True) as hardware:
+    with ExitStack() as stack:
+        with phase("checking the device"):
+            hardware = stack.enter_context(take_hardware(settings, job.source, alone=True))
         # No reply can be longer than the model's context, however high --max-new-tokens is.
         longest = min(prompter.max_new_tokens, job.source.context_length or prompter.max_new_tokens)
         policy, plan = load_frozen_policy(job.source, hardware, probe, longest, bool(job.toolbox))

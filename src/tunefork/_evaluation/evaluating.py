@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from tunefork._config import ModelSettings
 from tunefork._core.errors import RefusedError
-from tunefork._core.phases import end_open_phases
+from tunefork._core.phases import end_open_phases, phase
 from tunefork._core.terminal import say, warn
 from tunefork._data import Dataset
 from tunefork._distributed.parallel import Parallel
@@ -132,6 +132,7 @@ class _Evaluator:
         return PolicyStepContext(MicroBatchRunner(parallel, budget, meter), Reference([], on_host=False), generator)
 
 
+@phase("opening the base model")
 def _open_base(name: str, task: EvalTask) -> ModelSource:
     """The base as training began with it: with the trained model's tokenizer, and quantised if that model is."""
     source, training = task.job.source, task.training

@@ -15,6 +15,7 @@ from tunefork._config import ADAPTERS, TrainSettings
 from tunefork._config.inference import CheckpointSettings
 from tunefork._config.settings import FUNCTION_SETTINGS
 from tunefork._core.errors import RefusedError, first_line
+from tunefork._core.phases import phase
 from tunefork._core.process import importing
 from tunefork._core.sequences import OutputKind
 from tunefork._core.terminal import say
@@ -51,7 +52,7 @@ def at_checkpoint(settings: S) -> Iterator[S]:
     if not run or wanted is None or (step := choose_step(run, wanted)) is None:
         yield settings if path == Path(settings.model) else settings.model_copy(update={"model": str(path)})
         return
-    with importing():
+    with phase("loading the libraries"), importing():
         from tunefork._devices import Cpu, Precision
         from tunefork._models.loading import quiet_transformers
         from tunefork._models.saving import save_model
@@ -65,7 +66,7 @@ def at_checkpoint(settings: S) -> Iterator[S]:
         Path(name, RECORD).write_text(json.dumps(info))
         Path(name, CONFIG).write_text(yaml.safe_dump(stored_settings(run, settings.base) | {"out": None}))
         np.save(Path(name, TRAINED_RECORDS), trained_records(str(run.path)))
-        with quiet_transformers():
+        with phase("reading the checkpoint"), quiet_transformers():
             rebuilt = rebuild(run, step, settings.base, settings.trust_remote_code, Cpu(), lambda _: precision)
             save_model(*rebuilt[:3], Path(name, MODEL_FOLDER))
         del rebuilt

@@ -18,6 +18,7 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelFor
 from transformers.utils import logging
 
 from tunefork._core.errors import RefusedError
+from tunefork._core.phases import counting
 from tunefork._core.private_api import skip_initialisation
 from tunefork._core.terminal import stderr
 from tunefork._devices import Capability, Device, return_freed_memory
@@ -33,15 +34,23 @@ _PARTS, _SMALLEST_PART = 24, 2**23
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """transformers' progress bars would fill a log with redrawn lines."""
+    """transformers' progress bars would stay on a terminal, and those of downloads would fill a log with lines."""
     was_on = logging.is_progress_bar_enabled() and not stderr.is_terminal
     if was_on:
         logging.disable_progress_bar()
+    hook = logging.set_tqdm_hook(_as_phase)
     try:
         yield
     finally:
+        logging.set_tqdm_hook(hook)
         if was_on:
             logging.enable_progress_bar()
+
+
+def _as_phase(tqdm: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    if options.get("desc") == "Loading weights":
+        return counting("reading the weights", arguments[0])
+    return tqdm(*arguments, **options | {"disable": True})
 
 
 class ModelFiles:

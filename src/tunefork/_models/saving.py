@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from huggingface_hub.errors import StrictDataclassError
 from peft import PeftModel
+from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -55,13 +56,11 @@ def save_model(
         _pad_apart_from(stop_ids={*source.stop_ids, *stop_ids}, tokenizer=source.tokenizer, config=model.config)
     else:
         _end_with_reply_token(source, stop_ids)
-    # The adapter holds every added row, and peft would save the whole embedding and head as well.
-    has_rows = rows_of(model.get_input_embeddings()) is not None
     try:
         if is_adapter := isinstance(model, PeftModel):
             model.active_peft_config.revision = source.base_files.commit
             _sort_targets(model.active_peft_config)
-            model.save_pretrained(folder, **({"save_embedding_layers": False} if has_rows else {}))
+            model.save_pretrained(folder, save_embedding_layers=_saves_embeddings(model, source))
             add_to_saved_adapter(model, folder)
         else:
             if not is_reward_model:
@@ -83,6 +82,16 @@ def save_model(
         _write_json(folder / "generation_config.json", generation)
     except (OSError, SafetensorError) as error:
         raise RunFailedError(f"Cannot save the model in {folder.parent}: {error}") from None
+
+
+def _saves_embeddings(model: Any, source: ModelSource) -> Any:
+    """As peft's `save_embedding_layers`. Left to itself, peft asks the hub whether the vocabulary has grown."""
+    embedding = model.get_input_embeddings()
+    if rows_of(embedding) is not None:  # The adapter holds every added row.
+        return False
+    if any(isinstance(each, LoraLayer) for each in (embedding, model.get_output_embeddings())):
+        return "auto"
+    return getattr(model.config, "vocab_size", None) not in (None, source.config.get_text_config().vocab_size)
 
 
 def _sort_targets(config: Any) -> None:

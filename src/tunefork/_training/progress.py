@@ -9,7 +9,7 @@ from html import escape
 from time import monotonic
 from typing import Any, Self
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from tunefork._core.phases import end_open_phases, shown_by
 from tunefork._core.terminal import say, stderr
@@ -25,6 +25,7 @@ class _Display:
         columns = (
             BarColumn(bar_width=16),
             MofNCompleteColumn(),
+            TimeElapsedColumn(),  # A sign of life during a long step.
             TextColumn("{task.description}  {task.fields[phase]}", markup=False),
         )
         self._bar = Progress(
