@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tunefork._core import phases
-from tunefork._core.phases import end_open_phases, phase, shown_by
+from tunefork._core.phases import counting, end_open_phases, phase, shown_by
 from tunefork._core.terminal import stderr
 
 
@@ -47,6 +47,27 @@ def test_a_terminal_gets_a_bar_that_is_erased_at_the_end(said, monkeypatch):
         done += [1, 2]
         wait_until(lambda: "generating [########........] 2/4" in said())
     assert said().endswith("\r\x1b[2K")
+
+
+def test_a_loop_is_counted_and_its_phase_ends_with_it():
+    lines = []
+
+    def fail_at_the_third():
+        for letter in counting("reading", "abcd"):
+            lines.append(phases._phases[-1].count())
+            assert letter != "c"
+
+    with pytest.raises(AssertionError):
+        fail_at_the_third()
+    assert (lines, phases._phases) == ([" 0/4", " 1/4", " 2/4"], [])
+
+
+def test_a_line_that_would_wrap_is_cut(said, monkeypatch):
+    monkeypatch.setattr(type(stderr), "is_terminal", True)
+    monkeypatch.setattr(type(stderr), "width", 10)
+    with phase("a\x1b" + "b" * 20):
+        wait_until(said)
+    assert said().startswith("\x1b[2Ka\\x1bbbbb\r")
 
 
 def test_under_a_progress_bar_that_bar_shows_the_phase(said):

@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import threading
+import warnings
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,10 +15,12 @@ import warm
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 from oracles import column, stopping_after
+from safetensors.torch import load_file
 from tiny import CHATML, save_tiny_model, tiny_tokenizer
 
 import tunefork
 from tunefork._config import ModelSettings
+from tunefork._core.terminal import stderr
 from tunefork._models.source import open_model_source
 
 NAME, OLD, NEW = "acme/tiny", "a" * 40, "b" * 40
@@ -151,6 +154,22 @@ def test_an_export_keeps_its_bases_files_and_names_one_set_of_stop_tokens(sft, t
     assert [(out / name).read_bytes() for name in ("tokenizer.model", "LICENSE")] == [b"\x00kept"] * 2
     stops = [json.loads((out / name).read_text())["eos_token_id"] for name in ("config.json", "generation_config.json")]
     assert stops == [[0, 2]] * 2
+
+
+def test_saving_an_adapter_asks_the_hub_nothing(hub, sft, monkeypatch):
+    opened().weight_files()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        run = sft(model=NAME, steps=1)
+    assert all("lora_" in name for name in load_file(run.model_path / "adapter_model.safetensors"))
+
+
+def test_a_terminal_is_left_without_transformers_bar(llama, monkeypatch, capsys):
+    monkeypatch.setattr(type(stderr), "is_terminal", True)
+    tunefork.chat(llama, "Why?", max_new_tokens=1, **CPU)
+    assert "Loading weights" not in capsys.readouterr().err
 
 
 def test_a_run_that_quantises_nothing_never_imports_bitsandbytes(llama, records, tmp_path):

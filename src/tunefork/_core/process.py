@@ -44,12 +44,11 @@ def import_transformers_without_torch() -> None:
     if not _is_command or "torch" in sys.modules:
         return
     sys.modules["torch"] = None  # type: ignore[assignment]
-    logging.disable(logging.WARNING)  # It would say that PyTorch was not found.
+    logging.getLogger("transformers").addFilter(lambda line: "PyTorch was not found" not in line.getMessage())
     try:
         with importing():
             import_module("transformers")
     finally:
-        logging.disable(logging.NOTSET)
         del sys.modules["torch"]
 
 

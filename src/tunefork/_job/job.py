@@ -49,6 +49,7 @@ class Job(Generic[S]):
     # For both of those, by name.
     reward_models: Mapping[str, "ModelSource"]
 
+    @phase("reading the input files")
     def inputs(self) -> Inputs:
         """This reads every file for its digest, and downloads weights that are on the hub."""
         settings = self.settings
