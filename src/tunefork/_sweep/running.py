@@ -17,6 +17,7 @@ from tunefork._config import HardwareSettings, TrainSettings, flag
 from tunefork._config.rewards import IN_THIS_PROCESS
 from tunefork._config.settings import named_functions
 from tunefork._core.errors import RefusedError, RunStoppedError, TuneforkError, first_line
+from tunefork._core.phases import phase
 from tunefork._core.stopping import handling_stop_signals
 from tunefork._core.terminal import say, warn
 from tunefork._devices import choose_device, find_accelerators
@@ -95,7 +96,8 @@ def _run_side_by_side(
         for process in running:
             process.send_signal(number)
 
-    with handling_stop_signals(forward):
+    progress = phase("training the points", len(points), lambda: len(points) - len(waiting) - len(running))
+    with progress, handling_stop_signals(forward):
         try:
             while running or (waiting and not signals):
                 if waiting and free and not signals:
