@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from tunefork._config import ModelSettings
 from tunefork._core.errors import RefusedError
-from tunefork._core.phases import end_open_phases
+from tunefork._core.phases import end_open_phases, phase
 from tunefork._core.terminal import say, warn
 from tunefork._data import Dataset
 from tunefork._distributed.parallel import Parallel
@@ -17,11 +17,10 @@ from tunefork._evaluation.task import EvalTask
 from tunefork._generation.rollout_generator import Sampling
 from tunefork._job.building import build_generator, load_frozen_policy, load_reward_models
 from tunefork._job.hardware import Hardware, take_hardware
-from tunefork._models.adapters.tokens import rows_in_adapter
 from tunefork._models.location import UnreadableModelError
 from tunefork._models.memory.plan import choose_plan
 from tunefork._models.reference import Reference
-from tunefork._models.source import ModelSource, open_model_source
+from tunefork._models.source import ModelSource, open_model_source, rows_in_adapter
 from tunefork._objectives.base import Objective
 from tunefork._objectives.reward import RewardModeling, RewardSettings
 from tunefork._objectives.sft import Sft
@@ -133,6 +132,7 @@ class _Evaluator:
         return PolicyStepContext(MicroBatchRunner(parallel, budget, meter), Reference([], on_host=False), generator)
 
 
+@phase("opening the base model")
 def _open_base(name: str, task: EvalTask) -> ModelSource:
     """The base as training began with it: with the trained model's tokenizer, and quantised if that model is."""
     source, training = task.job.source, task.training

@@ -1,17 +1,19 @@
-"""Reading all of a model but its weights: the config, the tokenizer and the image processor."""
+"""Reading all of a model but its weights: the config, the tokenizer and the image processor.
+
+`preview` reads these without torch, when transformers offers its auto classes only in their own module.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import (
+from transformers import AutoConfig, AutoTokenizer
+from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
-    AutoTokenizer,
 )
 
 from tunefork._config import ModelSettings
@@ -29,7 +31,6 @@ from tunefork._models.location import (
 )
 from tunefork._models.prequantized import unpacking_of
 from tunefork._models.repository import Repository, open_repository
-from tunefork._models.structure import is_multimodal
 from tunefork._runs.migration import upgrade_quantisation
 
 # What a multimodal checkpoint needs beside its tokenizer.
@@ -45,6 +46,7 @@ _TOKENIZER_FILES = (
     "added_tokens.json",
 )
 _GENERATION_FILE = "generation_config.json"
+_NAMES_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,21 @@ class ModelSource(ModelLocation):
         return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or [])
 
 
+def is_multimodal(config: Any) -> bool:
+    return config.get_text_config() is not config
+
+
+def rows_in_adapter(source: ModelSource) -> set[int]:
+    """The tokens whose rows the source's adapter holds."""
+    indices = source.adapter_config.get("trainable_token_indices") or []
+    return set().union(*indices.values()) if isinstance(indices, dict) else set(indices)
+
+
+def token_names(source: ModelSource, ids: list[int]) -> str:
+    names = ", ".join(source.tokenizer.convert_ids_to_tokens(ids[:_NAMES_SHOWN]))
+    return names + (f" and {len(ids) - _NAMES_SHOWN:,} more" if len(ids) > _NAMES_SHOWN else "")
+
+
 def open_model_source(settings: ModelSettings, location: ModelLocation | None = None) -> ModelSource:
     location = location or locate_model(settings)
     files, base_files, name = location.files, location.base_files, location.files.name
@@ -93,10 +110,8 @@ def open_model_source(settings: ModelSettings, location: ModelLocation | None = 
             own = open_repository(settings.tokenizer)
         # Fetch these now: transformers takes a failed download for an absent file, and a failure while saving would
         # cost the run its model.
-        fetched = [own.file(filename) for filename in _TOKENIZER_FILES]
-        fetched += [base_files.file(filename) for filename in (*_VOCABULARY_FILES, *PROCESSOR_FILES)]
-        for filename in CARRIED_FILES:
-            base_files.file(filename)
+        base_files.files([*CARRIED_FILES, *PROCESSOR_FILES])
+        fetched = [*own.files(_TOKENIZER_FILES), *map(base_files.file, (*_VOCABULARY_FILES, *PROCESSOR_FILES))]
         # With mistral-common installed, transformers would pick a tokenizer that has no chat template or offsets.
         tokenizer = AutoTokenizer.from_pretrained(own.name, mistral_format=False, **own.options, **trust)
         processor = _open_processor(config, (files, base_files), own, tokenizer, settings)
