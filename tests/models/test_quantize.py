@@ -19,6 +19,9 @@ from tunefork._checks.probes.catalogue import run_probe
 from tunefork._config import ModelSettings
 from tunefork._devices import Capability, Cpu, Precision, base, choose_device
 from tunefork._devices.ascend import Ascend
+from tunefork._kernels.candidates import Operator, candidate_named
+from tunefork._kernels.native import nf4 as native
+from tunefork._kernels.nf4 import BITSANDBYTES, PORTABLE
 from tunefork._models.adapters.lora import keep_new_dora_neutral
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.flops import FlopCounter
@@ -31,6 +34,8 @@ from tunefork._models.source import open_model_source
 FP32 = Precision("fp32")
 TEXT = sequence(list(range(5, 25)))
 WIDE = {"hidden_size": 128, "intermediate_size": 384}
+WHY_NOT_NATIVE = Cpu().lacks(Capability.NATIVE_KERNELS)
+needs_native_kernels = pytest.mark.skipif(bool(WHY_NOT_NATIVE), reason=str(WHY_NOT_NATIVE))
 
 
 def rounded(model):
@@ -260,7 +265,7 @@ def after_preflight(plain=False):
     found = preflight.run_preflight(device, FP32, plain, quantize="nf4")
     choice = found.choices["bitsandbytes"]
     quantise(model, found.applied_to(device, FP32))
-    assert {layer.by_bitsandbytes for layer in nf4_weights(model)} == {choice.value}
+    assert {layer.kernel for layer in nf4_weights(model)} == {BITSANDBYTES if choice.value else PORTABLE}
     return choice
 
 
@@ -269,7 +274,7 @@ def test_bitsandbytes_is_used_where_its_probe_passes(probes_in_process):
     assert not after_preflight(plain=True).value
     model = tiny_model()
     quantise(model, Cpu())
-    assert not any(layer.by_bitsandbytes for layer in nf4_weights(model)), "no probe has run on this device"
+    assert {layer.kernel for layer in nf4_weights(model)} == {PORTABLE}, "no probe has run on this device"
 
 
 def test_wrong_values_lead_to_the_portable_path(probes_in_process, monkeypatch, capsys):
@@ -295,3 +300,63 @@ def test_without_bitsandbytes_the_reason_says_how_to_get_it(probes_in_process, m
     monkeypatch.setattr(base, "find_spec", lambda name: None)
     assert "tunefork[bitsandbytes]" in after_preflight().reason
     assert "kind of device" in Ascend("cpu").lacks(Capability.BITSANDBYTES)
+
+
+def test_a_run_that_is_slow_for_want_of_bitsandbytes_says_so(sft, monkeypatch, capsys):
+    monkeypatch.setattr(base, "find_spec", lambda name: None)
+    choice = sft(steps=1, quantize="nf4").info["choices"]["nf4_kernel"]
+    assert choice["value"] == "portable"
+    assert "tunefork[bitsandbytes]" in choice["reason"]
+    assert "several times as long" in capsys.readouterr().err
+
+
+@pytest.fixture
+def native_calls(monkeypatch):
+    calls, call = [], native._call
+    monkeypatch.setattr(native, "_call", lambda name, *others: calls.append(name) or call(name, *others))
+    return calls
+
+
+@needs_native_kernels
+@pytest.mark.parametrize("paths", [[], list(FastPath)], ids=["plain", "fast"])
+@pytest.mark.parametrize("options", [{"bias": "all"}, {"use_dora": True}], ids=["biases", "dora"])
+def test_few_rows_are_multiplied_in_four_bits(options, paths, native_calls):
+    plain = awake(adapted(rounded(tiny_model("qwen2", **WIDE)), **options))
+    expected = eager_logprobs(plain, TEXT.ids, TEXT.trained)
+    expected.sum().backward()
+    device = Cpu().with_kernels({Operator.NF4: candidate_named(Operator.NF4, "native").target})
+    model = adapted(tiny_model("qwen2", **WIDE), **options)
+    quantise(model, device)
+    keep_new_dora_neutral(model.modules())
+    policy = Policy(awake(model), device, FP32)
+    policy.patches.use(paths)
+    found = policy([TEXT])
+    assert "nf4_product" in native_calls
+    found.sum().backward()
+    assert relative_gap(found, expected) < 1e-5
+    assert relative_gap(gradients(model), gradients(plain)) < 1e-4
+
+
+@needs_native_kernels
+def test_a_few_tokens_of_a_mixture_of_experts_unpack_nothing(native_calls):
+    device = Cpu().with_kernels({Operator.NF4: candidate_named(Operator.NF4, "native").target})
+    sizes = {**WIDE, "moe_intermediate_size": 64, "head_dim": 32}
+    plain, model = rounded(tiny_model("qwen3_moe", **sizes)), tiny_model("qwen3_moe", **sizes).requires_grad_(False)
+    for name, weight in plain.named_parameters():
+        if ".experts." in name:
+            weight.data = bitsandbytes_rounding(weight.data)
+    quantise(model, device)
+    policy, text = Policy(model, device, FP32), sequence([5, 6, 7])
+    policy.patches.use(list(FastPath))
+    with torch.no_grad():
+        assert relative_gap(policy([text]), eager_logprobs(plain, text.ids, text.trained)) < 1e-5
+    assert set(native_calls) == {"nf4_product"}
+
+
+@pytest.mark.slow
+@needs_native_kernels
+def test_in_bf16_a_cpu_starts_from_the_native_kernel_and_does_not_miss_bitsandbytes(sft, monkeypatch, capsys):
+    monkeypatch.setattr(base, "find_spec", lambda name: None)
+    run = sft(steps=1, quantize="nf4", precision="bf16")
+    assert run.info["choices"]["nf4_kernel"]["value"] == "native"
+    assert "bitsandbytes" not in capsys.readouterr().err

@@ -1,7 +1,7 @@
 """The products of a mixture of experts, over rows that are sorted by their expert."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,13 +11,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from tunefork._core.private_api import grouped_mm
-from tunefork._devices import Device
+from tunefork._devices import Capability, Device
+from tunefork._kernels.candidates import Operator, kernel
+from tunefork._kernels.nf4 import Packed
 
 # The grouped product wants each matrix's rows to begin at a multiple of 16 bytes.
 _ALIGNMENT = 8
+# Up to this many tokens, as in decoding, it pays to look for experts that have no rows.
+_FEW_TOKENS = 256
 
 # From rows of (rows, in) and a stack of (experts, in, out), each row times its own expert's matrix.
-Product = Callable[[Tensor, Tensor], Tensor]
+Product = Callable[[Tensor, Any], Tensor]
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,12 @@ class Routing:
         """Each expert's rows. It waits for the device."""
         return np.diff(self.ends.tolist(), prepend=0).tolist()
 
+    def among_busiest(self, count: int) -> tuple[Tensor, "Routing"]:
+        """`count` experts that include all with rows, and the routing for a stack of only those."""
+        is_idle = self.ends == functional.pad(self.ends[:-1], (1, 0))
+        kept = is_idle.int().argsort(stable=True)[:count].sort().values
+        return kept, replace(self, ends=self.ends.index_select(0, kept))
+
     def combine(self, outputs: Tensor, weights: Tensor) -> Tensor:
         """From (rows, size) to (tokens, size), by the router's `weights`."""
         return (outputs.index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape) * weights[..., None]).sum(1)
@@ -61,6 +71,20 @@ def product_by_expert(routing: Routing, device: Device, rows: Tensor, stack: Ten
     return torch.cat([device.linear(own, matrix.T) for own, matrix in pairs if len(own)])
 
 
+def packed_product(routing: Routing, device: Device, rows: Tensor, stack: Packed) -> Tensor:
+    """For a stack in NF4. With few tokens, the experts that have no rows stay packed."""
+    nf4 = kernel(Operator.NF4, device)
+    if (product := nf4.few_rows_product(rows, stack, routing.ends)) is not None:
+        return product.to(rows.dtype)
+    if len(routing.rows) <= _FEW_TOKENS and stack.has_separate_matrices:
+        # Counting them waits for the device, which a graph cannot do. There, each row may have an expert of its own.
+        busy = int(np.count_nonzero(routing.counts)) if device.lacks(Capability.GRAPHS) else len(rows)
+        if 0 < busy < len(routing.ends):
+            kept, routing = routing.among_busiest(busy)
+            stack = stack.select(kept)
+    return kernel(Operator.EXPERTS, device)(routing, device, rows, stack.values(rows.dtype, nf4))
+
+
 def low_rank_product(product: Product, rows: Tensor, first: Tensor, second: Tensor) -> Tensor:
     """LoRA's part, from stacks of (experts, in, rank) and (experts, rank, out). No expert's full update is formed."""
     spare = -first.shape[2] % _ALIGNMENT
@@ -72,7 +96,7 @@ class FrozenProduct(torch.autograd.Function):
     """Asks for the stack again on the way back, so that a quantised one is not kept at its full size."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, product: Product, stack: Callable[[], Tensor]) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, product: Product, stack: Callable[[], Tensor | Packed]) -> Tensor:
         ctx.product, ctx.stack = product, stack
         return product(rows, stack())
 

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -20,9 +21,10 @@ _LEVELS = torch.tensor([
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 ])
 # fmt: on
-# The two levels that each of the 256 bytes stands for, on each device that has asked. A look-up needs no operators on
-# bits, which a plug-in may lack.
-_PAIRS = {_LEVELS.device: torch.cartesian_prod(_LEVELS, _LEVELS)}
+# The two levels that each of the 256 bytes stands for. A look-up needs no operators on bits, which a plug-in may lack.
+_PAIRS = torch.cartesian_prod(_LEVELS, _LEVELS)
+# Both tables, on each device that has asked.
+_TABLES = {_LEVELS.device: (_LEVELS, _PAIRS)}
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,10 @@ class Packed:
     codes: Tensor
     # fp32: each block's largest magnitude.
     scales: Tensor
+    # As it is stored.
     shape: tuple[int, ...]
+    # Whether it stands for the transpose of what is stored.
+    is_transposed: bool = False
 
     @classmethod
     def of(cls, weight: Tensor) -> "Packed":
@@ -42,35 +47,87 @@ class Packed:
         codes, scales = (torch.cat(each) for each in zip(*parts, strict=True))
         return cls(codes, scales, tuple(weight.shape))
 
-    def values(self, dtype: torch.dtype, by_bitsandbytes: bool = False) -> Tensor:
-        blocks = self._through_bitsandbytes(dtype) if by_bitsandbytes else self._through_torch(dtype)
-        return blocks.view(-1)[: math.prod(self.shape)].view(self.shape)
+    @property
+    def mT(self) -> "Packed":
+        """Named as a tensor's is, so that either can be the stack of a product."""
+        return replace(self, is_transposed=not self.is_transposed)
 
-    def _through_torch(self, dtype: torch.dtype) -> Tensor:
-        device = self.codes.device
-        if device not in _PAIRS:
-            _PAIRS[device] = _PAIRS[_LEVELS.device].to(device)
+    @property
+    def has_separate_matrices(self) -> bool:
+        """Whether no block holds weights of two matrices of the stack."""
+        return math.prod(self.shape[1:]) % BLOCK == 0
 
-        def unpacked(codes: Tensor, scales: Tensor) -> Tensor:
-            return _PAIRS[device].index_select(0, codes.int()).view(-1, BLOCK).mul_(scales[:, None])
+    def select(self, matrices: Tensor) -> "Packed":
+        """A stack of the `matrices` with these indices. It needs `has_separate_matrices`."""
+        codes, scales = (
+            each.view(self.shape[0], -1).index_select(0, matrices).flatten() for each in (self.codes, self.scales)
+        )
+        return replace(self, codes=codes, scales=scales, shape=(len(matrices), *self.shape[1:]))
 
-        if len(self.scales) <= _BLOCKS_UNPACKED_AT_ONCE:
-            return unpacked(self.codes, self.scales).to(dtype)
-        blocks = self.scales.new_empty(len(self.scales), BLOCK, dtype=dtype)
-        parts = blocks, self.codes.view(-1, BLOCK // 2), self.scales
-        for part, codes, scales in zip(*(each.split(_BLOCKS_UNPACKED_AT_ONCE) for each in parts), strict=True):
-            part.copy_(unpacked(codes.flatten(), scales))
-        return blocks
+    def to(self, device: torch.device) -> "Packed":
+        return replace(self, codes=self.codes.to(device), scales=self.scales.to(device))
 
-    def _through_bitsandbytes(self, dtype: torch.dtype) -> Tensor:
-        # It is an extra, and takes seconds to import. On a CPU it warns of a missing kernel that is not used here.
-        logging.getLogger("bitsandbytes.backends.cpu").setLevel(logging.ERROR)
-        from bitsandbytes.functional import QuantState, dequantize_4bit
+    def values(self, dtype: torch.dtype, kernel: "Nf4Kernel | None" = None) -> Tensor:
+        blocks = (kernel or PORTABLE).unpack(self, dtype)
+        stored = blocks.view(-1)[: math.prod(self.shape)].view(self.shape)
+        return stored.mT if self.is_transposed else stored
 
-        # As rows of one block each, since its AVX-512 kernel takes wrong scales at some widths, such as 32 and 48.
-        shape = torch.Size([len(self.scales), BLOCK])
-        state = QuantState(self.scales, shape, blocksize=BLOCK, quant_type="nf4", dtype=dtype)
-        return dequantize_4bit(self.codes[:, None], state)
+
+@dataclass(frozen=True)
+class Nf4Kernel:
+    # Gives every block's weights, as (blocks, 64).
+    unpack: Callable[[Packed, torch.dtype], Tensor]
+    # From (rows, in) and a weight that is stored as (out, in), it gives (rows, out) in fp32, and writes no unpacked
+    # weight to memory. A stack comes with the int32 index past each matrix's last row.
+    product: Callable[[Tensor, Packed, Tensor | None], Tensor] | None = None
+    # With more rows for each matrix, unpacking once for the device's own product is faster.
+    max_rows: int = 0
+
+    def few_rows_product(self, x: Tensor, packed: Packed, ends: Tensor | None = None) -> Tensor | None:
+        """`x @ packed` in fp32, for a caller to add to before rounding. None where the weight must be unpacked."""
+        is_few = 0 < len(x) <= self.max_rows * math.prod(packed.shape[:-2])
+        if self.product and is_few and packed.is_transposed and packed.shape[-1] % BLOCK == 0:
+            return self.product(x, packed, ends)
+        return None
+
+
+def _tables_on(device: torch.device) -> tuple[Tensor, Tensor]:
+    if device not in _TABLES:
+        _TABLES[device] = _LEVELS.to(device), _PAIRS.to(device)
+    return _TABLES[device]
+
+
+def levels_on(device: torch.device) -> Tensor:
+    return _tables_on(device)[0]
+
+
+def _through_torch(packed: Packed, dtype: torch.dtype) -> Tensor:
+    _, pairs = _tables_on(packed.codes.device)
+
+    def unpacked(codes: Tensor, scales: Tensor) -> Tensor:
+        return pairs.index_select(0, codes.int()).view(-1, BLOCK).mul_(scales[:, None])
+
+    if len(packed.scales) <= _BLOCKS_UNPACKED_AT_ONCE:
+        return unpacked(packed.codes, packed.scales).to(dtype)
+    blocks = packed.scales.new_empty(len(packed.scales), BLOCK, dtype=dtype)
+    parts = blocks, packed.codes.view(-1, BLOCK // 2), packed.scales
+    for part, codes, scales in zip(*(each.split(_BLOCKS_UNPACKED_AT_ONCE) for each in parts), strict=True):
+        part.copy_(unpacked(codes.flatten(), scales))
+    return blocks
+
+
+def _through_bitsandbytes(packed: Packed, dtype: torch.dtype) -> Tensor:
+    # It is an extra, and takes seconds to import. On a CPU it warns of a missing kernel that is not used here.
+    logging.getLogger("bitsandbytes.backends.cpu").setLevel(logging.ERROR)
+    from bitsandbytes.functional import QuantState, dequantize_4bit
+
+    # As rows of one block each, since its AVX-512 kernel takes wrong scales at some widths, such as 32 and 48.
+    shape = torch.Size([len(packed.scales), BLOCK])
+    state = QuantState(packed.scales, shape, blocksize=BLOCK, quant_type="nf4", dtype=dtype)
+    return dequantize_4bit(packed.codes[:, None], state)
+
+
+PORTABLE, BITSANDBYTES = Nf4Kernel(_through_torch), Nf4Kernel(_through_bitsandbytes)
 
 
 def _pack(flat: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from tunefork._devices import Capability, Device
-from tunefork._kernels.nf4 import Packed
+from tunefork._devices import Device
+from tunefork._kernels.candidates import Operator, kernel
+from tunefork._kernels.nf4 import PORTABLE, Nf4Kernel, Packed
 from tunefork._models.structure import expert_stacks, linear_layers, outermost_experts
 
 
@@ -19,18 +20,27 @@ class Nf4Weight(nn.Module):
     codes: Tensor
     scales: Tensor
 
-    def __init__(self, weight: Tensor, by_bitsandbytes: bool) -> None:
+    def __init__(self, weight: Tensor, device: Device) -> None:
         super().__init__()
         packed = Packed.of(weight)
         self.shape = packed.shape
         self.register_buffer("codes", packed.codes)
         self.register_buffer("scales", packed.scales)
-        self.by_bitsandbytes = by_bitsandbytes
+        self._device = device
         self.packed_bytes = packed.codes.nbytes + packed.scales.nbytes
         self.dtype = weight.dtype
 
+    @property
+    def packed(self) -> Packed:
+        return Packed(self.codes, self.scales.view(torch.float32), self.shape)
+
+    @property
+    def kernel(self) -> Nf4Kernel:
+        """The device's kernel cannot read a weight that is still on the host, or that has no values."""
+        return kernel(Operator.NF4, self._device) if self.codes.device.type == self._device.type else PORTABLE
+
     def dequantised(self, dtype: torch.dtype) -> Tensor:
-        return Packed(self.codes, self.scales.view(torch.float32), self.shape).values(dtype, self.by_bitsandbytes)
+        return self.packed.values(dtype, self.kernel)
 
     def make_shardable(self) -> None:
         """FSDP shards only parameters, and would cast any that is floating-point."""
@@ -55,9 +65,9 @@ def forward_with_whole_stacks(outer: nn.Module, experts: Any, *arguments: Any, *
 
 
 class Nf4Linear(Nf4Weight):
-    def __init__(self, weight: Tensor, bias: nn.Parameter | None, is_transposed: bool, by_bitsandbytes: bool) -> None:
+    def __init__(self, weight: Tensor, bias: nn.Parameter | None, is_transposed: bool, device: Device) -> None:
         """`is_transposed` says that `weight` is (in, out), as a Conv1D's is."""
-        super().__init__(weight.T if is_transposed else weight, by_bitsandbytes)
+        super().__init__(weight.T if is_transposed else weight, device)
         self.out_features, self.in_features = self.shape
         self.bias = bias
         self._is_transposed = is_transposed
@@ -67,6 +77,10 @@ class Nf4Linear(Nf4Weight):
         """A new copy, laid out as the replaced layer's was. peft's DoRA reads it for its norms."""
         weight = self.dequantised(self.dtype)
         return weight.T if self._is_transposed else weight
+
+    def few_rows_product(self, x: Tensor) -> Tensor | None:
+        """From (rows, in), (rows, out) in fp32 and without the bias. None where the weight must be unpacked."""
+        return self.kernel.few_rows_product(x, self.packed.mT)
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.is_autocast_enabled(x.device.type):
@@ -80,7 +94,11 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, layer: Nf4Linear) -> Tensor:
         ctx.layer = layer
-        return functional.linear(x, layer.dequantised(x.dtype), bias)
+        product = layer.few_rows_product(x.reshape(-1, x.shape[-1]))
+        if product is None:
+            return functional.linear(x, layer.dequantised(x.dtype), bias)
+        # A copy, since autograd forbids writing into a view that a custom function made.
+        return (product if bias is None else product.add_(bias)).view(*x.shape[:-1], -1).to(x.dtype, copy=True)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -117,9 +135,8 @@ def quantised_layers(model: Any, unquantised: Collection[str] = ()) -> list[str]
 def quantise(model: Any, device: Device, unquantised: Collection[str] = (), inside: nn.Module | None = None) -> None:
     """Quantises on the host what is still whole `inside` a module, apart from the modules named in `unquantised`.
 
-    The layers use bitsandbytes only if the preflight has seen its probe pass on `device`.
+    The layers use whichever NF4 kernel `device` holds at the time of a call.
     """
-    by_bitsandbytes = Capability.BITSANDBYTES in device.proven
     wanted = set(map(id, (inside or model).modules()))
     # A module may have several names. Only names are held, so that each whole weight is freed in its turn.
     names: dict[int, list[str]] = {}
@@ -128,13 +145,11 @@ def quantise(model: Any, device: Device, unquantised: Collection[str] = (), insi
     for key in [id(model.get_submodule(name)) for name in quantised_layers(model, unquantised)]:
         if key in wanted:
             whole = model.get_submodule(names[key][0])
-            packed = Nf4Linear(whole.weight, whole.bias, isinstance(whole, Conv1D), by_bitsandbytes)
+            packed = Nf4Linear(whole.weight, whole.bias, isinstance(whole, Conv1D), device)
             for name in names[key]:
                 model.set_submodule(name, packed)
     for outer, experts in [] if "experts" in unquantised else outermost_experts(inside or model):
-        stacks = {
-            name: Nf4Stack(getattr(experts, name), by_bitsandbytes) for _, name in expert_stacks(experts).values()
-        }
+        stacks = {name: Nf4Stack(getattr(experts, name), device) for _, name in expert_stacks(experts).values()}
         for name, stack in stacks.items():
             delattr(experts, name)
             experts.register_buffer(name, torch.zeros(1, device=stack.codes.device), persistent=False)

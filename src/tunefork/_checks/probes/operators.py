@@ -15,7 +15,7 @@ from tunefork._core.private_api import fused_adamw as fused_adamw_kernel
 from tunefork._core.private_api import scale_in_place
 from tunefork._devices import Capability
 from tunefork._kernels.candidates import Operator
-from tunefork._kernels.nf4 import Packed
+from tunefork._kernels.nf4 import BITSANDBYTES, PORTABLE, Nf4Kernel, Packed
 from tunefork._kernels.trials import LIMITS, KernelTrial
 from tunefork._training.update_rules import ADAMW_OPTIONS
 
@@ -150,20 +150,20 @@ _MAX_ROWS = 512
 
 
 def portable(trial: Trial) -> None:
-    _check(trial, by_bitsandbytes=False)
+    _check(trial, PORTABLE)
 
 
 def bitsandbytes(trial: Trial) -> None:
-    _check(trial, by_bitsandbytes=True)
+    _check(trial, BITSANDBYTES)
 
 
-def _check(trial: Trial, by_bitsandbytes: bool) -> None:
+def _check(trial: Trial, kernel: Nf4Kernel) -> None:
     """Against the portable path on the host. Nothing is summed, so only the last bit may differ."""
     dtype, place = trial.precision.dtype, trial.device.torch
     for shape in ((min(trial.widths.intermediate, _MAX_ROWS), trial.widths.hidden), (7, 33)):
         packed = Packed.of(trial.random(*shape))
         expected = packed.values(dtype).float()
-        found = Packed(packed.codes.to(place), packed.scales.to(place), shape).values(dtype, by_bitsandbytes)
+        found = packed.to(place).values(dtype, kernel)
         trial.require(found.dtype == dtype, f"the weights come out in {found.dtype}")
         gap = float((on_host(found) - expected).abs().max() / expected.abs().max())
         trial.judge(f"a weight of a {shape[0]} x {shape[1]} matrix", gap, 2 * torch.finfo(dtype).eps)

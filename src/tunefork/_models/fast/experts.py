@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from tunefork._core.private_api import apply_gate
 from tunefork._devices import Device
 from tunefork._kernels.candidates import Operator, kernel
-from tunefork._kernels.experts import FrozenProduct, Product, Routing, low_rank_product
+from tunefork._kernels.experts import FrozenProduct, Product, Routing, low_rank_product, packed_product
+from tunefork._kernels.nf4 import Packed
 from tunefork._models.structure import outermost_experts
 
 
@@ -37,9 +38,10 @@ class _Experts:
         """What transformers' experts share. `hidden` is (tokens, size), and the others (tokens, experts for each)."""
         experts, routing = self._experts, Routing.of(chosen, self._experts.num_experts)
         product = partial(kernel(Operator.EXPERTS, self._device), routing, self._device)
+        in_nf4 = partial(packed_product, routing, self._device)
 
         def project(name: str, rows: Tensor) -> Tensor:
-            output = self._project(name, rows, product, is_in_first=experts.is_transposed)
+            output = self._project(name, rows, product, in_nf4, is_in_first=experts.is_transposed)
             return (
                 output + getattr(experts, f"{name}_bias").index_select(0, routing.experts)
                 if experts.has_bias
@@ -56,19 +58,27 @@ class _Experts:
     def for_every_token(self, hidden: Tensor) -> Tensor:
         """Llama 4 gives each expert all tokens, with zeros for those not routed to it: (experts * tokens, size)."""
         rows = hidden.unflatten(0, (self._experts.num_experts, -1))
-        gate, up = self._project("gate_up_proj", rows, torch.bmm, is_in_first=True).chunk(2, dim=-1)
-        return self._project("down_proj", up * self._experts.act_fn(gate), torch.bmm, is_in_first=True).flatten(0, 1)
 
-    def _project(self, name: str, rows: Tensor, product: Product, is_in_first: bool) -> Tensor:
-        """The stack is stored as (experts, in, out) where `is_in_first`, and otherwise as (experts, out, in)."""
+        def in_nf4(rows: Tensor, stack: Packed) -> Tensor:
+            return torch.bmm(rows, stack.values(rows.dtype, kernel(Operator.NF4, self._device)))
 
-        def stack() -> Tensor:
-            packed = self._experts.nf4_stacks[name] if hasattr(self._experts, "nf4_stacks") else None
-            whole = packed.dequantised(self._dtype) if packed else getattr(self._experts, name).to(self._dtype)
-            return whole if is_in_first else whole.mT
+        project = partial(self._project, product=torch.bmm, in_nf4=in_nf4, is_in_first=True)
+        gate, up = project("gate_up_proj", rows).chunk(2, dim=-1)
+        return project("down_proj", up * self._experts.act_fn(gate)).flatten(0, 1)
+
+    def _project(self, name: str, rows: Tensor, product: Product, in_nf4: Product, is_in_first: bool) -> Tensor:
+        """`in_nf4` is the `product` for a packed stack.
+
+        The stack is stored as (experts, in, out) where `is_in_first`, and otherwise as (experts, out, in).
+        """
+        nf4_stacks = getattr(self._experts, "nf4_stacks", None)
+
+        def stack() -> Tensor | Packed:
+            stored = nf4_stacks[name].packed if nf4_stacks else getattr(self._experts, name).to(self._dtype)
+            return stored if is_in_first else stored.mT
 
         rows = rows.to(self._dtype)
-        output = FrozenProduct.apply(rows, product, stack)
+        output = FrozenProduct.apply(rows, in_nf4 if nf4_stacks else product, stack)
         adapter = self._adapters.get(name)
         if adapter is None or adapter.disable_adapters or adapter.merged:
             return output
