@@ -14,7 +14,7 @@ from tunefork._kernels.softmax import Scaling
 from tunefork._kernels.trials import KernelTrial
 
 WHY_NOT = Cpu().lacks(Capability.NATIVE_KERNELS)
-OPERATORS = [each for each in Operator if each is not Operator.EXPERTS]
+OPERATORS = [each for each in Operator if each not in (Operator.EXPERTS, Operator.NF4)]
 BF16 = {"precision": "bf16", "device": "cpu", "batch_size": 4}
 
 pytestmark = pytest.mark.skipif(bool(WHY_NOT), reason=str(WHY_NOT))

@@ -27,8 +27,9 @@ class Outcome:
         return f"{self.name} {self.seconds * 1e3:.3g} ms" if self.seconds else f"{self.name} is out: {self.reason}"
 
 
-def operators_of(widths: Widths) -> list[Operator]:
-    return [operator for operator in Operator if widths.experts or operator is not Operator.EXPERTS]
+def operators_of(widths: Widths, is_quantised: bool = False) -> list[Operator]:
+    is_used = {Operator.EXPERTS: bool(widths.experts), Operator.NF4: is_quantised}
+    return [operator for operator in Operator if is_used.get(operator, True)]
 
 
 def fastest(outcomes: Sequence[Outcome]) -> str | None:

@@ -174,6 +174,7 @@ KERNEL_NAMES = {
     "attention": ("sdpa", "tiles", "varlen", "triton", "flex", "native"),
     **dict.fromkeys(("norm", "rotary", "gate", "head"), ("eager", "compiled", "native")),
     "experts": ("grouped", "loop"),
+    "nf4": ("bitsandbytes", "portable", "triton", "native"),
 }
 
 

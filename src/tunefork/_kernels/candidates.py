@@ -1,6 +1,6 @@
 """Each hot operator's kernels: first the reference, then the candidates. A device holds the ones that are in use."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cache
 from pkgutil import resolve_name
@@ -18,6 +18,7 @@ class Operator(StrEnum):
     GATE = "gate"
     HEAD = "head"
     EXPERTS = "experts"
+    NF4 = "nf4"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Candidate:
     # It is built at its first call in each process, which takes seconds even from the compiler's cache.
     compiles: bool = False
     precisions: tuple[str, ...] = ("fp32", "fp16", "bf16")
+    # It is native code from outside torch, and so is the reference only once a probe has passed in a child process.
+    needs_proof: bool = False
 
     def why_not_built(self) -> str | None:
         """Builds a native kernel, unless the cache has it."""
@@ -76,6 +79,12 @@ CANDIDATES = {
         Candidate("grouped", "tunefork._kernels.experts:grouped_product"),
         Candidate("loop", "tunefork._kernels.experts:product_by_expert"),
     ],
+    Operator.NF4: [
+        Candidate("bitsandbytes", "tunefork._kernels.nf4:BITSANDBYTES", Capability.BITSANDBYTES, needs_proof=True),
+        Candidate("portable", "tunefork._kernels.nf4:PORTABLE"),
+        Candidate("triton", "tunefork._kernels.nf4_triton:KERNEL", Capability.TRITON, compiles=True),
+        replace(_native("nf4:KERNEL"), precisions=("fp32", "bf16")),
+    ],
 }
 
 
@@ -85,7 +94,8 @@ def candidate_named(operator: Operator, name: str) -> Candidate:
 
 def reference_of(operator: Operator, device: Device) -> Candidate:
     """What runs until another kernel is chosen. Where SDPA would keep every score, that is the tiles."""
-    return next(each for each in CANDIDATES[operator] if not (each.needs and device.lacks(each.needs)))
+    trusted = (each for each in CANDIDATES[operator] if not each.needs_proof or each.needs in device.proven)
+    return next(each for each in trusted if not (each.needs and device.lacks(each.needs)))
 
 
 def best_known(operator: Operator, device: Device, precision: str) -> list[Candidate]:

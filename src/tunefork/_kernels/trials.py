@@ -19,8 +19,9 @@ from tunefork._core.forest import Forest, build_forest
 from tunefork._core.sequences import TokenSequence
 from tunefork._devices import Device, Precision, upload
 from tunefork._kernels.candidates import Operator, Widths, kernel
-from tunefork._kernels.experts import FrozenProduct, Routing
+from tunefork._kernels.experts import FrozenProduct, Routing, packed_product
 from tunefork._kernels.head import ChunkedHead
+from tunefork._kernels.nf4 import Packed
 from tunefork._kernels.pointwise import Activation, Angles, Kernel, RmsNorm, Rotary
 from tunefork._kernels.softmax import Scaling
 
@@ -224,6 +225,35 @@ def _experts(trial: KernelTrial, rows: int) -> Iterator[_Case]:
     yield _Case("the experts' product", [(chosen.numel(), widths.hidden)], run, formula)
 
 
+def _nf4(trial: KernelTrial, rows: int) -> Iterator[_Case]:
+    """Always with few rows, where the kernels differ most. The backward pass is what unpacks."""
+    widths, place = trial.widths, trial.device.torch
+    matrix = Packed.of(trial.random(min(widths.intermediate, 2048), widths.hidden)).mT
+    placed = matrix.to(place)
+
+    def product(x: Tensor, packed: Packed) -> Tensor:
+        direct = trial.kernel.few_rows_product(x, packed)
+        return x @ packed.values(x.dtype, trial.kernel) if direct is None else direct.to(x.dtype)
+
+    yield _Case(
+        "the NF4 product",
+        [(7, widths.hidden)],
+        lambda x: FrozenProduct.apply(x, product, lambda: placed),
+        lambda x: x @ matrix.values(x.dtype),
+    )
+    if widths.experts:
+        # Two of the four experts have no rows, and one has more than a tile of them.
+        chosen = torch.tensor([1] * 19 + [3] * 2)
+        stack = Packed.of(trial.random(4, min(widths.expert_intermediate, 128), widths.hidden)).mT
+        by_expert = partial(packed_product, Routing.of(chosen[:, None].to(place), 4), trial.device)
+        yield _Case(
+            "the experts' NF4 product",
+            [(len(chosen), widths.hidden)],
+            lambda x: FrozenProduct.apply(x, by_expert, lambda: stack.to(place)),
+            lambda x: (x @ stack.values(x.dtype))[chosen, torch.arange(len(x))],
+        )
+
+
 _CASES = {
     Operator.ATTENTION: _attention,
     Operator.NORM: _norm,
@@ -231,4 +261,5 @@ _CASES = {
     Operator.GATE: _gate,
     Operator.HEAD: _head,
     Operator.EXPERTS: _experts,
+    Operator.NF4: _nf4,
 }
