@@ -14,6 +14,7 @@ from tunefork._core.terminal import say, warn
 from tunefork._devices import Device, Precision
 from tunefork._distributed.parallel import Parallel
 from tunefork._kernels.candidates import Candidate, Operator, best_known, candidate_named, reference_of
+from tunefork._models.nf4 import nf4_weights
 from tunefork._models.policy import Policy
 from tunefork._training.workload import Workload
 
@@ -95,7 +96,7 @@ def choose_kernels(
 
 
 def _references(policy: Policy, parallel: Parallel) -> dict[Operator, str]:
-    operators = operators_of(widths_of(policy.language_model.config))
+    operators = operators_of(widths_of(policy.language_model.config), is_quantised=bool(nf4_weights(policy)))
     return parallel.ranks.broadcast_object({each: reference_of(each, policy.device).name for each in operators})
 
 

@@ -11,6 +11,7 @@ from tunefork._checks.cache import CheckCache, describe_setup
 from tunefork._checks.decoding import choose_decoding
 from tunefork._checks.fast_paths import FastPathCheck, ForwardPlan
 from tunefork._checks.kernel_choice import best_known_kernels, choose_kernels
+from tunefork._checks.nf4_advice import with_nf4_advice
 from tunefork._core.choices import Choice
 from tunefork._core.phases import phase
 from tunefork._core.terminal import say
@@ -101,6 +102,7 @@ class Planner:
         forward = self._check.choose_paths(self._hardware.is_plain)
         if not has_kernels and not self._hardware.is_plain:
             forward = best_known_kernels(self._policy, self._parallel, self._check, forward)
+            forward = with_nf4_advice(self._policy, forward)
         with forward.applied(self._policy):
             return Plan(self._hardware.choices, forward, self._decoding(new_tokens, runs_tools, None))
 
@@ -108,7 +110,8 @@ class Planner:
     def forward_for_training(self, workload: Workload, kept: KeptChoices) -> ForwardPlan:
         """The paths are checked with the reference kernels, and the kernels then on the paths that passed."""
         paths = self._check.choose_paths(self._hardware.is_plain)
-        return choose_kernels(self._policy, self._parallel, workload, self._check, paths, kept.kernels)
+        forward = choose_kernels(self._policy, self._parallel, workload, self._check, paths, kept.kernels)
+        return forward if self._hardware.is_plain else with_nf4_advice(self._policy, forward)
 
     @phase("planning the memory")
     def for_training(
