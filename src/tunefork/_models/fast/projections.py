@@ -224,7 +224,13 @@ class Projections:
         low_ranks = iter(_columns_of(low_rank, lora_bs))
         outputs = []
         for index, (each, lora_b) in enumerate(zip(weights, lora_bs, strict=True)):
-            weight, bias = self.base_weight(index, bases[index]), self._cast(each.product_bias)
+            bias = self._cast(each.product_bias)
+            if each.weight is None and (exact := base_of(self.layers[index]).few_rows_product(inputs)) is not None:
+                if lora_b is not None:
+                    exact.add_(functional.linear(next(low_ranks), lora_b), alpha=each.scale)
+                outputs.append((exact if bias is None else exact.add_(bias)).to(self.dtype))
+                continue
+            weight = self.base_weight(index, bases[index])
             if lora_b is None:
                 output = self.device.linear(inputs, weight, bias)
             elif self.dtype == torch.float32:
