@@ -14,6 +14,7 @@ from oracles import relative_gap, sequence
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
+from triton_targets import NO_TRITON, assert_compiles_and_fits
 
 from benchmarks.children.stand_ins import emulated_varlen
 from tunefork._core.forest import build_forest
@@ -22,8 +23,6 @@ from tunefork._kernels.attention import flex, varlen
 from tunefork._kernels.attention.sdpa import SdpaAttention
 from tunefork._kernels.attention.tiles import TiledAttention
 from tunefork._kernels.candidates import CANDIDATES, Operator, candidate_named, kernel
-
-NO_TRITON = "Triton has no build for this platform"
 
 
 @pytest.fixture
@@ -99,28 +98,18 @@ def test_the_triton_kernels_are_right_in_the_interpreter(dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["forward_kernel", "query_grad_kernel", "key_grad_kernel"])
-@pytest.mark.parametrize(
-    ("target", "binary", "shared_kilobytes"),
-    # The sm_80 build also runs on consumer cards, which have less shared memory than an A100.
-    [(("cuda", 80, 32), "cubin", 99), (("cuda", 90, 32), "cubin", 227), (("hip", "gfx942", 64), "hsaco", 64)],
-    ids=["sm_80", "sm_90", "gfx942"],
-)
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "gfx942"])
 @pytest.mark.parametrize("head_size", [64, 128, 256])
 @pytest.mark.sampled(every=14)
-def test_the_triton_kernels_compile_and_fit_in_shared_memory(name, target, binary, shared_kilobytes, head_size):
-    triton = pytest.importorskip("triton", reason=NO_TRITON)
+def test_the_triton_kernels_compile_and_fit_in_shared_memory(name, architecture, head_size):
+    pytest.importorskip("triton", reason=NO_TRITON)
     from tunefork._kernels.attention import triton_forest
 
     function, sizes = getattr(triton_forest, name), triton_forest.constants(32, 8, head_size, torch.bfloat16)
     types = {"count": "i32", "window": "i32", "scale": "fp32", "log_totals": "*fp32", "mean_grads": "*fp32"}
-    types |= dict.fromkeys(["starts", "tiles", "end", "positions"], "*i32") | dict.fromkeys(sizes, "constexpr")
+    types |= dict.fromkeys(["starts", "tiles", "end", "positions"], "*i32")
     signature = {each: types.get(each, "*bf16") for each in function.arg_names}
-    # As a launch finds torch's tensors aligned, which lets the loads be pipelined through shared memory.
-    aligned = {(n,): [["tt.divisibility", 16]] for n, each in enumerate(signature.values()) if each.startswith("*")}
-    source = triton.compiler.ASTSource(function, signature, sizes, aligned)
-    built = triton.compile(source, triton.backends.compiler.GPUTarget(*target), triton_forest.LAUNCH)
-    assert built.asm[binary].startswith(b"\x7fELF")
-    assert built.metadata.shared <= shared_kilobytes * 1024
+    assert_compiles_and_fits(function, signature, sizes, triton_forest.LAUNCH, architecture)
 
 
 def kept_for_backward(attention, forest, device):
