@@ -303,6 +303,7 @@ def test_without_bitsandbytes_the_reason_says_how_to_get_it(probes_in_process, m
 
 
 def test_a_run_that_is_slow_for_want_of_bitsandbytes_says_so(sft, monkeypatch, capsys):
+    monkeypatch.setattr(Cpu, "best_known_kernels", lambda device, precision: ())
     monkeypatch.setattr(base, "find_spec", lambda name: None)
     choice = sft(steps=1, quantize="nf4").info["choices"]["nf4_kernel"]
     assert choice["value"] == "portable"
