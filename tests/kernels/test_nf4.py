@@ -13,7 +13,7 @@ from triton_targets import NO_TRITON, TARGETS, assert_compiles_and_fits
 
 from tunefork._devices import Capability, Cpu, Precision, choose_device
 from tunefork._kernels.candidates import Operator, Widths, candidate_named, kernel
-from tunefork._kernels.experts import Routing, packed_product
+from tunefork._kernels.experts import Routing, packed_batched_product, packed_product
 from tunefork._kernels.nf4 import BITSANDBYTES, PORTABLE, Nf4Kernel, Packed, rounded_as_nf4
 from tunefork._kernels.trials import LIMITS, KernelTrial
 
@@ -117,6 +117,22 @@ def test_experts_without_rows_stay_packed(device, chosen, size, has_graphs, unpa
         found.cpu(), torch.einsum("ri,roi->ro" if is_transposed else "ri,rio->ro", rows, matrices)
     )
     assert counts == [unpacked]
+
+
+@pytest.mark.parametrize("is_transposed", [True, False])
+@pytest.mark.parametrize("busy", [[], [1, 3]], ids=str)
+def test_experts_whose_rows_are_zeros_stay_packed(device, busy, is_transposed, monkeypatch):
+    counts = []
+    counting = Nf4Kernel(lambda packed, dtype: counts.append(packed.shape[0]) or PORTABLE.unpack(packed, dtype))
+    own = with_kernel(monkeypatch, choose_device(str(device)).value, counting)
+    own.withdraw(Capability.GRAPHS, "it has none")
+    weight = nf4_kernels.random(torch.float32, 4, 16, 24)
+    stack, matrices = Packed.of(weight).to(device), rounded_as_nf4(weight)
+    stack, matrices = (stack.mT, matrices.mT) if is_transposed else (stack, matrices)
+    rows = torch.zeros(4, 3, matrices.shape[1])
+    rows[busy, 1] = nf4_kernels.random(torch.float32, len(busy), matrices.shape[1])
+    torch.testing.assert_close(packed_batched_product(own, rows.to(device), stack).cpu(), rows @ matrices)
+    assert sum(counts) == len(busy)
 
 
 @pytest.mark.parametrize("fault", [None, "unpacking", "matrix", "stack"])

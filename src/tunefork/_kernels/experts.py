@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tunefork._core.private_api import grouped_mm
-from tunefork._devices import Capability, Device
+from tunefork._devices import Capability, Device, upload
 from tunefork._kernels.candidates import Operator, kernel
 from tunefork._kernels.nf4 import Packed
 
@@ -83,6 +83,19 @@ def packed_product(routing: Routing, device: Device, rows: Tensor, stack: Packed
             kept, routing = routing.among_busiest(busy)
             stack = stack.select(kept)
     return kernel(Operator.EXPERTS, device)(routing, device, rows, stack.values(rows.dtype, nf4))
+
+
+def packed_batched_product(device: Device, rows: Tensor, stack: Packed) -> Tensor:
+    """`torch.bmm` for a stack in NF4. With few tokens, the experts whose rows are all zeros stay packed."""
+    nf4 = kernel(Operator.NF4, device)
+    # Finding them waits for the device, which a graph cannot do.
+    if rows.shape[1] > _FEW_TOKENS or not stack.has_separate_matrices or not device.lacks(Capability.GRAPHS):
+        return torch.bmm(rows, stack.values(rows.dtype, nf4))
+    busy = upload(np.flatnonzero((rows != 0).flatten(1).any(1).tolist()), rows.device)
+    output = rows.new_zeros(*rows.shape[:2], stack.shape[1 if stack.is_transposed else 2])
+    if len(busy):
+        output.index_add_(0, busy, torch.bmm(rows.index_select(0, busy), stack.select(busy).values(rows.dtype, nf4)))
+    return output
 
 
 def low_rank_product(product: Product, rows: Tensor, first: Tensor, second: Tensor) -> Tensor:

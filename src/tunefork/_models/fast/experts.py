@@ -11,7 +11,14 @@ from torch import Tensor, nn
 from tunefork._core.private_api import apply_gate
 from tunefork._devices import Device
 from tunefork._kernels.candidates import Operator, kernel
-from tunefork._kernels.experts import FrozenProduct, Product, Routing, low_rank_product, packed_product
+from tunefork._kernels.experts import (
+    FrozenProduct,
+    Product,
+    Routing,
+    low_rank_product,
+    packed_batched_product,
+    packed_product,
+)
 from tunefork._kernels.nf4 import Packed
 from tunefork._models.structure import outermost_experts
 
@@ -58,10 +65,7 @@ class _Experts:
     def for_every_token(self, hidden: Tensor) -> Tensor:
         """Llama 4 gives each expert all tokens, with zeros for those not routed to it: (experts * tokens, size)."""
         rows = hidden.unflatten(0, (self._experts.num_experts, -1))
-
-        def in_nf4(rows: Tensor, stack: Packed) -> Tensor:
-            return torch.bmm(rows, stack.values(rows.dtype, kernel(Operator.NF4, self._device)))
-
+        in_nf4 = partial(packed_batched_product, self._device)
         project = partial(self._project, product=torch.bmm, in_nf4=in_nf4, is_in_first=True)
         gate, up = project("gate_up_proj", rows).chunk(2, dim=-1)
         return project("down_proj", up * self._experts.act_fn(gate)).flatten(0, 1)
