@@ -1,5 +1,6 @@
 """A kernel is used only where it is right, and of those the fastest."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -9,13 +10,15 @@ from tiny import save_tiny_model
 
 import tunefork
 from tunefork import RefusedError
+from tunefork._checks import kernels, supervisor
 from tunefork._checks.kernels import Outcome, fastest, try_kernels
+from tunefork._checks.probes.catalogue import run_probe
 from tunefork._config.types import KERNEL_NAMES
 from tunefork._devices import Capability, Cpu, Precision, choose_device
 from tunefork._kernels.attention.tiles import TiledAttention
 from tunefork._kernels.candidates import CANDIDATES, Candidate, Operator, Widths
 from tunefork._kernels.compiled import Fused
-from tunefork._kernels.trials import LIMITS, KernelTrial
+from tunefork._kernels.trials import LIMITS, KernelTrial, Tree
 
 EAGER = CANDIDATES[Operator.NORM][0]
 POINTWISE = [Operator.NORM, Operator.ROTARY, Operator.GATE, Operator.HEAD]
@@ -120,7 +123,7 @@ def test_other_kernels_give_the_same_training(family, adapter, sft, tmp_path, mo
     assert_same_training(run, sft(**common, plain=True), saved_weights(sft(**common, lr=0, steps=1)))
 
 
-def _all_level(device, precision, widths, candidates):
+def _all_level(device, precision, widths, candidates, tree):
     return {operator: [Outcome(each.name, 1.0) for each in own] for operator, own in candidates.items()}
 
 
@@ -128,6 +131,62 @@ def test_a_short_run_times_nothing(sft):
     assert {choice["reason"] for choice in kernels_of(sft(steps=1)).values()} == {
         "the run is too short to repay timing the others"
     }
+
+
+@pytest.mark.slow
+def test_kernels_are_tried_before_the_run_has_used_its_device(sft, device, monkeypatch):
+    simulator = torch.get_device_module(device.type)
+    if not hasattr(simulator, "operator_calls"):
+        pytest.skip("only the simulator counts its operators")
+    before = simulator.operator_calls()
+
+    def in_exclusive_mode(subject, tasks, time_limit):
+        if simulator.operator_calls() > before:
+            raise supervisor.NoStartError("the device is taken", tasks)
+        return supervisor.run_probes(subject, tasks, time_limit)
+
+    monkeypatch.setattr(kernels, "run_probes", in_exclusive_mode)
+    monkeypatch.setattr(type(choose_device(str(device)).value), "saturating_tokens", 256)
+    run = sft(device=device.type, precision="auto", steps=1, kernels="fastest")
+    assert re.match(r"sdpa [\d.]+ ms; tiles [\d.]+ ms", kernels_of(run)["attention_kernel"]["reason"])
+
+
+@pytest.mark.slow
+def test_where_no_child_reaches_the_device_a_pin_is_checked_in_the_run_itself(sft, monkeypatch):
+    def taken(subject, tasks, time_limit):
+        raise supervisor.NoStartError("the device is taken", tasks)
+
+    monkeypatch.setattr(kernels, "run_probes", taken)
+    assert kernels_of(sft(steps=1, kernels="attention=tiles"))["attention_kernel"]["value"] == "tiles"
+    monkeypatch.setitem(CANDIDATES, Operator.NORM, [EAGER, replace(planted("WRONG"), name="compiled")])
+    with pytest.raises(RefusedError, match="norm=compiled cannot be used here: the gradient of input 1"):
+        sft(steps=1, kernels="norm=compiled")
+
+
+@pytest.mark.slow
+def test_attention_is_timed_on_the_records_that_hold_most_tokens(tmp_path, monkeypatch):
+    class TimedError(Exception):
+        pass
+
+    def time_here(subject, tasks, time_limit):
+        run_probe(next(task for task in tasks if "tiles" in task.name), Cpu(), subject)
+        raise TimedError
+
+    forests, attend = [], TiledAttention._attend
+    monkeypatch.setattr(TiledAttention, "_attend", lambda own, *rest: forests.append(own._forest) or attend(own, *rest))
+    monkeypatch.setattr(kernels, "run_probes", time_here)
+    # One token for each letter.
+    pairs = [{"prompt": "x" * size, "chosen": "z" * size, "rejected": "q" * size} for size in (1000, *range(4, 9))]
+    model = save_tiny_model(tmp_path / "model", max_position_embeddings=4096)
+    with pytest.raises(TimedError):
+        tunefork.dpo(model=model, data=pairs, device="cpu", precision="fp32", kernels="fastest", out=tmp_path / "run")
+    assert ([len(path) for path in forests[-1].paths], len(forests[-1])) == ([2048, 2048], 3072)
+
+
+def test_a_tree_too_large_to_time_loses_branches_and_then_length():
+    limit = 8 * Cpu.saturating_tokens
+    assert Tree(100, 1000, 64).for_timing(Cpu()) == (128, 1024, (limit - 128) // 1024)
+    assert Tree(0, 100_000, 1).for_timing(Cpu()) == (0, 4096, 1)
 
 
 @pytest.mark.slow
@@ -155,7 +214,7 @@ def test_a_kernel_that_passes_alone_and_fails_in_the_model_is_not_used(sft, monk
 @pytest.mark.slow
 def test_a_resumed_run_keeps_its_kernels_and_every_bit(sft, tmp_path, monkeypatch):
     def timings(winner):
-        def try_kernels(device, precision, widths, candidates):
+        def try_kernels(device, precision, widths, candidates, tree):
             return {
                 operator: [Outcome(each.name, 0.1 if each.name == winner else 1.0) for each in own]
                 for operator, own in candidates.items()

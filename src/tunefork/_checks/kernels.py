@@ -2,16 +2,26 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from tunefork._checks.cache import ProbeCache
 from tunefork._checks.supervisor import SECONDS_FOR_A_PROBE, NoStartError, Result, Subject, Task, run_probes
+from tunefork._config.settings import PrecisionName
+from tunefork._core.phases import phase
 from tunefork._core.terminal import say
-from tunefork._devices import Device, Precision
+from tunefork._devices import Capability, Device, Precision, choose_precision
 from tunefork._kernels.candidates import CANDIDATES, Candidate, Operator, Widths
+from tunefork._kernels.trials import SHORT_TREE, Tree
 
 SECONDS_TO_COMPILE = 300
 # A later candidate must take less than this share of an earlier one's time, so that noise does not choose.
 _CLEAR_LEAD = 0.9
+# The probes whose answers decide `--precision auto`.
+_PRECISION_QUERIES = {
+    Task(f"{capability} query", precision): capability
+    for precision in ("bf16", "fp16")
+    for capability in (Capability(precision), Capability(f"native_{precision}"))
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +32,8 @@ class Outcome:
     seconds: float | None = None
     reason: str | None = None
     gap: float | None = None
+    # Its trial could not run, which says nothing against the kernel.
+    was_skipped: bool = False
 
     def __str__(self) -> str:
         return f"{self.name} {self.seconds * 1e3:.3g} ms" if self.seconds else f"{self.name} is out: {self.reason}"
@@ -39,6 +51,26 @@ def fastest(outcomes: Sequence[Outcome]) -> str | None:
     return best
 
 
+def precision_for_trials(request: PrecisionName | Literal["auto"], device: Device) -> Precision | None:
+    """The precision that a run will take. On an accelerator a child finds it out, and None means that it could not."""
+    if request != "auto":
+        return Precision(request)
+    if device.is_host:
+        with device.in_use():
+            return choose_precision(request, device).value
+    cache = ProbeCache(device, Precision("fp32"), Widths())
+    results = cache.read()
+    if unknown := [task for task in _PRECISION_QUERIES if task not in results]:
+        say(f"Asking {device} for its precisions; the result is remembered.")
+        for result in _run(Subject(str(device.torch)), unknown, SECONDS_FOR_A_PROBE):
+            results[result.task] = replace(result, status="failed") if result.why_missing else result
+        cache.write(results.values())
+    if any(results[task].status == "skipped" for task in _PRECISION_QUERIES):
+        return None
+    verdicts = {capability: results[task].detail or None for task, capability in _PRECISION_QUERIES.items()}
+    return choose_precision(request, device.configured(device.attention_dtype, verdicts)).value
+
+
 def try_kernels(
     device: Device,
     precision: Precision,
@@ -46,11 +78,14 @@ def try_kernels(
     candidates: Mapping[Operator, Sequence[Candidate]],
     afresh: bool = False,
     time_limit: float | None = None,
+    tree: Tree = SHORT_TREE,
 ) -> dict[Operator, list[Outcome]]:
-    """An operator's `candidates` are timed together, and the results are remembered."""
+    """An operator's `candidates` are timed together, and the results are remembered. Attention is timed on `tree`s."""
+    tree = tree.for_timing(device)
 
     def task(operator: Operator, candidate: Candidate) -> Task:
-        return Task(f"{operator} kernel {candidate.name}", precision.name)
+        shape = f" on {tree}" if operator is Operator.ATTENTION else ""
+        return Task(f"{operator} kernel {candidate.name}{shape}", precision.name)
 
     cache = ProbeCache(device, precision, widths)
     results = cache.read()
@@ -60,14 +95,17 @@ def try_kernels(
         if afresh or any(task(operator, each) not in results for each in own)
         for each in own
     }
+    found: dict[Task, Result] = {}
     if unknown:
         compiles = any(each.compiles for _, each in unknown.values())
         say(f"Trying {len(unknown)} kernels{', which takes minutes' * compiles}; the result is remembered.")
-        targets = {task.name: (operator.value, each.target) for task, (operator, each) in unknown.items()}
+        targets = {task.name: (operator.value, each.target, tree) for task, (operator, each) in unknown.items()}
         limit = time_limit or (SECONDS_TO_COMPILE if compiles else SECONDS_FOR_A_PROBE)
-        results |= {
-            each.task: each for each in _run(Subject(str(device.torch), widths, kernels=targets), [*unknown], limit)
-        }
+        subject = Subject(str(device.torch), widths, kernels=targets)
+        with phase("trying kernels", len(unknown), lambda: len(found)):
+            for result in _run(subject, [*unknown], limit):
+                found[result.task] = result
+        results |= found
         cache.write(results.values())
     return {
         operator: [_outcome(each.name, results[task(operator, each)]) for each in own]
@@ -96,4 +134,4 @@ def _run(subject: Subject, tasks: list[Task], time_limit: float) -> Iterator[Res
 
 
 def _outcome(name: str, result: Result) -> Outcome:
-    return Outcome(name, result.kernel_seconds, result.detail or None, result.gap)
+    return Outcome(name, result.kernel_seconds, result.detail or None, result.gap, result.status == "skipped")

@@ -45,8 +45,8 @@ class Subject:
     trust_remote_code: bool = False
     # Before a run: whatever the widths, the host holds and computes little.
     quick: bool = False
-    # By a task's name, the operator and the kernel, as "module:name", that it is to check and time.
-    kernels: dict[str, tuple[str, str]] = field(default_factory=dict, hash=False)
+    # By a task's name, the operator and the kernel, as "module:name", that it is to check and time, and the `Tree`.
+    kernels: dict[str, tuple[str, str, Any]] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)

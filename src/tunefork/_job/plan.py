@@ -10,7 +10,8 @@ import torch
 from tunefork._checks.cache import CheckCache, describe_setup
 from tunefork._checks.decoding import choose_decoding
 from tunefork._checks.fast_paths import FastPathCheck, ForwardPlan
-from tunefork._checks.kernel_choice import best_known_kernels, choose_kernels
+from tunefork._checks.kernel_choice import Trials, best_known_kernels, choose_kernels
+from tunefork._config import TrainSettings
 from tunefork._core.choices import Choice
 from tunefork._core.phases import phase
 from tunefork._core.terminal import say
@@ -105,10 +106,10 @@ class Planner:
             return Plan(self._hardware.choices, forward, self._decoding(new_tokens, runs_tools, None))
 
     @phase(_CHECKING)
-    def forward_for_training(self, workload: Workload, kept: KeptChoices) -> ForwardPlan:
+    def forward_for_training(self, settings: TrainSettings, trials: Trials, kept: KeptChoices) -> ForwardPlan:
         """The paths are checked with the reference kernels, and the kernels then on the paths that passed."""
         paths = self._check.choose_paths(self._hardware.is_plain)
-        return choose_kernels(self._policy, self._parallel, workload, self._check, paths, kept.kernels)
+        return choose_kernels(self._policy, self._parallel, settings, self._check, paths, trials, kept.kernels)
 
     @phase("planning the memory")
     def for_training(

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from tunefork._checks.kernel_choice import refuse_absent_kernels
+from tunefork._checks.kernel_choice import refuse_absent_kernels, run_kernel_trials
 from tunefork._config import ADAPTERS, TrainSettings
 from tunefork._core.choices import Choice
 from tunefork._core.errors import RefusedError
@@ -65,6 +65,8 @@ def train(
     method, settings = METHODS[name], job.settings
     if start and start.is_new:
         refuse_absent_trackers(settings.track)
+    workload = Workload(job.data, settings, method.takes_under(settings))
+    trials = run_kernel_trials(workload, job.source.config)
     with take_hardware(settings, job.source) as hardware, ExitStack() as stack:
         device, precision, ranks = hardware.device, hardware.precision, hardware.ranks
         refuse_absent_optimizer(settings, device, ranks.size)
@@ -78,9 +80,8 @@ def train(
         # Load the policy, and decide how its forward pass runs.
         policy, parallel = _load_policy(job, method.head, hardware, history)
         router_weight = _router_weight(settings, policy)
-        workload = Workload(job.data, settings, method.takes_under(settings))
         planner = Planner(policy, parallel, job.source, hardware, workload.text)
-        forward = planner.forward_for_training(workload, history.kept)
+        forward = planner.forward_for_training(settings, trials, history.kept)
 
         # Load the frozen models, and decide the rest in the memory that they leave.
         kernels, teacher = forward.kernel_targets(device), None

@@ -3,12 +3,13 @@
 Each case runs the kernel as a training step does, forward and backward.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +31,46 @@ LIMITS = {"fp32": 1e-4, "fp16": 3e-3, "bf16": 2e-2}
 CHECKED_ROWS = 300
 _MAX_EXPERTS_CHECKED = 8
 _MIN_TIMINGS, _SECONDS_OF_TIMING = 5, 0.3
+# Calls that have taken this long, after the first, need no more repeats.
+_ENOUGH_SECONDS = 2
+# A timed tree has at most this many times the tokens that keep the device busy.
+_MAX_TREE_RATIO = 8
+
+
+class Tree(NamedTuple):
+    """The shape of one record in a forest, in tokens: a shared prefix, and branches of equal length under it."""
+
+    prefix: int
+    branch: int
+    branches: int
+
+    def __str__(self) -> str:
+        return f"{self.prefix} + {self.branches} x {self.branch} tokens"
+
+    @property
+    def nodes(self) -> int:
+        return self.prefix + self.branches * self.branch
+
+    def for_timing(self, device: Device) -> "Tree":
+        """In powers of two, so that like runs share a result. A tree that is too large first loses branches."""
+        prefix, branch, branches = (2 ** round(math.log2(size)) if size else 0 for size in self)
+        limit = _MAX_TREE_RATIO * min(device.saturating_tokens, 4096)
+        while prefix + branch > limit:
+            prefix, branch = prefix // 2, max(1, branch // 2)
+        return Tree(prefix, branch, min(branches, (limit - prefix) // branch))
+
+    def forest(self, nodes: int) -> Forest:
+        """As many trees as `nodes` hold, and at least one."""
+        trees = np.arange(max(1, nodes // self.nodes) * self.nodes, dtype=np.int32).reshape(-1, self.nodes)
+        return _forest_of(
+            np.concatenate([tree[: self.prefix], branch])
+            for tree in trees
+            for branch in np.split(tree[self.prefix :], self.branches)
+        )
+
+
+# For a trial that has no data: a prompt with two replies.
+SHORT_TREE = Tree(128, 256, 2)
 
 
 @dataclass(frozen=True)
@@ -61,13 +102,15 @@ class KernelTrial:
             for name, ours, exact in zip(names, found, [*outputs, *grads], strict=True):
                 yield f"{name} of {case.name}", relative_gap(ours.detach().cpu(), exact.detach())
 
-    def seconds(self) -> float:
-        """The least that the first case takes, with as many rows as keep the device busy."""
-        case = next(_CASES[self.operator](self, self.device.saturating_tokens))
+    def seconds(self, tree: Tree) -> float:
+        """The least that the first case takes, with as many rows as keep the device busy. Attention gets `tree`s."""
+        rows = self.device.saturating_tokens
+        is_attention = self.operator is Operator.ATTENTION
+        case = next(_attention_over(self, tree.forest(rows)) if is_attention else _CASES[self.operator](self, rows))
         inputs = [self._made_on_device(shape) for shape in case.shapes]
         grads = [self._made_on_device(each.shape, each.dtype) for each in self._forward(case.run, inputs)]
         times: list[float] = []
-        while len(times) < _MIN_TIMINGS or sum(times[1:]) < _SECONDS_OF_TIMING:
+        while sum(times[1:]) < (_ENOUGH_SECONDS if len(times) < _MIN_TIMINGS else _SECONDS_OF_TIMING):
             self.device.synchronize()
             began = perf_counter()
             torch.autograd.grad(self._forward(case.run, inputs), inputs, grads)
@@ -111,7 +154,11 @@ def _several(result: Any) -> Sequence[Tensor]:
 
 
 def _attention(trial: KernelTrial, rows: int) -> Iterator[_Case]:
-    widths, forest = trial.widths, _mixed_forest(rows)
+    return _attention_over(trial, _mixed_forest(rows))
+
+
+def _attention_over(trial: KernelTrial, forest: Forest) -> Iterator[_Case]:
+    widths, rows = trial.widths, len(forest)
     attention = trial.kernel(forest, trial.device, trial.device.attention_span)
     value_size = widths.head_size // 2 if widths.has_narrow_values else widths.head_size
     shapes = [(widths.heads, widths.head_size), (widths.key_heads, widths.head_size), (widths.key_heads, value_size)]
@@ -138,6 +185,10 @@ def _mixed_forest(nodes: int) -> Forest:
     for tree in np.array_split(np.arange(nodes, dtype=np.int32), nodes // 1024 + 2):
         prompt, *replies = np.split(tree, [len(tree) * share // 16 for share in (3, 13, 15)])
         sequences += [np.concatenate([prompt, reply]) for reply in replies]
+    return _forest_of(sequences)
+
+
+def _forest_of(sequences: Iterable[np.ndarray]) -> Forest:
     return build_forest([TokenSequence(ids, np.zeros(len(ids), dtype=bool)) for ids in sequences])
 
 

@@ -1,15 +1,16 @@
 """The shape of a method's micro-batches, as far as it is known before the first step."""
 
 from dataclasses import dataclass
-from statistics import median_low
+from statistics import fmean, median_low
 
 import numpy as np
 
 from tunefork._config import TrainSettings
-from tunefork._core.forest import count_nodes, shared_lengths
+from tunefork._core.forest import count_nodes, node_positions, shared_lengths
 from tunefork._core.sequences import Example, Takes, TokenSequence, without_images
 from tunefork._data import Dataset
-from tunefork._models.flops import FlopCounter
+from tunefork._kernels.candidates import Widths
+from tunefork._kernels.trials import Tree
 from tunefork._models.memory.plan import Demand
 from tunefork._models.policy import Policy
 from tunefork._objectives.base import BatchItem, sequences_of
@@ -48,12 +49,29 @@ class Workload:
         sample = sequences_of(items)
         return Demand(longest, round(busy * min(_MAX_COPIES, policy.held_tokens(sample) / count_nodes(sample))))
 
-    def rough_seconds(self, policy: Policy) -> float:
-        """How long one device would take for the whole run. It reads no clock, so that it is the same each time."""
-        steps, sample = Schedule(self.settings, len(self.data)).steps, self._spread
-        count_flops = FlopCounter(policy)
-        flops = sum(count_flops(sequences_of(self.items(example))) for example in sample) / len(sample)
-        return steps * flops * min(self.settings.batch_size, len(self.data)) / policy.device.typical_flops
+    def rough_flops(self, widths: Widths, layers: int) -> float:
+        """Of the whole run, from the model's shape alone. It only tells a long run from a short one."""
+        inner = widths.experts_per_token * widths.expert_intermediate or widths.intermediate
+        layer = widths.hidden * (2 * (widths.heads + widths.key_heads) * widths.head_size + 3 * inner)
+        per_weight = 6 if self.settings.adapter == "none" else 4
+
+        def flops_of(sequences: list[TokenSequence]) -> float:
+            keys, targets = node_positions(sequences) + 1, sum(each.target_count for each in sequences)
+            products = layers * layer * len(keys) + widths.vocabulary * widths.hidden * targets
+            return per_weight * products + 12 * layers * widths.heads * widths.head_size * int(keys.sum())
+
+        per_record = fmean(flops_of(sequences_of(self.items(example))) for example in self._spread)
+        steps = Schedule(self.settings, len(self.data)).steps
+        return steps * min(self.settings.batch_size, len(self.data)) * per_record
+
+    @property
+    def typical_tree(self) -> Tree:
+        """Of the record that the average token is in, since long records take most of attention's time."""
+        lengths = self.data.column("longest").astype(float) + self.settings.new_tokens
+        row = np.abs(lengths - np.average(lengths, weights=lengths)).argmin()
+        sequences = sequences_of(self.items(self.data[int(row)]))
+        prefix = (sum(map(len, sequences)) - count_nodes(sequences)) // max(1, len(sequences) - 1)
+        return Tree(prefix, max(1, max(map(len, sequences)) - prefix), len(sequences))
 
     @property
     def text(self) -> np.ndarray:

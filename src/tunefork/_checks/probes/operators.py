@@ -1,5 +1,6 @@
 """Probes of single operators: products, softmax, indexing, NF4, the optimizer's update, and the candidate kernels."""
 
+from collections.abc import Sequence
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -16,7 +17,7 @@ from tunefork._core.private_api import scale_in_place
 from tunefork._devices import Capability
 from tunefork._kernels.candidates import Operator
 from tunefork._kernels.nf4 import Packed
-from tunefork._kernels.trials import LIMITS, KernelTrial
+from tunefork._kernels.trials import LIMITS, KernelTrial, Tree
 from tunefork._training.update_rules import ADAMW_OPTIONS
 
 _TOKENS = 40
@@ -217,9 +218,9 @@ def _descend(weight: Tensor, gradients: list[Tensor], fused: bool) -> Tensor:
     return weight
 
 
-def check_and_time(trial: Trial, operator: str, target: str) -> None:
+def check_and_time(trial: Trial, operator: str, target: str, tree: Sequence[int]) -> None:
     trial.device.kernels = {operator: target}
     own = KernelTrial(Operator(operator), trial.device, trial.precision, trial.widths)
     for what, gap in own.gaps():
         trial.judge(what, gap, LIMITS[trial.precision.name])
-    trial.kernel_seconds = own.seconds()
+    trial.kernel_seconds = own.seconds(Tree(*tree))
