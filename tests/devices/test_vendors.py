@@ -1,13 +1,16 @@
 """Each vendor's file against its documented behaviour, with torch's vendor calls stood in for."""
 
 import json
+import sys
 from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention import current_flash_attention_impl
 
 from tunefork._cli import main
 from tunefork._devices import Capability, Cpu, Device, Precision, choose_peak_flops, host, unusable_accelerators, upload
@@ -17,6 +20,7 @@ from tunefork._devices.ascend import Ascend
 from tunefork._devices.intel import Intel
 from tunefork._devices.nvidia import Nvidia
 from tunefork._distributed.ranks import join_ranks
+from tunefork._kernels.candidates import Operator, best_known
 
 
 def broken(*_):
@@ -75,6 +79,36 @@ def test_a_t4_compiles_pointwise_kernels_and_no_attention(capability, is_offered
         not Nvidia("cuda", 0).lacks(each) for each in (Capability.TRITON, Capability.VARLEN, Capability.COMPILER)
     ]
     assert offered == [is_offered, is_offered, True]
+
+
+@pytest.mark.parametrize(("major", "precision", "names"), [(8, "bf16", ["varlen"]), (8, "fp32", []), (7, "fp16", [])])
+def test_a_gpu_starts_from_flashattention_where_it_has_that(major, precision, names, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
+    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
+    card = Nvidia("cuda", 0)
+    card.withdraw(Capability.FUSED_ATTENTION, None)
+    assert [each.name for each in best_known(Operator.ATTENTION, card, precision)] == names
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+@pytest.mark.parametrize(
+    ("major", "source", "active"),
+    [(9, "", "FA3"), (8, "", None), (10, "", None), (9, None, None), (9, "raise ImportError('another ABI')", None)],
+)
+def test_flashattention_3_is_active_for_a_job_on_hopper(major, source, active, tmp_path, monkeypatch, capsys):
+    if source is not None:
+        (tmp_path / "flash_attn_interface.py").write_text(source)
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    monkeypatch.setattr(torch.ops, "flash_attn_3", SimpleNamespace(fwd=broken, bwd=broken), raising=False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
+    monkeypatch.setattr(torch.accelerator, "device_index", nullcontext)
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "")
+    with patch.dict(sys.modules):
+        sys.modules.pop("flash_attn_interface", None)
+        with Nvidia("cuda", 0).in_use():
+            assert current_flash_attention_impl() == active
+    assert current_flash_attention_impl() is None
+    assert ("another ABI" in capsys.readouterr().err) == bool(source)
 
 
 @pytest.mark.parametrize(("has_nccl", "backend"), [(True, "nccl"), (False, "gloo")])

@@ -26,7 +26,17 @@ FAILS_HERE = "it fails on this model and device"
 # A skipped probe is not remembered, since a busy device can seem to lack a capability.
 _VERDICTS = ("passed", "failed")
 # Those whose code a forward pass may run.
-_LIBRARIES = ("transformers", "peft", "bitsandbytes", "triton", "kernels", "fla-core", "causal-conv1d", "mamba-ssm")
+_LIBRARIES = (
+    "transformers",
+    "peft",
+    "bitsandbytes",
+    "triton",
+    "kernels",
+    "flash_attn_3",
+    "fla-core",
+    "causal-conv1d",
+    "mamba-ssm",
+)
 
 
 class CheckCache:

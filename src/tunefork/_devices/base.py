@@ -222,7 +222,7 @@ class Device:
         def note(tensor: Tensor) -> Tensor:
             nonlocal largest
             largest = max(largest, tensor.untyped_storage().nbytes() // tensor.element_size())
-            return tensor
+            return tensor.detach()  # An output that held itself would never be freed.
 
         states = torch.zeros(1, heads, tokens, 64, dtype=self.attention_dtype, device=self.torch, requires_grad=True)
         mask = states.new_ones(1, 1, tokens, tokens, dtype=torch.bool if self.needs_boolean_mask else None)
@@ -248,7 +248,7 @@ class Device:
         return "the native kernels are for CPUs"
 
     def best_known_kernels(self, precision: str) -> tuple[str, ...]:
-        """By name, best first: those that have been measured to beat the references on this kind of device."""
+        """By name, best first: those that are expected to beat the references on this kind of device."""
         return ()
 
     def why_no_graphs(self) -> str | None:

@@ -64,6 +64,10 @@ class Cuda(Device):
     def why_no_varlen(self) -> str | None:
         return None if torch.backends.cuda.is_flash_attention_available() else "this torch has no FlashAttention"
 
+    def best_known_kernels(self, precision: str) -> tuple[str, ...]:
+        # FlashAttention skips the masked pairs that SDPA's blocks compute, takes one launch, and compiles nothing.
+        return ("varlen",)
+
     def why_no_flex_attention(self) -> str:
         return "the Triton kernel does the same here, and compiles sooner"
 

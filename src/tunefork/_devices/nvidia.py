@@ -3,12 +3,16 @@
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from typing import ClassVar
 
 import torch
+from torch.nn import attention
 
+from tunefork._core.errors import first_line
 from tunefork._core.private_api import set_allocator
+from tunefork._core.terminal import warn
 from tunefork._devices.cuda import Cuda
 from tunefork._devices.host import kernel_module_version
 
@@ -41,7 +45,23 @@ class Nvidia(Cuda):
     def in_use(self) -> Iterator[None]:
         for settings in allocator_settings().values():
             set_allocator(settings)
-        with super().in_use():
+        with super().in_use(), self._with_flash_attention_3():
+            yield
+
+    @contextmanager
+    def _with_flash_attention_3(self) -> Iterator[None]:
+        """torch uses it for `varlen_attn` and SDPA only when asked. It is a package of its own, and only for Hopper.
+
+        The probes and the kernel checks run under it too. An implementation that the user has activated stays.
+        """
+        is_offered = find_spec("flash_attn_interface") and torch.cuda.get_device_capability(self.torch)[0] == 9
+        with ExitStack() as stack:
+            if is_offered and not attention.current_flash_attention_impl():
+                try:
+                    attention.activate_flash_attention_impl("FA3")
+                    stack.callback(attention.restore_flash_attention_impl)
+                except (ImportError, OSError, RuntimeError) as error:
+                    warn(f"FlashAttention-3 does not load, so this job uses torch's own version: {first_line(error)}")
             yield
 
     @property
