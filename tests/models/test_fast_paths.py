@@ -272,6 +272,18 @@ def test_the_startup_check_catches_a_backward_pass_that_is_5_percent_off_in_bf16
     assert policy.patches.folds if path is FastPath.FOREST else path not in policy.fast_paths
 
 
+def test_small_gradients_do_not_underflow_in_the_startup_check_in_fp16(monkeypatch):
+    def paths():
+        model = tiny_model("qwen2")
+        # Logits that hardly depend on the layers give those gradients near fp16's smallest numbers.
+        model.lm_head.weight.data *= 3e-4
+        return checked(Policy(with_lora(model.half()), Cpu(), Precision("fp16")))
+
+    assert all(choice.value for choice in paths().values())
+    monkeypatch.setattr("tunefork._checks.fast_paths._FP16_LOSS_SCALE", 1)
+    assert any("its gradients differ" in choice.reason for choice in paths().values())
+
+
 def test_adapter_weights_are_cast_once_for_all_the_passes_of_a_step(sft):
     class Casts(TorchDispatchMode):
         count = 0
