@@ -32,7 +32,9 @@ def _work_lines(plan: dict[str, Any]) -> list[str]:
 
 def _memory_lines(plan: dict[str, Any]) -> list[str]:
     rows = {**plan["memory_bytes"], "free": plan["free_memory_bytes"]}
-    lines = ["Memory of each rank at its peak:", *(f"  {name:<12}{_size(size):>10}" for name, size in rows.items())]
+    lines = [f"Memory of each rank at its peak, in {plan['fullest_phase']}:"]
+    lines += [f"  {name.replace('kv_cache', 'KV cache'):<12}{_size(size):>10}" for name, size in rows.items()]
+    lines.append("By phase: " + ", ".join(f"{name} {_size(size)}" for name, size in plan["phase_bytes"].items()) + ".")
     if plan["offloaded_bytes"]:
         lines.append(f"Each rank also keeps {_size(plan['offloaded_bytes'])} in host memory.")
     if problem := plan["why_no_activations"]:
