@@ -101,6 +101,74 @@ def test_the_estimate_is_within_a_fifth_of_the_measured_peak(
     assert plan["memory_bytes"]["total"] == pytest.approx(line["peak_memory_bytes"] - before, rel=0.2)
 
 
+def test_the_last_layer_which_skips_the_prompt_does_not_stand_for_the_others(sft, models, device, simulator):
+    rows = [{"prompt": letter * 300, "completion": "Yes"} for letter in "xz"]
+    settings = {"model": models["large"], "data": rows, "device": device.type, "steps": 1}
+    plan = sft(dry_run=True, **settings)
+    assert plan["memory_bytes"]["total"] == pytest.approx(peak_of(simulator, sft, settings), rel=0.05)
+
+
+@pytest.mark.exhaustive
+def test_a_long_held_out_record_makes_the_evaluation_the_peak(sft, models, device, simulator):
+    held_out = [{"prompt": "Yes", "completion": "x" * 490}]
+    settings = {"model": models["medium"], "eval_data": held_out, "device": device.type, "steps": 1, "batch_size": 1}
+    plan = sft(dry_run=True, **settings)
+    assert plan["fullest_phase"] == "evaluation"
+    assert plan["memory_bytes"]["total"] == pytest.approx(peak_of(simulator, sft, settings), rel=0.05)
+
+
+def peak_of(simulator, train, settings):
+    before = simulator.memory_allocated()
+    simulator.reset_peak_memory_stats()
+    train(**settings)
+    return simulator.max_memory_allocated() - before
+
+
+@pytest.mark.parametrize(
+    ("settings", "fullest"),
+    [
+        ({"precision": "fp32"}, "training"),
+        ({"precision": "bf16", "batch_size": 1, "rank": 2}, "checks"),
+        ({"precision": "bf16", "batch_size": 1, "plain": True}, "training"),
+    ],
+    ids=str,
+)
+def test_quantised_experts_train_within_the_memory_that_the_dry_run_gave(
+    sft, device, simulator, tmp_path, monkeypatch, settings, fullest
+):
+    monkeypatch.setenv("TUNEFORK_CACHE", str(tmp_path / "cache"))  # So that the checks run.
+    # The experts are 96% of the weights, and in bf16 they alone would take more than the run has beside its own.
+    shape = {"hidden_size": 128, "num_experts": 32, "moe_intermediate_size": 128, "num_hidden_layers": 6}
+    model = save_tiny_model(tmp_path / "model", "qwen3_moe", **shape)
+    settings = {"model": model, "device": device.type, "quantize": "nf4", "steps": 2, **settings}
+    # peft's own forward would keep every expert, so that run must find out for itself that it has to recompute.
+    plan = sft(dry_run=True, **settings, recompute=settings.get("plain"))
+    assert plan["fullest_phase"] == fullest
+    with free_memory(simulator, plan["memory_bytes"]["total"]):
+        simulator.reset_peak_memory_stats()
+        assert sft(**settings).info["status"] == "finished"
+        assert simulator.max_memory_allocated() > 0.8 * plan["memory_bytes"]["total"]
+
+
+def test_the_kv_cache_holds_each_prompt_once_and_shrinks_to_fit(tmp_path, monkeypatch):
+    model = save_tiny_model(tmp_path, num_hidden_layers=24)
+    settings = {"model": model, "data": [{"prompt": letter * 100, "answer": "1"} for letter in "xz"], "reward": "exact"}
+    settings |= {"device": "cpu", "precision": "fp32", "group_size": 32, "max_new_tokens": 200, "recompute": True}
+    plan = tunefork.grpo(dry_run=True, **settings)
+    # Keys and values, of 24 layers with 2 heads of 8 numbers.
+    token_bytes, prompt = 2 * 24 * 2 * 8 * 4, plan["tokens"] // plan["steps"] // 64 - 200
+    assert plan["fullest_phase"] == "sampling"
+    assert plan["memory_bytes"]["kv_cache"] == token_bytes * (2 * prompt + 64 * 200)
+    monkeypatch.setattr(Cpu, "free_memory", lambda _: plan["memory_bytes"]["total"] // 2)
+    assert tunefork.grpo(dry_run=True, **settings)["fits"]
+
+
+def test_a_cpu_holds_a_whole_layer_while_it_quantises(sft):
+    plan = sft(dry_run=True, quantize="nf4")
+    # Queries and outputs, keys and values, and the MLP, in fp32.
+    assert plan["phase_bytes"]["loading"] - plan["memory_bytes"]["weights"] == 4 * 32 * (2 * 32 + 2 * 16 + 3 * 48)
+
+
 def test_a_run_that_follows_the_advice_fits(sft, models, long_records, device, simulator):
     settings = {"model": models["large"], "data": long_records, "device": device.type, "steps": 1, "adapter": "none"}
     with free_memory(simulator, 50_000_000):

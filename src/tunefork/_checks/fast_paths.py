@@ -1,7 +1,7 @@
 """Choosing fast paths: each is used only where it agrees with the plain forward on this device and model."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -24,9 +24,9 @@ from tunefork._kernels.candidates import Candidate, Operator, Widths, candidate_
 from tunefork._kernels.trials import LIMITS, KernelTrial, relative_gap
 from tunefork._models.fast.attention import WANTED_NODES, ForestLayout, UnsupportedAttentionError, why_not_layout
 from tunefork._models.fast.patches import FastPath
+from tunefork._models.memory.footprint import whole_expert_bytes
 from tunefork._models.nf4 import dequantising_to_fp32
 from tunefork._models.policy import Policy, nonzero_lora_b, ruled_out
-from tunefork._models.structure import is_experts
 
 # The largest relative gaps, in log-probabilities and in gradients, that rounding explains in a deep model.
 TOLERANCES = {"fp32": (1e-4, 2e-3), "fp16": (5e-3, 5e-2), "bf16": (3e-2, 3e-1)}
@@ -81,7 +81,7 @@ class FastPathCheck:
     def __init__(self, policy: Policy, parallel: Parallel, text: np.ndarray, cache: CheckCache) -> None:
         """`text` is tokens of real data, from which the sequences are made."""
         self._policy, self._parallel, self._cache = policy, parallel, cache
-        self._probe = _make_probe(text, policy)
+        self._probe = make_probe(text, policy)
 
     def choose_paths(self, plain_only: bool) -> ForwardPlan:
         """Refuses a model whose own forward is unsound."""
@@ -151,12 +151,10 @@ class FastPathCheck:
     @cached_property
     def _plain(self) -> _Outcome:
         policy = self._policy
-        # peft's own forward forms each adapted expert's whole weight, which the backward pass would keep.
-        has_experts = bool(policy.layers) and any(map(is_experts, policy.modules()))
-        recomputing = policy.patches.with_gradient_checkpointing(True) if has_experts else nullcontext()
-        with _restoring(policy), nonzero_lora_b(policy), recomputing:
+        with _restoring(policy), nonzero_lora_b(policy):
             policy.patches.use([])
-            return _run(policy, self._probe)
+            with _sparing_memory(policy):
+                return _run(policy, self._probe)
 
     def _disagreement(
         self, paths: Sequence[FastPath], layout: ForestLayout, kernels: Mapping[str, str] | None = None
@@ -169,7 +167,8 @@ class FastPathCheck:
             with _restoring(policy), nonzero_lora_b(policy):
                 policy.patches.use(paths, layout)
                 policy.device.kernels = kernels
-                return parallel.ranks.any_reason(_disagreement(policy, self._probe, plain, parallel.recover))
+                with _sparing_memory(policy):
+                    return parallel.ranks.any_reason(_disagreement(policy, self._probe, plain, parallel.recover))
 
         return self._cache.verdict([paths, layout, kernels], check)
 
@@ -184,13 +183,18 @@ def _restoring(policy: Policy) -> Iterator[None]:
         policy.device.kernels = kernels
 
 
+def _sparing_memory(policy: Policy) -> AbstractContextManager[None]:
+    """Recomputes where the backward pass would otherwise keep a whole copy of every expert."""
+    return policy.patches.with_gradient_checkpointing(True) if whole_expert_bytes(policy) else nullcontext()
+
+
 def _describe_fusion(policy: Policy) -> str:
     whole, total = len(policy.patches.whole_layers), len(policy.layers)
     others = "" if whole == total else f"; in the others, {policy.patches.fused.parts_in_words}"
     return f"{whole} of {total} layers are fused whole{others}"
 
 
-def _make_probe(text: np.ndarray, policy: Policy) -> list[TokenSequence]:
+def make_probe(text: np.ndarray, policy: Policy) -> list[TokenSequence]:
     """Two sequences that share a prefix, and one apart. Where there are images, the last two have one."""
     ids = np.resize(text, 40).astype(np.int32)
     image = policy.vision.processor.probe[1] if policy.vision else ids[:0]
@@ -285,7 +289,7 @@ def exact_disagreement(policy: Policy, probe: Sequence[TokenSequence]) -> str | 
     """
     gaps = [(what, gap, LIMITS[policy.precision.name]) for what, gap in _kernel_gaps(policy)]
     if FastPath.LAYERS in policy.fast_paths:
-        gaps += [(what, gap, _LAYER_LIMIT) for what, gap in _layer_gaps(policy, probe)]
+        gaps += [(what, gap, _LAYER_LIMIT) for what, gap in layer_gaps(policy, probe)]
     return _first_excess(gaps)
 
 
@@ -302,7 +306,7 @@ def _kernel_gaps(policy: Policy) -> Iterator[tuple[str, float]]:
         yield from KernelTrial(operator, policy.device, policy.precision, Widths()).gaps(_ROWS)
 
 
-def _layer_gaps(policy: Policy, probe: Sequence[TokenSequence]) -> list[tuple[str, float]]:
+def layer_gaps(policy: Policy, probe: Sequence[TokenSequence]) -> list[tuple[str, float]]:
     """Of the first layer of each kind, on what a pass gives it. Inside that pass, FSDP has gathered its weights."""
     unchecked: dict[Hashable, nn.Module] = {}
     for layer in policy.layers:

@@ -50,6 +50,8 @@ def plan_run(method: str, settings: TrainSettings) -> dict[str, Any]:
         **choices,
         "largest_pass_tokens": forecast.micro_batch_tokens,
         "memory_bytes": {**asdict(forecast.memory), "total": forecast.memory.total},
+        "fullest_phase": forecast.fullest_phase,
+        "phase_bytes": {name: each.total for name, each in forecast.phases.items()},
         "why_no_activations": forecast.problem,
         "offloaded_bytes": forecast.offloaded,
         "free_memory_bytes": forecast.free,

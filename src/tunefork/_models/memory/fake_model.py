@@ -82,7 +82,7 @@ class UntraceableError(Exception):
 
 
 class FakeModel:
-    """Takes over a model on the meta device. Of layers that are alike, one or two stand for all."""
+    """Takes over a model on the meta device. Of layers that are alike, up to three stand for all."""
 
     def __init__(self, model: Any, device: Device, plain: bool, policy_of: Callable[..., Policy] = Policy) -> None:
         self._policy_of = policy_of
@@ -119,7 +119,8 @@ class FakeModel:
 
         def leave(layer: nn.Module, arguments: Any, output: Any) -> None:
             nonlocal before
-            growth[_kind(layer)], before = live.now - before, live.now
+            if layer is not self._stack[-1]:
+                growth[_kind(layer)], before = live.now - before, live.now
             hidden = output if isinstance(output, Tensor) else output[0]
             if hidden.requires_grad:
                 hidden.register_hook(lambda _: peaks.append(live.take_peak()))
@@ -137,6 +138,22 @@ class FakeModel:
         peaks.append(live.take_peak())
         others = sum(count * growth[kind] for kind, count in self._left_out.items())
         return MicroBatchBytes(kept + others, peaks[0] + others, max(peaks[1:-1] or peaks[-1:]) + others, peaks[-1])
+
+    def trace_peak(self, policy: Policy, work: Callable[[], object]) -> int:
+        """The most that `work` holds at once. It must keep nothing from one layer to the next, as most are left out."""
+        policy.patches.set_gradient_checkpointing(False)
+        live = LiveBytes()
+        with _without_values(), self._mode, live, torch.no_grad():
+            work()
+        return live.take_peak()
+
+    @contextmanager
+    def without_fast_paths(self, policy: Policy) -> Iterator[None]:
+        policy.patches.use([])
+        try:
+            yield
+        finally:
+            policy.patches.use(self.fast_paths, self._layout)
 
     def _takes_layout(self) -> bool:
         """Only a micro-batch shows which arguments the model gives its attention."""
@@ -189,9 +206,12 @@ def _kind(layer: nn.Module) -> Hashable:
 
 
 def _shorten(stack: nn.ModuleList) -> Counter[Hashable]:
-    """Removes the layers whose kind has been seen, and counts them. The first is no sample: it makes the masks."""
+    """Removes the layers whose kind has been seen, and counts them.
+
+    Neither end is a sample: the first layer makes the masks, and the last works on the targets only.
+    """
     kinds = [_kind(layer) for layer in stack]
-    length = max((kinds.index(kind, 1) for kind in kinds[1:]), default=0) + 1
+    length = max((kinds.index(kind, 1) for kind in kinds[1:]), default=0) + 2
     del stack[length:]
     return Counter(kinds[length:])
 

@@ -1,5 +1,6 @@
-"""The memory of one rank at the fullest moment of a step."""
+"""The memory of one rank at the fullest moment of a step, of loading and of sampling."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 
@@ -7,10 +8,50 @@ from torch import Tensor
 
 from tunefork._config import TrainSettings
 from tunefork._devices import Capability, Device, Precision
+from tunefork._models.fast.patches import FastPath
 from tunefork._models.nf4 import nf4_weights
 from tunefork._models.policy import Policy
+from tunefork._models.structure import attention_widths, is_experts, layer_configs, outermost_experts
 
 _FP32 = 4
+# The sampler fills at most this share of the free memory with a decode batch.
+_SAMPLERS_SHARE = 0.6
+# In fp32, for each row that is decoded.
+_COPIES_OF_LOGITS = 4
+
+
+def whole_expert_bytes(policy: Policy) -> int:
+    """Of the experts' weights that a forward pass forms and keeps, on the fast paths that are on.
+
+    Without fused layers, peft adds `BA` to each adapted stack, and a quantised stack is unpacked whole.
+    """
+    if FastPath.LAYERS in policy.fast_paths:
+        return 0
+    count = 0
+    for outer, experts in (pair for layer in policy.layers for pair in outermost_experts(layer)):
+        count += sum(math.prod(packed.shape) for packed in nf4_weights(experts))
+        if not is_experts(outer):
+            count += sum(weight.numel() for weight in experts.parameters(recurse=False))
+    return count * policy.precision.dtype.itemsize
+
+
+def decode_batch(policy: Policy, prompt: int, new_tokens: int, group: int, rows: int, room: int | None) -> "Footprint":
+    """Up to `rows` completions at full length, in groups that hold their `prompt` once.
+
+    The sampler takes fewer rows where `room` is short, but never fewer than one.
+    """
+    config = policy.language_model.config.get_text_config()
+    widths = sum(key_heads * size for _, key_heads, size in map(attention_widths, layer_configs(config)))
+    token_bytes = 2 * widths * policy.precision.dtype.itemsize
+
+    def of_rows(rows: int) -> Footprint:
+        tokens = math.ceil(rows / group) * prompt + rows * new_tokens
+        return Footprint(
+            kv_cache=tokens * token_bytes, temporaries=rows * _COPIES_OF_LOGITS * _FP32 * config.vocab_size
+        )
+
+    batches = map(of_rows, range(rows, 0, -1))
+    return next((each for each in batches if room is None or each.total <= _SAMPLERS_SHARE * room), of_rows(1))
 
 
 @dataclass(frozen=True)
@@ -41,6 +82,8 @@ class ModelSize:
     # Of the quantised weights, which are in none of the counts above.
     packed_bytes: int = 0
     packed_layer_bytes: int = 0
+    # The count of quantised weights in the layer that has the most.
+    packed_layer_weights: int = 0
 
     @classmethod
     def of(cls, policy: Policy) -> "ModelSize":
@@ -54,6 +97,9 @@ class ModelSize:
             packed_bytes=sum(layer.packed_bytes for layer in nf4_weights(policy)),
             packed_layer_bytes=max(
                 (sum(each.packed_bytes for each in nf4_weights(layer)) for layer in policy.layers), default=0
+            ),
+            packed_layer_weights=max(
+                (sum(math.prod(each.shape) for each in nf4_weights(layer)) for layer in policy.layers), default=0
             ),
         )
 
@@ -77,6 +123,7 @@ class Footprint:
     optimizer: int = 0
     activations: int = 0
     temporaries: int = 0
+    kv_cache: int = 0
 
     @property
     def total(self) -> int:
@@ -123,17 +170,40 @@ class FootprintEstimator:
             return own + self._gathered_bytes
         return own + (state.gradients if self.ranks > 1 else 0)  # DDP's buckets.
 
+    def loading(self) -> Footprint:
+        """Under FSDP each layer arrives whole before it is sharded. A CPU also holds the layer that it quantises."""
+        model, size = self.model, self.precision.dtype.itemsize
+        whole = size * model.packed_layer_weights if self.device.is_host else 0
+        if self.is_sharded:
+            parts = (size * each.frozen + _FP32 * each.trainable for each in (model.root, model.largest_layer))
+            whole += max(parts) + model.packed_layer_bytes
+        return Footprint(weights=self.at_rest().weights, temporaries=whole)
+
+    def at_rest(self) -> Footprint:
+        """What the device holds between steps."""
+        return Footprint() if self.settings.offload else replace(self.state(), gradients=0)
+
+    def without_gradients(self, held: int) -> Footprint:
+        """A pass between steps, whose own peak is `held`."""
+        buckets = self.state().gradients if self.ranks > 1 and not self.is_sharded else 0
+        gathered = self._gathered_bytes if self.is_sharded else 0
+        return replace(self.at_rest(), gradients=buckets, temporaries=held + gathered)
+
     def peak(self, held: MicroBatchBytes, accumulates: bool) -> Footprint:
-        """With `accumulates`, the gradients of an earlier micro-batch of the step are there from the start."""
-        state = self.state()
-        moments = (
-            self._sharded_moments(held, accumulates) if self.is_sharded else self._whole_moments(held, accumulates)
-        )
+        """Of a step. With `accumulates`, the gradients of an earlier micro-batch are there from the start."""
+        backward = self.backward_peak(held, accumulates)
         if self.settings.offload:
-            return max((replace(moment, gradients=0) for moment in moments), key=lambda moment: moment.total)
-        moments.append(Footprint(gradients=state.gradients, temporaries=self._update_bytes()))
+            return backward
+        update = replace(self.state(), temporaries=self._update_bytes())
+        return max(backward, update, key=lambda moment: moment.total)
+
+    def backward_peak(self, held: MicroBatchBytes, accumulates: bool) -> Footprint:
+        moments_of, at_rest = self._sharded_moments if self.is_sharded else self._whole_moments, self.at_rest()
+        moments = moments_of(held, accumulates)
+        if self.settings.offload:
+            moments = [replace(moment, gradients=0) for moment in moments]
         fullest = max(moments, key=lambda moment: moment.total)
-        return replace(fullest, weights=state.weights, optimizer=state.optimizer)
+        return replace(fullest, weights=at_rest.weights, optimizer=at_rest.optimizer)
 
     def _whole_moments(self, held: MicroBatchBytes, accumulates: bool) -> list[Footprint]:
         model, whole = self.model, self.state().gradients

@@ -19,7 +19,7 @@ from tunefork._core.sequences import TokenSequence
 from tunefork._devices import Device
 from tunefork._distributed.ranks import Ranks
 from tunefork._models.fast.patches import FastPath
-from tunefork._models.memory.footprint import FootprintEstimator, ModelSize
+from tunefork._models.memory.footprint import FootprintEstimator, ModelSize, whole_expert_bytes
 from tunefork._models.policy import Policy
 from tunefork._models.structure import mixer_chunk
 
@@ -91,6 +91,8 @@ def plan_memory(
             if any(free is None for free in frees):
                 return None
             room = min(free or 0 for free in frees) - estimator.reserved() - reference_bytes
+            if not recompute and whole_expert_bytes(policy) > room * USABLE_SHARE:
+                return 0  # Even the short pass that measures would run out of memory.
             return ranks.broadcast_object(fitting_tokens(policy, room, partial(kept_bytes, recompute), teacher))
 
     return choose_plan(settings, demand, fitting)
