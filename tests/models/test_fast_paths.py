@@ -14,7 +14,7 @@ from tiny import FAMILIES, VOCABULARY, WINDOW, save_tiny_model, tiny_model
 
 from tunefork import RefusedError
 from tunefork._checks.cache import CheckCache
-from tunefork._checks.fast_paths import FastPathCheck
+from tunefork._checks.fast_paths import FastPathCheck, layer_gaps, make_probe
 from tunefork._core.forest import cut_micro_batches
 from tunefork._core.private_api import TorchDispatchMode, tree_leaves
 from tunefork._devices import Cpu, Precision, choose_device
@@ -331,6 +331,15 @@ def test_the_check_leaves_a_new_adapter_as_it_found_it(ran):
     assert set(ran) == ALL_OF_A_FORWARD
     assert torch.equal(flat(model.state_dict()), before)
     assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_the_check_in_half_precision_leaves_the_experts_as_parameters():
+    config = LoraConfig(r=2, target_modules=[], target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+    policy = Policy(get_peft_model(tiny_model("qwen3_moe").bfloat16(), config).eval(), Cpu(), Precision("bf16"))
+    policy.patches.use(FastPath)
+    before = set(dict(policy.named_parameters()))
+    assert layer_gaps(policy, make_probe(TEXT, policy))
+    assert set(dict(policy.named_parameters())) == before
 
 
 def test_a_model_that_sees_later_tokens_is_refused():

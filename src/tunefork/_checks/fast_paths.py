@@ -333,7 +333,8 @@ def layer_gaps(policy: Policy, probe: Sequence[TokenSequence]) -> list[tuple[str
 def _gaps_in_fp32(
     policy: Policy, layer: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Iterator[tuple[str, float]]:
-    weights = {name: _upcast(each).requires_grad_(each.requires_grad) for name, each in layer.named_parameters()}
+    # Given a plain tensor, peft's forward for experts would turn that weight into a buffer for good.
+    weights = {name: nn.Parameter(_upcast(each), each.requires_grad) for name, each in layer.named_parameters()}
     trained = {name: each for name, each in weights.items() if each.requires_grad}
     hidden = (arguments[0] if arguments else keywords["hidden_states"]).requires_grad_()
     incoming = torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0)).to(hidden.device)

@@ -202,7 +202,8 @@ def _decoder_stack(model: Any) -> nn.ModuleList:
 
 
 def _kind(layer: nn.Module) -> Hashable:
-    return tuple(weight.shape for weight in layer.parameters())
+    # Sorted, since peft's own forward registers the experts' weights again, in another order.
+    return tuple(sorted(weight.shape for weight in layer.parameters()))
 
 
 def _shorten(stack: nn.ModuleList) -> Counter[Hashable]:
