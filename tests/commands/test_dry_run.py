@@ -233,7 +233,7 @@ HYBRID_27B = {
 
 @pytest.mark.parametrize(
     ("config", "billions", "card"),
-    [(MOE_30B, 30.5, 24), ({"model_type": "qwen3_5", "text_config": HYBRID_27B}, 26.9, 80)],
+    [(MOE_30B, 30.5, 32), ({"model_type": "qwen3_5", "text_config": HYBRID_27B}, 26.9, 80)],
     ids=["30B mixture of experts", "27B hybrid"],
 )
 @pytest.mark.sampled(every=2)
@@ -243,7 +243,7 @@ def test_a_full_size_config_is_planned_for_a_card_that_is_not_here(config, billi
     plan = tunefork.sft(model=tmp_path, data=records, rank=1, dry_run=True, memory=f"{card}GB")
     assert (plan["fits"], plan["precision"], plan["free_memory_bytes"]) == (card == 80, "bf16", (card - 1) * 10**9)
     assert plan["memory_bytes"]["weights"] == pytest.approx(2e9 * billions, rel=0.01)
-    assert plan["memory_bytes"]["activations"] > 0
+    assert plan["why_no_activations"] is None
     assert plan["fits"] or "nf4" in [option["settings"].get("quantize") for option in plan["advice"]]
 
 

@@ -350,7 +350,7 @@ def _gaps_in_fp32(
     for is_fused in (True, False):
         no_autocast = torch.autocast(hidden.device.type, enabled=False)
         with policy.patches.in_fp32(is_fused), dequantising_to_fp32(layer), torch.enable_grad(), no_autocast:
-            upcast = {f"layer.{name}": each for name, each in weights.items()}
+            upcast: dict[str, Tensor] = {f"layer.{name}": each for name, each in weights.items()}
             results.append(functional_call(_Holder(layer), upcast, (forward_backward,)))
     # Some gradients are zero but for rounding, as that of a bias which softmax cancels.
     least = 1e-3 * max(float(each.norm()) for each in results[1][1:])
