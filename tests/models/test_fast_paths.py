@@ -14,7 +14,7 @@ from tiny import FAMILIES, VOCABULARY, WINDOW, save_tiny_model, tiny_model
 
 from tunefork import RefusedError
 from tunefork._checks.cache import CheckCache
-from tunefork._checks.fast_paths import FastPathCheck
+from tunefork._checks.fast_paths import FastPathCheck, layer_gaps, make_probe
 from tunefork._core.forest import cut_micro_batches
 from tunefork._core.private_api import TorchDispatchMode, tree_leaves
 from tunefork._devices import Cpu, Precision, choose_device
@@ -272,6 +272,18 @@ def test_the_startup_check_catches_a_backward_pass_that_is_5_percent_off_in_bf16
     assert policy.patches.folds if path is FastPath.FOREST else path not in policy.fast_paths
 
 
+def test_small_gradients_do_not_underflow_in_the_startup_check_in_fp16(monkeypatch):
+    def paths():
+        model = tiny_model("qwen2")
+        # Logits that hardly depend on the layers give those gradients near fp16's smallest numbers.
+        model.lm_head.weight.data *= 3e-4
+        return checked(Policy(with_lora(model.half()), Cpu(), Precision("fp16")))
+
+    assert all(choice.value for choice in paths().values())
+    monkeypatch.setattr("tunefork._checks.fast_paths._FP16_LOSS_SCALE", 1)
+    assert any("its gradients differ" in choice.reason for choice in paths().values())
+
+
 def test_adapter_weights_are_cast_once_for_all_the_passes_of_a_step(sft):
     class Casts(TorchDispatchMode):
         count = 0
@@ -319,6 +331,15 @@ def test_the_check_leaves_a_new_adapter_as_it_found_it(ran):
     assert set(ran) == ALL_OF_A_FORWARD
     assert torch.equal(flat(model.state_dict()), before)
     assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_the_check_in_half_precision_leaves_the_experts_as_parameters():
+    config = LoraConfig(r=2, target_modules=[], target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+    policy = Policy(get_peft_model(tiny_model("qwen3_moe").bfloat16(), config).eval(), Cpu(), Precision("bf16"))
+    policy.patches.use(FastPath)
+    before = set(dict(policy.named_parameters()))
+    assert layer_gaps(policy, make_probe(TEXT, policy))
+    assert set(dict(policy.named_parameters())) == before
 
 
 def test_a_model_that_sees_later_tokens_is_refused():
