@@ -22,6 +22,12 @@ _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _FEW_ROWS = range(4, 65)
 # oneDNN keeps a plan for each shape in two caches, which it sizes at its first product. By default they reach 2 GB.
 CACHE_LIMITS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
+# Each level builds on those before it. The keys are torch's names, and the values are the compiler's.
+_VECTOR_LEVELS = (
+    {"avx2": "avx2", "fma3": "fma"},
+    {f"avx512_{part}": f"avx512{part}" for part in ("f", "bw", "dq", "vl")},
+    {"avx512_bf16": "avx512bf16"},
+)
 
 
 class Cpu(Device):
@@ -94,11 +100,16 @@ class Cpu(Device):
             return "the native kernels need Linux, and a CPU with AVX-512's bf16 instructions"
         return self.why_no_compiler()
 
+    def why_no_native_fp32_kernels(self) -> str | None:
+        if sys.platform != "linux" or "avx2" not in vector_instructions():
+            return "the native kernels need Linux, and a CPU with AVX2"
+        return self.why_no_compiler()
+
     def best_known_kernels(self, precision: str) -> tuple[str, ...]:
         if precision != "bf16":
-            return ()
-        # The tiles' products run on AMX, which the native attention does not use.
-        return ("tiles", "native") if self._features.get("amx_bf16") else ("native", "tiles")
+            return ("native",)
+        # torch's products, and so the tiles', run on AMX, which the native kernels do not use.
+        return ("tiles", "torch", "native") if self._features.get("amx_bf16") else ("native", "tiles")
 
     def why_no_native_bf16(self) -> str | None:
         if any(self._features.get(feature) for feature in ("amx_bf16", "avx512_bf16", "bf16")):
@@ -140,6 +151,17 @@ class Cpu(Device):
 
 def cpp_compiler() -> str:
     return os.environ.get("CXX") or {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
+
+
+def vector_instructions() -> list[str]:
+    """Those of this CPU that the native kernels use, as the compiler names them."""
+    features = torch.cpu.get_capabilities()
+    usable: list[str] = []
+    for level in _VECTOR_LEVELS:
+        if not all(features.get(name) for name in level):
+            break
+        usable += level.values()
+    return usable
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -72,19 +72,20 @@ class ChunkedHead:
     def back_to_hidden(self, logit_grad: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         """`logit_grad` times the head, (rows, hidden size), and its `token_rows` columns, which are zeroed in it."""
         if not self.token_rows:
-            return self.device.linear(logit_grad, weight.T), logit_grad.new_empty(len(logit_grad), 0)
+            return self._product(logit_grad, weight.T), logit_grad.new_empty(len(logit_grad), 0)
         ids, values = self.token_rows
         columns = logit_grad.index_select(1, ids)
-        return self.device.linear(logit_grad.index_fill_(1, ids, 0), weight.T) + columns @ values.to(
-            self.dtype
-        ), columns
+        return self._product(logit_grad.index_fill_(1, ids, 0), weight.T) + columns @ values.to(self.dtype), columns
 
     def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """(rows, vocabulary) in fp32, from `weight` of (vocabulary, hidden size)."""
         return self.scaling.logits(self._raw(hidden, weight, bias))
 
+    def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return kernel(Operator.PRODUCT, self.device)(self.device, [(x, weight)], bias=bias)
+
     def _raw(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        raw = self.device.linear(hidden, weight, bias)
+        raw = self._product(hidden, weight, bias)
         if self.token_rows:
             ids, values = self.token_rows
             own_bias = None if bias is None else bias.index_select(0, ids)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tunefork._kernels.attention.base import ForestAttention
-from tunefork._kernels.native.library import library
+from tunefork._kernels.native.library import SUFFIXES, library
 
 # As in attention.cpp.
 _ROWS, _TILE, _SIZE_UNIT, _MAX_SIZE = 64, 16, 32, 512
@@ -33,8 +33,8 @@ class _Layout(NamedTuple):
 
 class NativeAttention(ForestAttention):
     def _lay_out(self, window: int | None, dtype: torch.dtype) -> _Layout:
-        if dtype != torch.bfloat16:
-            raise TypeError(f"the native attention takes bf16, and not {dtype}")
+        if dtype not in SUFFIXES:
+            raise TypeError(f"the native attention takes bf16 or fp32, and not {dtype}")
         forest = self._forest
         padded = (np.pad(each, (0, -len(forest) % _TILE)).astype(np.int32) for each in (forest.end, forest.positions))
         end, positions = map(torch.from_numpy, padded)
@@ -84,4 +84,4 @@ def _call(name: str, layout: _Layout, scale: float, parts: int, **arrays: Tensor
     arrays |= {"end": layout.end, "positions": layout.positions, "by_head": by_head}
     counts = nodes, len(layout.end), heads, key.shape[1], size, layout.window, parts, torch.get_num_threads()
     problem = _Problem(*counts, scale, **{field: each.data_ptr() for field, each in arrays.items()})
-    getattr(library(), name)(byref(problem))
+    getattr(library(), f"{name}_{SUFFIXES[key.dtype]}")(byref(problem))

@@ -5,28 +5,32 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
+import torch
+
 from tunefork._core.files import atomic_write, cache_folder, file_digest, json_digest
-from tunefork._devices.cpu import cpp_compiler
+from tunefork._devices.cpu import cpp_compiler, vector_instructions
 
 _SOURCES = Path(__file__).parent
 # With OpenMP the kernels run in torch's own pool of threads, since both load libgomp.so.1.
-_FLAGS = (
-    *("-O3", "-std=c++17", "-shared", "-fPIC", "-fopenmp", "-fno-strict-aliasing", "-ffp-contract=fast"),
-    *("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16", "-mfma"),
-)
+_FLAGS = ("-O3", "-std=c++17", "-shared", "-fPIC", "-fopenmp", "-fno-strict-aliasing", "-ffp-contract=fast")
+# All that a CPU without bf16 instructions can run.
+_WITHOUT_BF16 = ("fp32.cpp", "pointwise.cpp")
+SUFFIXES = {torch.bfloat16: "bf16", torch.float32: "fp32"}
 
 
 @cache
 def library() -> ctypes.CDLL:
     """Raises `RuntimeError` where the kernels cannot be built."""
-    sources = sorted(_SOURCES.glob("*.cpp"))
-    digest = json_digest([_FLAGS, *map(file_digest, [*sources, _SOURCES / "vectors.h"])])
+    instructions, every_source = vector_instructions(), sorted(_SOURCES.glob("*.cpp"))
+    sources = [each for each in every_source if "avx512bf16" in instructions or each.name in _WITHOUT_BF16]
+    flags = [*_FLAGS, *(f"-m{each}" for each in instructions)]
+    digest = json_digest([flags, *map(file_digest, [*every_source, *sorted(_SOURCES.glob("*.h"))])])
     path = cache_folder() / "kernels" / f"{digest[:32]}.so"
     try:
         if not path.is_file():
             path.parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(path) as partial:
-                command = [cpp_compiler(), *_FLAGS, *map(str, sources), "-o", str(partial)]
+                command = [cpp_compiler(), *flags, *map(str, sources), "-o", str(partial)]
                 subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
         return ctypes.CDLL(str(path))
     except subprocess.CalledProcessError as error:

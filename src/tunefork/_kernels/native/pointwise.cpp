@@ -1,23 +1,19 @@
 // RMSNorm, the gated activations, the rotary embedding and the head's softmax. Each works in fp32, a row at a time.
-#include "vectors.h"
+#include "operands.h"
 
 // A matrix in bf16 or fp32, whose rows are `step` values apart. `pointwise.py` has the same fields.
 struct Matrix {
     char* start;
     int64_t rows, size, step, is_bf16;
 
-    Floats get(int64_t row, int64_t column, __mmask16 mask) const {
+    Floats get(int64_t row, int64_t column, int count) const {
         const int64_t at = row * step + column;
-        return is_bf16 ? widen(_mm256_maskz_loadu_epi16(mask, start + 2 * at))
-                       : _mm512_maskz_loadu_ps(mask, start + 4 * at);
+        return is_bf16 ? load((Bf16*)start + at, count) : load((float*)start + at, count);
     }
 
-    void set(int64_t row, int64_t column, __mmask16 mask, Floats values) const {
+    void set(int64_t row, int64_t column, int count, Floats values) const {
         const int64_t at = row * step + column;
-        if (is_bf16)
-            _mm256_mask_storeu_epi16(start + 2 * at, mask, (__m256i)_mm512_cvtneps_pbh(values));
-        else
-            _mm512_mask_storeu_ps(start + 4 * at, mask, values);
+        is_bf16 ? store((Bf16*)start + at, values, count) : store((float*)start + at, values, count);
     }
 };
 
@@ -35,19 +31,25 @@ inline void for_each_row(const Matrix& x, int64_t threads, Work work) {
 template <typename Work>
 inline void for_each_vector(int64_t size, Work work) {
     int64_t column = 0;
-    for (; column + LANES <= size; column += LANES) work(column, __mmask16(0xFFFF));
-    if (column < size) work(column, __mmask16((1 << (size - column)) - 1));
+    for (; column + LANES <= size; column += LANES) work(column, LANES);
+    if (column < size) work(column, size - column);
 }
 
 inline float inverse_rms(const Matrix& x, int64_t row, float epsilon) {
     Floats sum = all(0);
-    for_each_vector(x.size, [&](int64_t at, __mmask16 mask) { sum += x.get(row, at, mask) * x.get(row, at, mask); });
-    return 1 / std::sqrt(_mm512_reduce_add_ps(sum) / x.size + epsilon);
+    for_each_vector(x.size, [&](int64_t at, int count) { sum += x.get(row, at, count) * x.get(row, at, count); });
+    return 1 / std::sqrt(sum_of(sum) / x.size + epsilon);
+}
+
+inline float largest_of(Floats values) {
+    float largest = values[0];
+    for (int lane = 1; lane < LANES; lane++) largest = std::max<float>(largest, values[lane]);
+    return largest;
 }
 
 // Both activations are x times the sigmoid of (linear * x + cubic * x ** 3).
 inline Floats sigmoid(Floats x, float linear, float cubic) {
-    return 1 / (1 + exp2(_mm512_min_ps(all(120), x * (x * x * cubic + linear) * -LOG2_E)));
+    return 1 / (1 + exp2(smaller_of(all(120), x * (x * x * cubic + linear) * -LOG2_E)));
 }
 
 }  // namespace
@@ -57,8 +59,8 @@ extern "C" {
 void norm_forward(int64_t threads, Matrix x, Matrix weight, Matrix output, double epsilon) {
     for_each_row(x, threads, [=](int64_t row) {
         const float inverse = inverse_rms(x, row, epsilon);
-        for_each_vector(x.size, [&](int64_t at, __mmask16 mask) {
-            output.set(row, at, mask, x.get(row, at, mask) * inverse * weight.get(0, at, mask));
+        for_each_vector(x.size, [&](int64_t at, int count) {
+            output.set(row, at, count, x.get(row, at, count) * inverse * weight.get(0, at, count));
         });
     });
 }
@@ -66,21 +68,21 @@ void norm_forward(int64_t threads, Matrix x, Matrix weight, Matrix output, doubl
 void norm_backward(int64_t threads, Matrix grad, Matrix x, Matrix weight, Matrix x_grad, double epsilon) {
     for_each_row(x, threads, [=](int64_t row) {
         const float inverse = inverse_rms(x, row, epsilon);
-        auto unit_grad = [&](int64_t at, __mmask16 mask) { return grad.get(row, at, mask) * weight.get(0, at, mask); };
+        auto unit_grad = [&](int64_t at, int count) { return grad.get(row, at, count) * weight.get(0, at, count); };
         Floats sum = all(0);
-        for_each_vector(x.size, [&](int64_t at, __mmask16 mask) { sum += unit_grad(at, mask) * x.get(row, at, mask); });
-        const float along = _mm512_reduce_add_ps(sum) / x.size * inverse * inverse;
-        for_each_vector(x.size, [&](int64_t at, __mmask16 mask) {
-            x_grad.set(row, at, mask, (unit_grad(at, mask) - x.get(row, at, mask) * along) * inverse);
+        for_each_vector(x.size, [&](int64_t at, int count) { sum += unit_grad(at, count) * x.get(row, at, count); });
+        const float along = sum_of(sum) / x.size * inverse * inverse;
+        for_each_vector(x.size, [&](int64_t at, int count) {
+            x_grad.set(row, at, count, (unit_grad(at, count) - x.get(row, at, count) * along) * inverse);
         });
     });
 }
 
 void gate_forward(int64_t threads, Matrix up, Matrix gate, Matrix output, double linear, double cubic) {
     for_each_row(up, threads, [=](int64_t row) {
-        for_each_vector(up.size, [&](int64_t at, __mmask16 mask) {
-            const Floats x = gate.get(row, at, mask);
-            output.set(row, at, mask, x * sigmoid(x, linear, cubic) * up.get(row, at, mask));
+        for_each_vector(up.size, [&](int64_t at, int count) {
+            const Floats x = gate.get(row, at, count);
+            output.set(row, at, count, x * sigmoid(x, linear, cubic) * up.get(row, at, count));
         });
     });
 }
@@ -89,14 +91,14 @@ void gate_forward(int64_t threads, Matrix up, Matrix gate, Matrix output, double
 void gate_backward(int64_t threads, Matrix grad, Matrix up, Matrix gate, Matrix gate_grad, Matrix output, double linear,
                    double cubic) {
     for_each_row(up, threads, [=](int64_t row) {
-        for_each_vector(up.size, [&](int64_t at, __mmask16 mask) {
-            const Floats x = gate.get(row, at, mask), factor = up.get(row, at, mask),
-                         incoming = grad.get(row, at, mask);
+        for_each_vector(up.size, [&](int64_t at, int count) {
+            const Floats x = gate.get(row, at, count), factor = up.get(row, at, count),
+                         incoming = grad.get(row, at, count);
             const Floats share = sigmoid(x, linear, cubic);
             const Floats slope = share + x * share * (1 - share) * (x * x * float(3 * cubic) + float(linear));
-            gate_grad.set(row, at, mask, incoming * factor * slope);
-            grad.set(row, at, mask, incoming * x * share);
-            output.set(row, at, mask, x * share * factor);
+            gate_grad.set(row, at, count, incoming * factor * slope);
+            grad.set(row, at, count, incoming * x * share);
+            output.set(row, at, count, x * share * factor);
         });
     });
 }
@@ -106,11 +108,11 @@ void rotate(int64_t threads, Matrix x, Matrix cos, Matrix sin, Matrix output) {
     const int64_t half = cos.size / 2;
     for_each_row(x, threads, [=](int64_t row) {
         for (int64_t head = 0; head < x.size; head += cos.size)
-            for_each_vector(half, [&](int64_t at, __mmask16 mask) {
-                const Floats first = x.get(row, head + at, mask), second = x.get(row, head + half + at, mask);
-                output.set(row, head + at, mask, first * cos.get(row, at, mask) + second * sin.get(row, at, mask));
-                output.set(row, head + half + at, mask,
-                           second * cos.get(row, half + at, mask) + first * sin.get(row, half + at, mask));
+            for_each_vector(half, [&](int64_t at, int count) {
+                const Floats first = x.get(row, head + at, count), second = x.get(row, head + half + at, count);
+                output.set(row, head + at, count, first * cos.get(row, at, count) + second * sin.get(row, at, count));
+                output.set(row, head + half + at, count,
+                           second * cos.get(row, half + at, count) + first * sin.get(row, half + at, count));
             });
     });
 }
@@ -120,19 +122,18 @@ void softmax(int64_t threads, Matrix raw, const int64_t* targets, float* logprob
     const float base_2 = scale * LOG2_E;
     for_each_row(raw, threads, [=](int64_t row) {
         Floats top = all(-INFINITY), sum = all(0);
-        for_each_vector(raw.size, [&](int64_t at, __mmask16 mask) {
-            top = _mm512_mask_max_ps(top, mask, top, raw.get(row, at, mask));
+        for_each_vector(raw.size, [&](int64_t at, int count) {
+            top = lane_numbers() < count ? larger_of(top, raw.get(row, at, count)) : top;
         });
-        const float highest = _mm512_reduce_max_ps(top);
-        auto weight = [&](int64_t at, __mmask16 mask) { return exp2((raw.get(row, at, mask) - highest) * base_2); };
-        for_each_vector(
-            raw.size, [&](int64_t at, __mmask16 mask) { sum = _mm512_mask_add_ps(sum, mask, sum, weight(at, mask)); });
-        const float total = _mm512_reduce_add_ps(sum);
+        const float highest = largest_of(top);
+        auto weight = [&](int64_t at, int count) { return exp2((raw.get(row, at, count) - highest) * base_2); };
+        for_each_vector(raw.size,
+                        [&](int64_t at, int count) { sum += lane_numbers() < count ? weight(at, count) : all(0); });
+        const float total = sum_of(sum);
         logprobs[row] = (raw.get(row, targets[row], 1)[0] - highest) * scale - std::log(total);
         if (!factors) return;
         const float factor = factors[row] / total;
-        for_each_vector(raw.size,
-                        [&](int64_t at, __mmask16 mask) { raw.set(row, at, mask, weight(at, mask) * factor); });
+        for_each_vector(raw.size, [&](int64_t at, int count) { raw.set(row, at, count, weight(at, count) * factor); });
         raw.set(row, targets[row], 1, all(std::expm1(logprobs[row]) * factors[row]));
     });
 }

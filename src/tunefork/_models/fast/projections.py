@@ -192,6 +192,10 @@ class Projections:
             for index, (each, output) in enumerate(zip(weights, outputs, strict=True))
         ]
 
+    @property
+    def product(self) -> Callable[..., Tensor]:
+        return partial(kernel(Operator.PRODUCT, self.device), self.device)
+
     def inputs(self, x: Tensor, gate: Tensor | None, norm_weight: Tensor | None) -> Tensor:
         if self.norm:
             norm = kernel(Operator.NORM, self.device)
@@ -220,21 +224,16 @@ class Projections:
         self, inputs: Tensor, weights: Sequence[Weights], lora_a: Any, lora_bs: Sequence[Any], bases: Sequence[Any]
     ) -> tuple[list[Tensor], Any]:
         """Also gives `low_rank`, which the backward pass needs."""
-        low_rank = None if lora_a is None else functional.linear(inputs, lora_a)
+        product = self.product
+        low_rank = None if lora_a is None else product([(inputs, lora_a)])
         low_ranks = iter(_columns_of(low_rank, lora_bs))
         outputs = []
         for index, (each, lora_b) in enumerate(zip(weights, lora_bs, strict=True)):
-            weight, bias = self.base_weight(index, bases[index]), self._cast(each.product_bias)
+            base, bias = (inputs, self.base_weight(index, bases[index])), self._cast(each.product_bias)
             if lora_b is None:
-                output = self.device.linear(inputs, weight, bias)
-            elif self.dtype == torch.float32:
-                output = self.device.linear(inputs, weight, bias).addmm_(next(low_ranks), lora_b.T, alpha=each.scale)
+                outputs.append(product([base], bias=bias))
             else:
-                # In this order the sum is rounded once. Added to a half-precision product that is already rounded,
-                # a young adapter's small update would be lost.
-                output = functional.linear(next(low_ranks), lora_b).addmm_(inputs, weight.T, beta=each.scale)
-                output = output if bias is None else output.add_(bias)
-            outputs.append(output)
+                outputs.append(product([(next(low_ranks), lora_b), base], each.scale, bias))
         return outputs, low_rank
 
     def _weights(self) -> list[Weights]:
@@ -269,24 +268,22 @@ class _Projections(torch.autograd.Function):
         x, gate, norm_weight, low_rank, lora_a, *others = ctx.saved_tensors
         lora_bs, bases = others[: len(grads)], others[len(grads) :]
         group: Projections = ctx.group
-        device, wanted = group.device, ctx.needs_input_grad[5:]
+        device, product, wanted = group.device, group.product, ctx.needs_input_grad[5:]
 
         part_grads: list[Tensor | None] = [None] * len(wanted)
         adapted = [index for index, lora_b in enumerate(lora_bs) if lora_b is not None]
         low_rank_grads = []
         for index, own_low_rank in zip(adapted, _columns_of(low_rank, lora_bs), strict=True):
-            low_rank_grads.append(_product(grads[index], lora_bs[index], ctx.scales[index]))
+            low_rank_grads.append(product([(grads[index], lora_bs[index].T)], ctx.scales[index]))
             if wanted[index * _PARTS + _LORA_B]:
-                part_grads[index * _PARTS + _LORA_B] = _product(grads[index].T, own_low_rank, ctx.scales[index])
+                part_grads[index * _PARTS + _LORA_B] = product([(grads[index].T, own_low_rank.T)], ctx.scales[index])
         low_rank_grad = _stacked(low_rank_grads, dim=1) if adapted else None
 
         # The gradient of `inputs`, (tokens, in), and from it those of what came before: the gate or the norm.
         inputs = x_grad = gate_grad = norm_grad = None
         if any(ctx.needs_input_grad[2:5]):
-            x_grad = None if low_rank_grad is None else low_rank_grad @ lora_a
-            for index, grad in enumerate(grads):
-                weight = group.base_weight(index, bases[index])
-                x_grad = device.linear(grad, weight.T) if x_grad is None else device.add_linear(x_grad, grad, weight.T)
+            adapter = [] if low_rank_grad is None else [(low_rank_grad, lora_a.T)]
+            x_grad = product(adapter + [(grad, group.base_weight(n, bases[n]).T) for n, grad in enumerate(grads)])
             if gate is not None:
                 x_grad, gate_grad, inputs = kernel(Operator.GATE, device).backward(x_grad, x, gate, group.activation)
             elif group.norm:
@@ -298,7 +295,7 @@ class _Projections(torch.autograd.Function):
         if any(wanted):
             inputs = group.inputs(x, gate, norm_weight) if inputs is None else inputs
             if low_rank_grad is not None and any(wanted[_LORA_A::_PARTS]):
-                stacked = (low_rank_grad.T @ inputs).float()
+                stacked = product([(low_rank_grad.T, inputs.T)]).float()
                 for index, own in zip(adapted, stacked.split(_ranks_of(lora_bs)), strict=True):
                     part_grads[index * _PARTS + _LORA_A] = own
             for index, grad in enumerate(grads):
@@ -321,7 +318,3 @@ def _columns_of(low_rank: Tensor | None, lora_bs: Sequence[Tensor | None]) -> Se
     if low_rank is None:
         return []
     return [low_rank] if len(lora_bs) == 1 else low_rank.split(_ranks_of(lora_bs), dim=1)
-
-
-def _product(left: Tensor, right: Tensor, scale: float) -> Tensor:
-    return left.new_empty(len(left), right.shape[1]).addmm_(left, right, beta=0, alpha=scale)
