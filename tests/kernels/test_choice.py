@@ -109,7 +109,7 @@ def test_other_kernels_give_the_same_training(family, adapter, sft, tmp_path, mo
     monkeypatch.setattr(Fused, "compiled", property(lambda fused: fused.formula))
     monkeypatch.setattr("tunefork._checks.kernel_choice.try_kernels", _all_level)
     monkeypatch.setattr(Cpu, "why_no_compiler", lambda _: None)
-    pins = {"attention": "tiles", **dict.fromkeys(POINTWISE, "compiled")} | (
+    pins = {"attention": "tiles", "product": "torch", **dict.fromkeys(POINTWISE, "compiled")} | (
         {"experts": "loop"} if "moe" in family else {}
     )
     common = {"model": save_tiny_model(tmp_path / "model", family), "adapter": adapter}
@@ -124,7 +124,8 @@ def _all_level(device, precision, widths, candidates):
     return {operator: [Outcome(each.name, 1.0) for each in own] for operator, own in candidates.items()}
 
 
-def test_a_short_run_times_nothing(sft):
+def test_a_short_run_times_nothing(sft, monkeypatch):
+    monkeypatch.setattr(Cpu, "best_known_kernels", lambda *_: ())
     assert {choice["reason"] for choice in kernels_of(sft(steps=1)).values()} == {
         "the run is too short to repay timing the others"
     }

@@ -173,6 +173,7 @@ MODES = ("auto", "reference", "fastest")
 KERNEL_NAMES = {
     "attention": ("sdpa", "tiles", "varlen", "triton", "flex", "native"),
     **dict.fromkeys(("norm", "rotary", "gate", "head"), ("eager", "compiled", "native")),
+    "product": ("torch", "native"),
     "experts": ("grouped", "loop"),
 }
 

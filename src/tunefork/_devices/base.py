@@ -38,6 +38,7 @@ class Capability(StrEnum):
     VARLEN = "varlen"
     FLEX_ATTENTION = "flex_attention"
     NATIVE_KERNELS = "native_kernels"
+    NATIVE_FP32_KERNELS = "native_fp32_kernels"
     # Capturing a decoding step's kernels once, and replaying them.
     GRAPHS = "graphs"
     FUSED_ADAMW = "fused_adamw"
@@ -246,6 +247,9 @@ class Device:
 
     def why_no_native_kernels(self) -> str | None:
         return "the native kernels are for CPUs"
+
+    def why_no_native_fp32_kernels(self) -> str | None:
+        return self.why_no_native_kernels()
 
     def best_known_kernels(self, precision: str) -> tuple[str, ...]:
         """By name, best first: those that have been measured to beat the references on this kind of device."""

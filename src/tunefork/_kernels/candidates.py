@@ -1,6 +1,6 @@
 """Each hot operator's kernels: first the reference, then the candidates. A device holds the ones that are in use."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cache
 from pkgutil import resolve_name
@@ -17,6 +17,7 @@ class Operator(StrEnum):
     ROTARY = "rotary"
     GATE = "gate"
     HEAD = "head"
+    PRODUCT = "product"
     EXPERTS = "experts"
 
 
@@ -29,6 +30,8 @@ class Candidate:
     # It is built at its first call in each process, which takes seconds even from the compiler's cache.
     compiles: bool = False
     precisions: tuple[str, ...] = ("fp32", "fp16", "bf16")
+    # Where fp32 asks less of the device.
+    needs_in_fp32: Capability | None = None
 
     def why_not_built(self) -> str | None:
         """Builds a native kernel, unless the cache has it."""
@@ -43,18 +46,23 @@ class Candidate:
     def why_not(self, device: Device, precision: str) -> str | None:
         if precision not in self.precisions:
             return f"it has no {precision} kernel"
-        return device.lacks(self.needs) if self.needs else None
+        needs = (precision == "fp32" and self.needs_in_fp32) or self.needs
+        return device.lacks(needs) if needs else None
 
 
 def _native(target: str) -> Candidate:
     return Candidate("native", f"tunefork._kernels.native.{target}", Capability.NATIVE_KERNELS, precisions=("bf16",))
 
 
+def _native_with_fp32(target: str) -> Candidate:
+    return replace(_native(target), precisions=("fp32", "bf16"), needs_in_fp32=Capability.NATIVE_FP32_KERNELS)
+
+
 def _pointwise(module: str, name: str) -> list[Candidate]:
     return [
         Candidate("eager", f"tunefork._kernels.{module}:{name}"),
         Candidate("compiled", f"tunefork._kernels.compiled:{name}", Capability.COMPILER, compiles=True),
-        _native(f"pointwise:{name}"),
+        _native_with_fp32(f"pointwise:{name}"),
     ]
 
 
@@ -66,12 +74,13 @@ CANDIDATES = {
         Candidate("varlen", f"{_ATTENTION}.varlen:VarlenAttention", Capability.VARLEN, precisions=("fp16", "bf16")),
         Candidate("triton", f"{_ATTENTION}.triton_forest:TritonAttention", Capability.TRITON, compiles=True),
         Candidate("flex", f"{_ATTENTION}.flex:FlexAttention", Capability.FLEX_ATTENTION, compiles=True),
-        _native("attention:NativeAttention"),
+        _native_with_fp32("attention:NativeAttention"),
     ],
     Operator.NORM: _pointwise("pointwise", "NORM"),
     Operator.ROTARY: _pointwise("pointwise", "rotate"),
     Operator.GATE: _pointwise("pointwise", "GATE"),
     Operator.HEAD: _pointwise("softmax", "SOFTMAX"),
+    Operator.PRODUCT: [Candidate("torch", "tunefork._kernels.product:product"), _native_with_fp32("product:product")],
     Operator.EXPERTS: [
         Candidate("grouped", "tunefork._kernels.experts:grouped_product"),
         Candidate("loop", "tunefork._kernels.experts:product_by_expert"),

@@ -29,6 +29,7 @@ LIMITS = {"fp32": 1e-4, "fp16": 3e-3, "bf16": 2e-2}
 # Enough for several tiles of any kernel, and a multiple of none.
 CHECKED_ROWS = 300
 _MAX_EXPERTS_CHECKED = 8
+_MAX_PRODUCT_WIDTH, _LORA_RANK, _LORA_SCALE = 2048, 16, 1.5
 _MIN_TIMINGS, _SECONDS_OF_TIMING = 5, 0.3
 
 
@@ -206,6 +207,33 @@ def _head(trial: KernelTrial, rows: int) -> Iterator[_Case]:
     yield _Case("a head that trains", [(rows, size), (vocabulary, size)], run, formula)
 
 
+class _Product(torch.autograd.Function):
+    """A frozen layer with a LoRA, whose products between them have every layout that a step uses."""
+
+    @staticmethod
+    def forward(ctx: Any, product: Any, weight: Tensor, bias: Tensor, x: Tensor, low: Tensor, lora_b: Tensor) -> Tensor:
+        ctx.product = product
+        ctx.save_for_backward(weight, low, lora_b)
+        return product([(low, lora_b), (x, weight)], _LORA_SCALE, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, low, lora_b = ctx.saved_tensors
+        lora_grads = (ctx.product([term], _LORA_SCALE) for term in ((grad, lora_b.T), (grad.T, low.T)))
+        return None, None, None, ctx.product([(grad, weight.T)]), *lora_grads
+
+
+def _product(trial: KernelTrial, rows: int) -> Iterator[_Case]:
+    inputs, outputs = (min(each, _MAX_PRODUCT_WIDTH) for each in (trial.widths.hidden, trial.widths.intermediate))
+    weight, bias = trial.random(outputs, inputs), trial.random(outputs)
+    run = partial(_Product.apply, partial(trial.kernel, trial.device), trial.place(weight), trial.place(bias))
+
+    def formula(x: Tensor, low: Tensor, lora_b: Tensor) -> Tensor:
+        return x @ weight.T + _LORA_SCALE * low @ lora_b.T + bias
+
+    yield _Case("a layer's product", [(rows, inputs), (rows, _LORA_RANK), (outputs, _LORA_RANK)], run, formula)
+
+
 def _experts(trial: KernelTrial, rows: int) -> Iterator[_Case]:
     widths = trial.widths
     scores = trial.random(rows, widths.experts)
@@ -230,5 +258,6 @@ _CASES = {
     Operator.ROTARY: _rotary,
     Operator.GATE: _gate,
     Operator.HEAD: _head,
+    Operator.PRODUCT: _product,
     Operator.EXPERTS: _experts,
 }
