@@ -133,7 +133,8 @@ def test_the_plan_and_the_run_choose_alike_when_memory_is_short(sft, monkeypatch
     plan = sft(dry_run=True, steps=1)
     # The run looks at the free memory with its weights loaded.
     monkeypatch.setattr(Cpu, "free_memory", lambda _: free - plan["memory_bytes"]["weights"])
-    choices = sft(steps=1).info["choices"]
+    # A dry run counts what the reference kernels keep, and the native attention keeps less.
+    choices = sft(steps=1, kernels="reference").info["choices"]
     assert plan["recompute"]["value"] == choices["recompute"]["value"] == (free == 600_000)
     assert plan["micro_tokens"]["value"] == pytest.approx(choices["micro_tokens"]["value"], rel=0.05)
 
