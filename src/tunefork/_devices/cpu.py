@@ -34,7 +34,7 @@ class Cpu(Device):
     vendor = "CPU"
     has_bitsandbytes_kernels = True
     is_host = True
-    saturating_tokens = 640
+    saturating_tokens = 1024
     attention_span = 128
     typical_flops = 2e11
     head_chunk_elements = 2**24
