@@ -14,11 +14,12 @@ TARGETS = {
     "gfx942": (("hip", "gfx942", 64), "hsaco", 64),
     "gfx1100": (("hip", "gfx1100", 32), "hsaco", 64),
 }
+TARGETS_FOR_DECODING = {"sm_75": (("cuda", 75, 32), "cubin", 64), **TARGETS}
 
 
 def assert_compiles_and_fits(function, signature, constants, launch, architecture):
     triton = pytest.importorskip("triton", reason=NO_TRITON)
-    target, binary, shared_kilobytes = TARGETS[architecture]
+    target, binary, shared_kilobytes = TARGETS_FOR_DECODING[architecture]
     signature = {name: "constexpr" if name in constants else signature[name] for name in function.arg_names}
     # As a launch finds torch's tensors aligned, which lets the loads be pipelined through shared memory.
     aligned = {(n,): [["tt.divisibility", 16]] for n, each in enumerate(signature.values()) if each.startswith("*")}

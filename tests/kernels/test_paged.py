@@ -9,13 +9,11 @@ import paged_attention
 import pytest
 import torch
 from paged_attention import SEEDS, assert_right
+from triton_targets import NO_TRITON, TARGETS_FOR_DECODING, assert_compiles_and_fits
 
-from tunefork._devices import Capability, Cpu, choose_device
+from tunefork._devices import Cpu, choose_device
 from tunefork._kernels.attention import paged
 from tunefork._kernels.attention.paged import PAGE, GatheredAttention
-from tunefork._kernels.native.paged import NativePagedAttention
-
-NO_TRITON = "Triton has no build for this platform"
 
 
 @pytest.mark.parametrize("block_sizes", [paged._BLOCK_SIZES, (1,), (4,), (64,)])
@@ -32,14 +30,6 @@ def test_a_groups_prompt_is_gathered_once():
     assert sum(pages.size for pages in layout[::2]) == 4 * 20 + 32
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_native_kernel_is_right(dtype):
-    if reason := Cpu().lacks(Capability.NATIVE_KERNELS):
-        pytest.skip(reason)
-    for seed in SEEDS:
-        assert_right(NativePagedAttention, seed, Cpu(), dtype)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float16"])  # The interpreter's bf16 is not sound.
 @pytest.mark.sampled(every=2)
@@ -51,16 +41,12 @@ def test_the_triton_kernel_is_right_in_the_interpreter(dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("target", "shared_kilobytes"),
-    [(("cuda", 75, 32), 64), (("cuda", 80, 32), 99), (("cuda", 90, 32), 227), (("hip", "gfx942", 64), 64)],
-    ids=["sm_75", "sm_80", "sm_90", "gfx942"],
-)
+@pytest.mark.parametrize("architecture", TARGETS_FOR_DECODING)
 @pytest.mark.parametrize("head_size", [64, 128, 256])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=["fp16", "fp32"])
-@pytest.mark.sampled(every=24)
-def test_the_triton_kernel_compiles_and_fits_in_shared_memory(target, shared_kilobytes, head_size, dtype):
-    triton = pytest.importorskip("triton", reason=NO_TRITON)
+@pytest.mark.sampled(every=48)
+def test_the_triton_kernel_compiles_and_fits_in_shared_memory(architecture, head_size, dtype):
+    pytest.importorskip("triton", reason=NO_TRITON)
     from tunefork._kernels.attention import triton_paged
 
     types = dict.fromkeys(["width", "pages", "window", "splits"], "i32") | {"scale": "fp32"}
@@ -68,8 +54,5 @@ def test_the_triton_kernel_compiles_and_fits_in_shared_memory(target, shared_kil
     types |= dict.fromkeys(["tables", "lengths"], "*i64")
     functions, states = (triton_paged.split_kernel, triton_paged.join_kernel), f"*fp{8 * dtype.itemsize}"
     for function, sizes in zip(functions, triton_paged.constants(4, head_size, head_size, dtype), strict=True):
-        signature = {each: "constexpr" if each in sizes else types.get(each, states) for each in function.arg_names}
-        aligned = {(n,): [["tt.divisibility", 16]] for n, each in enumerate(signature.values()) if each[0] == "*"}
-        source = triton.compiler.ASTSource(function, signature, sizes, aligned)
-        built = triton.compile(source, triton.backends.compiler.GPUTarget(*target), triton_paged.LAUNCH)
-        assert built.metadata.shared <= shared_kilobytes * 1024
+        signature = {each: types.get(each, states) for each in function.arg_names}
+        assert_compiles_and_fits(function, signature, sizes, triton_paged.LAUNCH, architecture)

@@ -10,10 +10,10 @@ import torch
 from tunefork._checks.cache import CheckCache, describe_setup
 from tunefork._checks.decoding import choose_decoding
 from tunefork._checks.fast_paths import FastPathCheck, ForwardPlan
-from tunefork._checks.nf4_advice import with_nf4_advice
-from tunefork._config.types import read_kernels
 from tunefork._checks.kernel_choice import Trials, best_known_kernels, choose_kernels
+from tunefork._checks.nf4_advice import with_nf4_advice
 from tunefork._config import TrainSettings
+from tunefork._config.types import read_kernels
 from tunefork._core.choices import Choice
 from tunefork._core.phases import phase
 from tunefork._core.terminal import say

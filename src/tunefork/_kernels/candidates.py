@@ -1,6 +1,6 @@
 """Each hot operator's kernels: first the reference, then the candidates. A device holds the ones that are in use."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
 from functools import cache
 from pkgutil import resolve_name
@@ -17,6 +17,7 @@ class Operator(StrEnum):
     ROTARY = "rotary"
     GATE = "gate"
     HEAD = "head"
+    PRODUCT = "product"
     EXPERTS = "experts"
     NF4 = "nf4"
 
@@ -32,6 +33,8 @@ class Candidate:
     precisions: tuple[str, ...] = ("fp32", "fp16", "bf16")
     # It is native code from outside torch, and so is the reference only once a probe has passed in a child process.
     needs_proof: bool = False
+    # Where fp32 asks less of the device.
+    needs_in_fp32: Capability | None = None
 
     def why_not_built(self) -> str | None:
         """Builds a native kernel, unless the cache has it."""
@@ -46,11 +49,13 @@ class Candidate:
     def why_not(self, device: Device, precision: str) -> str | None:
         if precision not in self.precisions:
             return f"it has no {precision} kernel"
-        return device.lacks(self.needs) if self.needs else None
+        needs = (precision == "fp32" and self.needs_in_fp32) or self.needs
+        return device.lacks(needs) if needs else None
 
 
-def _native(target: str) -> Candidate:
-    return Candidate("native", f"tunefork._kernels.native.{target}", Capability.NATIVE_KERNELS, precisions=("bf16",))
+def _native(target: str, needs_in_fp32: Capability | None = Capability.NATIVE_FP32_KERNELS) -> Candidate:
+    target, precisions = f"tunefork._kernels.native.{target}", ("fp32", "bf16")
+    return Candidate("native", target, Capability.NATIVE_KERNELS, precisions=precisions, needs_in_fp32=needs_in_fp32)
 
 
 def _pointwise(module: str, name: str) -> list[Candidate]:
@@ -75,6 +80,7 @@ CANDIDATES = {
     Operator.ROTARY: _pointwise("pointwise", "rotate"),
     Operator.GATE: _pointwise("pointwise", "GATE"),
     Operator.HEAD: _pointwise("softmax", "SOFTMAX"),
+    Operator.PRODUCT: [Candidate("torch", "tunefork._kernels.product:product"), _native("product:product")],
     Operator.EXPERTS: [
         Candidate("grouped", "tunefork._kernels.experts:grouped_product"),
         Candidate("loop", "tunefork._kernels.experts:product_by_expert"),
@@ -83,15 +89,14 @@ CANDIDATES = {
         Candidate("bitsandbytes", "tunefork._kernels.nf4:BITSANDBYTES", Capability.BITSANDBYTES, needs_proof=True),
         Candidate("portable", "tunefork._kernels.nf4:PORTABLE"),
         Candidate("triton", "tunefork._kernels.nf4_triton:KERNEL", Capability.TRITON, compiles=True),
-        replace(_native("nf4:KERNEL"), precisions=("fp32", "bf16")),
+        _native("nf4:KERNEL", needs_in_fp32=None),
     ],
 }
 
 
 def paged_candidate(device: Device, precision: str) -> Candidate | None:
     """The device's kernel for decoding over the paged KV cache, where it has one beside the reference."""
-    native = "tunefork._kernels.native.paged:NativePagedAttention"
-    own = [Candidate("native", native, Capability.NATIVE_KERNELS, precisions=("fp32", "bf16"))]
+    own = [_native("paged:NativePagedAttention")]
     if device.runs_triton:
         # It has no backward pass, so it also fits the cards on which the forest's Triton kernel is not offered.
         own.append(Candidate("triton", f"{_ATTENTION}.triton_paged:TritonPagedAttention", Capability.COMPILER))

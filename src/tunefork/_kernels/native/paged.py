@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from tunefork._kernels.attention.paged import PagedAttention
-from tunefork._kernels.native.library import library
+from tunefork._kernels.native.library import SUFFIXES, library
 
 _COUNTS = ("rows", "heads", "key_heads", "size", "value_size", "pages", "width", "window", "threads")
 _ARRAYS = ("tables", "lengths", "query", "keys", "values", "output")
-_FUNCTIONS = {torch.bfloat16: "paged_attention_bf16", torch.float32: "paged_attention_fp32"}
 
 
 class _Problem(Structure):
@@ -28,5 +27,5 @@ class NativePagedAttention(PagedAttention):
         counts = rows, heads, key_heads, size, value_size, pages, tables.shape[1], window or 0, torch.get_num_threads()
         arrays = [each.contiguous() for each in (tables, lengths, query, keys, values, output)]
         problem = _Problem(*counts, scale, *(each.data_ptr() for each in arrays))
-        getattr(library(), _FUNCTIONS[query.dtype])(byref(problem))
+        getattr(library(), f"paged_attention_{SUFFIXES[query.dtype]}")(byref(problem))
         return output
