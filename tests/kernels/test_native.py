@@ -180,3 +180,15 @@ def test_where_the_build_fails_a_run_goes_on_and_says_why(sft, tmp_path, monkeyp
     kernels = kernels_of(sft(**BF16, steps=1))
     assert (kernels["attention_kernel"]["value"], kernels["norm_kernel"]["value"]) == ("tiles", "eager")
     assert "false cannot build the native kernels" in kernels["norm_kernel"]["reason"]
+
+
+def test_a_build_that_fails_is_tried_once(tmp_path, monkeypatch, request):
+    compiler, calls = tmp_path / "compiler", tmp_path / "calls"
+    compiler.write_text(f"#!/bin/sh\necho call >> '{calls}'\nexit 1\n")
+    compiler.chmod(0o755)
+    monkeypatch.setenv("TUNEFORK_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("CXX", str(compiler))
+    library.library.cache_clear()
+    request.addfinalizer(library.library.cache_clear)
+    assert all("cannot build" in candidate_named(operator, "native").why_not_built() for operator in OPERATORS)
+    assert calls.read_text() == "call\n"

@@ -17,6 +17,8 @@ _FLAGS = ("-O3", "-std=c++17", "-shared", "-fPIC", "-fopenmp", "-fno-strict-alia
 _WITHOUT_BF16 = ("fp32.cpp", "paged.cpp", "pointwise.cpp")
 SUFFIXES = {torch.bfloat16: "bf16", torch.float32: "fp32"}
 
+_failures: dict[tuple[tuple[str, ...], Path], str] = {}
+
 
 @cache
 def library() -> ctypes.CDLL:
@@ -29,11 +31,19 @@ def library() -> ctypes.CDLL:
     try:
         if not path.is_file():
             path.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_write(path) as partial:
-                command = [cpp_compiler(), *flags, *map(str, sources), "-o", str(partial)]
-                subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
+            if failure := _build((cpp_compiler(), *flags, *map(str, sources)), path):
+                raise RuntimeError(failure)
         return ctypes.CDLL(str(path))
-    except subprocess.CalledProcessError as error:
-        raise RuntimeError(f"{cpp_compiler()} cannot build the native kernels: {error.stderr.strip()}") from error
     except OSError as error:
         raise RuntimeError(f"the native kernels cannot be kept in {path.parent}: {error}") from error
+
+
+def _build(command: tuple[str, ...], path: Path) -> str | None:
+    """Gives why it failed. Each operator asks in turn, and a compiler can take seconds to fail."""
+    if (command, path) not in _failures:
+        try:
+            with atomic_write(path) as partial:
+                subprocess.run([*command, "-o", partial], check=True, capture_output=True, text=True, errors="replace")
+        except subprocess.CalledProcessError as error:
+            _failures[command, path] = f"{command[0]} cannot build the native kernels: {error.stderr.strip()}"
+    return _failures.get((command, path))
