@@ -230,7 +230,7 @@ def test_a_resumed_run_keeps_its_kernels_and_every_bit(sft, tmp_path, monkeypatc
     whole = sft(**settings)
     with stopping_after(2):
         sft(**settings, out=tmp_path / "run")
-    timings("sdpa")
+    monkeypatch.setattr("tunefork._checks.kernel_choice.try_kernels", lambda *_, **__: pytest.fail("timed again"))
     calls.clear()
     resumed = tunefork.resume(tmp_path / "run")
     assert calls
@@ -252,3 +252,13 @@ def test_a_resumed_run_keeps_its_kernels_and_every_bit(sft, tmp_path, monkeypatc
 def test_a_pin_that_cannot_be_met_is_refused(sft, settings, cause):
     with pytest.raises(RefusedError, match=cause):
         sft(**settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"), [({"kernels": "attention=varlen"}, "no fp32 kernel"), ({"offload": True}, "--offload")]
+)
+def test_a_refusal_does_not_wait_for_the_trials(sft, monkeypatch, settings, cause):
+    monkeypatch.setattr("tunefork._checks.kernel_choice._SECONDS_TO_COMPILE", 0)
+    monkeypatch.setattr("tunefork._checks.kernel_choice.try_kernels", lambda *_, **__: pytest.fail("they were tried"))
+    with pytest.raises(RefusedError, match=cause):
+        sft(**settings, device="cpu", parallel="fsdp")

@@ -12,9 +12,9 @@ from tunefork._config.types import read_kernels
 from tunefork._core.choices import ASKED_FOR, Choice
 from tunefork._core.errors import RefusedError
 from tunefork._core.terminal import say, warn
-from tunefork._devices import Capability, Device, Precision, choose_device
+from tunefork._devices import Capability, Device, Precision
 from tunefork._distributed.parallel import Parallel
-from tunefork._distributed.ranks import local_rank, world_size
+from tunefork._distributed.ranks import world_size
 from tunefork._kernels.candidates import CANDIDATES, Candidate, Operator, best_known, candidate_named, reference_of
 from tunefork._models.nf4 import nf4_weights
 from tunefork._models.policy import Policy
@@ -38,22 +38,26 @@ def refuse_absent_kernels(settings: TrainSettings, device: Device, precision: Pr
             raise _refusal(operator, name, reason)
 
 
-def run_kernel_trials(workload: Workload, config: Any) -> Trials:
+def run_kernel_trials(workload: Workload, config: Any, device: Device, recorded: Mapping[str, str] | None) -> Trials:
     """Checks the pinned kernels in a child process, and times the candidates if the run repays that.
 
     Each rank calls it before it takes its device, and it runs nothing on the device itself. So the child has all of
-    the memory, and can use a device that serves one process at a time.
+    the memory, and can use a device that serves one process at a time. A run that is resumed on the same device times
+    nothing, since it keeps the kernels that it has `recorded`.
     """
     settings = workload.settings
     mode, pins = read_kernels(settings.kernels)
-    device, widths = choose_device(settings.device, local_rank()).value, widths_of(config)
+    widths = widths_of(config)
     seconds = workload.rough_flops(widths, len(layer_configs(config))) / device.typical_flops / world_size()
     is_long = mode == "fastest" or seconds >= _SECONDS_TO_COMPILE
-    may_time = mode != "reference" and (is_long or seconds >= _SECONDS_TO_TIME)
+    may_time = mode != "reference" and recorded is None and (is_long or seconds >= _SECONDS_TO_TIME)
+    kept = {key: name for key, name in (recorded or {}).items() if candidate_named(Operator(key), name).compiles}
+    pins = {**kept, **pins}
     if settings.plain or not (pins or may_time) or not (precision := precision_for_trials(settings.precision, device)):
         return {}
     # Finding out would run SDPA. If the device turns out to lack it, `_agree_on_options` drops that candidate.
     device.withdraw(Capability.FUSED_ATTENTION, None)
+    refuse_absent_kernels(settings, device, precision)
 
     to_try: dict[Operator, list[Candidate]] = {}
     untried: dict[Operator, list[Outcome]] = {}

@@ -56,7 +56,7 @@ def train_rank(request: dict[str, Any]) -> Path:
         start = None
         if is_first_rank():
             start = begin_again(job, resumption, locks) if resumption else begin_anew(job)
-        return train(method, job, defaults, start, locks)
+        return train(method, job, defaults, resumption, start, locks)
 
 
 def read_training_job(

@@ -79,9 +79,13 @@ class KeptChoices:
     def of(cls, choices: Mapping[str, Any], budget: Mapping[str, Any] | None) -> Self:
         """`choices` are run.json's. `budget` is that of the checkpoint, if there is one."""
         values = {name: choice["value"] for name, choice in choices.items()}
-        kernels = {name.removesuffix("_kernel"): value for name, value in values.items() if name.endswith("_kernel")}
         budget = budget or {name: values[name] for name in ("micro_tokens", "recompute")}
-        return cls(kernels, values.get("joined_weights"), budget)
+        return cls(kernels_among(choices), values.get("joined_weights"), budget)
+
+
+def kernels_among(choices: Mapping[str, Any]) -> dict[str, str]:
+    """By operator, from run.json's `choices`."""
+    return {name.removesuffix("_kernel"): each["value"] for name, each in choices.items() if name.endswith("_kernel")}
 
 
 class Planner:

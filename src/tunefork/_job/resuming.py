@@ -125,7 +125,8 @@ def resume_run(folder: Path, given: Mapping[str, Any]) -> Run:
             _complete(run)
         return run
     prompt_format = PromptFormat.model_validate(info["prompt_format"])
-    return launch_training(method, settings, Resumption(prompt_format, list(given), info.get("split")))
+    resumption = Resumption(prompt_format, list(given), info.get("split"), info["device"]["name"], info["choices"])
+    return launch_training(method, settings, resumption)
 
 
 def _is_made_longer(run: Run, settings: TrainSettings) -> bool:

@@ -1,7 +1,7 @@
 """What a run's folder says of the run: its settings, with its files where they now are, and its checkpoints."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -142,3 +142,6 @@ class Resumption:
     renewed: Collection[str]
     # None where the split follows from the settings.
     split: StoredSplit | None
+    # The name of the run's device, and the choices in its run.json.
+    device: str
+    choices: Mapping[str, Any]

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from tunefork._checks.kernel_choice import refuse_absent_kernels, run_kernel_trials
+from tunefork._checks.kernel_choice import Trials, refuse_absent_kernels, run_kernel_trials
 from tunefork._config import ADAPTERS, TrainSettings
 from tunefork._core.choices import Choice
 from tunefork._core.errors import RefusedError
@@ -20,14 +20,15 @@ from tunefork._core.sequences import OutputKind
 from tunefork._core.stopping import listening_for_stop
 from tunefork._core.terminal import say
 from tunefork._data.cache import keep_for_run
-from tunefork._devices import Precision
+from tunefork._devices import Precision, choose_device
 from tunefork._distributed.parallel import Ddp, Parallel
-from tunefork._distributed.ranks import local_part
+from tunefork._distributed.ranks import local_part, local_rank, world_size
 from tunefork._generation.rollout_generator import Sampling, SamplingOptions
 from tunefork._job.building import build_generator, load_frozen_policy, load_reward_models, load_trainable_policy
-from tunefork._job.hardware import Hardware, is_sharded, take_hardware
-from tunefork._job.plan import Planner
+from tunefork._job.hardware import Hardware, is_sharded, refuse_impossible_sharding, take_hardware
+from tunefork._job.plan import Planner, kernels_among
 from tunefork._job.start import History, Start, as_json, choose_folder, read_history, refuse_unlike_ranks
+from tunefork._job.stored import Resumption
 from tunefork._job.tokenised import TokenisedJob
 from tunefork._models.adapters.spec import ModelSpec
 from tunefork._models.moving import replace_weights
@@ -58,6 +59,7 @@ def train(
     name: str,
     job: TokenisedJob[TrainSettings],
     defaults: Mapping[str, Choice[Any]],
+    resumption: Resumption | None,
     start: Start | None,
     locks: ExitStack,
 ) -> Path:
@@ -66,7 +68,7 @@ def train(
     if start and start.is_new:
         refuse_absent_trackers(settings.track)
     workload = Workload(job.data, settings, method.takes_under(settings))
-    trials = run_kernel_trials(workload, job.source.config)
+    trials = _try_kernels(job, workload, resumption)
     with take_hardware(settings, job.source) as hardware, ExitStack() as stack:
         device, precision, ranks = hardware.device, hardware.precision, hardware.ranks
         refuse_absent_optimizer(settings, device, ranks.size)
@@ -168,6 +170,13 @@ def train(
         # A rank that stopped listening would die of a signal, and the launcher would then kill rank 0 while it saves.
         ranks.barrier()
     return writer.run.path
+
+
+def _try_kernels(job: TokenisedJob[TrainSettings], workload: Workload, resumption: Resumption | None) -> Trials:
+    device = choose_device(job.settings.device, local_rank()).value
+    refuse_impossible_sharding(job.settings, device, world_size())  # The trials can take minutes.
+    recorded = kernels_among(resumption.choices) if resumption and resumption.device == device.name else None
+    return run_kernel_trials(workload, job.source.config, device, recorded)
 
 
 def _load_policy(
