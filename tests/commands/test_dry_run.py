@@ -163,6 +163,13 @@ def test_the_kv_cache_holds_each_prompt_once_and_shrinks_to_fit(tmp_path, monkey
     assert tunefork.grpo(dry_run=True, **settings)["fits"]
 
 
+def test_without_pages_each_row_holds_its_prompt(tmp_path):
+    model = save_tiny_model(tmp_path, num_hidden_layers=24)
+    settings = {"model": model, "data": [{"prompt": "x" * 100, "answer": "1"}], "reward": "exact", "plain": True}
+    settings |= {"device": "cpu", "precision": "fp32", "group_size": 64, "max_new_tokens": 8, "recompute": True}
+    assert tunefork.grpo(dry_run=True, **settings)["phase_bytes"]["sampling"] > 2 * 24 * 2 * 8 * 4 * 64 * 100
+
+
 def test_a_cpu_holds_a_whole_layer_while_it_quantises(sft):
     plan = sft(dry_run=True, quantize="nf4")
     # Queries and outputs, keys and values, and the MLP, in fp32.

@@ -26,7 +26,6 @@ from tunefork._models.memory.footprint import (
     Footprint,
     FootprintEstimator,
     MicroBatchBytes,
-    decode_batch,
     whole_expert_bytes,
 )
 from tunefork._models.memory.plan import (
@@ -211,9 +210,9 @@ class Forecaster:
             ids = data[int(data.column("longest").argmax())].sequences[0].ids
             prompt = TokenSequence(ids, np.arange(len(ids)) == len(ids) - 1)
             prefill = estimator.without_gradients(self._trace_reading(estimator, policy, [prompt]))
-            rows = min(math.ceil(prompts * group / estimator.ranks), KvBudget(policy, Ranks(), new_tokens).most_rows)
+            rows = math.ceil(prompts * group / estimator.ranks)
             room = free and free - estimator.at_rest().total
-            batch = decode_batch(policy, len(ids), new_tokens, group, rows, room)
+            batch = KvBudget(policy, Ranks(), new_tokens).at_full_length(len(ids), group, rows, room)
             yield replace(prefill, kv_cache=batch.kv_cache, temporaries=prefill.temporaries + batch.temporaries)
 
     def tower_weights(self, settings: TrainSettings) -> int:

@@ -12,6 +12,7 @@ from tunefork._generation.sampling.batching import SampleGroup
 from tunefork._generation.sampling.kv_cache import SHARE_TO_GROW, KvCache
 from tunefork._kernels.attention.paged import PAGE
 from tunefork._models.fast.patches import FastPath
+from tunefork._models.memory.footprint import Footprint
 from tunefork._models.nf4 import nf4_weights
 from tunefork._models.policy import Policy
 from tunefork._models.structure import attention_widths, layer_configs
@@ -81,6 +82,17 @@ class KvBudget:
         """To a decode batch of so many `rows`, which are taken to be half way."""
         needed = self._bytes(cache.tokens_held + rows * self._expected_tokens // 2, rows) + self._need(groups, True)
         return rows + sum(map(len, groups)) <= self.most_rows and needed <= _USABLE_SHARE * self._room
+
+    def at_full_length(self, prompt: int, group: int, rows: int, room: int | None) -> Footprint:
+        """For a dry run: a decode batch of up to `rows`, or of as many as fit in `room`, and of one at least."""
+        sharing = group if self._policy.patches.is_flat else 1  # Only pages are shared.
+
+        def of_rows(rows: int) -> Footprint:
+            tokens = math.ceil(rows / sharing) * prompt + rows * self._max_new_tokens
+            return Footprint(kv_cache=tokens * self._token_bytes, temporaries=rows * self._logit_bytes)
+
+        batches = map(of_rows, range(min(rows, self.most_rows), 0, -1))
+        return next((each for each in batches if room is None or each.total <= _USABLE_SHARE * room), of_rows(1))
 
     def is_overfull(self, rows: int, cache: KvCache) -> bool:
         return self._bytes(cache.tokens_held, rows) > _USABLE_SHARE * self._room

@@ -11,13 +11,9 @@ from tunefork._devices import Capability, Device, Precision
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.nf4 import nf4_weights
 from tunefork._models.policy import Policy
-from tunefork._models.structure import attention_widths, is_experts, layer_configs, outermost_experts
+from tunefork._models.structure import is_experts, outermost_experts
 
 _FP32 = 4
-# The sampler fills at most this share of the free memory with a decode batch.
-_SAMPLERS_SHARE = 0.6
-# In fp32, for each row that is decoded.
-_COPIES_OF_LOGITS = 4
 
 
 def whole_expert_bytes(policy: Policy) -> int:
@@ -33,25 +29,6 @@ def whole_expert_bytes(policy: Policy) -> int:
         if not is_experts(outer):
             count += sum(weight.numel() for weight in experts.parameters(recurse=False))
     return count * policy.precision.dtype.itemsize
-
-
-def decode_batch(policy: Policy, prompt: int, new_tokens: int, group: int, rows: int, room: int | None) -> "Footprint":
-    """Up to `rows` completions at full length, in groups that hold their `prompt` once.
-
-    The sampler takes fewer rows where `room` is short, but never fewer than one.
-    """
-    config = policy.language_model.config.get_text_config()
-    widths = sum(key_heads * size for _, key_heads, size in map(attention_widths, layer_configs(config)))
-    token_bytes = 2 * widths * policy.precision.dtype.itemsize
-
-    def of_rows(rows: int) -> Footprint:
-        tokens = math.ceil(rows / group) * prompt + rows * new_tokens
-        return Footprint(
-            kv_cache=tokens * token_bytes, temporaries=rows * _COPIES_OF_LOGITS * _FP32 * config.vocab_size
-        )
-
-    batches = map(of_rows, range(rows, 0, -1))
-    return next((each for each in batches if room is None or each.total <= _SAMPLERS_SHARE * room), of_rows(1))
 
 
 @dataclass(frozen=True)
