@@ -64,6 +64,8 @@ class CpuWithGraphs(Cpu):
     def why_no_native_kernels(self):
         return "a recording cannot see them"
 
+    why_no_native_fp32_kernels = why_no_native_kernels
+
     def capture(self, step):
         self.captures += 1
         first = step()

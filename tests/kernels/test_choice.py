@@ -187,7 +187,7 @@ def test_attention_is_timed_on_the_records_that_hold_most_tokens(tmp_path, monke
 def test_a_tree_too_large_to_time_loses_branches_and_then_length():
     limit = 8 * Cpu.saturating_tokens
     assert Tree(100, 1000, 64).for_timing(Cpu()) == (128, 1024, (limit - 128) // 1024)
-    assert Tree(0, 100_000, 1).for_timing(Cpu()) == (0, 4096, 1)
+    assert Tree(0, 100_000, 1).for_timing(Cpu()) == (0, limit, 1)
 
 
 @pytest.mark.slow
