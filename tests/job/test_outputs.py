@@ -110,7 +110,7 @@ def test_a_file_that_appears_in_out_during_an_export_stays(sft, tmp_path, monkey
 
 
 def test_old_predictions_stay_until_the_new_ones_are_whole(llama, tmp_path):
-    job = {"data": uneven_records(200), "out": tmp_path / "out.jsonl", "max_new_tokens": 1, "precision": "fp32"}
+    job = {"data": uneven_records(300), "out": tmp_path / "out.jsonl", "max_new_tokens": 1, "precision": "fp32"}
     tunefork.predict(llama, **job, device="cpu")
     old, calls = job["out"].read_bytes(), []
 
@@ -132,8 +132,16 @@ def test_old_predictions_stay_until_the_new_ones_are_whole(llama, tmp_path):
     assert tunefork.predict(llama, **job, device="cpu", metric=fails_once, overwrite=True)["metrics"] == {
         "fails_once": 1
     }
-    assert (sum(calls), job["out"].read_text().count('"scores"')) == (200 - done, 200)
+    assert (sum(calls), job["out"].read_text().count('"scores"')) == (300 - done, 300)
     assert sorted(path.name for path in tmp_path.iterdir()) == [".out.jsonl.tunefork", "out.jsonl"]
+
+
+def test_predictions_do_not_go_on_in_another_precision_that_was_asked_for(llama, tmp_path):
+    job = {"data": uneven_records(2), "out": tmp_path / "out.jsonl", "max_new_tokens": 1, "device": "cpu"}
+    tunefork.predict(llama, **job, precision="fp32")
+    assert tunefork.predict(llama, **job)["records"] == 2
+    with pytest.raises(RefusedError, match="--precision differs"):
+        tunefork.predict(llama, **job, precision="bf16")
 
 
 @pytest.mark.parametrize("deleted", [["checkpoints"], ["checkpoints", "final_checkpoint"]])

@@ -48,7 +48,8 @@ def _verdict_lines(plan: dict[str, Any]) -> list[str]:
         lines[0] += " It would with any one of these:"
         lines += [f"  {option['flags']}  ({_size(option['total_bytes'])})" for option in plan["advice"]]
     elif plan["fits"] is False:
-        lines[0] += " No flag is known to be enough: use a smaller model, or more memory or hosts."
+        shorter = "a lower --max-new-tokens, " if plan["tokens_are_upper_bounds"] else ""
+        lines[0] += f" Try {shorter}a smaller model, or more memory or hosts."
     return lines
 
 

@@ -60,6 +60,7 @@ class Predictions:
         refuse_unfit_file(self.path, inputs.paths(), self._holds_predictions, "a file of tunefork's predictions")
         settings = job.settings.model_dump(mode="json", exclude=_MAY_CHANGE, exclude_defaults=True)
         record = {"format": migration.FORMAT, "settings": settings, "inputs": inputs.to_json()}
+        record["precision"] = job.settings.precision
         with self._explaining():
             if job.settings.overwrite and not self._out.is_empty:
                 self._written = self._out.replacement
@@ -98,6 +99,9 @@ class Predictions:
             if earlier["settings"].get(name) != record["settings"].get(name)
         ]
         unlike += {each.setting for each in before.items} ^ {each.setting for each in now.items}
+        # Another device may choose another precision, but one that is asked for must hold for every line.
+        if record["precision"] not in ("auto", earlier.get("precision", record["precision"])):
+            unlike.append("precision")
         return f"{flag(min(unlike))} differs" if unlike else None
 
     def append(self, lines: Iterable[Mapping[str, Any]]) -> None:
