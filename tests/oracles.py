@@ -43,9 +43,9 @@ def column(run, key, split="train"):
     return [line[key] for line in run.metrics if line["split"] == split]
 
 
-def assert_same_training(run, other, start):
-    """Losses within 1e-5, and a weight gap under 1e-3 of the update from the weights `start`."""
-    assert column(run, "loss") == pytest.approx(column(other, "loss"), rel=1e-5)
+def assert_same_training(run, other, start, abs=0):
+    """Losses within 1e-5, and a weight gap under 1e-3 of the update from `start`. `abs` is for a loss near 0."""
+    assert column(run, "loss") == pytest.approx(column(other, "loss"), rel=1e-5, abs=abs)
     assert column(run, "grad_norm") == pytest.approx(column(other, "grad_norm"), rel=1e-4)
     origin = flat(start)
     assert relative_gap(flat(saved_weights(run)) - origin, flat(saved_weights(other)) - origin) < 1e-3

@@ -174,7 +174,7 @@ def test_one_device_can_offload_and_the_cpu_cannot(sft, device):
 
 
 def test_a_shard_size_that_does_not_divide_the_ranks_is_refused(sft):
-    with pytest.raises(tunefork.RefusedError, match="does not divide"):
+    with pytest.raises(tunefork.RefusedError, match="needs several ranks"):
         sft(parallel="fsdp", shard_size=2)
 
 

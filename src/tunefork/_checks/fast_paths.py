@@ -54,6 +54,11 @@ class ForwardPlan:
     # By name. An operator that is absent uses its reference kernel.
     kernels: Mapping[Operator, Choice[str]] = field(default_factory=dict)
 
+    @property
+    def why_not_flat(self) -> str | None:
+        forest = self.paths[FastPath.FOREST]
+        return None if forest.value and self.layout is ForestLayout.FLAT else forest.reason.rpartition("flat: ")[2]
+
     def kernel_targets(self, device: Device) -> dict[str, str]:
         """As `Device.kernels` has them."""
         chosen = ((operator, candidate_named(operator, choice.value)) for operator, choice in self.kernels.items())

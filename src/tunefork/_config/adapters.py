@@ -90,9 +90,9 @@ class AdapterSettings(Settings):
         return self
 
 
-def why_incompatible(adapter: str, quantize: str, parallel: str) -> str | None:
+def why_incompatible(adapter: str, quantize: str, uses_fsdp: bool) -> str | None:
     kind = ADAPTERS[adapter]
-    if kind.why_no_fsdp and parallel == "fsdp":
+    if kind.why_no_fsdp and uses_fsdp:
         return f"--adapter {adapter} {kind.why_no_fsdp}"
     if quantize != "none" and adapter == "none":
         return f"--quantize {quantize} freezes the weights, so it needs an adapter. Leave out --adapter none."

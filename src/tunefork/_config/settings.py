@@ -233,8 +233,12 @@ class LaunchSettings(Settings):
 class ParallelSettings(LaunchSettings):
     """Sharing the work"""
 
-    parallel: Literal["ddp", "fsdp"] = "ddp"
-    """ddp keeps the whole model on each device; fsdp shards it."""
+    parallel: Literal["auto", "ddp", "fsdp"] = "auto"
+    """ddp keeps the whole model on each device; fsdp shards it. auto is ddp where that fits."""
+    context_parallel: int | None = Field(None, ge=1)
+    """So many ranks share each micro-batch's tokens. It implies fsdp. Default: only where a record needs it."""
+    expert_parallel: int | None = Field(None, ge=1)
+    """So many ranks share each layer's experts. It implies fsdp. Default: only where a layer's experts need it."""
     shard_size: int | None = Field(None, ge=1)
     """With fsdp, shard over groups of this many ranks and replicate across the groups. Default: all ranks."""
     offload: bool = False
@@ -242,9 +246,15 @@ class ParallelSettings(LaunchSettings):
     reduce_precision: Literal["fp32", "bf16"] = "fp32"
     """The format in which ranks sum their gradients."""
 
+    @property
+    def uses_fsdp(self) -> bool:
+        return self.parallel == "fsdp" or max(self.context_parallel or 1, self.expert_parallel or 1) > 1
+
     @model_validator(mode="after")
     def _options_suit_the_parallelism(self) -> Self:
-        if self.parallel != "fsdp" and (self.shard_size or self.offload):
+        if self.parallel == "ddp" and self.uses_fsdp:
+            raise ValueError("--context-parallel and --expert-parallel need FSDP: leave out --parallel ddp")
+        if not self.uses_fsdp and (self.shard_size or self.offload):
             raise ValueError("--shard-size and --offload need --parallel fsdp")
         return self
 
@@ -321,7 +331,7 @@ class TrainSettings(
 
     @model_validator(mode="after")
     def _options_suit_the_optimizer(self) -> Self:
-        if self.optimizer != "adamw" and self.parallel == "fsdp":
+        if self.optimizer != "adamw" and self.uses_fsdp:
             raise ValueError(f"--optimizer {self.optimizer} needs whole weights, which FSDP shards: use --parallel ddp")
         for name in ("adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay") if ":" in self.optimizer else ():
             if getattr(self, name) != TrainSettings.model_fields[name].default:

@@ -4,7 +4,7 @@
 is vendor code, and so is in `_devices/cpu.py`: oneDNN's linear operator.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -106,6 +106,16 @@ def fused_adamw(state: Sequence[list[Tensor]], update: int, grad_factor: float, 
     count, divisor = (torch.full((), float(each), device=state[0][0].device) for each in (update, 1 / grad_factor))
     counts, grad_scale = [count] * len(state[0]), None if grad_factor == 1 else divisor
     torch._fused_adamw_(*state, [], counts, grad_scale=grad_scale, **options)  # type: ignore[call-overload]
+
+
+def placements_on_mesh(mesh: Any) -> Callable[[Any], Any] | None:
+    """What `shard_placement_fn` returns for a weight on a mesh of its own. None where torch is too old for that."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_common, _fsdp_init
+
+    if not hasattr(_fsdp_common, "ShardPlacementResult"):
+        return None
+    info: Any = _fsdp_init._get_mesh_info(mesh)
+    return lambda placement: _fsdp_common.ShardPlacementResult(placement, info)
 
 
 def reset_fsdp(root: Any) -> None:

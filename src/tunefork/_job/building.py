@@ -10,12 +10,15 @@ from tunefork._core.errors import RefusedError
 from tunefork._core.phases import phase
 from tunefork._core.sequences import OutputKind
 from tunefork._devices import Precision
-from tunefork._distributed.parallel import Fsdp, Parallel
+from tunefork._distributed.fsdp import Fsdp
+from tunefork._distributed.groups import RankGroup
+from tunefork._distributed.mesh import Mesh
+from tunefork._distributed.parallel import Parallel
 from tunefork._generation.rewards import RewardSet
 from tunefork._generation.rewards.models import RewardModel
 from tunefork._generation.rollout_generator import RolloutGenerator, Sampling
 from tunefork._generation.sampling.sampler import DecodingPlan
-from tunefork._job.hardware import Hardware, is_sharded
+from tunefork._job.hardware import Hardware
 from tunefork._job.job import Job, scoring_encoder
 from tunefork._job.plan import Plan, Planner
 from tunefork._models.adapters.building import (
@@ -26,6 +29,8 @@ from tunefork._models.adapters.building import (
     policy_of,
 )
 from tunefork._models.adapters.spec import ModelSpec
+from tunefork._models.context_parallel import why_no_context_parallel
+from tunefork._models.expert_parallel import keep_own_experts, why_no_expert_parallel
 from tunefork._models.moving import move_to, receive_from_first_rank
 from tunefork._models.nf4 import nf4_weights
 from tunefork._models.policy import Policy
@@ -88,28 +93,42 @@ def build_generator(
 def load_trainable_policy(spec: ModelSpec, head: OutputKind) -> tuple[Policy, Parallel]:
     """The model with its adapter, on the device or sharded over the ranks. No fast path is on yet."""
     settings, device, precision, ranks = spec.settings, spec.device, spec.precision, spec.ranks
-    if is_sharded(settings, ranks.size):
+    mesh = Mesh.of(settings, ranks.size)
+    if mesh.is_sharded:
         model, finish = begin_trainable_model(spec, defers_layers=True)
     else:
         model = load_trainable_model(spec)
     value_head = new_value_head(model, settings.seed) if head is OutputKind.TOKENS_AND_VALUES else None
     policy = policy_of(model, device, precision, value_head)
     policy.take_images(spec.source)
-    if not is_sharded(settings, ranks.size):
+    if not mesh.is_sharded:
         move_to(policy, device)
         return policy, Parallel(policy, ranks)
-    if not policy.layers:
-        raise RefusedError("This model marks no layers for FSDP to gather one at a time. Use --parallel ddp.")
+    refuse_unfit_mesh(policy, mesh, settings.quantize == "nf4")
     policy.max_calls_over_ranks = lambda calls: ranks.all_reduce_max([calls])[0]
     arrived: set[nn.Module] = set()
 
-    def materialise(module: nn.Module) -> None:
+    def materialise(module: nn.Module, experts: RankGroup) -> list[nn.Parameter]:
         finish(module)
         for packed in nf4_weights(module):
             if packed not in arrived:
                 packed.make_shardable()
         receive_from_first_rank(module, device, ranks, arrived)
+        return keep_own_experts(module, experts) if experts.size > 1 else []
 
     dtypes = precision.dtype, Precision(settings.reduce_precision).dtype
-    shard_size = settings.shard_size or ranks.size
-    return policy, Fsdp(policy, ranks, device, policy.layers, materialise, shard_size, settings.offload, *dtypes)
+    parallel = Fsdp(policy, ranks, mesh, device, policy.layers, materialise, settings.offload, *dtypes)
+    policy.context = parallel.context
+    return policy, parallel
+
+
+def refuse_unfit_mesh(policy: Policy, mesh: Mesh, is_quantised: bool) -> None:
+    if not policy.layers:
+        raise RefusedError("This model marks no layers for FSDP to gather one at a time. Use --parallel ddp.")
+    backbone, name = policy.backbone, f"This {policy.backbone.config.model_type} model"
+    if mesh.context > 1 and (
+        why := why_no_context_parallel(backbone, policy.device, mesh.context, bool(policy.vision))
+    ):
+        raise RefusedError(f"{name} cannot take --context-parallel {mesh.context}: {why}.")
+    if mesh.experts > 1 and (why := why_no_expert_parallel(backbone, mesh.experts, is_quantised)):
+        raise RefusedError(f"{name} cannot take --expert-parallel {mesh.experts}: {why}.")

@@ -40,7 +40,7 @@ def plan_run(method: str, settings: TrainSettings) -> dict[str, Any]:
         },
         "precision": precision.name,
         "ranks": forecast.ranks,
-        "parallel": settings.parallel if forecast.ranks > 1 or settings.offload else None,
+        "parallel": ("fsdp" if settings.uses_fsdp else "ddp") if forecast.ranks > 1 or settings.offload else None,
         "steps": forecaster.steps,
         "tokens": forecaster.tokens,
         "trained_tokens": forecaster.trained_tokens,
@@ -112,7 +112,7 @@ class Adviser:
         # The CPU's ranks share one memory, so more of them gain nothing.
         if self.device.is_host or self.device.lacks(Capability.FSDP):
             return []
-        if why_incompatible(self.settings.adapter, self.settings.quantize, "fsdp"):
+        if why_incompatible(self.settings.adapter, self.settings.quantize, uses_fsdp=True):
             return []
         most = max(len(find_accelerators()), _RANKS_ON_A_LARGE_HOST)
         now = ranks_on_host(self.settings)

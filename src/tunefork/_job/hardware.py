@@ -20,6 +20,7 @@ from tunefork._devices import (
     stop_keeping_large_blocks,
     unusable_accelerators,
 )
+from tunefork._distributed.mesh import Mesh
 from tunefork._distributed.ranks import ALONE, Ranks, join_ranks, local_rank, world_size
 from tunefork._models.loading import quiet_transformers
 from tunefork._models.source import ModelSource
@@ -57,7 +58,7 @@ def take_hardware(
             # Each unpacked weight would leave a hole in the heap, and together those outgrow the model.
             stop_keeping_large_blocks(_UNPACKED_WEIGHT_BYTES)
         precision = ranks.broadcast_object(choose_precision(settings.precision, device))
-        several = f", {ranks.size} ranks under {training.parallel.upper()}" if training and ranks.size > 1 else ""
+        several = f", {Mesh.of(training, ranks.size)}" if training and ranks.size > 1 else ""
         say(f"device: {device} in {precision.value}{several}")
         half = "--precision bf16, or " if precision.value.name == "fp32" else ""
         way_out = "Add --dry-run to see what would fit." if training else f"Try {half}another --device."
@@ -81,14 +82,8 @@ def take_hardware(
 def refuse_impossible_sharding(settings: TrainSettings, device: Device, ranks: int) -> None:
     if settings.offload and device.is_host:
         raise RefusedError("--offload moves weights from an accelerator to the host, and this run is on the CPU.")
-    if is_sharded(settings, ranks) and (reason := device.lacks(Capability.FSDP)):
+    if Mesh.of(settings, ranks).is_sharded and (reason := device.lacks(Capability.FSDP)):
         raise RefusedError(f"{device} cannot run FSDP: {reason}. Use --parallel ddp.")
-    if ranks % (settings.shard_size or 1):
-        raise RefusedError(f"--shard-size {settings.shard_size} does not divide the {ranks} ranks.")
-
-
-def is_sharded(settings: TrainSettings, ranks: int) -> bool:
-    return settings.parallel == "fsdp" and (ranks > 1 or settings.offload)
 
 
 @contextmanager

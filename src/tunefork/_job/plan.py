@@ -15,6 +15,7 @@ from tunefork._checks.nf4_advice import with_nf4_advice
 from tunefork._config import TrainSettings
 from tunefork._config.types import read_kernels
 from tunefork._core.choices import Choice
+from tunefork._core.errors import RefusedError
 from tunefork._core.phases import phase
 from tunefork._core.terminal import say
 from tunefork._devices import Capability, choose_peak_flops
@@ -116,6 +117,8 @@ class Planner:
     def forward_for_training(self, settings: TrainSettings, trials: Trials, kept: KeptChoices) -> ForwardPlan:
         """The paths are checked with the reference kernels, and the kernels then on the paths that passed."""
         paths = self._check.choose_paths(self._hardware.is_plain)
+        if self._policy.context.size > 1 and (reason := paths.why_not_flat):
+            raise RefusedError(f"--context-parallel needs the flat prefix forest, which is off: {reason}.")
         forward = choose_kernels(self._policy, self._parallel, settings, self._check, paths, trials, kept.kernels)
         return forward if self._hardware.is_plain else with_nf4_advice(self._policy, forward)
 
@@ -188,7 +191,7 @@ def _describe(policy: Policy, parallel: Parallel, source: ModelSource) -> object
     adapter = getattr(policy.model, "active_peft_config", None)
     return {
         "devices": setups,
-        "is sharded": parallel.in_lockstep,
+        "mesh": str(parallel.mesh) if parallel.in_lockstep else None,
         # Not the shapes alone: a weight that is zero in one model could hide a fault that another model shows.
         "stored weights": source.digest(),
         "adapter": {name: _sorted(value) for name, value in vars(adapter).items()} if adapter else None,

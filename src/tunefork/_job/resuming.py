@@ -72,15 +72,18 @@ class ResumeSettings(ExtensionSettings, MovedFiles, ParallelSettings, HardwareSe
     """Those of a run's settings that may change when it is resumed."""
 
 
+_GROUP_SIZES = "shard_size", "context_parallel", "expert_parallel"
 # A stored setting that belongs with one that is given anew is forgotten.
 _FORGOTTEN_WITH = {
     "model": ("revision",),
     "teacher": ("teacher_revision",),
     "epochs": ("steps",),
     "device": ("devices", "offload"),
-    "nproc": ("devices", "shard_size"),
-    "devices": ("nproc", "shard_size"),
-    "parallel": ("shard_size", "offload"),
+    "nproc": ("devices", *_GROUP_SIZES),
+    "devices": ("nproc", *_GROUP_SIZES),
+    "parallel": ("offload", *_GROUP_SIZES),
+    "context_parallel": ("parallel", "shard_size", "offload"),
+    "expert_parallel": ("parallel", "shard_size", "offload"),
 }
 
 

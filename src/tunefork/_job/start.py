@@ -120,7 +120,7 @@ _THE_SAME_ON_ALL_RANKS = (
     *AdapterSettings.model_fields,
     "kernels",
     *("micro_tokens", "recompute", "plain", "parallel", "shard_size", "reduce_precision", "eval_every", "save_every"),
-    *("patience", "eval_max_new_tokens"),
+    *("context_parallel", "expert_parallel", "patience", "eval_max_new_tokens"),
 )
 # These name files, which may be elsewhere on another host.
 _LOCATIONS = {"reward", "teacher", "sampler_folder"}
@@ -190,7 +190,11 @@ def _describe(method: str, job: TokenisedJob[TrainSettings], start: Start, hardw
     device, settings = hardware.device, job.settings
     return {
         "device": {"type": device.type, "vendor": device.vendor, "name": device.name, "count": hardware.ranks.size},
-        "layout": {name: getattr(settings, name) for name in ("parallel", "shard_size", "offload", "plain")},
+        "layout": {
+            "parallel": "fsdp" if settings.uses_fsdp else "ddp",
+            **{name: getattr(settings, name) for name in ("shard_size", "offload", "plain")},
+            **{name: size for name in ("context_parallel", "expert_parallel") if (size := getattr(settings, name))},
+        },
         "precision": hardware.precision.name,
         "versions": {"python": platform.python_version(), **{library: version(library) for library in _LIBRARIES}},
         "method": method,

@@ -21,11 +21,12 @@ from tunefork._core.stopping import listening_for_stop
 from tunefork._core.terminal import say
 from tunefork._data.cache import keep_for_run
 from tunefork._devices import Precision, choose_device
+from tunefork._distributed.mesh import Mesh
 from tunefork._distributed.parallel import Ddp, Parallel
 from tunefork._distributed.ranks import local_part, local_rank, world_size
 from tunefork._generation.rollout_generator import Sampling, SamplingOptions
 from tunefork._job.building import build_generator, load_frozen_policy, load_reward_models, load_trainable_policy
-from tunefork._job.hardware import Hardware, is_sharded, refuse_impossible_sharding, take_hardware
+from tunefork._job.hardware import Hardware, refuse_impossible_sharding, take_hardware
 from tunefork._job.plan import Planner, kernels_among
 from tunefork._job.start import History, Start, as_json, choose_folder, read_history, refuse_unlike_ranks
 from tunefork._job.stored import Resumption
@@ -113,7 +114,7 @@ def train(
             greedy = SamplingOptions(settings.metric_tokens)
             replying = build_generator(job, policy, parallel, plan, greedy, job.data.stop_ids, job.eval_metrics)
             task_metrics = TaskMetrics(replying, job.metric_prompts)
-        if ranks.size > 1 and not is_sharded(settings, ranks.size):
+        if ranks.size > 1 and not Mesh.of(settings, ranks.size).is_sharded:
             # Last, since DDP only averages gradients: the checks and the samplers run the policy without it.
             parallel = Ddp(policy, ranks, Precision(settings.reduce_precision).dtype)
         optimizer, schedule = (
@@ -190,7 +191,7 @@ def _load_policy(
         hardware.device,
         hardware.precision,
         ranks=ranks,
-        empty=is_sharded(settings, ranks.size) and not ranks.is_first,
+        empty=Mesh.of(settings, ranks.size).is_sharded and not ranks.is_first,
         score_head=head is OutputKind.SCORE,
         notes=history.adapter,
         has_checkpoint=bool(history.checkpoint),

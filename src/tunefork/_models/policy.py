@@ -18,11 +18,13 @@ from tunefork._core.errors import RefusedError
 from tunefork._core.forest import Forest, build_forest, count_nodes
 from tunefork._core.sequences import TokenSequence
 from tunefork._devices import Device, Precision, upload
+from tunefork._distributed.groups import RankGroup
 from tunefork._distributed.ranks import local_part
 from tunefork._kernels.attention import ForestAttention
 from tunefork._kernels.attention.base import BidirectionalImages
 from tunefork._kernels.candidates import Operator, kernel
 from tunefork._kernels.head import ChunkedHead
+from tunefork._models.context_parallel import SplitForest
 from tunefork._models.fast.attention import WANTED_NODES, UnsupportedAttentionError, has_window, rope_thresholds
 from tunefork._models.fast.folding import Folding, batches_of_like_length
 from tunefork._models.fast.patches import FastPath, Patches
@@ -33,7 +35,8 @@ from tunefork._models.token_rows import rows_of, without_rows
 from tunefork._models.vision import Vision
 
 # In place of the log-probabilities: from one call's sequences, a function that runs them and gives
-# `Policy.target_states`, and their targets, to a row for each target.
+# `Policy.target_states`, and their targets, to a row for each target. Under context parallelism the
+# states, the targets and the rows are this rank's share.
 Readout = Callable[[Sequence[TokenSequence], Callable[[], Tensor], Tensor], Tensor]
 
 
@@ -55,6 +58,8 @@ class Policy(nn.Module):
         self._rope_thresholds = rope_thresholds(model.config)
         # Under FSDP: from this rank's number of calls to the backbone in a micro-batch, the most that any rank has.
         self.max_calls_over_ranks: Callable[[int], int] = lambda own: own
+        # The ranks that are given the same sequences. Each forms the outputs for a share of the targets.
+        self.context = RankGroup()
 
     @property
     def fast_paths(self) -> frozenset[FastPath]:
@@ -160,7 +165,13 @@ class Policy(nn.Module):
 
     def _forward_once(self, sequences: Sequence[TokenSequence], temperature: float, read: Readout | None) -> Tensor:
         """One call to the backbone. Without the forest, it takes one sequence."""
-        targets = self._upload(np.concatenate([sequence.ids[sequence.trained] for sequence in sequences]))
+        targets = np.concatenate([sequence.ids[sequence.trained] for sequence in sequences])
+        own = self._own_outputs(sequences, self._upload(self.context.own_share(targets)), temperature, read)
+        return self.context.join(own, len(targets))
+
+    def _own_outputs(
+        self, sequences: Sequence[TokenSequence], targets: Tensor, temperature: float, read: Readout | None
+    ) -> Tensor:
         with self.precision.autocast(self.device):
             if read:
                 return read(sequences, partial(self.target_states, sequences), targets)
@@ -180,7 +191,7 @@ class Policy(nn.Module):
 
     def _own_forward(self, sequence: TokenSequence) -> tuple[Tensor, Any]:
         """The model's own logits for the targets, in fp32. Also gives the hidden states, if a value head needs them."""
-        wants_hidden, places = self.value_head is not None, self._upload(self._output_positions(sequence))
+        wants_hidden, places = self.value_head is not None, self._own_places(self._output_positions(sequence))
         ids, options = sequence.ids[None], {"use_cache": False, "output_hidden_states": wants_hidden}
         if vision := self.vision_for(ids):
             output = vision(self.language_model, ids, **options)
@@ -195,10 +206,10 @@ class Policy(nn.Module):
         if FastPath.FOREST not in self.fast_paths:
             hidden = self._run_backbone(sequences[0].ids[None])[0]
             self._note_routing(np.ones(len(sequences[0]), int))
-            return hidden.index_select(0, self._upload(self._output_positions(sequences[0])))
+            return hidden.index_select(0, self._own_places(self._output_positions(sequences[0])))
         forest = build_forest(sequences)
         nodes = [path[self._output_positions(sequence)] for path, sequence in zip(forest.paths, sequences, strict=True)]
-        folding: Folding | None
+        folding = split = None
         if self.patches.folds:
             attention, folding = self.attention_over(forest), Folding(forest, self.device.torch)
             attend = (
@@ -207,14 +218,19 @@ class Policy(nn.Module):
             # A single path has nothing to fold.
             with self.patches.folded_by(folding if len(folding.tokens) > 1 else None):
                 hidden = folding.fold(self._run_backbone(folding.tokens, **attend))[0]
-            hidden = hidden.index_select(0, self._upload(np.concatenate(nodes)))
+            hidden = hidden.index_select(0, self._own_places(np.concatenate(nodes)))
+        elif self.context.size > 1:
+            split = SplitForest(forest, self.context, self.device)
+            forest, attention = split.whole, self.attention_over(split.whole)
+            states_at = partial(self.hidden_at, forest=split.own, attend=partial(split.attend, attention))
+            hidden = split.own_share(np.concatenate(nodes), states_at)
         else:
-            folding = None
             forest = forest.padded_to(self.device.rounded_rows(len(forest)))
             attention = self.attention_over(forest)
             hidden = self.hidden_at(np.concatenate(nodes), forest, attention)
         if self.routers.calls is not None:
-            self._note_routing(np.bincount(np.concatenate(forest.paths), minlength=len(forest)), folding)
+            weights = np.bincount(np.concatenate(forest.paths), minlength=len(forest))
+            self._note_routing(split.own_nodes(weights) if split else weights, folding)
         if self.patches.uses_forest_attention and has_window(self.backbone.config) and not attention.has_seen_window:
             raise UnsupportedAttentionError("it does not tell its attention of its sliding window")
         return hidden
@@ -253,6 +269,9 @@ class Policy(nn.Module):
         if vision := self.vision_for(ids):
             return vision(vision.body, ids, use_cache=False, **arguments).last_hidden_state
         return self.backbone(input_ids=self._upload(ids), use_cache=False, **arguments).last_hidden_state
+
+    def _own_places(self, by_target: np.ndarray) -> Tensor:
+        return self._upload(self.context.own_share(by_target))
 
     def _upload(self, integers: np.ndarray) -> Tensor:
         return upload(integers, self.device.torch)

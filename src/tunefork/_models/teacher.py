@@ -16,7 +16,9 @@ from tunefork._core.sequences import TokenSequence
 from tunefork._data import Dataset
 from tunefork._data.templates.markers import StopTokens
 from tunefork._data.templates.template import ChatTemplate
+from tunefork._devices import upload
 from tunefork._kernels.divergences import Divergence, DivergenceHead
+from tunefork._models.context_parallel import why_no_context_parallel
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.policy import Policy, Readout
 from tunefork._models.source import ModelSource, open_other_model
@@ -89,6 +91,8 @@ class Teacher:
 
     def __init__(self, frozen: Policy, student: Policy) -> None:
         self.policy, self._student = frozen, student
+        if not why_no_context_parallel(frozen.backbone, frozen.device, student.context.size, bool(frozen.vision)):
+            frozen.context = student.context
 
     def readout(self, divergence: Divergence) -> Readout:
         """For the student's forward, which then gives the columns of `Divergence.reference`."""
@@ -112,6 +116,8 @@ class Teacher:
         # A student whose head is padded wider can draw an id that the teacher has no row for.
         known = [TokenSequence(np.where(each.ids < len(layer.weight), each.ids, 0), each.trained) for each in sequences]
         states = teacher(known, read=lambda _sequences, run, _targets: run())
+        if (context := self._student.context).size > 1:
+            states = states.index_select(0, upload(context.own_share(np.arange(len(states))), states.device))
         if FastPath.HEAD not in teacher.fast_paths:
             return partial(states.index_select, 0)
         head, weight, bias = teacher.chunked_head, layer.weight.to(dtype), layer.bias

@@ -44,5 +44,5 @@ def refuse_incompatible(name: str, settings: TrainSettings) -> None:
             f"--adapter {settings.adapter} brings its own loss, so it cannot train by {name}. "
             "Use sft, or another adapter."
         )
-    if reason := why_incompatible(settings.adapter, settings.quantize, settings.parallel):
+    if reason := why_incompatible(settings.adapter, settings.quantize, settings.uses_fsdp):
         raise RefusedError(reason)

@@ -76,8 +76,9 @@ class CheckpointManager:
 
     def _read_tensors(self, checkpoint: Checkpoint, device: Device) -> None:
         for name, weight, part in self._optimizer.tensors():
-            whole = checkpoint.read(name) if self._ranks.is_first else torch.empty(weight.shape)
-            part.copy_(self._parallel.shard_of(self._ranks.broadcast(whole.to(device.torch))))
+            shape, own = self._parallel.part_of(weight)
+            whole = checkpoint.read(name) if self._ranks.is_first else torch.empty(shape)
+            part.copy_(self._ranks.broadcast(whole.to(device.torch))[own])
 
     def has_evaluated(self, step: int) -> bool:
         lines = self._run.metrics if self._ranks.is_first else []

@@ -47,7 +47,7 @@ def _add_up(
     accumulator = MetricAccumulator(runner.device)
     for micro_batch in micro_batches:
         accumulator.add(
-            objective.loss_sums(runner.parallel.forward, micro_batch.items), is_counted=not micro_batch.is_filler
+            objective.loss_sums(runner.parallel.forward, micro_batch.items), is_counted=micro_batch.is_counted
         )
     return accumulator.all_reduce(runner.parallel.ranks)
 

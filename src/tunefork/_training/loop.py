@@ -132,7 +132,7 @@ class Loop:
                     with meter.phase("backward"):
                         loss = torch.stack(terms).sum() * (0.0 if micro_batch.is_filler else loss_scale)
                         loss.backward()
-                accumulator.add(sums, is_counted=not micro_batch.is_filler)
+                accumulator.add(sums, is_counted=micro_batch.is_counted)
 
             self.optimizer.dropout.mask_gradients()
 

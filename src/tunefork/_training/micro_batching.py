@@ -22,6 +22,8 @@ class MicroBatch(Generic[Item]):
     items: Sequence[Item]
     # It counts for nothing, and only keeps this rank's collectives in step with the others'.
     is_filler: bool
+    # Of the ranks that share a micro-batch, one answers for its sums.
+    is_counted: bool
     is_last: bool
 
 
@@ -49,14 +51,17 @@ class MicroBatchRunner:
         return self.policy.device
 
     def attempts(self, items: Sequence[Item], purpose: Purpose) -> Iterator["Attempt[Item]"]:
+        context = self.policy.context
         while True:
             by_rank = self.budget.cut(items)
-            own = by_rank[self.parallel.ranks.rank]
+            own = by_rank[self.parallel.ranks.rank // context.size]
             fillers = self.parallel.micro_batch_count(len(own), max(map(len, by_rank))) - len(own)
             planned = [(each, False) for each in own] + [([min(items, key=size_of)], True) for _ in range(fillers)]
-            attempt = Attempt(
-                [MicroBatch(*each, is_last=n == len(planned)) for n, each in enumerate(planned, 1)], self.device
-            )
+            micro_batches = [
+                MicroBatch(each, is_filler, is_counted=not (is_filler or context.index), is_last=n == len(planned))
+                for n, (each, is_filler) in enumerate(planned, 1)
+            ]
+            attempt = Attempt(micro_batches, self.device)
             with self.policy.patches.cached_weights():
                 yield attempt
             if not attempt.ran_out_of_memory:
@@ -100,7 +105,7 @@ class TokenBudget:
     micro_tokens: int
 
     def cut(self, items: Sequence[Item]) -> list[list[list[Item]]]:
-        """Every rank's micro-batches. Each rank works out the same answer, so none needs to ask."""
+        """The micro-batches of every rank, or group that shares them. Each rank works out the same answer."""
         # Without the forest each sequence goes through the model alone, and holding several only costs memory.
         budget = self.micro_tokens if FastPath.FOREST in self.policy.fast_paths else 0
         size = self.policy.held_tokens if budget and self.policy.patches.folds else None
@@ -109,7 +114,7 @@ class TokenBudget:
             cuts = cut_micro_batches([item.sequences for item in share], budget, self.policy.rope_regime, size)
             return [[share[index] for index in cut] for cut in cuts]
 
-        return [micro_batches_of(share) for share in _balance(items, self.ranks.size)]
+        return [micro_batches_of(share) for share in _balance(items, self.ranks.size // self.policy.context.size)]
 
     def shrink(self, failed: Sequence[BatchItem]) -> None:
         """After a micro-batch ran out of memory, make the next try need less, or end the job."""

@@ -54,7 +54,7 @@ class RouterLoss:
             for call in calls
             for logits in call.logits
         ]
-        return {**sums, ROUTER_TERM: len(shares) * torch.stack(terms).sum()}
+        return {**sums, ROUTER_TERM: len(shares) * self.runner.policy.context.sum(torch.stack(terms).sum())}
 
     @torch.no_grad()
     def _counts(self, calls: Sequence[RouterCall], micro_batch: MicroBatch[BatchItem]) -> Tensor:

@@ -68,7 +68,7 @@ class PolicyStepContext:
     ) -> dict[TokenSequence, np.ndarray]:
         forward = self.runner.parallel.forward
         results = [(each, forward(sequences_of(each.items), temperature)) for each in micro_batches]
-        own = [sequence for each, _ in results if not each.is_filler for sequence in sequences_of(each.items)]
+        own = [sequence for each, _ in results if each.is_counted for sequence in sequences_of(each.items)]
         # The fillers come last, so what they gave is past the last split.
         values = torch.cat([result for _, result in results]).cpu().numpy()
         parts = np.split(values, np.cumsum([sequence.target_count for sequence in own], dtype=int))

@@ -20,6 +20,7 @@ from tunefork._kernels.experts import (
     packed_product,
 )
 from tunefork._kernels.nf4 import Packed
+from tunefork._models.expert_parallel import share_of
 from tunefork._models.structure import outermost_experts
 
 
@@ -90,6 +91,8 @@ class _Experts:
         # peft lays A out as (experts * rank, width), and B as (width, rank * experts).
         a = lora_a.weight.to(self._dtype).unflatten(0, (adapter.num_experts, -1))
         b = adapter.lora_B[key].weight.to(self._dtype).unflatten(1, (-1, adapter.num_experts)).permute(2, 0, 1)
+        if share := share_of(self._experts):
+            a, b = a[share.own], b[share.own]
         # It takes `BA` to be (out, in), which is wrong for a stack that is (in, out) without saying so.
         factors = (b, a) if is_in_first and not getattr(self._experts, "is_transposed", False) else (a.mT, b.mT)
         return output.add(low_rank_product(product, rows, *factors), alpha=adapter.scaling[key])

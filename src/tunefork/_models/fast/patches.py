@@ -13,11 +13,12 @@ from torch.utils.checkpoint import checkpoint
 from tunefork._core.errors import RefusedError
 from tunefork._core.private_api import attention_implementation, set_attention_implementation
 from tunefork._devices import Device
+from tunefork._models.expert_parallel import share_of
 from tunefork._models.fast.attention import FOREST_ATTENTION, ForestLayout
 from tunefork._models.fast.folding import Folding, tokenwise_blocks
 from tunefork._models.fast.layers import FusedModel
 from tunefork._models.fast.projections import OperandCache
-from tunefork._models.structure import backbone_of, decoder_layers, language_model_of
+from tunefork._models.structure import backbone_of, decoder_layers, language_model_of, outermost_experts
 from tunefork._models.token_rows import lean_lookups
 
 
@@ -31,7 +32,7 @@ class FastPath(StrEnum):
 
 
 class Patches:
-    """With no fast path and no gradient checkpointing, the model is as transformers and peft made it."""
+    """With no fast path, gradient checkpointing or expert parallelism, the model is as transformers and peft made it."""
 
     def __init__(self, model: Any, device: Device, dtype: torch.dtype) -> None:
         self.fast_paths: frozenset[FastPath] = frozenset()
@@ -138,6 +139,9 @@ class Patches:
         if FastPath.LAYERS in self.fast_paths:
             # A layer that is fused whole takes one flat row.
             forwards |= self.fused.parts | ({} if self.folds else self.fused.layers)
+        for outer, experts in outermost_experts(self.backbone):
+            if share := share_of(experts):
+                forwards[outer] = partial(share.forward, forwards.get(outer, outer.forward))
         for block, takes_rows in tokenwise_blocks(layers).items() if self.folds else ():
             forwards[block] = partial(self._fold_around, forwards.get(block, block.forward), takes_rows)
         for layer in layers if self._checkpoints_layers else ():

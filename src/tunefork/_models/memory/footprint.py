@@ -121,7 +121,7 @@ class FootprintEstimator:
 
     @property
     def is_sharded(self) -> bool:
-        return self.settings.parallel == "fsdp" and (self.ranks > 1 or self.settings.offload)
+        return self.settings.uses_fsdp and (self.ranks > 1 or self.settings.offload)
 
     def state(self) -> Footprint:
         """A rank's part of the weights, their gradients and AdamW's two moments, wherever it is kept."""
