@@ -8,6 +8,7 @@ from oracles import sequence
 from tunefork._config import TrainSettings
 from tunefork._core.sequences import Example
 from tunefork._devices import Cpu, Precision
+from tunefork._distributed.groups import RankGroup
 from tunefork._distributed.parallel import Ddp, Parallel
 from tunefork._distributed.ranks import join_ranks
 from tunefork._models.policy import Policy
@@ -22,6 +23,7 @@ from tunefork._training.step_context import PolicyStepContext
 class TableOfLosses(torch.nn.Module):
     """The loss at a target is that token's id, times one weight."""
 
+    context = RankGroup()
     fast_paths = frozenset()
     device = Cpu()
     patches = MagicMock()

@@ -1,8 +1,9 @@
 """FSDP over the job's `Mesh`: each rank keeps a part of every weight, and a layer is gathered while it runs."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -73,16 +74,15 @@ class Fsdp(Parallel):
             self._place_experts = place
 
         for module in (*layers, policy):
-            of_experts = set(materialise(module, self._experts))
+            of_experts = set(map(id, materialise(module, self._experts)))
             sharded = fully_shard(
                 module,
                 mesh=self._grid,
                 reshard_after_forward=True,
-                shard_placement_fn=lambda weight: self._placement(weight, weight in of_experts),  # noqa: B023 (called at once)
+                shard_placement_fn=partial(self._placement, of_experts),
                 mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype, cast_forward_inputs=False),
                 offload_policy=CPUOffloadPolicy() if offload else OffloadPolicy(),
             )
-            del of_experts
             # Together they give a plain sum. Neither reaches the modules inside.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
@@ -95,11 +95,12 @@ class Fsdp(Parallel):
         if hasattr(self._root, "set_reduce_scatter_unused_params"):
             self._root.set_reduce_scatter_unused_params(True)
 
-    def _placement(self, weight: Tensor, is_of_own_experts: bool) -> Any:
+    def _placement(self, of_experts: Collection[int], weight: Tensor) -> Any:
         """FSDP pads the first dimension to the number of ranks, which would multiply a stack of fewer experts."""
         from torch.distributed.tensor import Shard
 
-        shards = (self._experts_grid if is_of_own_experts else self._grid).shape[-1]
+        is_of_own_experts = id(weight) in of_experts
+        shards = self._grid.shape[-1] // (self._experts.size if is_of_own_experts else 1)
         even = (index for index, size in enumerate(weight.shape) if weight.ndim == 3 and size % shards == 0)
         placement = Shard(next(even, 0))
         return self._place_experts(placement) if is_of_own_experts and self._place_experts else placement

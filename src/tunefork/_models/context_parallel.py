@@ -44,7 +44,7 @@ class SplitForest:
     def attend(
         self, attention: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, *options: Any
     ) -> Tensor:
-        """Takes (1, heads, own nodes, size) and gives (1, own nodes, heads, size). `attention` is the whole forest's."""
+        """From (1, heads, own nodes, size) to (1, own nodes, heads, size). `attention` is the whole forest's."""
         group = self._group
         copies = math.lcm(key.shape[1], group.size) // key.shape[1]
         if copies > 1:

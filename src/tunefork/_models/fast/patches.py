@@ -32,7 +32,7 @@ class FastPath(StrEnum):
 
 
 class Patches:
-    """With no fast path, gradient checkpointing or expert parallelism, the model is as transformers and peft made it."""
+    """With no fast path, recomputation or expert parallelism, the model is as transformers and peft made it."""
 
     def __init__(self, model: Any, device: Device, dtype: torch.dtype) -> None:
         self.fast_paths: frozenset[FastPath] = frozenset()
