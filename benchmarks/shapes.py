@@ -22,6 +22,8 @@ SHAPES = {
     "llama3.1-8b": _shape("llama", 128256, 4096, 14336, 32, 32, 8, 128) | {"tie_word_embeddings": False},
     # For a device that is too slow for any real shape.
     "llama-4m": _shape("llama", 4096, 256, 704, 4, 4, 2, 64),
+    # 1 GB in fp32, for `benchmarks.saving`.
+    "llama-250m": _shape("llama", 32000, 1024, 2816, 19, 16, 4, 64),
     # 1.5 GB in bf16, for `benchmarks.loading`.
     "llama-0.75b": _shape("llama", 32000, 1536, 4096, 28, 12, 4, 128),
     # The proportions of Qwen3.5-0.8B and of Qwen3-30B-A3B, at about 150M parameters and with a smaller vocabulary.

@@ -14,7 +14,7 @@ import warm
 import tunefork
 
 
-def run_on_ranks(size, device_type, jobs, folder, hash_apart=False):
+def run_on_ranks(size, device_type, jobs, folder, hash_apart=False, script="ranks_job.py"):
     """Gives each job's run, and what each rank reported. A job with `run` resumes it.
 
     With `hash_apart` the last rank is a new interpreter, so that its sets of strings have an order of their own.
@@ -23,8 +23,7 @@ def run_on_ranks(size, device_type, jobs, folder, hash_apart=False):
         pytest.skip(f"it needs {size} devices")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    script = Path(__file__).with_name("ranks_job.py")
-    arguments = [script, device_type, json.dumps(jobs, default=os.fspath), folder]
+    arguments = [Path(__file__).with_name(script), device_type, json.dumps(jobs, default=os.fspath), folder]
     meeting = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(size)}
     pythons = [*[warm.python()] * (size - 1), sys.executable if hash_apart else warm.python()]
     ranks = [

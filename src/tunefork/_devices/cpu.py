@@ -131,11 +131,11 @@ class Cpu(Device):
     def total_memory(self) -> int:
         return psutil.virtual_memory().total
 
-    def free_memory(self) -> int:
+    def free_memory(self, held_by_other_ranks: int = 0) -> int:
         free = psutil.virtual_memory().available
         # In a container the host's figure is not ours to spend.
         if _CGROUP_LIMIT.exists() and (limit := _CGROUP_LIMIT.read_text().strip()).isdigit():
-            free = min(free, int(limit) - psutil.Process().memory_info().rss)
+            free = min(free, int(limit) - psutil.Process().memory_info().rss - held_by_other_ranks)
         return free
 
     def peak_memory(self) -> int:

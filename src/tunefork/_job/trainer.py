@@ -144,6 +144,7 @@ def train(
         log = stack.enter_context(
             logging_run(writer, settings, job.data, job.source.tokenizer, info, history.steps_done, schedule.steps)
         )
+        stack.push(lambda _, error, __: checkpoints.close(error))
         writer.save_trained_records(job.trained_keys)
 
         # Train. Each step begins with `objective.prepare`, which samples, scores and reads through the context.

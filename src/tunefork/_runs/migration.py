@@ -226,7 +226,9 @@ def upgrade_quantisation(stored: Json) -> Json:
 
 def upgrade_checkpoint(state: Json, folder: Path) -> Json:
     """state.json. Without a prompt format, the template and the stop tokens have to be found from the data."""
-    return state if is_current(state, folder) else state | {"format": FORMAT, "prompt_format": None}
+    if is_current(state, folder):
+        return state
+    return state | {"format": FORMAT, "prompt_format": None, "tensors": list(state["tensors"])}
 
 
 def upgrade_sweep(sweep: Json, folder: Path) -> Json:

@@ -2,24 +2,23 @@
 
 import math
 import shutil
-from collections import deque
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import asdict
-from itertools import chain
 from time import monotonic
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from tunefork._core.errors import PreparationError, RunFailedError, RunStoppedError
-from tunefork._core.files import flush_to_disk
 from tunefork._core.stopping import asked_to_stop
 from tunefork._core.terminal import say, warn
 from tunefork._devices import Device
 from tunefork._distributed.parallel import Parallel
 from tunefork._objectives.base import Objective
-from tunefork._runs.folder import CHECKPOINTS, FINAL_CHECKPOINT, METRICS, Run, resume_command, selection_metric
-from tunefork._training.checkpoints import Checkpoint, CheckpointStore, verified
+from tunefork._runs.folder import CHECKPOINTS, FINAL_CHECKPOINT, Run, resume_command, selection_metric
+from tunefork._training.checkpoint_writer import CheckpointWriter, Save, share_a_folder
+from tunefork._training.checkpoints import Checkpoint, verified
 from tunefork._training.metrics import Metrics
 from tunefork._training.micro_batching import TrainingTokenBudget
 from tunefork._training.optimizer import Counters, Optimizer
@@ -38,7 +37,7 @@ class Extension(NamedTuple):
 
 
 class CheckpointManager:
-    """Every rank calls each method; only rank 0 touches the folder."""
+    """Every rank calls each method."""
 
     def __init__(
         self,
@@ -54,7 +53,7 @@ class CheckpointManager:
         self._prompt_format, self._extension = prompt_format, extension
         self._budget = budget
         self._run = run
-        self._store = CheckpointStore(run)
+        self._writer = CheckpointWriter(run, parallel)
         self._schedule = schedule
         self._settings = schedule.settings
         self._objective = objective
@@ -75,10 +74,18 @@ class CheckpointManager:
             owner.restore(self._ranks.broadcast_object(state))
 
     def _read_tensors(self, checkpoint: Checkpoint, device: Device) -> None:
+        is_shared = share_a_folder(self._run, self._ranks)
         for name, weight, part in self._optimizer.tensors():
-            shape, own = self._parallel.part_of(weight)
-            whole = checkpoint.read(name) if self._ranks.is_first else torch.empty(shape)
-            part.copy_(self._ranks.broadcast(whole.to(device.torch))[own])
+            own = self._parallel.part_of(weight)
+            if is_shared:
+                part.copy_(checkpoint.read(name, own))
+            else:
+                whole = checkpoint.read(name) if self._ranks.is_first else torch.empty(own.whole_shape)
+                part.copy_(self._ranks.broadcast(whole.to(device.torch))[own.slices])
+
+    def close(self, error: BaseException | None) -> None:
+        """However the run ends, while it still holds its folder."""
+        self._writer.close(error)
 
     def has_evaluated(self, step: int) -> bool:
         lines = self._run.metrics if self._ranks.is_first else []
@@ -103,14 +110,17 @@ class CheckpointManager:
 
     def after_step(self, step: int, evaluation: Metrics | None) -> None:
         settings, is_last = self._settings, step == self._schedule.steps
-        is_late = monotonic() - self._saved_at >= settings.save_minutes * 60
-        # A signal, and the clock, reach each rank at another moment.
-        stop_signal, any_is_late = self._ranks.all_reduce_max([asked_to_stop(), is_late])
+        is_late = monotonic() - self._saved_at >= settings.save_minutes * 60 and not self._writer.is_busy
+        # A signal, the clock and a failed save reach each rank at another moment.
+        own = [asked_to_stop(), is_late, self._writer.has_failed]
+        stop_signal, any_is_late, has_failed = self._ranks.all_reduce_max(own)
+        if has_failed:
+            self._writer.wait()
         is_best = self.note_evaluation(step, evaluation)
         # The last step's weights are about to be the run's model.
         has_cause = not is_last and (stop_signal or any_is_late or is_best)
         if has_cause or self._schedule.is_due(step, settings.save_every):
-            self._save(step)
+            self._save(step, may_overlap=not (stop_signal or is_last))
         if stop_signal and not is_last:
             raise self._stopped(step, stop_signal)
 
@@ -119,6 +129,7 @@ class CheckpointManager:
 
         Returns their step, or None if the model that the run had before its extension is still the best.
         """
+        self._writer.wait()
         if step > self._saved_step and self._ranks.broadcast_object(self._ranks.is_first and self._has_room()):
             self._save(step, under=FINAL_CHECKPOINT)
         if not self._settings.patience:
@@ -151,12 +162,14 @@ class CheckpointManager:
 
     def _has_room(self) -> bool:
         """Whether the disk can hold a final checkpoint beside the model, which matters more and is written next."""
-        size = sum(12 * each.numel() for name, each, _ in self._optimizer.tensors() if name.startswith("weight."))
+        weights = (each for name, each, _ in self._optimizer.tensors() if name.startswith("weight."))
+        size = sum(12 * math.prod(self._parallel.part_of(each).whole_shape) for each in weights)
         if not (has_room := shutil.disk_usage(self._run.path).free > 2 * size):
             warn("The disk has no room for a final checkpoint, so `resume --epochs` would repeat some steps.")
         return has_room
 
     def save_and_fail(self, step: int, error: PreparationError) -> NoReturn:
+        self._writer.wait()
         if step > self._saved_step:
             self._save(step)
         if error.signal_number:
@@ -167,24 +180,19 @@ class CheckpointManager:
         sentences = f"Stopped after step {step}.", remark, f"Go on with: {resume_command(self._run)}"
         return RunStoppedError(" ".join(filter(None, sentences)), signal_number)
 
-    def _save(self, step: int, under: str = CHECKPOINTS) -> None:
-        tensors = ((name, self._parallel.full_tensor(weight, part)) for name, weight, part in self._optimizer.tensors())
-        if self._ranks.is_first:
-            if asked_to_stop():
-                say(f"Saving step {step} before stopping.")
-            flush_to_disk(self._run.path / METRICS)
-            budget = {"micro_tokens": self._budget.micro_tokens, "recompute": self._budget.recompute}
-            state: dict[str, Any] = {
-                "optimizer": asdict(self._optimizer.counters),
-                "best": self._best,
-                "budget": budget,
-            }
-            state["prompt_format"] = self._prompt_format
-            states = {_OBJECTIVE: self._objective.state(), _OPTIMIZER: self._optimizer.rule.state()}
-            remembered = ((prefix + name, each) for prefix, own in states.items() for name, each in own.items())
-            self._store.save(step, chain(tensors, remembered), state, self._parallel.file_size, under)
-            self._store.prune(self._settings.keep_last, self._best["step"] if self._best else None)
-        else:
-            deque(tensors, maxlen=0)  # Rank 0 needs this rank's shards.
-        self._ranks.barrier()
+    def _save(self, step: int, under: str = CHECKPOINTS, may_overlap: bool = False) -> None:
+        if asked_to_stop():
+            say(f"Saving step {step} before stopping.")
+        self._writer.wait()  # First, so that the host never holds two copies.
+        state = {
+            "optimizer": asdict(self._optimizer.counters),
+            "best": deepcopy(self._best),
+            "budget": {"micro_tokens": self._budget.micro_tokens, "recompute": self._budget.recompute},
+            "prompt_format": self._prompt_format,
+        }
+        owners = {_OBJECTIVE: self._objective, _OPTIMIZER: self._optimizer.rule} if self._ranks.is_first else {}
+        remembered = {prefix + name: each for prefix, owner in owners.items() for name, each in owner.state().items()}
+        tensors, best_step = list(self._optimizer.tensors()), self._best["step"] if self._best else None
+        save = Save(step, under, tensors, remembered, state, self._settings.keep_last, best_step)
+        self._writer.write(save, may_overlap)
         self._saved_at, self._saved_step = monotonic(), step

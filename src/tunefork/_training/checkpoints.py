@@ -5,26 +5,28 @@ No random state is saved, because a step's records, noise and learning rate foll
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from tunefork._core.errors import RefusedError, RunFailedError, first_line
-from tunefork._core.files import file_digest, remove_partials
+from tunefork._core.errors import RefusedError, first_line
+from tunefork._core.files import file_digest, flush_to_disk, remove_partials
 from tunefork._core.terminal import warn
-from tunefork._models.saving import in_files
+from tunefork._distributed.parallel import Part
 from tunefork._models.structure import text_only_name
 from tunefork._runs import migration
-from tunefork._runs.folder import CHECKPOINTS, FINAL_CHECKPOINT, Run, checkpoints_of
+from tunefork._runs.folder import CHECKPOINTS, FINAL_CHECKPOINT, METRICS, Run, checkpoints_of
 from tunefork._runs.outputs import OutputFolder
+from tunefork._training.checkpoint_files import StoredTensors
 
 _STATE = "state.json"
+_FILES_HASHED_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,24 @@ class Checkpoint:
     folder: Path
     state: dict[str, Any]
 
-    def read(self, name: str) -> Tensor:
+    def read(self, name: str, part: Part | None = None) -> Tensor:
+        """The whole tensor or a part of it, on the host, however the ranks that saved it had divided it."""
         if not (stored := self._stored_names.get(text_only_name(name))):
             raise RefusedError(f"{self.folder} has no {name}. Resume with the library versions that run.json names.")
-        with safe_open(self.folder / self.state["tensors"][stored], "pt") as file:
-            return file.get_tensor(stored)
+        shape = self._tensors.shape(stored)
+        if part and part.whole_shape != shape:
+            raise RefusedError(
+                f"{name} has the shape {shape} in {self.folder}, and {part.whole_shape} in the model. "
+                "Resume with the library versions that run.json names."
+            )
+        try:
+            return self._tensors.read(stored, part.slices if part else [slice(0, size) for size in shape])
+        except ValueError as error:
+            raise RefusedError(f"{self.folder} is damaged ({error}). Move it away.") from None
+
+    @cached_property
+    def _tensors(self) -> StoredTensors:
+        return StoredTensors(self.folder / name for name in self.state["sha256"])
 
     @cached_property
     def _stored_names(self) -> dict[str, str]:
@@ -50,27 +65,21 @@ class CheckpointStore:
     def __init__(self, run: Run) -> None:
         self._run, self._output = run, OutputFolder(run.path, "run")
 
-    def save(
-        self, step: int, tensors: Iterable[tuple[str, Tensor]], state: Mapping[str, Any], file_size: int, under: str
-    ) -> None:
-        """Rank 0 holds one file's tensors at a time."""
-        try:
-            remove_partials(self._run.path / under)
-            with self._output.writing(f"{under}/step-{step}") as partial:
-                partial.mkdir()
-                places: dict[str, str] = {}
-                digests = {}
-                for number, batch in enumerate(in_files(tensors, file_size), 1):
-                    path = partial / f"tensors-{number}.safetensors"
-                    save_file(batch, path)
-                    places |= dict.fromkeys(batch, path.name)
-                    digests[path.name] = file_digest(path)
-                state = {"format": migration.FORMAT, "step": step, **state, "tensors": places, "sha256": digests}
-                (partial / _STATE).write_text(json.dumps({**state, "checksum": _checksum(state)}, indent=1) + "\n")
-        except (OSError, SafetensorError) as error:
-            raise RunFailedError(
-                f"Cannot write the checkpoint of step {step}: {first_line(error)}. Earlier ones are untouched."
-            ) from None
+    @contextmanager
+    def drafting(self, step: int, under: str) -> Iterator[Path]:
+        """Gives an empty, hidden folder, which becomes the checkpoint if the block ends well."""
+        remove_partials(self._run.path / under)
+        with self._output.writing(f"{under}/step-{step}") as draft:
+            draft.mkdir()
+            yield draft
+
+    def describe(self, draft: Path, state: Mapping[str, Any]) -> None:
+        """Writes state.json, once every file that it lists is there."""
+        for name in state["sha256"]:
+            (draft / name).stat()
+        flush_to_disk(self._run.path / METRICS)
+        state = {"format": migration.FORMAT, **state}
+        (draft / _STATE).write_text(json.dumps({**state, "checksum": _checksum(state)}, indent=1) + "\n")
 
     def prune(self, keep_last: int, best_step: int | None) -> None:
         for step, folder in self._by_step()[keep_last:]:
@@ -110,9 +119,14 @@ def verified(folder: Path) -> Checkpoint:
     if not isinstance(state, dict) or state.pop("checksum", None) != _checksum(state):
         raise ValueError(f"{_STATE} has changed")
     state = migration.upgrade_checkpoint(state, folder)
-    for name, digest in state["sha256"].items():
-        if file_digest(folder / name) != digest:
-            raise ValueError(f"{name} has changed")
+    pool = ThreadPoolExecutor(_FILES_HASHED_AT_ONCE)
+    try:
+        found = pool.map(file_digest, [folder / name for name in state["sha256"]])
+        for (name, digest), own in zip(state["sha256"].items(), found, strict=True):
+            if own != digest:
+                raise ValueError(f"{name} has changed")
+    finally:
+        pool.shutdown(cancel_futures=True)
     return Checkpoint(folder, state)
 
 
