@@ -1,5 +1,6 @@
 """Saving while training goes on, and the files of a checkpoint."""
 
+import signal
 import threading
 import time
 
@@ -106,6 +107,27 @@ def test_patience_finds_a_best_checkpoint_that_was_still_being_written(sft, gate
     monkeypatch.setattr(checkpoint_writer, "SMALLEST_IN_BACKGROUND", 2**40)
     assert run.info["model_step"] == 2
     assert torch.equal(flat(saved_weights(run)), flat(saved_weights(train())))
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_second_ctrl_c_gives_up_the_save(sft, gate, tmp_path):
+    def interrupt(line):
+        for _ in range(2 * (line["step"] == 3)):
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        sft(steps=4, save_every=2, callbacks=[interrupt], out=tmp_path)
+    (thread,) = (each for each in threading.enumerate() if each.name == "checkpoint")
+    gate.set()
+    thread.join()
+    assert not list((tmp_path / "checkpoints").iterdir())
+
+
+def test_a_methods_empty_state_keeps_its_type(tmp_path):
+    files = list(write_shards([Piece.whole("none", torch.zeros(0, dtype=torch.int64))], tmp_path, 64, 0))
+    found = StoredTensors(files).read("none", [slice(0, 0)])
+    assert (found.shape, found.dtype) == ((0,), torch.int64)
 
 
 @pytest.mark.parametrize("replicas", [1, 3, 7])

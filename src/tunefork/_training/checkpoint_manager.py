@@ -190,8 +190,10 @@ class CheckpointManager:
             "budget": {"micro_tokens": self._budget.micro_tokens, "recompute": self._budget.recompute},
             "prompt_format": self._prompt_format,
         }
-        owners = {_OBJECTIVE: self._objective, _OPTIMIZER: self._optimizer.rule} if self._ranks.is_first else {}
-        remembered = {prefix + name: each for prefix, owner in owners.items() for name, each in owner.state().items()}
+        remembered = {}
+        if self._ranks.is_first:
+            states = {_OBJECTIVE: self._objective.state(), _OPTIMIZER: self._optimizer.rule.state()}
+            remembered = {prefix + name: each for prefix, own in states.items() for name, each in own.items()}
         tensors, best_step = list(self._optimizer.tensors()), self._best["step"] if self._best else None
         save = Save(step, under, tensors, remembered, state, self._settings.keep_last, best_step)
         self._writer.write(save, may_overlap)
