@@ -1,6 +1,7 @@
 """Context and expert parallelism against one process."""
 
 import pytest
+import torch
 from families import family_model
 from oracles import assert_same_training, column, saved_weights
 from ranks import run_on_ranks
@@ -10,6 +11,7 @@ import tunefork
 from tunefork._config import TrainSettings
 from tunefork._devices import Cpu, Precision
 from tunefork._distributed.mesh import Mesh
+from tunefork._generation.sampling.sampler import Sampler
 from tunefork._job.building import refuse_unfit_mesh
 from tunefork._models.policy import Policy
 
@@ -135,3 +137,34 @@ def test_a_model_that_cannot_take_a_mesh_is_refused_by_name(family, mesh, cause)
 def test_groups_must_divide_the_ranks(given, cause):
     with pytest.raises(tunefork.RefusedError, match=cause):
         Mesh.of(TrainSettings(model="m", data="d", **given), 8)
+
+
+def test_sampling_gathers_each_layer_once_or_is_refused(device, tmp_path, monkeypatch):
+    if device.type == "cpu":
+        pytest.skip("one process shards only with --offload, which needs an accelerator")
+    job = job_for("llama", GRPO | {"steps": 1, "eval_data": None, "device": device.type, "offload": True}, tmp_path)
+    del job["method"]
+    seen, decode = [], Sampler._decode
+
+    def watched(sampler, *arguments):
+        decode(sampler, *arguments)
+        seen.extend(type(weight) for layer in sampler._policy.layers for weight in layer.parameters())
+
+    monkeypatch.setattr(Sampler, "_decode", watched)
+    assert tunefork.grpo(**job, out=tmp_path / "run").info["choices"]["gathered_sampling"]["value"]
+    assert set(seen) == {torch.nn.Parameter}
+    monkeypatch.setattr("tunefork._checks.decoding.free_for_each_rank", lambda *_: 10_000)
+    with pytest.raises(tunefork.RefusedError, match=r"for every token.*--sampler"):
+        tunefork.grpo(**job, out=tmp_path / "refused")
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_mesh_keeps_its_fast_paths_in_half_precision(precision, device, tmp_path):
+    job = job_for("qwen3_moe", {"precision": precision, "device": device.type}, tmp_path)
+    run = run_on_ranks(2, device.type, {"both": job | on(2, 2) | {"out": tmp_path / "run"}}, tmp_path)[0]["both"]
+    alone = tunefork.sft(**job, out=tmp_path / "alone")
+    assert column(run, "loss") == pytest.approx(column(alone, "loss"), rel=1e-2)
+    assert column(run, "grad_norm") == pytest.approx(column(alone, "grad_norm"), rel=0.1)
+    assert run.info["choices"]["fused_layers"] == alone.info["choices"]["fused_layers"]

@@ -12,10 +12,13 @@ from torch import Tensor
 from tunefork._checks.cache import FAILS_HERE, CheckCache
 from tunefork._checks.configs import widths_of
 from tunefork._checks.fast_paths import TOLERANCES
+from tunefork._config import TrainSettings
 from tunefork._core.choices import Choice
-from tunefork._core.errors import first_line
+from tunefork._core.errors import RefusedError, first_line
+from tunefork._core.terminal import warn
 from tunefork._devices import Capability, Cpu, Device, upload
 from tunefork._distributed.parallel import Parallel
+from tunefork._distributed.ranks import local_part
 from tunefork._generation.sampling.batching import SampleGroup
 from tunefork._generation.sampling.decoders import BranchingDecoder, Decoder, PaddedDecoder, ReferenceDecoder
 from tunefork._generation.sampling.kv_budget import KvBudget
@@ -26,8 +29,11 @@ from tunefork._kernels.attention.paged import PAGE, GatheredAttention, PagedAtte
 from tunefork._kernels.candidates import Candidate, paged_candidate
 from tunefork._kernels.trials import LIMITS, relative_gap
 from tunefork._models.fast.attention import UnsupportedAttentionError
+from tunefork._models.memory.plan import free_for_each_rank
 from tunefork._models.policy import Policy, nonzero_lora_b
 
+# Of the free memory. The rest is for the KV cache.
+_SHARE_FOR_LAYERS = 0.75
 # The rows left at each step: all, fewer, so that a graph is replayed, and so few that it is captured anew.
 _ROWS_LEFT = ([0, 1, 2, 3], [0, 1, 3], [1, 3])
 # Of the rows on which a decoding kernel is checked: one token, a full page, and enough for several splits.
@@ -99,6 +105,23 @@ def choose_decoding(
         decoder = decoder if reason else GraphDecoder
         notes.append(f"It replays no graph: {reason}" if reason else "It replays a graph for each token")
     return DecodingPlan(decoder, Choice(True, ". ".join(notes)), joins, keeps_turns(decoder), kernel)
+
+
+def choose_gathering(policy: Policy, parallel: Parallel, settings: TrainSettings) -> Choice[bool]:
+    """Whether sampling under FSDP holds all layers at once. Otherwise it gathers the whole model for every token."""
+    frees = parallel.ranks.all_gather_object(free_for_each_rank(policy.device, parallel.ranks.local_size))
+    if None in frees:
+        return Choice(False, "the device does not report its free memory")
+    moments = 0 if settings.offload else 2 * sum(local_part(each).nbytes for each in policy.trainable().values())
+    needed, room = parallel.gathered_bytes, min(free or 0 for free in frees) - moments
+    sizes = f"the layers take {needed / 1e9:.3g} GB, and {max(room, 0) / 1e9:.3g} GB is free"
+    if needed <= _SHARE_FOR_LAYERS * room:
+        return Choice(True, sizes)
+    slow = f"Sampling would gather the whole model for every token, since {sizes}."
+    if settings.new_tokens and getattr(settings, "sampler", True) is None:
+        raise RefusedError(f"{slow} Draw the samples on a vLLM server, with --sampler.")
+    warn(f"{slow} That is slow.")
+    return Choice(False, sizes)
 
 
 def disagreement(

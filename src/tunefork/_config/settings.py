@@ -248,14 +248,13 @@ class ParallelSettings(LaunchSettings):
 
     @property
     def uses_fsdp(self) -> bool:
-        return self.parallel == "fsdp" or max(self.context_parallel or 1, self.expert_parallel or 1) > 1
+        has_groups = max(self.context_parallel or 1, self.expert_parallel or 1) > 1
+        return self.parallel == "fsdp" or has_groups or bool(self.shard_size) or self.offload
 
     @model_validator(mode="after")
     def _options_suit_the_parallelism(self) -> Self:
         if self.parallel == "ddp" and self.uses_fsdp:
-            raise ValueError("--context-parallel and --expert-parallel need FSDP: leave out --parallel ddp")
-        if not self.uses_fsdp and (self.shard_size or self.offload):
-            raise ValueError("--shard-size and --offload need --parallel fsdp")
+            raise ValueError("--shard-size, --offload, --context-parallel and --expert-parallel need --parallel fsdp")
         return self
 
 

@@ -52,7 +52,8 @@ class Fsdp(Parallel):
         super().__init__(policy, ranks)
         stop_keeping_large_blocks()  # On a CPU, the gathered layers would add up to the whole model on every rank.
         assert mesh.shards
-        self.mesh, self._device, self._layers = mesh, device, layers
+        self.mesh, self._device = mesh, device
+        self._layers: Sequence[Any] = layers
         self.is_first_replica = ranks.rank < mesh.shards
 
         def grid(**sizes: int) -> Any:
@@ -87,6 +88,10 @@ class Fsdp(Parallel):
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
         self._root: Any = sharded
+        weights = (weight for layer in layers for weight in layer.parameters())
+        self.gathered_bytes = sum(
+            each.numel() * (dtype if each.is_floating_point() else each.dtype).itemsize for each in weights
+        )
         # A small part of a rank's own shards, so that saving does not set its peak.
         trained = (self.part_of(weight).whole_shape for weight in policy.parameters() if weight.requires_grad)
         self.file_size = min(self.file_size, max(_SMALLEST_FILE, sum(map(math.prod, trained)) // mesh.shards))
@@ -120,6 +125,18 @@ class Fsdp(Parallel):
         # FSDP would search the result for tensors, and rebuild it.
         self._root.run_as_root(lambda: results.append(work()))
         return results[0]
+
+    @contextmanager
+    def layers_gathered(self) -> Iterator[None]:
+        try:
+            for layer in self._layers:
+                layer.set_reshard_after_forward(False, recurse=False)
+                layer.unshard()
+            yield
+        finally:
+            for layer in self._layers:
+                layer.set_reshard_after_forward(True, recurse=False)
+                layer.reshard()
 
     def recover(self) -> None:
         self._device.synchronize()

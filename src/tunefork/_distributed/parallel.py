@@ -28,6 +28,8 @@ class Parallel:
 
     # Whether every rank must call the model's layers equally often.
     in_lockstep = False
+    # What `layers_gathered` takes.
+    gathered_bytes = 0
     # Rank 0 gathers and writes this many bytes of a checkpoint or a model at a time.
     file_size = 2 * 10**9
 
@@ -49,6 +51,10 @@ class Parallel:
     def with_root_gathered(self, work: Callable[[], T]) -> T:
         """Do `work` without gradients on the policy's parts, with the weights outside its layers whole."""
         return work()
+
+    def layers_gathered(self) -> AbstractContextManager[Any]:
+        """Surrounds many passes without gradients, for which the layers are gathered once."""
+        return nullcontext()
 
     def recover(self) -> None:
         """Forget a pass that an error cut short."""

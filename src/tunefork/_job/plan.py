@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tunefork._checks.cache import CheckCache, describe_setup
-from tunefork._checks.decoding import choose_decoding
+from tunefork._checks.decoding import choose_decoding, choose_gathering
 from tunefork._checks.fast_paths import FastPathCheck, ForwardPlan
 from tunefork._checks.kernel_choice import Trials, best_known_kernels, choose_kernels
 from tunefork._checks.nf4_advice import with_nf4_advice
@@ -54,6 +54,7 @@ class Plan:
             "shared_decoding": self.decoding and self.decoding.is_shared,
             "joined_weights": self.decoding and self.decoding.joins_weights,
             "kept_turns": self.decoding and self.decoding.keeps_turns,
+            "gathered_sampling": self.decoding and self.decoding.gathers_once,
             **(vars(self.memory) if self.memory else {}),
             "reference_on_host": self.reference_on_host,
             "peak_flops": self.peak_flops,
@@ -139,6 +140,8 @@ class Planner:
         is_reference = read_kernels(settings.kernels)[0] == "reference"
         with forward.applied(policy):
             decoding = self._decoding(new_tokens, bool(settings.tool_functions), kept.joins_weights, is_reference)
+            if decoding and self._parallel.mesh.is_sharded:
+                decoding = replace(decoding, gathers_once=choose_gathering(policy, self._parallel, settings))
             on_host = place_reference(policy, settings, ranks) if needs_reference else None
             takes_room = on_host and (policy.device.is_host or not on_host.value)
             memory = plan_memory(

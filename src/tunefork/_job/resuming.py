@@ -106,6 +106,8 @@ def _read_resumed_settings(
     given = {name: value for name, value in given.items() if name != "epochs" or value is not None}
     base = given.pop("base", None)
     stored = stored_settings(run, base and os.fspath(base))
+    if not has_ranks and not any(stored.get(name) for name in ("nproc", "devices")):
+        forgotten.update(_GROUP_SIZES)  # They were for the ranks of another launcher.
     kept = {name: value for name, value in stored.items() if name not in forgotten}
     return read_settings(kind, {**kept, **given, "out": run.path})
 

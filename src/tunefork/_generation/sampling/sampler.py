@@ -61,6 +61,8 @@ class DecodingPlan:
     # With tools: whether a later turn of an episode starts from the keys and values of the earlier turns.
     keeps_turns: Choice[bool] | None = None
     kernel: type[PagedAttention] = GatheredAttention
+    # Under FSDP: whether the layers are gathered once for all tokens.
+    gathers_once: Choice[bool] | None = None
 
     @classmethod
     def reference(cls, reason: str) -> Self:
@@ -88,6 +90,7 @@ class Sampler:
         self._decoder = plan.decoder
         self.joins = plan.joins_weights.value and max_new_tokens >= MIN_TOKENS_TO_JOIN
         self._cache = KvCache(plan.kernel)
+        self._gathered = parallel.layers_gathered if plan.gathers_once and plan.gathers_once.value else nullcontext
         self._has_one_policy = False
         # The pages that an earlier turn left for the present call.
         self._earlier: list[list[int]] = []
@@ -152,7 +155,8 @@ class Sampler:
         autocast = self._policy.precision.autocast(self._policy.device)
         # A streamed reply shows its own progress.
         waiting = nullcontext() if on_token else phase("generating", sum(map(len, groups)), lambda: len(drawn))
-        with waiting, self._kv_budget.made_for(groups, self._is_paged, self.joins), torch.no_grad(), autocast:
+        budget = self._kv_budget.made_for(groups, self._is_paged, self.joins)
+        with waiting, torch.no_grad(), self._gathered(), budget, autocast:
             try:
                 failure = self._parallel.with_root_gathered(work)
             finally:
