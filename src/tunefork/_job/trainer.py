@@ -197,7 +197,7 @@ def _load_policy(
         has_checkpoint=bool(history.checkpoint),
     )
     policy, parallel = load_trainable_policy(spec, head)
-    say(_describe_training(policy, settings.adapter, history.adapter["adapted_share"]))
+    say(_describe_training(policy, parallel, settings.adapter, history.adapter["adapted_share"]))
     # Apply --recompute now, so that the planner's trial passes fit in memory.
     policy.patches.set_gradient_checkpointing(bool(settings.recompute))
     return policy, parallel
@@ -227,8 +227,9 @@ def _open_folder(
     return RunWriter(Run(folder), writes=hardware.ranks.is_first, replaces=is_new)
 
 
-def _describe_training(policy: Policy, adapter: str, share: float) -> str:
-    trained = f"{sum(weight.numel() for weight in policy.trainable().values()):,} weights train"
+def _describe_training(policy: Policy, parallel: Parallel, adapter: str, share: float) -> str:
+    count = sum(math.prod(parallel.part_of(weight).whole_shape) for weight in policy.trainable().values())
+    trained = f"{count:,} weights train"
     if not share or adapter == "none":
         return f"adapter: {adapter}; {trained}"
     left = (
