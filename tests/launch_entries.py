@@ -114,6 +114,23 @@ def save_on_signal(request):
     raise RunStoppedError("Saved.", received[0])
 
 
+def describe_the_ranks(request):
+    from tunefork._devices import Cpu
+    from tunefork._distributed.ranks import join_ranks
+
+    with join_ranks(Cpu()) as ranks:
+        return ranks.all_gather_object([os.environ[name] for name in ("RANK", "LOCAL_RANK", "GLOO_SOCKET_IFNAME")])
+
+
+def broadcast(request):
+    """Rank 1's value cannot be pickled, so it must not be sent."""
+    from tunefork._devices import Cpu
+    from tunefork._distributed.ranks import join_ranks
+
+    with join_ranks(Cpu()) as ranks:
+        return ranks.all_gather_object(ranks.broadcast_object((lambda: None) if rank() else "of rank 0"))
+
+
 def idle(request):
     announce(request)
     time.sleep(120)

@@ -131,7 +131,9 @@ def test_a_run_that_meets_the_memory_cap_is_the_same_run(command_under_cap, sft,
 
 
 @pytest.mark.exhaustive
-def test_on_several_ranks_the_memory_cap_ends_the_job_with_the_command_to_type(command_under_cap, sft, tmp_path):
+def test_on_several_ranks_the_memory_cap_restarts_the_job_or_gives_the_command_to_type(
+    command_under_cap, sft, tmp_path
+):
     run, words, learning = command_under_cap
     # With room to finish, the probes are remembered. Each rank would otherwise start a new interpreter for them, twice.
     for index in range(2):
@@ -139,7 +141,12 @@ def test_on_several_ranks_the_memory_cap_ends_the_job_with_the_command_to_type(c
             *words, "--steps=1", f"--device=sim:{index}", f"--out={tmp_path / str(index)}", TORCH_SIM_MEMORY=""
         )
         assert probed.returncode == 0, probed.stderr
-    failed = run(*words, "--nproc=2", "--parallel=fsdp")
+    restarted = run(*words, "--nproc=2", f"--out={tmp_path / 'restarted'}")
+    assert (restarted.returncode, "Restart 1 of at most 3, with --micro-tokens" in restarted.stderr) == (0, True), (
+        restarted.stderr
+    )
+    assert tunefork.compare(tmp_path / "restarted", sft(**learning))["reasons"] == []
+    failed = run(*words, "--nproc=2", "--parallel=fsdp", "--max-restarts=0")
     assert (failed.returncode, "Traceback" in failed.stderr) == (1, False), failed.stderr
     advice = shlex.split(failed.stderr.rpartition("Go on with: tunefork ")[2])
     assert advice[:3] == ["resume", str(tmp_path / "run"), "--micro-tokens"]

@@ -138,8 +138,8 @@ def test_three_ranks_and_runs_that_move_between_kinds_of_parallelism(
         # At rank 2, one rank's shard of each A is empty.
         "fsdp": {**FSDP, "rank": 2},
         "fsdp-full": {**FSDP, **FULL},
-        # Fewer records than ranks, in every step.
-        "ddp": {"batch_size": 2},
+        # Fewer records than ranks, in each epoch's last step.
+        "ddp": {"batch_size": 11},
         "ended-alone": {**FSDP, **FULL, "stop_after": 5},
         "fsdp-to-ddp": {**FSDP, "rank": 2, "stop_after": 2},
     }

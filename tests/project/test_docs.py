@@ -34,6 +34,7 @@ FOREIGN_FLAGS = {
     "--ntasks-per-node",
     "--gpus-per-task",
     "--gpus-per-node",
+    *("--exclusive", "--time", "--signal", "--pty"),
     "--logdir",
     *("--temp", "--ctx-size", "--jinja"),
     *("--enable-lora", "--max-lora-rank", "--logprobs-mode", "--generation-config"),

@@ -1,6 +1,7 @@
 """Each tracker through its real client, on local storage, with the values read back."""
 
 import json
+import threading
 
 import pytest
 from oracles import column, stopping_after
@@ -8,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.tensorboard import SummaryWriter
 
 import tunefork
-from tunefork._training import run_logger
+from tunefork._training import run_logger, trackers
 from tunefork._training.loop import Loop
 
 
@@ -85,6 +86,23 @@ def test_a_tracker_that_fails_is_named_once_and_training_goes_on(sft, monkeypatc
     monkeypatch.setattr(SummaryWriter, method, fail)
     assert sft(track="tensorboard").info["status"] == "finished"
     assert capsys.readouterr().err.count("tensorboard failed and gets no more metrics: no route") == 1
+
+
+@pytest.mark.parametrize("wakes", [True, False])
+def test_a_tracker_that_hangs_holds_up_no_step(sft, monkeypatch, capsys, wakes):
+    awake, steps = threading.Event(), set()
+    monkeypatch.setattr(SummaryWriter, "add_scalar", lambda _, __, ___, step, when: (awake.wait(60), steps.add(step)))
+    monkeypatch.setattr(trackers, "_SILENT_SECONDS", 60 if wakes else 0.05)
+
+    def after_each(line):
+        assert not steps
+        if line["step"] == 3 and wakes:
+            awake.set()
+
+    assert sft(steps=3, track="tensorboard", callbacks=after_each).info["status"] == "finished"
+    assert steps == ({1, 2, 3} if wakes else set())
+    assert ("no more metrics: it did not answer in time" in capsys.readouterr().err) != wakes
+    awake.set()
 
 
 def test_a_tracker_without_its_client_is_refused_before_training(sft, monkeypatch):

@@ -245,6 +245,8 @@ class ParallelSettings(LaunchSettings):
     """With fsdp, keep the shards and the optimizer in host memory."""
     reduce_precision: Literal["fp32", "bf16"] = "fp32"
     """The format in which ranks sum their gradients."""
+    max_restarts: int = Field(3, ge=0)
+    """How often the ranks start again from the last checkpoint, after one has died or run out of memory."""
 
     @property
     def uses_fsdp(self) -> bool:

@@ -1,7 +1,7 @@
 """The ways in which a command ends badly, and the exit status of each."""
 
 import errno
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
 
@@ -29,6 +29,15 @@ class PreparationError(RunFailedError):
         super().__init__(message)
         self.signal_number = signal_number
         """Of the signal that cut the work short, if one did."""
+
+
+class RankOutOfMemoryError(RunFailedError):
+    """One of several ranks ran out of memory in a step. The job could go on if it were started again."""
+
+    def __init__(self, message: str, settings: Mapping[str, int] | None = None) -> None:
+        super().__init__(message)
+        self.settings = {name: value for name, value in (settings or {}).items() if value}
+        """Those with which the step needs less. A switch that is off is left out, so that it stays automatic."""
 
 
 class RunStoppedError(TuneforkError):

@@ -11,13 +11,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tunefork._config.settings import Settings, ToolSettings
 from tunefork._core.errors import RefusedError
 from tunefork._devices import Capability, Device
+from tunefork._distributed.interfaces import own_address_towards, pinned_to
+from tunefork._distributed.launch.worker import variables_set
 
 T = TypeVar("T")
 
 # The others wait this long for rank 0 to read a model or to write a checkpoint.
 _PATIENCE = timedelta(hours=2)
+# Rank 0 calls the tools of all episodes one after another, and each call may take its whole time-out.
+_SLOW_CALLS_IN_A_ROW = 1024
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,10 @@ class Ranks:
 
     def broadcast_object(self, value: T) -> T:
         """Rank 0's value."""
-        return self.all_gather_object(value)[0]
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, src=0, group=self.hosts)
+        return values[0]
 
     def any_reason(self, reason: str | None) -> str | None:
         """What one rank cannot do, none does: all must make the same passes."""
@@ -101,8 +109,23 @@ def _store_for_one() -> Any:
     return dist.HashStore() if hasattr(dist, "HashStore") else dist.TCPStore("127.0.0.1", 0, 1, True, use_libuv=False)
 
 
+def patience_under(settings: Settings) -> timedelta:
+    """How long a rank waits on the host for the others."""
+    call = settings.tool_timeout if isinstance(settings, ToolSettings) and settings.tool_functions else 0
+    server = getattr(settings, "sampler_timeout", 0) if getattr(settings, "sampler", None) else 0
+    return _PATIENCE + timedelta(seconds=_SLOW_CALLS_IN_A_ROW * call + server)
+
+
+def _interface(device: Device) -> dict[str, str]:
+    """For gloo under torchrun or srun. Our own launcher has set it already."""
+    if world_size() == 1 or not (first_host := os.environ.get("MASTER_ADDR")):
+        return {}
+    is_one_host = os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]
+    return pinned_to("127.0.0.1" if is_one_host else own_address_towards(first_host), device, is_one_host=False)
+
+
 @contextmanager
-def join_ranks(device: Device, even_alone: bool = False) -> Iterator[Ranks]:
+def join_ranks(device: Device, even_alone: bool = False, patience: timedelta = _PATIENCE) -> Iterator[Ranks]:
     """Meet the ranks that torchrun's variables describe. `even_alone` makes a process group of one, as FSDP needs."""
     size = world_size()
     if size == 1 and not even_alone:
@@ -111,11 +134,13 @@ def join_ranks(device: Device, even_alone: bool = False) -> Iterator[Ranks]:
     if reason := device.lacks(Capability.COLLECTIVES):
         raise RefusedError(f"{device} cannot train on several ranks: {reason}. Use one process.")
     is_ours = not dist.is_initialized()
-    if is_ours:
-        alone: dict[str, Any] = {"store": _store_for_one(), "rank": 0, "world_size": 1} if size == 1 else {}
-        dist.init_process_group(device.collective_backend, **alone)
-    hosts = dist.new_group(backend="gloo", timeout=_PATIENCE)
-    yield Ranks(dist.get_rank(), size, int(os.environ.get("LOCAL_WORLD_SIZE", size)), hosts)
+    # For the whole block, since a mesh makes more groups.
+    with variables_set(_interface(device)):
+        if is_ours:
+            alone: dict[str, Any] = {"store": _store_for_one(), "rank": 0, "world_size": 1} if size == 1 else {}
+            dist.init_process_group(device.collective_backend, **alone)
+        hosts = dist.new_group(backend="gloo", timeout=patience)
+        yield Ranks(dist.get_rank(), size, int(os.environ.get("LOCAL_WORLD_SIZE", size)), hosts)
     # Not after an error: a backend may wait here for ranks that are stuck in another collective.
     dist.barrier(hosts)
     dist.destroy_process_group(None if is_ours else hosts)

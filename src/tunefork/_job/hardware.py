@@ -21,7 +21,7 @@ from tunefork._devices import (
     unusable_accelerators,
 )
 from tunefork._distributed.mesh import Mesh
-from tunefork._distributed.ranks import ALONE, Ranks, join_ranks, local_rank, world_size
+from tunefork._distributed.ranks import ALONE, Ranks, join_ranks, local_rank, patience_under, world_size
 from tunefork._models.loading import quiet_transformers
 from tunefork._models.source import ModelSource
 
@@ -52,7 +52,8 @@ def take_hardware(
     device, training = chosen.value, settings if isinstance(settings, TrainSettings) and not alone else None
     if training:
         refuse_impossible_sharding(training, device, world_size())
-    joining = nullcontext(ALONE) if alone else join_ranks(device, even_alone=bool(training and training.offload))
+    even_alone = bool(training and training.offload)
+    joining = nullcontext(ALONE) if alone else join_ranks(device, even_alone, patience_under(settings))
     with device.in_use(), quiet_transformers(), joining as ranks:
         if device.is_host and source.quantize == "nf4":
             # Each unpacked weight would leave a hole in the heap, and together those outgrow the model.

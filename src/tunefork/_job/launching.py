@@ -18,6 +18,7 @@ from tunefork._core.terminal import warn
 from tunefork._distributed.launch import is_first_rank, launch
 from tunefork._job.job import open_job
 from tunefork._job.prompt_format import reply_limit
+from tunefork._job.recovery import Recovery, complete, refuse_a_restart_by_torchrun, resumption_of
 from tunefork._job.stored import Resumption
 from tunefork._job.tokenised import TokenisedJob, tokenise_for_training
 from tunefork._objectives.methods import METHODS, refuse_incompatible
@@ -34,15 +35,23 @@ def launch_training(method: str, settings: TrainSettings, resumption: Resumption
     """Runs `train_rank` in this process, or in one new process for each rank."""
     given = {**settings.model_dump(mode="json", exclude_unset=True), "overwrite": settings.overwrite}
     request = {"method": method, "settings": given, "resumption": resumption}
-    return Run(launch(train_rank, request, settings, settings.device))
+    recovery = Recovery(settings, is_resumed=bool(resumption))
+    return Run(launch(train_rank, request, settings, settings.device, restart=recovery))
 
 
 @forgiving("stdout", "stderr")
 @phase("starting")
-def train_rank(request: dict[str, Any]) -> Path:
-    """Returns the run's folder."""
-    method, resumption = request["method"], request["resumption"]
-    settings = METHODS[method].settings.model_validate(request["settings"])
+def train_rank(request: dict[str, Any], restart: dict[str, Any] | None = None) -> Path:
+    """Returns the run's folder. `restart` is what `Recovery` has decided."""
+    method, restart = request["method"], restart or {}
+    settings = METHODS[method].settings.model_validate(request["settings"] | restart.get("settings", {}))
+    resumption = resumption_of(restart["record"]) if restart.get("record") else request["resumption"]
+    if settings.out and restart.get("has_model"):
+        if is_first_rank():
+            complete(Run(settings.out))
+        return settings.out
+    if not resumption:
+        refuse_a_restart_by_torchrun(settings)
     if is_first_rank() and settings.out and not resumption:
         # Fail early on an unusable --out. `begin_anew` checks the folder again, against the inputs' paths.
         OutputFolder(settings.out, "run").refuse_unfit((), settings.overwrite)

@@ -16,11 +16,10 @@ from tunefork._core.streams import forgiving
 from tunefork._core.terminal import say
 from tunefork._distributed.launch import is_first_rank, is_launched_outside
 from tunefork._job.launching import launch_training
-from tunefork._job.prompt_format import PromptFormat
-from tunefork._job.stored import Resumption, stored_settings
+from tunefork._job.recovery import complete, has_its_model, resumption_of
+from tunefork._job.stored import stored_settings
 from tunefork._objectives.methods import find_method, refuse_incompatible
-from tunefork._runs.folder import Run, holding, open_run, refuse_if_live
-from tunefork._runs.writer import RunWriter
+from tunefork._runs.folder import Run, open_run, refuse_if_live
 from tunefork._training.schedule import Schedule
 
 
@@ -123,13 +122,11 @@ def resume_run(folder: Path, given: Mapping[str, Any]) -> Run:
     if info["status"] == "finished" and not is_longer:
         say("The run has already finished. To train it on, give --epochs with more than it has had.")
         return run
-    if run.model_path.is_dir() and not is_longer and not info.get("extension"):
+    if has_its_model(run) and not is_longer:
         if is_first_rank(settings):
-            _complete(run)
+            complete(run)
         return run
-    prompt_format = PromptFormat.model_validate(info["prompt_format"])
-    resumption = Resumption(prompt_format, list(given), info.get("split"), info["device"]["name"], info["choices"])
-    return launch_training(method, settings, resumption)
+    return launch_training(method, settings, resumption_of(info, list(given)))
 
 
 def _is_made_longer(run: Run, settings: TrainSettings) -> bool:
@@ -146,13 +143,3 @@ def _is_made_longer(run: Run, settings: TrainSettings) -> bool:
         had = taken / schedule.steps_per_epoch
         raise RefusedError(f"--epochs counts all epochs, and the run already has {had:.3g}. Give more.")
     return schedule.steps > taken or not is_finished
-
-
-def _complete(run: Run) -> None:
-    """For a run that was killed after saving `model/`. That is written atomically, so only the status is stale."""
-    from tunefork._runs.report import write_report
-
-    with holding(run.path):
-        RunWriter(run, writes=True, replaces=False).complete()
-    write_report([run.path])
-    say("The run had written its model, and is now marked as finished.")

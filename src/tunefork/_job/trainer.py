@@ -21,12 +21,14 @@ from tunefork._core.stopping import listening_for_stop
 from tunefork._core.terminal import say
 from tunefork._data.cache import keep_for_run
 from tunefork._devices import Precision, choose_device
+from tunefork._distributed.launch import leave_note
 from tunefork._distributed.mesh import Mesh
 from tunefork._distributed.parallel import Ddp, Parallel
 from tunefork._distributed.ranks import local_part, local_rank, world_size
 from tunefork._generation.rollout_generator import Sampling, SamplingOptions
 from tunefork._job.building import build_generator, load_frozen_policy, load_reward_models, load_trainable_policy
 from tunefork._job.hardware import Hardware, refuse_impossible_sharding, take_hardware
+from tunefork._job.occupancy import refuse_idle_ranks
 from tunefork._job.plan import Planner, kernels_among
 from tunefork._job.start import History, Start, as_json, choose_folder, read_history, refuse_unlike_ranks
 from tunefork._job.stored import Resumption
@@ -69,6 +71,7 @@ def train(
     if start and start.is_new:
         refuse_absent_trackers(settings.track)
     workload = Workload(job.data, settings, method.takes_under(settings))
+    refuse_idle_ranks(workload, Mesh.of(settings, world_size()), bool(resumption))
     trials = _try_kernels(job, workload, resumption)
     with take_hardware(settings, job.source) as hardware, ExitStack() as stack:
         device, precision, ranks = hardware.device, hardware.precision, hardware.ranks
@@ -219,6 +222,7 @@ def _open_folder(
     folder, is_new = job.settings.out, bool(start and start.is_new)
     if start and is_new:
         folder = choose_folder(job.settings, start.inputs)  # Again, since loading may have taken minutes.
+        leave_note(out=str(folder))
         locks.enter_context(holding(folder))
     folder = hardware.ranks.broadcast_object(folder)
     assert folder is not None

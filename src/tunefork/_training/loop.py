@@ -164,6 +164,8 @@ class Loop:
     def _log(self, line: Metrics) -> None:
         self.log(line)
         self.callbacks({name: value for name, value in line.items() if name != "samples"})
+        # All that is rank 0's work. The others must not wait for it in a device's collective, which soon times out.
+        self.runner.parallel.ranks.barrier()
 
     def _raise_if_loss_failed(self) -> None:
         objective = self.objective

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Generic
 
 from tunefork._core.choices import Choice
-from tunefork._core.errors import RunFailedError
+from tunefork._core.errors import RankOutOfMemoryError, RunFailedError
 from tunefork._core.forest import count_nodes, cut_micro_batches, in_forest_order
 from tunefork._core.terminal import warn
 from tunefork._devices import Device
@@ -151,7 +151,10 @@ class TrainingTokenBudget(TokenBudget):
         if self.ranks.size > 1:
             # The other ranks are inside a collective, and cannot be called back.
             flags = f"--micro-tokens {smaller}" if smaller else f"--micro-tokens {self.micro_tokens} --recompute"
-            raise RunFailedError(f"{problem} on rank {self.ranks.rank}. Go on with: {self.resume_command} {flags}")
+            raise RankOutOfMemoryError(
+                f"{problem} on rank {self.ranks.rank}. Go on with: {self.resume_command} {flags}",
+                {"micro_tokens": smaller} if smaller else {"micro_tokens": self.micro_tokens, "recompute": True},
+            )
         if smaller:
             self.micro_tokens = smaller
             warn(f"{problem}. Doing the step again with --micro-tokens {smaller}.")

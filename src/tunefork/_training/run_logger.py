@@ -16,6 +16,7 @@ from tunefork._core.errors import PreparationError, RefusedError, RunStoppedErro
 from tunefork._core.sequences import without_images
 from tunefork._core.terminal import warn
 from tunefork._data import Dataset
+from tunefork._distributed.launch import leave_note
 from tunefork._distributed.ranks import Ranks
 from tunefork._runs.folder import TRACE, TRACKERS, Run
 from tunefork._runs.report import write_report
@@ -49,6 +50,7 @@ def logging_run(
     with ExitStack() as stack:
         stack.callback(report.refresh)  # Last, so that it shows how the run ended.
         stack.enter_context(writer.running(settings, info, steps_done))
+        leave_note(has_begun=True)  # Until now the folder may have held the run that --overwrite replaces.
         if not steps_done and not settings.new_tokens:
             writer.log_samples(_samples(data, tokenizer))
         report.refresh()

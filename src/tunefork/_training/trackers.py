@@ -7,14 +7,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any, Protocol
 
 from tunefork._core.errors import RefusedError, first_line
 from tunefork._core.terminal import warn
 
+_SILENT_SECONDS = 300
+_SECONDS_AFTER_A_FAILURE = 30
+
 
 class _Client(Protocol):
-    def log(self, step: int, values: Mapping[str, float]) -> None: ...
+    def log(self, step: int, values: Mapping[str, float], when: float) -> None: ...
 
     def close(self, has_failed: bool) -> None: ...
 
@@ -38,7 +43,7 @@ class _Wandb:
         # W&B's own step only goes forward, and a resumed run does some steps again.
         self._run.define_metric("*", step_metric="step")
 
-    def log(self, step: int, values: Mapping[str, float]) -> None:
+    def log(self, step: int, values: Mapping[str, float], when: float) -> None:
         self._run.log({"step": step, **values})
 
     def close(self, has_failed: bool) -> None:
@@ -52,9 +57,9 @@ class _TensorBoard:
         # Hides what an earlier stretch logged after its last checkpoint.
         self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=steps_done + 1, flush_secs=20)
 
-    def log(self, step: int, values: Mapping[str, float]) -> None:
+    def log(self, step: int, values: Mapping[str, float], when: float) -> None:
         for name, value in values.items():
-            self._writer.add_scalar(name, value, step)
+            self._writer.add_scalar(name, value, step, when)
 
     def close(self, has_failed: bool) -> None:
         self._writer.close()
@@ -85,10 +90,10 @@ class _Mlflow:
         self._id = client.create_run(experiment, tags={"tunefork_id": run_id}, run_name=name).info.run_id
         client.log_batch(self._id, params=params)
 
-    def log(self, step: int, values: Mapping[str, float]) -> None:
+    def log(self, step: int, values: Mapping[str, float], when: float) -> None:
         from mlflow.entities import Metric
 
-        now = round(time.time() * 1000)
+        now = round(when * 1000)
         metrics = [Metric(re.sub(r"[^\w./-]", "_", name), value, now, step) for name, value in values.items()]
         self._client.log_batch(self._id, metrics=metrics)
 
@@ -106,37 +111,77 @@ def refuse_absent_trackers(names: Sequence[str]) -> None:
 
 
 class Trackers:
-    """One that fails is named and left out, and training goes on."""
+    """One that fails is named and left out, one that is slow falls behind, and training goes on."""
 
     def __init__(
         self, names: Sequence[str], folder: Path, run_id: str, config: Mapping[str, Any], steps_done: int
     ) -> None:
-        self._clients: dict[str, _Client] = {}
-        self._failed: set[str] = set()
+        self._senders: list[_Sender] = []
         for name in dict.fromkeys(names):
-            with self._surviving(name):
+            try:
                 folder.mkdir(exist_ok=True)
-                self._clients[name] = _CLIENTS[name](folder, run_id, folder.parent.name, config, steps_done)
+                client = _CLIENTS[name](folder, run_id, folder.parent.name, config, steps_done)
+            except Exception as error:  # noqa: BLE001 (a client can raise anything, and the user is told)
+                _warn_of(name, first_line(error))
+            else:
+                self._senders.append(_Sender(name, client))
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         values = dict(_flattened(metrics["split"], {key: value for key, value in metrics.items() if key != "step"}))
-        for name, client in self._clients.items():
-            if name not in self._failed:
-                with self._surviving(name):
-                    client.log(metrics["step"], values)
+        for sender in self._senders:
+            sender.log(metrics["step"], values)
 
     def close(self, has_failed: bool) -> None:
-        for name, client in self._clients.items():
-            with self._surviving(name):
-                client.close(has_failed)
+        for sender in self._senders:
+            sender.close(has_failed)
+
+
+class _Sender:
+    """Makes a client's calls, in order, on a thread of its own."""
+
+    def __init__(self, name: str, client: _Client) -> None:
+        self._name, self._client = name, client
+        # A line's step, values and time. In the end, whether the run has failed.
+        self._queue: SimpleQueue[tuple[int, Mapping[str, float], float] | bool] = SimpleQueue()
+        self._has_failed = False
+        self._thread = Thread(target=self._send_all, name=f"tunefork-{name}", daemon=True)
+        self._thread.start()
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        self._queue.put((step, values, time.time()))
+
+    def close(self, has_failed: bool) -> None:
+        """Waits as long as the client gets on. After a failure it waits only briefly, since a restart may be due."""
+        self._queue.put(has_failed)
+        while True:
+            left = self._queue.qsize()
+            self._thread.join(_SECONDS_AFTER_A_FAILURE if has_failed else _SILENT_SECONDS)
+            if not self._thread.is_alive():
+                return
+            if has_failed or self._queue.qsize() == left:
+                self._has_failed = True
+                _warn_of(self._name, "it did not answer in time")
+                return
+
+    def _send_all(self) -> None:
+        while not isinstance(line := self._queue.get(), bool):
+            if not self._has_failed:
+                with self._surviving():
+                    self._client.log(*line)
+        with self._surviving():
+            self._client.close(has_failed=line)
 
     @contextmanager
-    def _surviving(self, name: str) -> Iterator[None]:
+    def _surviving(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # noqa: BLE001 (a client can raise anything, and the user is told)
-            self._failed.add(name)
-            warn(f"{name} failed and gets no more metrics: {first_line(error)}. metrics.jsonl has them all.")
+        except Exception as error:  # noqa: BLE001 (as above)
+            self._has_failed = True
+            _warn_of(self._name, first_line(error))
+
+
+def _warn_of(name: str, problem: str) -> None:
+    warn(f"{name} failed and gets no more metrics: {problem}. metrics.jsonl has them all.")
 
 
 def _flattened(prefix: str, metrics: Mapping[str, Any]) -> Iterator[tuple[str, float]]:

@@ -1,4 +1,4 @@
-"""One host's agent: it starts a worker for each rank, and watches them until the job ends.
+"""One host's agent: it starts a worker for each rank, watches them, and starts them again if one dies.
 
 torch's elastic starts and ends the workers. Its own agent cannot watch them for us: it gives a rank a fixed time to
 save after a signal, and tells the other hosts nothing of a failure. Its `wait` also ends every rank once one exits with
@@ -20,7 +20,6 @@ from tempfile import TemporaryDirectory
 from time import monotonic, sleep
 from typing import Any
 
-import psutil
 import torch
 from torch.distributed.elastic.multiprocessing.api import DefaultLogsSpecs, SubprocessContext
 
@@ -29,10 +28,10 @@ from tunefork._core.phases import end_open_phases
 from tunefork._core.stopping import handling_stop_signals
 from tunefork._core.terminal import say
 from tunefork._devices import Device
-from tunefork._devices.masks import interface_variables
+from tunefork._distributed.interfaces import pinned_to
 from tunefork._distributed.launch import worker
-from tunefork._distributed.launch.rendezvous import OtherHosts, rendezvous
-from tunefork._distributed.launch.worker import Failure, Kind, Placement, from_exit, interruption, root_cause
+from tunefork._distributed.launch.rendezvous import Message, OtherHosts, rendezvous, serving_store
+from tunefork._distributed.launch.worker import Failure, Kind, Placement, Restart, from_exit, interruption, root_cause
 
 _POLL_SECONDS = 0.05
 # How long a lost connection waits for the news of what caused it.
@@ -43,19 +42,39 @@ _REAP_SECONDS = 10
 
 
 def run_agent(
-    call: partial[Any], settings: LaunchSettings, device: Device, count: int, mask: dict[str, str], limit: float | None
+    call: partial[Any],
+    settings: LaunchSettings,
+    device: Device,
+    count: int,
+    mask: dict[str, str],
+    limit: float | None,
+    restart: Restart | None,
 ) -> Any:
     """Make `call` on `count` ranks of this host, and give the result of the first. `limit` is in seconds."""
     signals: list[int] = []
     meeting = rendezvous(settings, count, call.func.__name__)
-    with meeting as (first, address, others), handling_stop_signals(signals.append):
+    with meeting as (first, address, others), handling_stop_signals(signals.append), ExitStack() as stores:
         variables = _defaults(device, count, address, settings.nodes == 1) | mask
-        with _start_workers(call, first, variables, mask) as workers:
-            end_open_phases()  # Rank 0 shows its own.
-            failures = _monitor(workers, others, signals, limit)
-    if not failures:
-        return workers.results[first.rank]
-    cause = root_cause(failures)
+
+        def decide(restart: Restart) -> Message:
+            # The old store still holds the addresses of the ranks that have gone.
+            return {"changes": restart(cause, workers.note), "port": stores.enter_context(serving_store(address))}
+
+        while True:
+            with _start_workers(call, first, variables, mask) as workers:
+                end_open_phases()  # Rank 0 shows its own.
+                failures = _monitor(workers, others, signals, limit)
+            if not failures:
+                return workers.results[first.rank]
+            cause = root_cause(failures)
+            is_final = cause.retry_with is None or any(
+                each.kind not in (Kind.FAULT, Kind.LOST_PEER) for each in failures
+            )
+            if is_final or not restart:
+                break
+            if not (decision := others.agree_on_restart(partial(decide, restart), lambda: bool(signals))):
+                break
+            call, first = partial(call, restart=decision["changes"]), replace(first, port=decision["port"])
     if cause.traceback:
         say(cause.traceback)
     raise cause.error()
@@ -68,11 +87,8 @@ def _defaults(device: Device, count: int, address: str, is_one_host: bool) -> di
         # Otherwise each rank warns of every lost connection and of every address without a name.
         "TORCH_CPP_LOG_LEVEL": "ERROR",
     }
-    # Left alone, gloo listens wherever the host's name points, which the other hosts may not reach.
-    for interface, addresses in psutil.net_if_addrs().items():
-        if any(own.address.partition("%")[0] == address for own in addresses):
-            defaults |= dict.fromkeys(interface_variables(device, is_one_host), interface)
-    return {name: value for name, value in defaults.items() if name not in os.environ}
+    unset = {name: value for name, value in defaults.items() if name not in os.environ}
+    return unset | pinned_to(address, device, is_one_host)
 
 
 class _Workers:
@@ -82,6 +98,8 @@ class _Workers:
         self._forwarded: int | None = None
         self.running = {first_rank + local: handler.proc for local, handler in context.subprocess_handlers.items()}
         self.results: dict[int, Any] = {}
+        # What rank 0 has left, once it has ended.
+        self.note: dict[str, Any] = {}
 
     def new_failures(self) -> list[Failure]:
         # Not `context.wait`: once one rank has saved and exited, it would end those that are still saving.
@@ -121,6 +139,7 @@ class _Workers:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(pid, signal.SIGKILL)
         self._context.close(signal.SIGKILL, _REAP_SECONDS)
+        self.note = worker.read_note(self._folder)
 
 
 @contextmanager

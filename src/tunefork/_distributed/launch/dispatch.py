@@ -12,6 +12,8 @@ from tunefork._core.errors import RefusedError
 from tunefork._distributed.launch.reservations import reserve_devices
 from tunefork._distributed.launch.worker import (
     Placement,
+    Restart,
+    kubeflow_placement,
     silent_unless_first,
     slurm_placement,
     torchrun_placement,
@@ -22,17 +24,19 @@ T = TypeVar("T")
 
 
 def launch(
-    function: Callable[[dict[str, Any]], T],
+    function: Callable[..., T],
     request: dict[str, Any],
     settings: LaunchSettings,
     device: str,
     time_limit: float | None = None,
+    restart: Restart | None = None,
 ) -> T:
     """Call `function(request)` on every rank. Returns the result of this host's first.
 
-    For ranks that are started here, the call and its result are pickled, and `time_limit` applies, in seconds.
+    For ranks that are started here, the call and its result are pickled, and `time_limit` applies, in seconds. If one
+    dies or runs out of memory, host 0 asks `restart`, and all start again with its answer as the keyword `restart`.
     """
-    device = device.strip().lower()
+    device, settings = device.strip().lower(), _with_the_schedulers_hosts(settings)
     if placement := _given_placement(settings):
         _refuse_contradictions(placement, settings, device)
         with variables_set(_on_a_visible_device(placement, device).environment()), silent_unless_first(placement.rank):
@@ -61,11 +65,12 @@ def launch(
     needs_devices = settings.devices or not isinstance(chosen, Cpu)
     with reserve_devices(count, settings.devices, device) if needs_devices else nullcontext() as held:
         mask = held.environment if held else {}
-        return run_agent(partial(function, request), settings, chosen, count, mask, time_limit)
+        return run_agent(partial(function, request), settings, chosen, count, mask, time_limit, restart)
 
 
 def is_first_rank(settings: LaunchSettings | None = None) -> bool:
     """Whether this process is rank 0, or alone. Given the settings, the launcher of a later host is not first."""
+    settings = settings and _with_the_schedulers_hosts(settings)
     if placement := _given_placement(settings):
         return placement.rank == 0
     return settings is None or not settings.node_rank
@@ -77,13 +82,29 @@ def is_launched_outside() -> bool:
 
 
 def _given_placement(settings: LaunchSettings | None) -> Placement | None:
-    if placement := torchrun_placement():
-        return placement
-    placement = slurm_placement()
-    # With one task a host and --nodes, srun only starts our launchers.
-    if placement and settings and settings.nodes == placement.size and placement.local_size == 1:
+    # With --nodes, a scheduler that starts one process on each host only starts our launchers.
+    if settings and settings.node_rank is not None and (host := _given_host()) and settings.nodes == host.size:
         return None
-    return placement
+    return torchrun_placement() or slurm_placement()
+
+
+def _given_host() -> Placement | None:
+    """This host's place among the others, if Kubeflow or srun has started one process on each."""
+    if torchrun_placement():
+        return kubeflow_placement()
+    task = slurm_placement()
+    return task if task and task.local_size == 1 else None
+
+
+def _with_the_schedulers_hosts(settings: LaunchSettings) -> LaunchSettings:
+    """A host's one process that is asked for several ranks is their launcher."""
+    if settings.nodes > 1 or not (host := _given_host()):
+        return settings
+    nproc = len(settings.devices) if settings.devices else settings.nproc or host.local_size
+    if nproc == host.local_size == 1 and not settings.devices:
+        return settings
+    hosts = {"nodes": host.size, "node_rank": host.rank, "rendezvous": f"{host.address}:{host.port}"}
+    return settings.model_copy(update={"nproc": nproc, **hosts})
 
 
 def _needs_own_ranks(nproc: int | None, device: str) -> bool:

@@ -1,4 +1,4 @@
-"""The agents of a job's hosts connect to host 0, number their ranks, and then tell each other how the job ends.
+"""The agents of a job's hosts connect to host 0, number their ranks, and then tell each other how each try ends.
 
 The ranks use torch's `TCPStore`, but the agents cannot: its server does not notice a client that dies, and its client
 waits without limit for a silent server, ignores Ctrl-C while it waits, and prints a C++ stack for a lost connection.
@@ -7,7 +7,7 @@ waits without limit for a silent server, ignores Ctrl-C while it waits, and prin
 import json
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from time import monotonic, sleep
@@ -18,7 +18,7 @@ from torch.distributed import TCPStore
 from tunefork._config import LaunchSettings
 from tunefork._core.errors import RefusedError, RunFailedError
 from tunefork._core.terminal import say
-from tunefork._distributed.launch.worker import Failure, Kind, Placement, from_error
+from tunefork._distributed.launch.worker import Failure, Kind, Placement, from_error, is_in_kubernetes
 
 Message = dict[str, Any]
 
@@ -84,10 +84,12 @@ class OtherHosts:
     """There may be none. Host 0 passes each message on to the rest."""
 
     def __init__(self, host: int, hosts: int, connections: dict[int, Connection]) -> None:
-        self._host = host
+        self._host, self._hosts = host, hosts
         self._connections = connections
         # This host included.
         self.running = set(range(hosts))
+        # On host 0, those that have ended their ranks and wait for a restart.
+        self._ready: set[int] = set()
 
     def exchange(self, own: list[Failure], has_ended: bool) -> list[Failure]:
         """Sends this host's new failures and whether its ranks have ended. Gives the others' new failures."""
@@ -99,6 +101,9 @@ class OtherHosts:
         failures = []
         for host, connection in list(self._connections.items()):
             while message := connection.receive():
+                if "ready" in message:
+                    self._ready.add(host)
+                    continue
                 self._send(message, but=host)
                 if "ended" in message:
                     self.running.discard(message["ended"])
@@ -110,6 +115,27 @@ class OtherHosts:
                     failures.append(Failure(f"Host {host} was lost: {reason}. The job has ended.", Kind.LOST_HOST))
                     self._send({"failure": asdict(failures[-1])})
         return failures
+
+    def agree_on_restart(self, decide: Callable[[], Message], is_stopped: Callable[[], bool]) -> Message | None:
+        """What host 0 decides, once no host has a rank left. None if one has left, as it does to say no."""
+        if self._host:
+            self._send({"ready": self._host})
+        decision = None
+        while decision is None:
+            for host, connection in self._connections.items():
+                # Any other message is about the try that has failed.
+                while decision is None and (message := connection.receive()):
+                    decision = message.get("restart")
+                    self._ready |= {host} if "ready" in message else set()
+            present = sum(not connection.lost for connection in self._connections.values())
+            if is_stopped() or present < (1 if self._host else self._hosts - 1):
+                return None
+            if not self._host and len(self._ready) == present:
+                decision = decide()
+                self._send({"restart": decision})
+            sleep(_POLL_SECONDS)
+        self.running, self._ready = set(range(self._hosts)), set()
+        return decision
 
     def _send(self, message: Message, but: int | None = None) -> None:
         for host, connection in self._connections.items():
@@ -135,21 +161,28 @@ def rendezvous(settings: LaunchSettings, ranks: int, function: str) -> Iterator[
         connections, counts = _accept(*_parse(settings.rendezvous), hello, stack) if settings.nodes > 1 else ({}, {})
         counts[0] = ranks
         address = connections[1].own_address if connections else _LOOPBACK
-        # Given a port, as by elastic, the store would listen on every interface.
-        listener = _listen(address, 0)
-        port = listener.getsockname()[1]
-        store = TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+        port = stack.enter_context(serving_store(address))
 
         def first_rank(host: int) -> Placement:
             before = sum(counts[earlier] for earlier in range(host))
             return Placement(before, sum(counts.values()), 0, counts[host], address, port)
 
-        try:
-            for host, connection in connections.items():
-                connection.send(asdict(first_rank(host)))
-            yield Rendezvous(first_rank(0), address, OtherHosts(0, settings.nodes, connections))
-        finally:
-            del store
+        for host, connection in connections.items():
+            connection.send(asdict(first_rank(host)))
+        yield Rendezvous(first_rank(0), address, OtherHosts(0, settings.nodes, connections))
+
+
+@contextmanager
+def serving_store(address: str) -> Iterator[int]:
+    """Gives the port of a new store, in which ranks can meet once."""
+    # Given a port, as by elastic, the store would listen on every interface.
+    listener = _listen(address, 0)
+    port = listener.getsockname()[1]
+    store = TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    try:
+        yield port
+    finally:
+        del store
 
 
 def _accept(host: str, port: int, own: Message, stack: ExitStack) -> tuple[dict[int, Connection], dict[int, int]]:
@@ -222,7 +255,7 @@ def _connect(host: str, port: int) -> socket.socket:
 
 def _listen_for_hosts(host: str, port: int) -> socket.socket:
     try:
-        address = socket.gethostbyname(host) if ":" not in host else host
+        address = _own_address(host) if ":" not in host else host
         # A host's own name often means loopback to itself alone.
         is_alias = address.startswith("127.") and host not in (address, "localhost")
         return _listen("" if is_alias else address, port)
@@ -230,6 +263,16 @@ def _listen_for_hosts(host: str, port: int) -> socket.socket:
         raise RefusedError(
             f"Host 0 cannot listen on {host}:{port}: {error.strerror}. Give --rendezvous its address and a free port."
         ) from error
+
+
+def _own_address(host: str) -> str:
+    # A pod gets its name only some time after it has started.
+    deadline = monotonic() + _timeout() * is_in_kubernetes()
+    while monotonic() < deadline:
+        with suppress(socket.gaierror):
+            return socket.gethostbyname(host)
+        sleep(0.25)
+    return socket.gethostbyname(host)
 
 
 def _listen(address: str, port: int) -> socket.socket:

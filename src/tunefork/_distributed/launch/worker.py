@@ -13,13 +13,20 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, NoReturn
 
 from tunefork._core import errors, terminal
-from tunefork._core.errors import RefusedError, RunFailedError, RunStoppedError, TuneforkError, first_line
+from tunefork._core.errors import (
+    RankOutOfMemoryError,
+    RefusedError,
+    RunFailedError,
+    RunStoppedError,
+    TuneforkError,
+    first_line,
+)
 from tunefork._core.files import atomic_write
 
 
@@ -62,7 +69,7 @@ def slurm_placement() -> Placement | None:
     variables = os.environ
     # A batch script has SLURM_NTASKS too, though it is one process. Only srun sets a step's variables.
     size = int(variables.get("SLURM_STEP_NUM_TASKS", 1))
-    if size == 1:
+    if size == 1 or _is_in_a_slurm_shell():
         return None
     # Distinct for neighbouring jobs and for the steps of one, and below the ports that the system hands out.
     port = 20000 + (int(variables["SLURM_JOB_ID"]) * 37 + int(variables.get("SLURM_STEP_ID", 0))) % 12000
@@ -74,6 +81,36 @@ def slurm_placement() -> Placement | None:
         address=variables.get("MASTER_ADDR") or first_host(variables["SLURM_STEP_NODELIST"]),
         port=int(variables.get("MASTER_PORT") or port),
     )
+
+
+def _is_in_a_slurm_shell() -> bool:
+    """Whether the command was typed into `srun -n 4 --pty bash`, whose other tasks do not run it."""
+    variables = os.environ
+    if "SLURM_PTY_PORT" not in variables and variables.get("SLURM_JOB_NAME") not in ("bash", "interactive"):
+        return False
+
+    import psutil
+
+    # The tasks of an srun in that shell inherit both variables. But those were given something to run.
+    try:
+        _, *arguments = psutil.Process(int(variables["SLURM_TASK_PID"])).cmdline()
+    except (KeyError, ValueError, psutil.Error):
+        return variables["SLURM_PROCID"] == "0"
+    return all(argument.startswith("-") for argument in arguments)
+
+
+def kubeflow_placement() -> Placement | None:
+    """Kubeflow gives torchrun's variables to a whole pod. `size` counts pods, and `local_size` the ranks of each."""
+    variables = os.environ
+    if "LOCAL_RANK" in variables or not is_in_kubernetes() or not (pod := torchrun_placement()):
+        return None
+    # Given `nprocPerNode`, the operator multiplies WORLD_SIZE by it.
+    pods = int(count) if (count := variables.get("PET_NNODES", "")).isdecimal() else pod.size
+    return replace(pod, size=pods, local_size=max(1, pod.size // pods))
+
+
+def is_in_kubernetes() -> bool:
+    return "KUBERNETES_SERVICE_HOST" in os.environ
 
 
 def first_host(node_list: str) -> str:
@@ -114,12 +151,18 @@ class Failure:
     error_class: str = RunFailedError.__name__
     exit_status: int = RunFailedError.exit_status
     traceback: str = ""
+    # The settings to change for another try, which may be none. None where that would fail in the same way.
+    retry_with: dict[str, int] | None = None
     time: float = field(default_factory=time.time)
 
     def error(self) -> TuneforkError:
         error: TuneforkError = getattr(errors, self.error_class)(self.message)
         error.exit_status = self.exit_status
         return error
+
+
+# From a failure and rank 0's note to what every host's ranks are told, as JSON. It raises to end the job instead.
+Restart = Callable[[Failure, dict[str, Any]], dict[str, Any]]
 
 
 def root_cause(failures: Iterable[Failure]) -> Failure:
@@ -137,24 +180,30 @@ def from_error(error: BaseException, rank: int) -> Failure:
     if isinstance(error, TuneforkError):
         known = next(parent for parent in type(error).__mro__ if parent.__module__ == errors.__name__)
         kind = Kind.STOPPED if isinstance(error, RunStoppedError) else Kind.FAULT
-        return Failure(str(error), kind, known.__name__, error.exit_status)
+        retry_with = error.settings if isinstance(error, RankOutOfMemoryError) else None
+        return Failure(str(error), kind, known.__name__, error.exit_status, retry_with=retry_with)
+    has_lost_peer = isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))
     return Failure(
         f"Rank {rank} failed with {type(error).__name__}: {first_line(error)}",
-        Kind.LOST_PEER if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)) else Kind.FAULT,
+        Kind.LOST_PEER if has_lost_peer else Kind.FAULT,
         traceback="".join(traceback.format_exception(error)).rstrip(),
+        retry_with={} if has_lost_peer else None,
     )
 
 
 def from_exit(status: int, rank: int) -> Failure:
     """For a rank that left no report."""
     if status >= 0:
-        return Failure(f"Rank {rank} exited with status {status} before it had finished.")
+        return Failure(f"Rank {rank} exited with status {status} before it had finished.", retry_with={})
     name = {member.value: member.name for member in signal.Signals}.get(-status, f"signal {-status}")
     hint = " The system does that when the host runs out of memory." if name == "SIGKILL" else ""
-    return Failure(f"Rank {rank} was killed by {name}.{hint}")
+    was_asked = name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGQUIT")
+    return Failure(f"Rank {rank} was killed by {name}.{hint}", retry_with=None if was_asked else {})
 
 
 _PR_SET_PDEATHSIG = 1
+# The agent's folder, in a worker.
+_folder: Path | None = None
 
 
 def prepare(folder: Path, call: Callable[[], Any], mask: dict[str, str]) -> tuple[str, ...]:
@@ -169,8 +218,22 @@ def read_report(folder: Path, rank: int) -> dict[str, Any]:
     return pickle.loads(path.read_bytes()) if path.exists() else {}
 
 
+def leave_note(**facts: Any) -> None:
+    """For rank 0: what a restart must know, even if this process is killed. Without an agent it does nothing."""
+    if _folder:
+        with atomic_write(_folder / "note") as partial:
+            partial.write_bytes(pickle.dumps(read_note(_folder) | facts))
+
+
+def read_note(folder: Path) -> dict[str, Any]:
+    path = folder / "note"
+    return pickle.loads(path.read_bytes()) if path.exists() else {}
+
+
 def main() -> None:
+    global _folder
     folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
+    _folder = folder
     _die_with(agent=int(sys.argv[2]))
     try:
         _write_report(folder, rank, started=True)
