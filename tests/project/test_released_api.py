@@ -70,6 +70,7 @@ def test_a_command_keeps_its_keywords_and_their_defaults(release, command):
     fields = COMMANDS[command].settings.model_fields.items()
     now = {name: "required" if field.is_required() else to_jsonable_python(field.default) for name, field in fields}
     released = options_of(release, command) | NEW_DEFAULTS.get(command, {})
+    released |= {"parallel": "auto"} if "parallel" in released else {}
     assert {name: now.get(name, "gone") for name in released} == released
     assert [name for name in now.keys() - released if now[name] == "required"] == []
 

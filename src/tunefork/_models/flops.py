@@ -10,6 +10,7 @@ from peft.tuners import lora
 
 from tunefork._core.forest import node_positions
 from tunefork._core.sequences import TokenSequence
+from tunefork._models.expert_parallel import share_of
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.nf4 import Nf4Weight, nf4_weights
 from tunefork._models.policy import Policy
@@ -66,11 +67,15 @@ def _costs(layer: Any, config: Any) -> Iterator[np.ndarray]:
     in_experts = {each for module in layer.modules() if _holds_experts(module) for each in module.modules()}
     stacks = [getattr(module, name).shape for module, name in expert_stacks(layer).values()]
     stacks += [packed.shape for packed in nf4_weights(layer) if len(packed.shape) == 3]
-    share = min(1, experts_per_token(config) / stacks[0][0]) if stacks else 1
+    share = experts_per_token(config) / stacks[0][0] if stacks else 1
+    # Under expert parallelism a stack holds only this rank's experts, and an adapter those of the whole group.
+    groups = (own.group.size for module in layer.modules() if (own := share_of(module)))
+    adapters_share = share / max(groups, default=1)
     for module in layer.modules():
         costs = [_cost(weight) for weight in module.parameters(recurse=False) if weight.ndim > 1]
         costs += [_FROZEN * math.prod(module.shape)] if isinstance(module, Nf4Weight) else []
-        yield from (cost * (share if module in in_experts else 1) for cost in costs)
+        own_share = share if is_experts(module) or isinstance(module, Nf4Weight) else adapters_share
+        yield from (cost * (own_share if module in in_experts else 1) for cost in costs)
 
 
 def _holds_experts(module: Any) -> bool:
