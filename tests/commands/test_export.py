@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import signal
+import sys
 import weakref
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from tunefork._config import AdapterSettings, ModelSettings
 from tunefork._core.errors import RefusedError, RunFailedError
 from tunefork._devices import Cpu, Precision, choose_device
 from tunefork._export import exporting as command
+from tunefork._export import measuring
 from tunefork._models.adapters.building import load_frozen_model
 from tunefork._models.adapters.lora import lora_config, with_lora
 from tunefork._models.nf4 import quantise
@@ -269,6 +271,41 @@ def test_the_first_model_is_gone_before_the_second_loads(run, tmp_path, monkeypa
     monkeypatch.setattr(command, "reload_model", watched_reload)
     export(run, tmp_path / "out")
     assert set(alive) == {False}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("kind", ["lora", "qlora", "experts", "checkpoint", "full checkpoint", "gguf"])
+@pytest.mark.sampled(every=6)
+def test_no_pass_of_an_export_finds_its_layers_in_memory(kind, sft, tmp_path, monkeypatch):
+    options = {"qlora": {"quantize": "nf4"}, "full checkpoint": {"adapter": "none"}}.get(kind, {})
+    base = save_tiny_model(tmp_path / "base", "qwen3_moe" if kind == "experts" else "llama")
+    trained, in_fp32, in_memory = sft(model=base, steps=2, save_every=1, **options), measuring.computing_in_fp32, []
+
+    def watched(model, upcast):
+        matrices = {name: each for name, each in model.named_parameters() if ".layers." in name and each.ndim > 1}
+        in_memory.append([name for name, each in matrices.items() if "lora_" not in name and not is_in_a_file(each)])
+        return in_fp32(model, upcast)
+
+    monkeypatch.setattr(measuring, "computing_in_fp32", watched)
+    monkeypatch.setenv("PATH", "")
+    if "checkpoint" in kind:
+        shutil.rmtree(trained.model_path)
+    asked = {"checkpoint": "last"} if "checkpoint" in kind else {"format": "gguf"} if kind == "gguf" else {}
+    export(trained, tmp_path / "exports" / "out", **asked)
+    assert len(in_memory) > 2
+    assert not any(in_memory)
+    assert [path.name for path in (tmp_path / "exports").iterdir()] == ["out"]
+
+
+def is_in_a_file(tensor):
+    """As the kernel has it: in a mapping of a file, of which no page has become the process's own."""
+    for mapping in re.split(r"\n(?=[0-9a-f]+-[0-9a-f]+ )", Path("/proc/self/smaps").read_text()):
+        addresses, *_, inode = mapping.split()[:5]
+        start, end = (int(each, 16) for each in addresses.split("-"))
+        if start <= tensor.data_ptr() < end:
+            return inode != "0" and bool(re.search(r"Anonymous:\s+0 kB", mapping))
+    return False
 
 
 def test_added_tokens_get_their_rows(sft, tmp_path):

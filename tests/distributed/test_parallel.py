@@ -69,8 +69,7 @@ def compared_on_two_ranks(on_ranks, assert_like_one_process, device):
             assert (run.info["device"]["type"], run.info["device"]["count"]) == (device.type, 2)
             assert run.info["choices"]["prefix_forest"]["value"] == (not name.endswith("plain")), name
             assert_like_one_process(run, jobs[name])
-        assert first["read_weights"] == list(jobs)
-        assert second["read_weights"] == [name for name in jobs if name.startswith("ddp")]
+        assert list(first["read_layers"]) == list(second["read_layers"]) == list(jobs)
         if device.type == "cpu":
             assert first["table"] == second["table"] == [1.75, 1.75]
         return runs

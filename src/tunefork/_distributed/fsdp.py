@@ -35,8 +35,8 @@ class Fsdp(Parallel):
         layers: Sequence[nn.Module],
         materialise: Materialise,
         offload: bool,
-        dtype: torch.dtype,
-        reduce_dtype: torch.dtype,
+        dtype: torch.dtype | None = None,
+        reduce_dtype: torch.dtype | None = None,
     ) -> None:
         """Each layer is sharded before the next is materialised."""
         # Late: these take a second to import, and a build without torch.distributed lacks them.
@@ -120,6 +120,11 @@ class Fsdp(Parallel):
         # FSDP would search the result for tensors, and rebuild it.
         self._root.run_as_root(lambda: results.append(work()))
         return results[0]
+
+    def keep_root_gathered(self) -> None:
+        """For a frozen model whose head is read after its forward."""
+        self._root.set_reshard_after_forward(False, recurse=False)
+        self._root.unshard()
 
     def recover(self) -> None:
         self._device.synchronize()

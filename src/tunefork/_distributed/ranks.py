@@ -41,10 +41,10 @@ class Ranks:
             dist.all_reduce(tensor)
         return tensor
 
-    def broadcast(self, tensor: Tensor) -> Tensor:
-        """Rank 0's values; in place, on the device."""
+    def broadcast(self, tensor: Tensor, sender: int = 0) -> Tensor:
+        """The sender's values; in place, on the device."""
         if self.size > 1:
-            dist.broadcast(tensor, src=0)
+            dist.broadcast(tensor, src=sender)
         return tensor
 
     def all_reduce_max(self, numbers: Sequence[int]) -> list[int]:

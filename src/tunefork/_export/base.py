@@ -41,9 +41,8 @@ def settle_base(trained: Trained, precision: Precision, folder: Path, out: Path,
     path = None if source.base_files.commit else Path(source.base).resolve()
     if trained.is_quantised:
         upcast = upcast_for(trained)
-        save_model(
-            merged_as(precision.dtype, trained.model.unload(), upcast, device), source, trained.prompt_format, copy
-        )
+        rounded = merged_as(precision.dtype, trained.model.unload(), upcast, device, trained.scratch)
+        save_model(rounded, source, trained.prompt_format, copy)
         (folder / QUANTISATION_FILE).unlink()
         _update(folder / MODEL_RECORD, base_digest=replace(source, base_files=Repository(str(copy))).base_digest())
         reason = "the NF4-rounded weights that the adapter was trained on"

@@ -61,7 +61,7 @@ def write_export(origin: Path, settings: ExportSettings) -> dict[str, Any]:
         if run and step is not None:
             trained = load_checkpoint(run, step, settings, device)
         else:
-            trained = load_finished(origin, settings, device)
+            trained = load_finished(origin, settings)
         description.update(describe_model(trained, run))
         return trained
 
@@ -115,7 +115,7 @@ def _as_transformers(job: _Job) -> dict[str, Any]:
     usage = _save(model, trained, job)
     del trained, model
     _free_model()
-    measured = judge(reload_model(job.folder, source, is_reward_model), expected)
+    measured = judge(reload_model(job.folder, source, is_reward_model, job.settings), expected)
     return measured | merged_serving(job.settings.out, expected.precision.value, usage, is_reward_model)
 
 
@@ -134,7 +134,7 @@ def _as_adapter(job: _Job) -> dict[str, Any]:
     _free_model()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*base_model_name_or_path")  # The base is not in its final place yet.
-        again = load_finished(job.folder, job.settings.model_copy(update={"base": base.for_loading}), job.device)
+        again = load_finished(job.folder, job.settings.model_copy(update={"base": base.for_loading}))
     serving = adapter_serving(job.folder, job.settings.out, served.precision.value, usage)
     measured = judge(again.model, expected, in_fp32="--format transformers --dtype fp32")
     return measured | serving | {"notes": [*base.notes, *serving["notes"]]}
@@ -176,7 +176,7 @@ def _measure_start(job: _Job) -> tuple[Start | None, Storage | None]:
     if not (job.training and needs_start(job.training)):
         return None, None
     say("Loading the model that the run began with, to measure the run's own effect.")
-    model = load_start(job.training, job.settings, job.device)
+    model = load_start(job.training, job.settings)
     is_comparable = model and has_score_head(model.model) == (job.training.method.head is OutputKind.SCORE)
     start, is_gone = Start.of(model) if model and is_comparable else None, not model
     del model

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from tunefork._devices import Device, return_freed_memory
 from tunefork._models.adapters.lora import merge_layers, merged
+from tunefork._models.paging import is_mapped, page_out
 from tunefork._models.source import ModelSource
 from tunefork._models.structure import has_score_head
 
@@ -57,18 +59,17 @@ def computing_in_fp32(model: nn.Module, upcast: Upcast) -> Iterator[None]:
 
 
 @torch.no_grad()
-def merged_as(dtype: torch.dtype, model: Any, upcast: Upcast, device: Device) -> Any:
-    """The plain transformers model. Each sum is formed in fp32, and rounded to `dtype` once."""
+def merged_as(dtype: torch.dtype, model: Any, upcast: Upcast, device: Device, scratch: Path) -> Any:
+    """The plain transformers model, with its blocks in mapped files. Each sum is formed in fp32, and rounded once."""
     _convert(_outside_blocks(model), upcast)
     for block in blocks(model):
-        before = {name: weight.data for name, weight in block.named_parameters()}
         _convert(list(block.parameters()), upcast)
-        merge_layers(block, device)
-        for name, weight in block.named_parameters():
-            # The old values may be pages of a mapped file, which would stay in memory beside new ones.
-            if before[name].dtype == dtype:
-                weight.data = before[name].copy_(weight)
+        if any(isinstance(each, BaseTunerLayer) for each in block.modules()):
+            # Merging writes in place, and a written page of the base's files would stay in memory.
+            _convert([weight for weight in block.parameters() if is_mapped(weight)], Tensor.clone)
+            merge_layers(block, device)
         _convert(list(block.parameters()), lambda weight: weight.to(dtype))
+        page_out(block, scratch)
     if hasattr(model, "peft_config"):
         model = merged(model, device)
     _convert(list(model.parameters()), lambda weight: weight.to(dtype))

@@ -82,7 +82,7 @@ class Storage:
 
 def merge(trained: Trained, dtype: Precision, device: Device) -> Any:
     say(f"Merging on {device}, in {dtype}.")
-    return merged_as(dtype.dtype, trained.model, upcast_for(trained), device)
+    return merged_as(dtype.dtype, trained.model, upcast_for(trained), device, trained.scratch)
 
 
 def upcast_for(trained: Trained) -> Upcast:

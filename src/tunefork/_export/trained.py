@@ -1,12 +1,12 @@
-"""The model that is to be exported, as it was trained, in host memory."""
+"""The model that is to be exported, as it was trained. Its layers are in mapped files, and never all in memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoConfig
 
 from tunefork._config import ADAPTERS, ModelSettings
 from tunefork._core.errors import RefusedError
@@ -19,10 +19,13 @@ from tunefork._job.prompt_format import PromptFormat
 from tunefork._job.stored import Training
 from tunefork._models.adapters.saved import with_saved_adapter
 from tunefork._models.adapters.tokens import make_room_for_tokens
-from tunefork._models.loading import ModelFiles, own_attention
+from tunefork._models.loading import ModelFiles
 from tunefork._models.location import refusing_unreadable
+from tunefork._models.paging import page_out
 from tunefork._models.prequantized import scheme_of
-from tunefork._models.source import ModelSource, open_model_source, published_auto_class
+from tunefork._models.repository import Repository
+from tunefork._models.source import ModelSource, open_model_source
+from tunefork._models.structure import decoder_layers
 from tunefork._runs.folder import Run
 
 _HALF = {"BF16": Precision("bf16"), "F16": Precision("fp16")}
@@ -35,6 +38,8 @@ class Trained:
     prompt_format: PromptFormat
     # That of the files which hold the whole weights.
     stored: Precision
+    # The folder for the layers that differ from those in the base's files.
+    scratch: Path
 
     @property
     def is_quantised(self) -> bool:
@@ -42,9 +47,9 @@ class Trained:
         return self.source.quantize == "nf4"
 
 
-def load_finished(folder: Path, settings: ExportSettings, device: Device) -> Trained:
+def load_finished(folder: Path, settings: ExportSettings) -> Trained:
     named = ModelSettings(model=str(folder), base=settings.base, trust_remote_code=settings.trust_remote_code)
-    return _load(open_model_source(named), folder, settings, device)
+    return _load(open_model_source(named), folder, settings)
 
 
 def needs_start(training: Training | None) -> bool:
@@ -55,7 +60,7 @@ def needs_start(training: Training | None) -> bool:
     return training.settings.adapter == "none" or weights != whole
 
 
-def load_start(training: Training, settings: ExportSettings, device: Device) -> Trained | None:
+def load_start(training: Training, settings: ExportSettings) -> Trained | None:
     """The model that the run began with. None if it is gone, or has changed."""
     began = training.settings
     named = ModelSettings(
@@ -67,37 +72,55 @@ def load_start(training: Training, settings: ExportSettings, device: Device) -> 
             training.inputs
         ):
             return None
-        return _load(source, Path(began.model), settings, device)
+        return _load(source, Path(began.model), settings)
     except RefusedError:
         return None
 
 
-def _load(source: ModelSource, folder: Path, settings: ExportSettings, device: Device) -> Trained:
+def _load(source: ModelSource, folder: Path, settings: ExportSettings) -> Trained:
     if source.adapter and (kind := source.adapter_config.get("peft_type")) != "LORA":
         raise unmergeable(folder, kind)
     if source.adapter_config.get("alora_invocation_tokens"):
         raise unmergeable(folder, "activated LoRA")
     stored = stored_precision(source, settings)
-    model = ModelFiles(source, stored.dtype, Cpu(), source.is_reward_model).load()
+    model = _mapped(ModelFiles(source, stored.dtype, Cpu(), source.is_reward_model), _scratch(settings))
     upcast_all_but_matrices_in_blocks(model)
     make_room_for_tokens(model, source)
     if source.adapter:
-        model = with_saved_adapter(model, source.adapter_folder, device)
-    return Trained(model.eval(), source, PromptFormat.saved_with(source), stored)
+        # On the host: a layer that had been on the device would come back into memory.
+        model = with_saved_adapter(model, source.adapter_folder, Cpu())
+    return Trained(model.eval(), source, PromptFormat.saved_with(source), stored, _scratch(settings))
+
+
+def _mapped(files: ModelFiles, scratch: Path) -> Any:
+    model = files.load(defers_layers=True)
+    for layer in decoder_layers(model):
+        files.read_layer(layer)
+        page_out(layer, scratch)
+    return model
+
+
+def _scratch(settings: ExportSettings) -> Path:
+    """Beside the export, since the system's temporary folder may be too small for a model, or in memory."""
+    return settings.out.resolve().parent
 
 
 def load_checkpoint(run: Run, step: int, settings: ExportSettings, device: Device) -> Trained:
     if not ADAPTERS[adapter := run.config["adapter"]].is_mergeable:
         raise unmergeable(run.path, adapter.upper())
-    precision_for = partial(stored_precision, settings=settings)
-    return Trained(*rebuild(run, step, settings.base, settings.trust_remote_code, device, precision_for))
+    precision_for, scratch = partial(stored_precision, settings=settings), _scratch(settings)
+    rebuilt = rebuild(run, step, settings.base, settings.trust_remote_code, device, precision_for, scratch)
+    return Trained(*rebuilt, scratch)
 
 
-def reload_model(folder: Path, source: ModelSource, is_reward_model: bool) -> Any:
-    """With transformers alone, as a user would."""
-    kind: Any = AutoModelForSequenceClassification if is_reward_model else published_auto_class(source.config)
-    attention = own_attention(source.config, Cpu())
-    return kind.from_pretrained(folder, attn_implementation=attention, trust_remote_code=source.trust_remote_code)
+def reload_model(folder: Path, source: ModelSource, is_reward_model: bool, settings: ExportSettings) -> Any:
+    """From the export's own config and files, which transformers reads as it would for a user, a part at a time."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
+    written = replace(source, base_files=Repository(str(folder)), adapter_files=None, adapter_config={}, config=config)
+    files = ModelFiles(written, config.dtype, Cpu(), is_reward_model)
+    model = _mapped(files, _scratch(settings))
+    files.read_towers(model)  # No text reaches them, but they too must load.
+    return model
 
 
 def unmergeable(folder: Path, kind: object) -> RefusedError:

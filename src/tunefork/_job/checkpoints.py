@@ -80,11 +80,14 @@ def rebuild(
     trust_remote_code: bool,
     device: "Device",
     precision_for: Callable[["ModelSource"], "Precision"],
+    scratch: Path | None = None,
 ) -> Rebuilt:
-    """`precision_for` gives the precision of the weights under an adapter."""
+    """`precision_for` gives the precision of the weights under an adapter. `scratch` is `load_trainable_model`'s."""
     from tunefork._devices import Precision
     from tunefork._models.adapters.building import load_trainable_model
     from tunefork._models.adapters.spec import ModelSpec
+    from tunefork._models.paging import page_out
+    from tunefork._models.structure import decoder_layers
     from tunefork._training.checkpoints import verified
 
     info, method = run.info, METHODS[run.info["method"]]
@@ -111,11 +114,15 @@ def rebuild(
     model = load_trainable_model(
         ModelSpec(
             source, whole, None, device, precision, score_head=score_head, notes=info["adapter"], has_checkpoint=True
-        )
+        ),
+        scratch,
     )
-    for name, weight in model.named_parameters():
-        if weight.requires_grad:
-            weight.data = checkpoint.read(f"weight.{name}").view(weight.shape)
+    unread = {weight: name for name, weight in model.named_parameters() if weight.requires_grad}
+    for module in (*decoder_layers(model), model):
+        for weight in filter(unread.__contains__, module.parameters()):
+            weight.data = checkpoint.read(f"weight.{unread.pop(weight)}").view(weight.shape)
+        if scratch and module is not model:
+            page_out(module, scratch)
     return Rebuilt(model, source, prompt_format, precision)
 
 

@@ -88,10 +88,10 @@ def train(
 
         # Load the frozen models, and decide the rest in the memory that they leave.
         kernels, teacher = forward.kernel_targets(device), None
-        load_reward_models(job, hardware, kernels)  # Into `job.rewards`, which the generator scores with.
+        load_reward_models(job, hardware, kernels, parallel.mesh)  # Into `job.rewards`, for the generator.
         if job.teacher:
             say("Loading the teacher.")
-            teacher, _ = load_frozen_policy(job.teacher, hardware, workload.text, kernels=kernels)
+            teacher, _ = load_frozen_policy(job.teacher, hardware, workload.text, kernels=kernels, mesh=parallel.mesh)
         plan = planner.for_training(forward, workload, history.kept, objective.needs_reference, teacher)
         assert plan.memory
         if not settings.plain:

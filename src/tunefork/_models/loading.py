@@ -29,7 +29,8 @@ from tunefork._models.source import ModelSource, is_multimodal, published_auto_c
 from tunefork._models.structure import decoder_layers, tower_names
 
 # Deferred layers are read in about this many parts. Each costs a fixed time, so a small model takes fewer.
-_PARTS, _SMALLEST_PART = 24, 2**23
+# A part ends with the layer that brings it to its size, in weights.
+_PARTS, _SMALLEST_PART, _LARGEST_PART = 24, 2**23, 2**26
 
 
 @contextmanager
@@ -86,8 +87,10 @@ class ModelFiles:
         model = self._outline()
         towers = [] if self._source.needs_tower else tower_names(model)
         towers = [name for name in towers if not _is_adapted(self._source, name)]
-        if not empty:
-            deferred = _names_by_layer(model) if defers_layers else []
+        deferred = _names_by_layer(model) if defers_layers else []
+        if empty:
+            self._unread = [{name: model.get_parameter(name) for name in names} for names in deferred]
+        else:
             left_out = {name for names in deferred for name in names}
             inside_towers = tuple(f"{name}." for name in towers)
             model = self._read(lambda name: name not in left_out and not name.startswith(inside_towers))
@@ -95,6 +98,20 @@ class ModelFiles:
         for name in towers:
             model.set_submodule(name, nn.Identity())
         return model
+
+    def keep_to(self, layers: slice, model: nn.Module) -> None:
+        """Of the deferred layers, only these will be read, even of an empty model. The others go to the meta device."""
+        own = self._unread[layers]
+        new: dict[Tensor, nn.Parameter] = {
+            weight: nn.Parameter(torch.empty_like(weight, device="meta"), weight.requires_grad)
+            for unread in self._unread
+            for weight in unread.values()
+        }
+        new |= {weight: _placeholder_for(weight) for unread in own for weight in unread.values()}
+        for module in model.modules():
+            for name, weight in list(module.named_parameters(recurse=False)):
+                setattr(module, name, new.get(weight, weight))
+        self._unread = [{name: new[weight] for name, weight in unread.items()} for unread in own]
 
     def read_layer(self, layer: nn.Module) -> None:
         """Give a deferred layer its values. A few of the following layers get theirs too."""
@@ -123,7 +140,8 @@ class ModelFiles:
 
     @cached_property
     def _part_size(self) -> int:
-        return max(_SMALLEST_PART, sum(weight.numel() for each in self._unread for weight in each.values()) // _PARTS)
+        unread = sum(weight.numel() for each in self._unread for weight in each.values())
+        return min(_LARGEST_PART, max(_SMALLEST_PART, unread // _PARTS))
 
     def _outline(self) -> Any:
         config = deepcopy(self._config)
@@ -195,12 +213,16 @@ def _names_by_layer(model: Any) -> list[list[str]]:
 
 
 def _give_placeholder(model: Any, name: str) -> nn.Parameter:
-    """One zero, repeated. On the meta device, peft would put the adapter's weights there too."""
+    """On the meta device, peft would put the adapter's weights there too."""
     module, _, own_name = name.rpartition(".")
-    unread = model.get_parameter(name)
-    placeholder = nn.Parameter(torch.zeros((), dtype=unread.dtype).expand(unread.shape))
+    placeholder = _placeholder_for(model.get_parameter(name))
     setattr(model.get_submodule(module), own_name, placeholder)
     return placeholder
+
+
+def _placeholder_for(weight: Tensor) -> nn.Parameter:
+    """One zero, repeated."""
+    return nn.Parameter(torch.zeros((), dtype=weight.dtype).expand(weight.shape), weight.requires_grad)
 
 
 def _is_adapted(source: ModelSource, tower: str) -> bool:

@@ -1,14 +1,11 @@
-"""Moving a model's weights between the host, a device and the ranks, with tied weights staying tied."""
+"""Moving a model's weights between the host and a device, with tied weights staying tied."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import torch
 from torch import Tensor, nn
 
-from tunefork._core.errors import RunFailedError
 from tunefork._devices import Cpu, Device
-from tunefork._distributed.ranks import Ranks
 
 
 def move_to(model: nn.Module, device: Device) -> None:
@@ -33,28 +30,6 @@ def temporarily_on(device: Device, layer: nn.Module) -> Iterator[None]:
         yield
     finally:
         move_to(layer, Cpu())
-
-
-def receive_from_first_rank(module: nn.Module, device: Device, ranks: Ranks, arrived: set[nn.Module]) -> None:
-    """Put rank 0's weights and buffers on every rank's device, but for those of the modules that have `arrived`."""
-    new = [each for each in module.modules() if each not in arrived]
-    arrived.update(new)
-    # Buffers too: no state dict holds some of them, such as the rotary frequencies.
-    tensors = list(dict.fromkeys(tensor for each in new for tensor in (*each.parameters(False), *each.buffers(False))))
-    shapes = [tensor.shape for tensor in tensors]
-    first_shapes, dtypes = ranks.broadcast_object((shapes, [tensor.dtype for tensor in tensors]))
-    if shapes != first_shapes:
-        raise RunFailedError("The model's files hold other weights than its config describes. Use --parallel ddp.")
-    received = {
-        tensor: ranks.broadcast(
-            tensor.detach().to(device.torch).contiguous()
-            if ranks.is_first
-            else torch.empty(tensor.shape, dtype=dtype, device=device.torch)
-        )
-        for tensor, dtype in zip(tensors, dtypes, strict=True)
-    }
-    replace_weights(module, received.get)
-    replace_buffers(module, received.get)
 
 
 def replace_weights(model: nn.Module, replacement: Callable[[Tensor], Tensor | None]) -> None:

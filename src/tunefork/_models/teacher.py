@@ -87,7 +87,10 @@ def _difference_in_ids(teacher: ModelSource, student: ModelSource, data: Dataset
 
 
 class Teacher:
-    """Whole on each rank's device. It reads a micro-batch just before the student, and keeps the targets' states."""
+    """It reads a micro-batch just before the student, and keeps the targets' states.
+
+    Under FSDP it follows the student's passes, fillers too, which keeps its ranks in step. Its head stays gathered.
+    """
 
     def __init__(self, frozen: Policy, student: Policy) -> None:
         self.policy, self._student = frozen, student

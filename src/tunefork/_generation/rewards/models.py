@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
@@ -14,6 +15,9 @@ from tunefork._distributed.ranks import Ranks
 from tunefork._models.policy import Policy
 from tunefork._models.source import ModelSource, open_other_model
 
+# The ranks of a sharded model must all make as many passes.
+_FILLER = TokenSequence(np.zeros(2, np.int32), np.array([False, True]))
+
 
 def open_reward_model(name: str, option: str, trust_remote_code: bool) -> ModelSource:
     source = open_other_model(option, ModelSettings(model=name, trust_remote_code=trust_remote_code))
@@ -25,7 +29,7 @@ def open_reward_model(name: str, option: str, trust_remote_code: bool) -> ModelS
 
 
 class RewardModel:
-    """Whole on each rank's device. It reads text, so its tokenizer need not be the policy's."""
+    """Each rank scores a share. It reads text, so its tokenizer need not be the policy's."""
 
     def __init__(self, policy: Policy, encode: ScoringEncoder, context_length: int | None, ranks: Ranks) -> None:
         self._policy, self._encode, self._context, self._ranks = policy, encode, context_length, ranks
@@ -44,11 +48,13 @@ class RewardModel:
             raise PreparationError(failure)
         scores = [0.0] * len(sequences)
         policy = self._policy
-        for cut in cut_micro_batches(
-            [[each] for each in sequences], policy.device.saturating_tokens, policy.rope_regime
-        ):
+        cuts = cut_micro_batches([[each] for each in sequences], policy.device.saturating_tokens, policy.rope_regime)
+        fillers = policy.max_calls_over_ranks(len(cuts)) - len(cuts)
+        for cut in cuts:
             for index, score in zip(cut, policy([sequences[index] for index in cut]).tolist(), strict=True):
                 scores[index] = score
+        for _ in range(fillers):
+            policy([_FILLER])
         return [score for share in self._ranks.all_gather_object(scores) for score in share]
 
     def _encoded(self, question: Question, completion: str) -> TokenSequence:

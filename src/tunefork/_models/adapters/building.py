@@ -1,6 +1,7 @@
 """From a model's files to the model that trains, or to the one that was trained."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,30 +28,41 @@ from tunefork._models.adapters.tokens import make_room_for_tokens, trainable_tok
 from tunefork._models.adapters.whole_modules import ends_with, unfreeze, untie_if_trained, unwrap, whole_modules
 from tunefork._models.loading import ModelFiles
 from tunefork._models.nf4 import quantise
+from tunefork._models.paging import page_out
 from tunefork._models.policy import Policy
 from tunefork._models.source import ModelSource
 from tunefork._models.structure import backbone_of, decoder_layers
 
+# It must be called for each decoder layer in turn, and last for the root. It reads the layer, if that was deferred, and
+# quantises it. So the host never holds all layers at full size.
+Finish = Callable[[nn.Module], None]
 
-def load_trainable_model(spec: ModelSpec) -> Any:
-    """The model on the host. Weights that train are fp32, where small updates are not rounded away."""
-    model, finish = begin_trainable_model(spec, defers_layers=spec.settings.quantize == "nf4")
-    for module in (model,) if spec.empty else (*decoder_layers(model), model):
-        finish(module)
+
+def load_trainable_model(spec: ModelSpec, scratch: Path | None = None) -> Any:
+    """The model on the host. Weights that train are fp32, where small updates are not rounded away.
+
+    With a `scratch` folder, its layers are in mapped files.
+    """
+    defers_layers = not spec.empty and (spec.settings.quantize == "nf4" or scratch is not None)
+    model, finish = begin_trainable_model(spec, slice(None) if defers_layers else None)
+    for layer in () if spec.empty else decoder_layers(model):
+        finish(layer)
+        if scratch:
+            page_out(layer, scratch)
+    finish(model)
+    if defers_layers:
+        keep_new_dora_neutral(model.modules())
     return model
 
 
-def begin_trainable_model(spec: ModelSpec, defers_layers: bool) -> tuple[Any, Callable[[nn.Module], None]]:
-    """The model with its adapter, and what must be called for each decoder layer in turn, and last for the root.
-
-    That reads the layer, if it was deferred, and quantises it. So the host never holds all layers at full size.
-    """
+def begin_trainable_model(spec: ModelSpec, own_layers: slice | None) -> tuple[Any, Finish]:
+    """The model with its adapter. With `own_layers`, the layers are deferred, and only those will be read here."""
     source, settings, device = spec.source, spec.settings, spec.device
     is_full = settings.adapter == "none"
     # EVA runs the whole model, and an adapter is merged into all of it at once.
     needs_all = (settings.adapter == "eva" and not spec.has_checkpoint) or (is_full and bool(source.adapter))
     files = ModelFiles(source, torch.float32 if is_full else spec.precision.dtype, device, spec.score_head)
-    model = files.load(spec.empty, defers_layers and not needs_all and not changes_its_base(source))
+    model = files.load(spec.empty, own_layers is not None and not needs_all and not changes_its_base(source))
     make_room_for_tokens(model, source)
     if spec.score_head:
         prepare_score_layer(model, source, settings.seed)
@@ -67,6 +79,8 @@ def begin_trainable_model(spec: ModelSpec, defers_layers: bool) -> tuple[Any, Ca
     else:
         model = _with_new_adapter(model, spec)
     spec.notes["adapted_share"] = 1.0 if is_full else adapted_share(model)
+    if own_layers is not None:
+        files.keep_to(own_layers, model)
     finished: set[nn.Module] = set()
 
     def finish(module: nn.Module) -> None:
@@ -76,9 +90,6 @@ def begin_trainable_model(spec: ModelSpec, defers_layers: bool) -> tuple[Any, Ca
                 weight.data = weight.data.float() if weight.requires_grad else weight.data
         if settings.quantize == "nf4":
             quantise(model, device, source.unquantised, inside=module)
-        if defers_layers:
-            # By the root's turn, FSDP has sharded the layers.
-            keep_new_dora_neutral(set(module.modules()) - finished)
         finished.update(module.modules())
 
     # Evaluation mode is what turns dropout off; gradients flow all the same.
@@ -110,18 +121,32 @@ def _with_new_adapter(model: Any, spec: ModelSpec) -> Any:
 
 def load_frozen_model(source: ModelSource, device: Device, precision: Precision) -> Any:
     """A language model or a reward model on the host, as it was trained."""
+    model, finish = begin_frozen_model(source, device, precision, slice(None) if source.quantize == "nf4" else None)
+    for module in (*decoder_layers(model), model):
+        finish(module)
+    return model
+
+
+def begin_frozen_model(
+    source: ModelSource, device: Device, precision: Precision, own_layers: slice | None, empty: bool = False
+) -> tuple[Any, Finish]:
+    """As `begin_trainable_model`. An `empty` one is on the meta device, but for the layers that it reads."""
     files = ModelFiles(source, precision.dtype, device, source.is_reward_model)
-    model = files.load(defers_layers=source.quantize == "nf4" and not changes_its_base(source))
+    model = files.load(empty, own_layers is not None and not changes_its_base(source))
     make_room_for_tokens(model, source)
     if source.adapter:
         if source.is_reward_model:
             model.score.float()
-        model = with_saved_adapter(model, source.adapter_folder, device)
-    if source.quantize == "nf4":
-        for module in (*decoder_layers(model), model):
-            files.read_layer(module)
+        model = with_saved_adapter(model, source.adapter_folder, device, empty)
+    if own_layers is not None:
+        files.keep_to(own_layers, model)
+
+    def finish(module: nn.Module) -> None:
+        files.read_layer(module)
+        if source.quantize == "nf4":
             quantise(model, device, source.unquantised, inside=module)
-    return model.requires_grad_(False).eval()
+
+    return model.requires_grad_(False).eval(), finish
 
 
 def policy_of(model: Any, device: Device, precision: Precision, value_head: nn.Linear | None = None) -> Policy:

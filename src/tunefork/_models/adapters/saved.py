@@ -59,9 +59,13 @@ def inherited_settings(source: ModelSource, settings: TrainSettings) -> dict[str
 
 
 def changes_its_base(source: ModelSource) -> bool:
-    """PiSSA, OLoRA and their like take their first values out of the base's weights, again at each loading."""
-    begun_by = source.adapter_config.get("init_lora_weights") if source.adapter else None
-    return isinstance(begun_by, str) and begun_by not in ("gaussian", "eva")
+    """PiSSA, OLoRA and their like take their first values out of the base's weights, again at each loading.
+
+    An adapter with `bias` brings the base's biases.
+    """
+    begun_by = source.adapter_config.get("init_lora_weights")
+    brings_biases = source.adapter_config.get("bias", "none") != "none"
+    return brings_biases or (isinstance(begun_by, str) and begun_by not in ("gaussian", "eva"))
 
 
 def with_saved_adapter(model: Any, folder: str, device: Device, empty: bool = False, trains: bool = False) -> Any:
