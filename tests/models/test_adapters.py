@@ -143,7 +143,7 @@ def test_adapters_on_two_ranks_equal_one_process(device, sft, llama, records, tm
     }
     common = {"model": llama, "data": records, "device": device.type, "precision": "fp32", "lr": 1e-3, **LEARNING}
     jobs = {name: {**common, **case, "out": tmp_path / name} for name, case in cases.items()}
-    runs, reports = run_on_ranks(2, device.type, jobs, tmp_path)
+    runs, _ = run_on_ranks(2, device.type, jobs, tmp_path)
     for name, case in cases.items():
         alone = sft(**case | LEARNING | {"parallel": "ddp"})
         assert column(runs[name], "loss") == pytest.approx(column(alone, "loss"), rel=1e-5)

@@ -33,7 +33,7 @@ class ExportSettings(Settings):
     base: ModelName | None = None
     """Where the base model now is, if it has moved."""
     device: str = "auto"
-    """The device that merges, one layer at a time. The model stays in host memory."""
+    """The device that merges, one layer at a time. The model stays on the host."""
     trust_remote_code: bool = False
     """Let the model's repository run its own Python code."""
 
