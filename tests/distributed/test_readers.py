@@ -105,3 +105,19 @@ def test_a_sharded_frozen_model_gives_the_run_of_one_process(case, device, sft, 
     if job["method"] == "grpo":
         expected = column(tunefork.Run(tmp_path / "alone"), "reward")
         assert column(runs[case], "reward") == pytest.approx(expected, rel=1e-4, abs=1e-6)
+
+
+@pytest.mark.exhaustive
+def test_frozen_models_keep_their_mixed_dtypes_in_half_precision(device, sft, llama, records, tmp_path):
+    pairs = write_jsonl(tmp_path / "pairs.jsonl", uneven_pairs(4))
+    judge = alone({**COMMON, "method": "reward", "model": llama, "data": pairs, "lr": 0.02}, tmp_path / "judge")
+    half = {**COMMON, "model": llama, "data": records, "precision": "bf16", "steps": 1}
+    jobs = {
+        "teacher": half | DISTILL | {"teacher": sft(lr=0.02, quantize="nf4").path},
+        "reward": half | GRPO | {"reward": str(judge.path), "max_new_tokens": 1},
+    }
+    runs, _ = on_ranks(2, jobs, device, tmp_path)
+    for name, metric in (("teacher", "loss"), ("reward", "reward")):
+        expected = column(alone(jobs[name], tmp_path / f"{name}-alone"), metric)
+        assert column(runs[name], metric) == pytest.approx(expected, rel=0.05, abs=0.01)
+        assert runs[name].info["choices"]["fused_layers"]["value"]
