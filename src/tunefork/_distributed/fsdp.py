@@ -35,8 +35,8 @@ class Fsdp(Parallel):
         layers: Sequence[nn.Module],
         materialise: Materialise,
         offload: bool,
-        dtype: torch.dtype,
-        reduce_dtype: torch.dtype,
+        dtype: torch.dtype | None = None,
+        reduce_dtype: torch.dtype | None = None,
     ) -> None:
         """Each layer is sharded before the next is materialised."""
         # Late: these take a second to import, and a build without torch.distributed lacks them.
@@ -90,7 +90,7 @@ class Fsdp(Parallel):
         self._root: Any = sharded
         weights = (weight for layer in layers for weight in layer.parameters())
         self.gathered_bytes = sum(
-            each.numel() * (dtype if each.is_floating_point() else each.dtype).itemsize for each in weights
+            each.numel() * (dtype if dtype and each.is_floating_point() else each.dtype).itemsize for each in weights
         )
         # A small part of a rank's own shards, so that saving does not set its peak.
         trained = (self.part_of(weight).whole_shape for weight in policy.parameters() if weight.requires_grad)
@@ -125,6 +125,11 @@ class Fsdp(Parallel):
         # FSDP would search the result for tensors, and rebuild it.
         self._root.run_as_root(lambda: results.append(work()))
         return results[0]
+
+    def keep_root_gathered(self) -> None:
+        """For a frozen model whose head is read after its forward."""
+        self._root.set_reshard_after_forward(False, recurse=False)
+        self._root.unshard()
 
     @contextmanager
     def layers_gathered(self) -> Iterator[None]:
