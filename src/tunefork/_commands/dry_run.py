@@ -13,7 +13,7 @@ def print_plan(plan: dict[str, Any]) -> None:
 
 
 def _work_lines(plan: dict[str, Any]) -> list[str]:
-    ranks = f"{plan['ranks']} under {plan['parallel'].upper()}" if plan["parallel"] else "1"
+    ranks = f"{plan['mesh']['value']} ({plan['mesh']['reason']})" if plan["parallel"] else "1"
     bound = "at most " if plan["tokens_are_upper_bounds"] else ""
     rows = {
         "device": f"{plan['device']['type']} ({plan['device']['name']}) in {plan['precision']}",
@@ -26,7 +26,14 @@ def _work_lines(plan: dict[str, Any]) -> list[str]:
     if budget := plan["micro_tokens"]:
         rows["token budget"] = f"{budget['value']:,} ({budget['reason']})"
         rows["recompute"] = f"{'yes' if plan['recompute']['value'] else 'no'} ({plan['recompute']['reason']})"
+        for name, label in (("tile_mlps", "tiled MLPs"), ("offload_activations", "offloading")):
+            if plan[name]["value"]:
+                rows[label] = f"yes ({plan[name]['reason']})"
         rows["micro-batch"] = f"at most {plan['largest_pass_tokens']:,} tokens"
+    if sent := {name: size for name, size in (plan["sent_bytes"] or {}).items() if size}:
+        kinds = ", ".join(f"{name} {_size(size)}" for name, size in sent.items())
+        rows["exchanged"] = f"each rank sends up to {_size(sum(sent.values()))} in a step: {kinds}"
+    rows["checkpoint"] = _size(plan["checkpoint_bytes"])
     return [f"{name:<14}{text}" for name, text in rows.items()]
 
 
@@ -35,8 +42,10 @@ def _memory_lines(plan: dict[str, Any]) -> list[str]:
     lines = [f"Memory of each rank at its peak, in {plan['fullest_phase']}:"]
     lines += [f"  {name.replace('kv_cache', 'KV cache'):<12}{_size(size):>10}" for name, size in rows.items()]
     lines.append("By phase: " + ", ".join(f"{name} {_size(size)}" for name, size in plan["phase_bytes"].items()) + ".")
-    if plan["offloaded_bytes"]:
-        lines.append(f"Each rank also keeps {_size(plan['offloaded_bytes'])} in host memory.")
+    if on_host := plan["offloaded_bytes"] + plan["offloaded_activation_bytes"]:
+        lines.append(f"Each rank also keeps {_size(on_host)} in host memory.")
+    if plan["expert_parallel"] > 1:
+        lines.append("This takes the routing as balanced. A rank whose experts get more tokens needs more.")
     if problem := plan["why_no_activations"]:
         lines.append(f"Activations are left out, since this model cannot run without values: {problem}")
     return lines

@@ -223,7 +223,7 @@ class LaunchSettings(Settings):
             raise ValueError(
                 f"--devices names {len(self.devices)} devices and --nproc is {self.nproc}: give one of them"
             )
-        if self.nodes > 1 and (self.node_rank is None or not self.rendezvous):
+        if self.nodes > 1 and (self.node_rank is None or not self.rendezvous) and not getattr(self, "dry_run", False):
             raise ValueError("--nodes needs --node-rank and --rendezvous HOST:PORT")
         if (self.node_rank or 0) >= self.nodes:
             raise ValueError(f"--node-rank counts from 0, and must be under --nodes, which is {self.nodes}")

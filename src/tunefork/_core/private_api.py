@@ -4,6 +4,7 @@
 is vendor code, and so is in `_devices/cpu.py`: oneDNN's linear operator.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -116,6 +117,39 @@ def placements_on_mesh(mesh: Any) -> Callable[[Any], Any] | None:
         return None
     info: Any = _fsdp_init._get_mesh_info(mesh)
     return lambda placement: _fsdp_common.ShardPlacementResult(placement, info)
+
+
+@contextmanager
+def fake_ranks(size: int) -> Iterator[None]:
+    """This process is rank 0 of `size`, and its collectives send nothing. Any real groups are set aside meanwhile."""
+    import torch.distributed._tools.fake_collectives  # noqa: F401 (it registers the collectives for fake tensors)
+    from torch.distributed import distributed_c10d as c10d
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    world, hook = c10d._world, sys.excepthook
+    real, groups = world.default_pg, set(world.pg_map)
+    # Groups are named by a count, which must stay the same on all real ranks.
+    before = {name: getattr(c10d, name) for name in ("_group_count", "_backend", "_default_pg_init_method")}
+    # DTensor remembers meshes, and takes a fake one for a real one of the same shape.
+    _clear_sharding_prop_cache()
+    c10d._update_default_pg(None)
+    try:
+        c10d.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+        yield
+    finally:
+        c10d._update_default_pg(real)
+        for group in set(world.pg_map) - groups:
+            c10d.destroy_process_group(group)
+        vars(c10d).update(before)
+        sys.excepthook = hook
+        _clear_sharding_prop_cache()
+
+
+def group_size_among(arguments: Sequence[Any]) -> int:
+    """Of the process group that a collective's operator was given."""
+    boxed = next(each for each in arguments if isinstance(each, torch.ScriptObject))
+    return torch.distributed.ProcessGroup.unbox(boxed).size()
 
 
 def reset_fsdp(root: Any) -> None:

@@ -1,18 +1,23 @@
 """`--dry-run`: a run's steps, tokens and memory, worked out without its weights, and advice if it would not fit."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from itertools import takewhile
 from typing import Any
 
 from tunefork._config import TrainSettings, flag
-from tunefork._config.adapters import why_incompatible
+from tunefork._core.errors import RefusedError
 from tunefork._data import Dataset
 from tunefork._devices import Capability, Device, Precision, choose_device, choose_precision, find_accelerators
 from tunefork._devices.planned import PlannedCard
-from tunefork._job.forecast import Forecast, Forecaster, ranks_on_host
+from tunefork._distributed.mesh import Mesh
+from tunefork._job.forecast import Cluster, Forecast, Forecaster
 from tunefork._job.hardware import refuse_impossible_sharding
 from tunefork._job.launching import read_training_job
+from tunefork._job.mesh_choice import choose_mesh, mesh_settings, why_not_sharded
+from tunefork._job.tokenised import TokenisedJob
+from tunefork._models.memory.plan import MemoryPlan
 from tunefork._objectives.methods import METHODS
 
 
@@ -24,14 +29,17 @@ def plan_run(method: str, settings: TrainSettings) -> dict[str, Any]:
         device = PlannedCard(settings.memory)
     else:  # The first of --devices stands for all of them.
         device = choose_device(settings.device, settings.devices[0] if settings.devices else None).value
-    refuse_impossible_sharding(settings, device, ranks_on_host(settings) * settings.nodes)
     with device.in_use():
+        cluster = Cluster.planned(settings, device)
+        refuse_impossible_sharding(settings, device, cluster.ranks)
         precision = choose_precision(settings.precision, device).value
         forecaster = Forecaster(METHODS[method], job, device)
-        forecast = forecaster(settings, precision)
-        adviser = Adviser(forecaster, settings, precision, device, job.data)
+        chosen = choose_mesh(job, device, precision, cluster, lambda: forecaster)
+        settings = chosen.value
+        forecast = forecaster(settings, precision, cluster)
+        adviser = Adviser(forecaster, replace(job, settings=settings), precision, device, cluster)
         advice = adviser.options() if forecast.fits is False else []
-    choices = asdict(forecast.plan) if forecast.plan else {"micro_tokens": None, "recompute": None}
+    choices = asdict(forecast.plan) if forecast.plan else dict.fromkeys(MemoryPlan.__annotations__)
     return {
         "device": {
             "type": "accelerator" if settings.memory else device.type,
@@ -39,8 +47,11 @@ def plan_run(method: str, settings: TrainSettings) -> dict[str, Any]:
             "name": device.name,
         },
         "precision": precision.name,
-        "ranks": forecast.ranks,
-        "parallel": ("fsdp" if settings.uses_fsdp else "ddp") if forecast.ranks > 1 or settings.offload else None,
+        "ranks": cluster.ranks,
+        "parallel": ("fsdp" if settings.uses_fsdp else "ddp") if cluster.ranks > 1 or settings.offload else None,
+        "context_parallel": forecast.mesh.context,
+        "expert_parallel": forecast.mesh.experts,
+        "mesh": {"value": str(forecast.mesh), "reason": chosen.reason},
         "steps": forecaster.steps,
         "tokens": forecaster.tokens,
         "trained_tokens": forecaster.trained_tokens,
@@ -54,6 +65,9 @@ def plan_run(method: str, settings: TrainSettings) -> dict[str, Any]:
         "phase_bytes": {name: each.total for name, each in forecast.phases.items()},
         "why_no_activations": forecast.problem,
         "offloaded_bytes": forecast.offloaded,
+        "offloaded_activation_bytes": forecast.offloaded_activations,
+        "sent_bytes": dict(forecast.sent) or None,
+        "checkpoint_bytes": forecast.checkpoint_bytes,
         "free_memory_bytes": forecast.free,
         "fits": forecast.fits,
         "advice": advice,
@@ -68,34 +82,47 @@ _RANKS_ON_A_LARGE_HOST = 8
 @dataclass(frozen=True)
 class Adviser:
     forecast: Forecaster
-    settings: TrainSettings
+    # With the mesh that was chosen.
+    job: TokenisedJob[TrainSettings]
     precision: Precision
     device: Device
-    data: Dataset
+    cluster: Cluster
+
+    @property
+    def settings(self) -> TrainSettings:
+        return self.job.settings
+
+    @property
+    def data(self) -> Dataset:
+        return self.job.data
 
     def options(self) -> list[dict[str, Any]]:
         """Each option is enough alone. Those that keep the run's result come first."""
         lean = self._lean()
         if lean and (found := self._first_to_fit([*({name: value} for name, value in lean.items()), lean])):
             return found
+        if self.cluster.ranks > 1 and (found := self._first_to_fit(self._with_best_mesh(lean))):
+            return found
         cheaper = self._cheaper()
         singles = [[{name: value}, {name: value, "recompute": True}] for name, value in cheaper.items()]
-        found = self._best_of_each(lean, [*self._spreads(), *singles, self._shorter()])
+        found = self._best_of_each(lean, [*self._spreads(lean), *singles, self._shorter()])
         # Not everyone has more devices, so the search goes on until one device will do.
         if not cheaper or any("nproc" not in option["settings"] for option in found):
             return found
         cheapest = [lean | cheaper, *([lean | cheaper | {"quantize": "nf4"}] if "adapter" in cheaper else [])]
-        ladders = [self._shorter()] if found else [*self._spreads(), self._shorter()]
+        ladders = [self._shorter()] if found else [*self._spreads(cheapest[-1]), self._shorter()]
         return found + (self._first_to_fit(cheapest) or self._best_of_each(cheapest[-1], ladders))
 
     def _lean(self) -> Changes:
-        """The changes that only cost speed: the smallest token budget, and gradient checkpointing."""
+        """The changes that only cost speed: the smallest token budget, and the savings that were turned down."""
         plan = self._under({}).plan
         changes: Changes = {}
         if plan and plan.micro_tokens.value > self.data.longest:
             changes["micro_tokens"] = self.data.longest
         if plan and not plan.recompute.value:
             changes["recompute"] = True
+        refused = (name for name in ("tile_mlps", "offload_activations") if getattr(self.settings, name) is False)
+        changes |= dict.fromkeys(refused, True)
         return changes
 
     def _cheaper(self) -> Changes:
@@ -108,24 +135,37 @@ class Adviser:
             changes["quantize"] = "nf4"
         return changes
 
-    def _spreads(self) -> list[list[Changes]]:
+    def _spreads(self, common: Changes) -> list[Iterable[Changes]]:
         # The CPU's ranks share one memory, so more of them gain nothing.
-        if self.device.is_host or self.device.lacks(Capability.FSDP):
-            return []
-        if why_incompatible(self.settings.adapter, self.settings.quantize, uses_fsdp=True):
+        if self.device.is_host or why_not_sharded(self.settings, self.device):
             return []
         most = max(len(find_accelerators()), _RANKS_ON_A_LARGE_HOST)
-        now = ranks_on_host(self.settings)
+        now = self.cluster.on_host
         # --devices fixes the number of ranks.
         counts = (
             [] if self.settings.devices else [count for count in range(now + 1, most + 1) if count.bit_count() == 1]
         )
-        sharded: Changes = {"parallel": "fsdp"}
-        more = [sharded | {"nproc": count} for count in counts]
-        ladder = [sharded, *more]
+        more: list[Changes] = [{"nproc": count} for count in counts]
         if self.settings.shard_size:
-            ladder = [each | {"shard_size": each.get("nproc", now) * self.settings.nodes} for each in ladder]
-        return [ladder] if self.settings.offload else [ladder, [sharded | {"offload": True}]]
+            more = [each | {"shard_size": each["nproc"] * self.settings.nodes} for each in more]
+            more.insert(0, {"shard_size": self.cluster.ranks})
+        ladder = (changes for each in more for changes in self._with_best_mesh(common | each))
+        return [ladder] if self.settings.offload else [ladder, [{"parallel": "fsdp", "offload": True}]]
+
+    def _with_best_mesh(self, changes: Changes) -> Iterator[Changes]:
+        """The changes, and the mesh that a run would choose under them if none were named."""
+        settings, precision = self._changed(changes)
+        if why_not_sharded(settings, self.device):
+            return
+        free = settings.model_copy(update={"parallel": "fsdp", "context_parallel": None, "expert_parallel": None})
+        job, cluster = replace(self.job, settings=free), self._cluster_of(settings)
+        with suppress(RefusedError):
+            best = mesh_settings(choose_mesh(job, self.device, precision, cluster, lambda: self.forecast).value)
+            yield {name: value or 1 for name, value in best.items() if value or getattr(settings, name)} | changes
+
+    def _cluster_of(self, settings: TrainSettings) -> Cluster:
+        """The free memory is not read again, since it varies."""
+        return Cluster.planned(settings, self.device)._replace(free=self.cluster.free)
 
     def _shorter(self) -> Iterator[Changes]:
         """Powers of two, as long as most records keep a trained token."""
@@ -142,14 +182,20 @@ class Adviser:
 
     def _first_to_fit(self, ladder: Iterable[Changes]) -> list[dict[str, Any]]:
         for changes in ladder:
-            forecast = self._under(changes)
-            if forecast.fits_with_room:
+            settings, precision = self._changed(changes)
+            mesh = Mesh.of(settings, self._cluster_of(settings).ranks)
+            if self.forecast.least_bytes(settings, precision, mesh) > (self.cluster.free or 0):
+                continue
+            if (forecast := self._under(changes)).fits_with_room:
                 return [{"flags": _flags(changes), "settings": changes, "total_bytes": forecast.memory.total}]
         return []
 
     def _under(self, changes: Changes) -> Forecast:
-        precision = Precision(changes.get("precision", self.precision.name))
-        return self.forecast(self.settings.model_copy(update=changes), precision)
+        settings, precision = self._changed(changes)
+        return self.forecast(settings, precision, self._cluster_of(settings))
+
+    def _changed(self, changes: Changes) -> tuple[TrainSettings, Precision]:
+        return self.settings.model_copy(update=changes), Precision(changes.get("precision", self.precision.name))
 
 
 def _flags(changes: Changes) -> str:

@@ -2,30 +2,36 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
 
 from tunefork._checks.fast_paths import layer_gaps, make_probe
 from tunefork._config import TrainSettings
+from tunefork._core.choices import ASKED_FOR
+from tunefork._core.errors import RefusedError
 from tunefork._core.sequences import OutputKind, TokenSequence
 from tunefork._data.templates.encoding import cut
 from tunefork._devices import Device, Precision
+from tunefork._distributed.mesh import Mesh
 from tunefork._distributed.ranks import Ranks
 from tunefork._generation.sampling.kv_budget import KvBudget
+from tunefork._job.building import refuse_unfit_mesh
 from tunefork._job.tokenised import TokenisedJob
 from tunefork._models.adapters.building import load_trainable_model, policy_of
 from tunefork._models.adapters.spec import ModelSpec
 from tunefork._models.fast.patches import FastPath
+from tunefork._models.fast.savings import Savings
 from tunefork._models.loading import ModelFiles
 from tunefork._models.memory.fake_model import FakeModel, UntraceableError
 from tunefork._models.memory.footprint import (
     Footprint,
     FootprintEstimator,
     MicroBatchBytes,
+    Traffic,
     whole_expert_bytes,
 )
 from tunefork._models.memory.plan import (
@@ -58,9 +64,40 @@ _NF4_BYTES = 0.5625
 _TOWER_WIDTHS = 8
 
 
+class Cluster(NamedTuple):
+    ranks: int
+    on_host: int
+    # The bytes that each rank has, before any model is loaded.
+    free: int | None
+
+    @classmethod
+    def planned(cls, settings: TrainSettings, device: Device) -> Self:
+        on_host = settings.nproc or len(settings.devices or [0])
+        return cls(on_host * settings.nodes, on_host, free_for_each_rank(device, on_host))
+
+
+class _Frozen(NamedTuple):
+    """The bytes of a teacher or a reward model."""
+
+    whole: int
+    # What FSDP gathers at once: all outside the layers and a layer, each beside the buffer that it arrives in.
+    gathered: int
+
+    @classmethod
+    def of(cls, model: Any, is_quantised: bool, precision: Precision) -> Self:
+        def size(module: Any, packs: bool) -> int:
+            each = (_NF4_BYTES if packs and weight.ndim > 1 else itemsize for weight in module.parameters())
+            return round(sum(weight.numel() * one for weight, one in zip(module.parameters(), each, strict=True)))
+
+        itemsize, layers = precision.dtype.itemsize, decoder_layers(model)
+        root = size(model, False) - sum(size(layer, False) for layer in layers)
+        by_layer = [size(layer, is_quantised) for layer in layers]
+        return cls(root + sum(by_layer), 2 * (root + max(by_layer, default=0)))
+
+
 @dataclass(frozen=True)
 class Forecast:
-    ranks: int
+    mesh: Mesh
     # None, like `micro_batch_tokens`, where the model's pass cannot be traced. `phases` are then only lower bounds.
     plan: MemoryPlan | None
     micro_batch_tokens: int | None
@@ -68,7 +105,14 @@ class Forecast:
     phases: Mapping[str, Footprint]
     offloaded: int
     free: int | None
+    checkpoint_bytes: int
     problem: str | None = None
+    # What a rank keeps on the host for the largest micro-batch.
+    offloaded_activations: int = 0
+    # The most that a rank sends in the training passes of a step, by kind.
+    sent: Mapping[str, int] = field(default_factory=dict)
+    # Whether the token budget was chosen, and is more than the longest record needs.
+    has_spare_budget: bool = False
 
     @property
     def fullest_phase(self) -> str:
@@ -90,9 +134,10 @@ class Forecast:
         passing = ((each.total, each.activations + each.temporaries) for each in self.phases.values())
         return bool(self.fits) and all(total - own + own / USABLE_SHARE <= (self.free or 0) for total, own in passing)
 
-
-def ranks_on_host(settings: TrainSettings) -> int:
-    return settings.nproc or len(settings.devices or [0])
+    @property
+    def is_enough(self) -> bool:
+        """A token budget that was chosen fills whatever room there is, so a full device alone says nothing."""
+        return self.fits_with_room or (bool(self.fits) and self.has_spare_budget)
 
 
 class Forecaster:
@@ -104,12 +149,14 @@ class Forecaster:
         self._workload = workload = Workload(job.data, settings, method.takes_under(settings))
         self._job = job
         self._device = device
-        sources = job.reward_models.values()
-        models = (ModelFiles(each, torch.float32, device, score_head=True).load(empty=True) for each in sources)
-        self._reward_weights = sum(weight.numel() for model in models for weight in model.parameters())
+        self._reward_models = [
+            (ModelFiles(each, torch.float32, device, score_head=True).load(empty=True), each.quantize == "nf4")
+            for each in job.reward_models.values()
+        ]
         self._teacher = job.teacher and ModelFiles(job.teacher, torch.float32, device, False).load(empty=True)
         self._fake_models: dict[tuple[str, str], FakeModel] = {}
         self._traced: dict[Hashable, Any] = {}
+        self._forecasts: dict[Hashable, Forecast] = {}
         data = job.data
         schedule = Schedule(settings, len(data))
         counts = np.stack([data.column(name) for name in ("tokens", "trained_tokens", "longest")], axis=1)
@@ -128,29 +175,56 @@ class Forecaster:
             rows = {*np.argsort(held_out.column("tokens"))[-_HEAVY_RECORDS:], held_out.column("longest").argmax()}
             self._heavy_held_out = [item for row in sorted(rows) for item in workload.items(held_out[int(row)])]
 
-    def __call__(self, settings: TrainSettings, precision: Precision) -> Forecast:
-        self._device.attention_dtype = precision.dtype
-        fake_model, ranks = self._fake_model(settings), ranks_on_host(settings) * settings.nodes
-        estimator = FootprintEstimator(fake_model.size, settings, self._device, precision, ranks)
-        free = free_for_each_rank(self._device, ranks_on_host(settings))
+    def __call__(self, settings: TrainSettings, precision: Precision, cluster: Cluster) -> Forecast:
+        """`settings` leave no part of the mesh open."""
+        if (key := (settings.model_dump_json(), precision, cluster)) not in self._forecasts:
+            self._device.attention_dtype = precision.dtype
+            mesh, reduce_dtype = Mesh.of(settings, cluster.ranks), Precision(settings.reduce_precision).dtype
+            self.refuse_unfit(settings, mesh)
+            with self._fake_model(settings).on_mesh(mesh, precision, reduce_dtype) as policy:
+                self._forecasts[key] = self._forecast(settings, policy, mesh, cluster.free)
+        return self._forecasts[key]
+
+    def refuse_unfit(self, settings: TrainSettings, mesh: Mesh) -> None:
+        """As the run would."""
+        if not mesh.is_sharded:
+            return
+        fake_model = self._fake_model(settings)
+        outline = fake_model.outline()
+        outline.take_images(self._job.source)
+        refuse_unfit_mesh(outline, mesh, settings.quantize == "nf4")
+        if mesh.context > 1 and not fake_model.is_flat:
+            reason = "--plain was asked for" if settings.plain else "this model cannot take it"
+            raise RefusedError(f"--context-parallel needs the flat prefix forest, which is off: {reason}.")
+
+    def least_bytes(self, settings: TrainSettings, precision: Precision, mesh: Mesh) -> int:
+        """A rank's part of the weights, the gradients and the optimizer. It takes no trace."""
+        whole = FootprintEstimator(self._fake_model(settings).size, settings, self._device, precision, mesh.ranks)
+        own = 0 if settings.offload else whole.state().total
+        return (own + sum(each.whole for each in self._frozen(precision))) // (mesh.shards or 1)
+
+    def _forecast(self, settings: TrainSettings, policy: Policy, mesh: Mesh, free: int | None) -> Forecast:
+        fake_model, precision = self._fake_model(settings), policy.precision
+        whole = FootprintEstimator(fake_model.size, settings, self._device, precision, mesh.ranks)
+        estimator = replace(whole, model=fake_model.size_of(policy))
         if self._objective.needs_reference and estimator.keeps_reference(free and free - estimator.state().weights):
             estimator = replace(estimator, holds_reference=True)
         state = estimator.state()
-        offloaded = state.total if settings.offload else 0
-        policy = fake_model.policy(precision, casts_all=estimator.is_sharded)
         trace_memory = partial(self._trace_memory, estimator, policy)
-        frozen_bytes = self._reward_weights * precision.dtype.itemsize + self._teacher_bytes(precision)
+        frozen = self._frozen(precision)
+        frozen_bytes = sum(each.whole for each in frozen) // (mesh.shards or 1)
+        gathered = max((each.gathered for each in frozen if mesh.is_sharded), default=0)
         teacher = TeacherCost.of(self._teacher, policy) if self._teacher else None
 
         def with_other_models(own: Footprint, tokens: int = 0) -> Footprint:
-            passing = (teacher.at(tokens, policy) if teacher else 0) + self._tower_bytes(policy, tokens)
+            passing = (teacher.at(tokens, policy) if teacher else 0) + self._tower_bytes(policy, tokens) + gathered
             return replace(own, weights=own.weights + frozen_bytes, temporaries=own.temporaries + passing)
 
-        def fitting(recompute: bool) -> int | None:
+        def fitting(savings: Savings) -> int | None:
             if free is None:
                 return None
             room = free - (0 if settings.offload else state.weights) - estimator.reserved() - frozen_bytes
-            return fitting_tokens(policy, room, lambda sequence: trace_memory([sequence], recompute).kept, teacher)
+            return fitting_tokens(policy, room, savings, lambda each: trace_memory([each], savings).kept, teacher)
 
         demand = self._workload.demand(policy)
         if settings.max_length != self._workload.settings.max_length:  # The advice tries shorter ones.
@@ -158,38 +232,45 @@ class Forecaster:
                 policy.held_tokens(item.sequences) for step in self._cut(self._heavy_steps, settings) for item in step
             )
             demand = demand._replace(longest=max(sizes))
-        loading = estimator.loading()
-        phases = {"loading": replace(loading, weights=loading.weights + frozen_bytes)}
+        phases = {"loading": replace(whole.loading(), weights=estimator.at_rest().weights + frozen_bytes)}
+        known = Forecast(mesh, None, None, phases, state.total * settings.offload, free, whole.checkpoint_bytes())
         try:
-            plan = choose_plan(settings, demand, fitting)
-            budget = TokenBudget(policy, Ranks(size=ranks), plan.micro_tokens.value)
-            worst, accumulates = _largest_micro_batch(budget, self._cut(self._heavy_steps, settings))
-            step = estimator.peak(trace_memory(worst, plan.recompute.value), accumulates)
+            plan = choose_plan(settings, demand, fitting, self._device)
+            budget = TokenBudget(policy, Ranks(size=mesh.ranks), plan.micro_tokens.value)
+            worst, micro_batches = _largest_micro_batch(budget, self._cut(self._heavy_steps, settings))
+            held = trace_memory(worst, plan.savings)
             phases["checks"] = self._checks(estimator, policy)
-            phases["training"] = with_other_models(step, policy.held_tokens(worst))
+            phases["training"] = with_other_models(estimator.peak(held, micro_batches > 1), policy.held_tokens(worst))
             if any(held_out := list(self._cut([self._heavy_held_out], settings))):
                 read, _ = _largest_micro_batch(budget, held_out)
-                reading = estimator.without_gradients(self._trace_reading(estimator, policy, read))
+                reading = estimator.without_gradients(self._trace_reading(estimator, policy, read, plan.savings))
                 phases["evaluation"] = with_other_models(reading, policy.held_tokens(read))
-            if samplings := list(self._samplings(estimator, policy, free and free - frozen_bytes)):
+            if samplings := list(self._samplings(estimator, policy, free and free - frozen_bytes, plan.savings)):
                 phases["sampling"] = with_other_models(max(samplings, key=lambda each: each.total))
         except UntraceableError as error:
             phases["training"] = with_other_models(estimator.peak(MicroBatchBytes(0, 0, 0, 0), accumulates=False))
-            return Forecast(ranks, None, None, phases, offloaded, free, problem=str(error))
-        return Forecast(ranks, plan, policy.computed_tokens(worst), phases, offloaded, free)
+            return replace(known, problem=str(error))
+        return replace(
+            known,
+            plan=plan,
+            micro_batch_tokens=policy.computed_tokens(worst),
+            offloaded_activations=held.sent[Traffic.OFFLOADED],
+            sent=estimator.sent_in_a_step(held, micro_batches),
+            has_spare_budget=plan.micro_tokens.reason != ASKED_FOR and plan.micro_tokens.value > demand.longest,
+        )
 
     def _checks(self, estimator: FootprintEstimator, policy: Policy) -> Footprint:
         """The fullest of the plain pass and of the layer in fp32. They run before there is an optimizer."""
         settings, fake_model = estimator.settings, self._fake_model(estimator.settings)
         probe = self._as_text(make_probe(self._workload.text, policy))
         with fake_model.without_fast_paths(policy):
-            recompute = bool(settings.recompute or whole_expert_bytes(policy))
-            plain = self._trace_memory(estimator, policy, [max(probe, key=len)], recompute)
+            savings = Savings(bool(settings.recompute or settings.offload_activations or whole_expert_bytes(policy)))
+            plain = self._trace_memory(estimator, policy, [max(probe, key=len)], savings)
         # Alone, since DDP's buckets come later too.
         alone = estimator if estimator.is_sharded else replace(estimator, ranks=1)
         moments = [alone.backward_peak(plain, accumulates=True)]
         if estimator.precision.name != "fp32" and FastPath.LAYERS in policy.fast_paths:
-            trace = partial(fake_model.trace_peak, policy, partial(layer_gaps, policy, probe))
+            trace = partial(fake_model.trace_peak, policy, partial(layer_gaps, policy, probe), Savings())
             moments.append(alone.without_gradients(self._remembered(estimator, "one layer in fp32", [], trace)))
         weights = replace(estimator, holds_reference=False).at_rest().weights
         fullest = max(moments, key=lambda each: each.total)
@@ -197,7 +278,9 @@ class Forecaster:
             fullest, weights=weights, optimizer=0, temporaries=round(_CHECKS_ALLOWANCE * fullest.temporaries)
         )
 
-    def _samplings(self, estimator: FootprintEstimator, policy: Policy, free: int | None) -> Iterator[Footprint]:
+    def _samplings(
+        self, estimator: FootprintEstimator, policy: Policy, free: int | None, savings: Savings
+    ) -> Iterator[Footprint]:
         """For the rollouts and for `--eval-metric`: a decode batch beside the pass over the longest prompt."""
         settings, job = estimator.settings, self._job
         uses = []
@@ -209,7 +292,7 @@ class Forecaster:
         for data, prompts, group, new_tokens in uses:
             ids = data[int(data.column("longest").argmax())].sequences[0].ids
             prompt = TokenSequence(ids, np.arange(len(ids)) == len(ids) - 1)
-            prefill = estimator.without_gradients(self._trace_reading(estimator, policy, [prompt]))
+            prefill = estimator.without_gradients(self._trace_reading(estimator, policy, [prompt], savings))
             rows = math.ceil(prompts * group / estimator.ranks)
             room = free and free - estimator.at_rest().total
             batch = KvBudget(policy, Ranks(), new_tokens).at_full_length(len(ids), group, rows, room)
@@ -232,13 +315,9 @@ class Forecaster:
         features = levels * int(images["tokens"].sum()) * config.get_text_config().hidden_size * size
         return layer + (min(features, CACHE_BYTES) if self._device.is_host else 0)
 
-    def _teacher_bytes(self, precision: Precision) -> int:
-        if not (self._teacher and self._job.teacher):
-            return 0
-        layers = decoder_layers(self._teacher) if self._job.teacher.quantize == "nf4" else []
-        packed = sum(weight.numel() for layer in layers for weight in layer.parameters() if weight.ndim > 1)
-        whole = sum(weight.numel() for weight in self._teacher.parameters()) - packed
-        return round(packed * _NF4_BYTES) + whole * precision.dtype.itemsize
+    def _frozen(self, precision: Precision) -> list[_Frozen]:
+        teachers = [(self._teacher, self._job.teacher.quantize == "nf4")] if self._job.teacher else []
+        return [_Frozen.of(*each, precision) for each in (*teachers, *self._reward_models)]
 
     def _fake_model(self, settings: TrainSettings) -> FakeModel:
         if (kind := (settings.adapter, settings.quantize)) not in self._fake_models:
@@ -251,16 +330,18 @@ class Forecaster:
         return self._fake_models[kind]
 
     def _trace_memory(
-        self, estimator: FootprintEstimator, policy: Policy, sequences: Sequence[TokenSequence], recompute: bool
+        self, estimator: FootprintEstimator, policy: Policy, sequences: Sequence[TokenSequence], savings: Savings
     ) -> MicroBatchBytes:
         sequences = self._as_text(sequences)
-        trace = partial(self._fake_model(estimator.settings).trace_memory, policy, sequences, recompute)
-        return self._remembered(estimator, (frozenset(policy.fast_paths), recompute), sequences, trace)
+        trace = partial(self._fake_model(estimator.settings).trace_memory, policy, sequences, savings)
+        return self._remembered(estimator, (frozenset(policy.fast_paths), savings), sequences, trace)
 
-    def _trace_reading(self, estimator: FootprintEstimator, policy: Policy, sequences: Sequence[TokenSequence]) -> int:
+    def _trace_reading(
+        self, estimator: FootprintEstimator, policy: Policy, sequences: Sequence[TokenSequence], savings: Savings
+    ) -> int:
         sequences = self._as_text(sequences)
-        trace = partial(self._fake_model(estimator.settings).trace_peak, policy, partial(policy, sequences))
-        return self._remembered(estimator, "without gradients", sequences, trace)
+        trace = partial(self._fake_model(estimator.settings).trace_peak, policy, partial(policy, sequences), savings)
+        return self._remembered(estimator, ("without gradients", savings.tile_mlps), sequences, trace)
 
     def _as_text(self, sequences: Sequence[TokenSequence]) -> list[TokenSequence]:
         """An image's tokens cost the decoder what those of text cost."""
@@ -271,7 +352,8 @@ class Forecaster:
     ) -> T:
         settings = estimator.settings
         tokens = tuple((each.ids.tobytes(), each.trained.tobytes()) for each in sequences)
-        key = settings.adapter, settings.quantize, estimator.precision, estimator.is_sharded, kind, tokens
+        sharding = estimator.is_sharded and Mesh.of(settings, estimator.ranks)
+        key = settings.adapter, settings.quantize, estimator.precision, sharding, kind, tokens
         if key not in self._traced:
             self._traced[key] = trace()
         return self._traced[key]
@@ -285,12 +367,12 @@ class Forecaster:
             yield [BatchItem(sequences) for sequences in shorter if max(map(len, sequences)) <= limit]
 
 
-def _largest_micro_batch(budget: TokenBudget, steps: Iterable[list[BatchItem]]) -> tuple[list[TokenSequence], bool]:
-    """The one with the most tokens, and whether any rank runs more than one in a step."""
+def _largest_micro_batch(budget: TokenBudget, steps: Iterable[list[BatchItem]]) -> tuple[list[TokenSequence], int]:
+    """The one with the most tokens, and the most that any rank runs in a step."""
     shares = [share for step in steps for share in budget.cut(step)]
     micro_batches = [sequences_of(items) for share in shares for items in share]
     worst = max(micro_batches, key=lambda sequences: (budget.policy.held_tokens(sequences), _counts(sequences)))
-    return worst, any(len(share) > 1 for share in shares)
+    return worst, max(map(len, shares))
 
 
 def _counts(sequences: Sequence[TokenSequence]) -> tuple[int, int, int]:

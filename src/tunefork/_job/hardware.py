@@ -37,7 +37,7 @@ class Hardware:
     ranks: Ranks
     # --plain: no fast path is used.
     is_plain: bool
-    # The device, the precision and the preflight's findings, with their reasons.
+    # The device, the precision, the preflight's findings and a run's mesh, with their reasons.
     choices: Mapping[str, Choice[Any]]
 
 
@@ -58,8 +58,7 @@ def take_hardware(
             # Each unpacked weight would leave a hole in the heap, and together those outgrow the model.
             stop_keeping_large_blocks(_UNPACKED_WEIGHT_BYTES)
         precision = ranks.broadcast_object(choose_precision(settings.precision, device))
-        several = f", {Mesh.of(training, ranks.size)}" if training and ranks.size > 1 else ""
-        say(f"device: {device} in {precision.value}{several}")
+        say(f"device: {device} in {precision.value}")
         half = "--precision bf16, or " if precision.value.name == "fp32" else ""
         way_out = "Add --dry-run to see what would fit." if training else f"Try {half}another --device."
         with _explaining_out_of_memory(device, f"{device} ran out of memory. {way_out}"):

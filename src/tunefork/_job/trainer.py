@@ -27,6 +27,7 @@ from tunefork._distributed.ranks import local_part, local_rank, world_size
 from tunefork._generation.rollout_generator import Sampling, SamplingOptions
 from tunefork._job.building import build_generator, load_frozen_policy, load_reward_models, load_trainable_policy
 from tunefork._job.hardware import Hardware, refuse_impossible_sharding, take_hardware
+from tunefork._job.mesh_choice import agree_on_mesh
 from tunefork._job.plan import Planner, kernels_among
 from tunefork._job.start import History, Start, as_json, choose_folder, read_history, refuse_unlike_ranks
 from tunefork._job.stored import Resumption
@@ -75,6 +76,13 @@ def train(
         refuse_absent_optimizer(settings, device, ranks.size)
         refuse_absent_kernels(settings, device, precision)
         refuse_unlike_ranks(job, ranks)
+        # From here on the mesh is filled in. config.yaml keeps what was given, so other hardware gets its own.
+        given, chosen = settings, agree_on_mesh(method, job, hardware, start.earlier if start else None)
+        settings, mesh = chosen.value, Choice(Mesh.of(chosen.value, ranks.size), chosen.reason)
+        job, workload = replace(job, settings=settings), replace(workload, settings=settings)
+        hardware = replace(hardware, choices={**hardware.choices, "mesh": mesh})
+        if ranks.size > 1:
+            say(f"mesh: {mesh.value} ({mesh.reason})")
         objective, callbacks = method.objective(settings), Callbacks(settings.callbacks or [], ranks)
         # Rank 0 reads a resumed run's checkpoint and the choices that it keeps. A new run's history has neither.
         history = cast(History, ranks.broadcast_object(start and read_history(name, job, start, hardware)))
@@ -142,7 +150,7 @@ def train(
         stack.enter_context(listening_for_stop())
         info = {**history.info, "adapter": history.adapter, "choices": as_json(choices)}
         log = stack.enter_context(
-            logging_run(writer, settings, job.data, job.source.tokenizer, info, history.steps_done, schedule.steps)
+            logging_run(writer, given, job.data, job.source.tokenizer, info, history.steps_done, schedule.steps)
         )
         writer.save_trained_records(job.trained_keys)
 

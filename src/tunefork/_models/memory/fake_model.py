@@ -2,10 +2,10 @@
 
 import copy
 import logging
-import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,67 +14,19 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tunefork._core.errors import first_line
-from tunefork._core.private_api import GROUPED_MM, READ_SCALAR, FakeTensorMode, TorchDispatchMode, tree_leaves
+from tunefork._core.private_api import FakeTensorMode
 from tunefork._core.sequences import TokenSequence
 from tunefork._devices import Capability, Device, Precision
+from tunefork._distributed.mesh import Mesh
 from tunefork._models.fast.attention import ForestLayout, UnsupportedAttentionError, why_not_layout
 from tunefork._models.fast.patches import FastPath
-from tunefork._models.memory.footprint import MicroBatchBytes, ModelSize
+from tunefork._models.fast.savings import Savings
+from tunefork._models.memory.fake_mesh import sharded_over
+from tunefork._models.memory.footprint import MicroBatchBytes, ModelSize, Traffic
+from tunefork._models.memory.live_bytes import LiveBytes
 from tunefork._models.moving import replace_buffers, replace_weights
 from tunefork._models.policy import Policy, ruled_out
 from tunefork._models.structure import backbone_of
-
-# A few layers take a few thousand. Far more come from a Python loop over tokens, which would take minutes.
-_MAX_OPERATORS = 30_000
-
-
-class LiveBytes(TorchDispatchMode):
-    """Follows each storage that an operator makes, until it is freed. Those that were there before do not count."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.now = 0
-        self._peak = 0
-        self._operators = 0
-
-    def take_peak(self) -> int:
-        """The most that was held since the last call."""
-        peak, self._peak = self._peak, self.now
-        return peak
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if operator is torch.ops.prim.device.default:
-            return operator(*args)
-        self._operators += 1
-        if self._operators > _MAX_OPERATORS:
-            raise RuntimeError(f"a few of its layers take over {_MAX_OPERATORS:,} operators")
-        result = _apply(operator, args, kwargs or {})
-        given = _storages((args, kwargs))
-        for identity, storage in _storages(result).items():
-            if identity not in given:
-                self.now += storage.nbytes()
-                weakref.finalize(storage, self._release, storage.nbytes())
-        self._peak = max(self._peak, self.now)
-        return result
-
-    def _release(self, size: int) -> None:
-        self.now -= size
-
-
-def _apply(operator: Any, args: Any, kwargs: Any) -> Any:
-    if operator is READ_SCALAR:
-        # Fake tensors have no values. Models read one to pick between equal sizes, such as two rotary tables.
-        return False if args[0].dtype == torch.bool else 0
-    if operator is GROUPED_MM:
-        # The experts' product runs in any dtype, but torch's rule for its shape takes only bf16.
-        left, right, *others = args
-        return operator(left.bfloat16(), right.bfloat16(), *others, **kwargs).to(left.dtype)
-    return operator(*args, **kwargs)
-
-
-def _storages(tree: Any) -> dict[int, torch.UntypedStorage]:
-    storages = [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-    return {id(storage): storage for storage in storages}
 
 
 class UntraceableError(Exception):
@@ -89,61 +41,104 @@ class FakeModel:
         self.model = model
         self._device = _on_host(device)
         self._mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._left_out = _shorten(_decoder_stack(model))
+        # Sharding cannot be undone, so each mesh gets a copy. NF4's layers must still share the device.
+        self._copy = partial(_copy_of, _copy_of(model, device), device)
         self._latest = policy = policy_of(model, self._device, Precision("fp32"))
-        self.size = ModelSize.of(policy)
-        self._stack = _decoder_stack(policy.language_model)
-        self._left_out = _shorten(self._stack)
+        self.size = self.size_of(policy)
         self.fast_paths = set() if plain else _likely_fast_paths(policy)
         for layout in ForestLayout:
             self._layout = layout
             if not why_not_layout(policy.backbone, layout, self._device) and self._takes_layout():
                 break
 
-    def policy(self, precision: Precision, casts_all: bool = False) -> Policy:
-        """With `casts_all`, weights that train are in the precision's dtype too, as FSDP hands them to a layer."""
+    def size_of(self, policy: Policy) -> ModelSize:
+        """With the layers that are left out."""
+        stack = _decoder_stack(policy.language_model)
+        return ModelSize.of(policy, [stack[index] for index in self._left_out.elements()])
+
+    def outline(self) -> Policy:
+        """On the meta device, to look at or to change."""
+        return self._policy_of(self._copy(), self._device, Precision("fp32"))
+
+    @contextmanager
+    def on_mesh(self, mesh: Mesh, precision: Precision, reduce_dtype: torch.dtype) -> Iterator[Policy]:
+        if not mesh.is_sharded:
+            yield self._whole_policy(precision)
+            return
+        model = self._copy()
         with self._mode:
-            _make_fake(self.model, precision.dtype, precision.dtype if casts_all else torch.float32)
+            _make_fake(model, precision.dtype)
+        policy = self._policy_of(model, self._device, precision)
+        with sharded_over(mesh, policy, reduce_dtype):
+            policy.patches.use(self.fast_paths, self._layout)
+            yield policy
+
+    @property
+    def is_flat(self) -> bool:
+        return FastPath.FOREST in self.fast_paths and self._layout is ForestLayout.FLAT
+
+    def _whole_policy(self, precision: Precision) -> Policy:
+        with self._mode:
+            _make_fake(self.model, precision.dtype)
         # One model serves every policy.
-        self._latest.patches.set_gradient_checkpointing(False)
+        self._latest.patches.save_memory(Savings())
         self._latest.patches.use([])
         self._latest = policy = self._policy_of(self.model, self._device, precision)
         policy.patches.use(self.fast_paths, self._layout)
         return policy
 
-    def trace_memory(self, policy: Policy, sequences: Sequence[TokenSequence], recompute: bool) -> MicroBatchBytes:
-        policy.patches.set_gradient_checkpointing(recompute)
-        live = LiveBytes()
-        growth: dict[Hashable, int] = {}
+    def trace_memory(self, policy: Policy, sequences: Sequence[TokenSequence], savings: Savings) -> MicroBatchBytes:
+        policy.patches.save_memory(savings)
+        live, stack = LiveBytes(), _decoder_stack(policy.language_model)
+        # As each layer's forward pass ends, and as its backward pass begins.
+        held: list[int] = []
+        sent_forward: list[Counter[Traffic]] = []
+        sent_backward: dict[int, Counter[Traffic]] = {}
         peaks: list[int] = []
-        before = 0
+
+        def enter_backward(index: int, _: Tensor) -> None:
+            peaks.append(live.take_peak())
+            sent_backward[index] = live.sent.copy()
 
         def leave(layer: nn.Module, arguments: Any, output: Any) -> None:
-            nonlocal before
-            if layer is not self._stack[-1]:
-                growth[_kind(layer)], before = live.now - before, live.now
             hidden = output if isinstance(output, Tensor) else output[0]
             if hidden.requires_grad:
-                hidden.register_hook(lambda _: peaks.append(live.take_peak()))
+                hidden.register_hook(partial(enter_backward, len(held)))
+            held.append(live.lasting)
+            sent_forward.append(live.sent.copy())
 
-        hooks = [layer.register_forward_hook(leave) for layer in self._stack]
+        hooks = [layer.register_forward_hook(leave) for layer in stack]
         hooks += [weight.register_post_accumulate_grad_hook(_drop_gradient) for weight in policy.trainable().values()]
         try:
-            with _without_values(), self._mode, live:
+            with _without_values(), self._mode, live.counting():
                 loss = policy(sequences).sum()
-                kept = live.now
+                kept = live.lasting
                 loss.backward()
         finally:
             for hook in hooks:
                 hook.remove()
         peaks.append(live.take_peak())
-        others = sum(count * growth[kind] for kind, count in self._left_out.items())
-        return MicroBatchBytes(kept + others, peaks[0] + others, max(peaks[1:-1] or peaks[-1:]) + others, peaks[-1])
+        others, sent = 0, live.sent.copy()
+        # Without the forest, each sequence goes through the stack.
+        for index in (at for sample in self._left_out.elements() for at in range(sample, len(held), len(stack))):
+            others += held[index] - held[index - 1]
+            forward, backward = sent_forward[index] - sent_forward[index - 1], Counter[Traffic]()
+            if index in sent_backward:
+                backward = sent_backward.get(index - 1, live.sent) - sent_backward[index]
+                # What is gathered in a layer's backward pass is another layer.
+                backward[Traffic.WEIGHTS] = forward[Traffic.WEIGHTS]
+            sent += forward + backward
+        in_layers = max(peaks[1:-1] or peaks[-1:])
+        # Under FSDP the second layer holds more than the first, which has none to gather ahead.
+        in_first_layers = max(peaks[-2:]) if live.sent[Traffic.WEIGHTS] and len(peaks) > 2 else peaks[-1]
+        return MicroBatchBytes(kept + others, peaks[0] + others, in_layers + others, in_first_layers, sent)
 
-    def trace_peak(self, policy: Policy, work: Callable[[], object]) -> int:
+    def trace_peak(self, policy: Policy, work: Callable[[], object], savings: Savings) -> int:
         """The most that `work` holds at once. It must keep nothing from one layer to the next, as most are left out."""
-        policy.patches.set_gradient_checkpointing(False)
+        policy.patches.save_memory(Savings(tile_mlps=savings.tile_mlps))
         live = LiveBytes()
-        with _without_values(), self._mode, live, torch.no_grad():
+        with _without_values(), self._mode, live.counting(), torch.no_grad():
             work()
         return live.take_peak()
 
@@ -157,7 +152,7 @@ class FakeModel:
 
     def _takes_layout(self) -> bool:
         """Only a micro-batch shows which arguments the model gives its attention."""
-        policy = self.policy(Precision("bf16"))
+        policy = self._whole_policy(Precision("bf16"))
         try:
             with _without_values(), self._mode, LiveBytes(), torch.no_grad():
                 policy([TokenSequence(np.arange(2, dtype=np.int32), np.arange(2) > 0)])
@@ -206,20 +201,25 @@ def _kind(layer: nn.Module) -> Hashable:
     return tuple(sorted(weight.shape for weight in layer.parameters()))
 
 
-def _shorten(stack: nn.ModuleList) -> Counter[Hashable]:
-    """Removes the layers whose kind has been seen, and counts them.
+def _shorten(stack: nn.ModuleList) -> Counter[int]:
+    """Removes the layers whose kind has been seen, and counts them by the index of the layer that stands for them.
 
     Neither end is a sample: the first layer makes the masks, and the last works on the targets only.
     """
     kinds = [_kind(layer) for layer in stack]
     length = max((kinds.index(kind, 1) for kind in kinds[1:]), default=0) + 2
     del stack[length:]
-    return Counter(kinds[length:])
+    samples = {kind: index for index, kind in enumerate(kinds[: length - 1])}
+    return Counter(samples[kind] for kind in kinds[length:])
 
 
-def _make_fake(model: nn.Module, frozen: torch.dtype, trainable: torch.dtype) -> None:
+def _copy_of(model: Any, device: Device) -> Any:
+    return copy.deepcopy(model, {id(device): device})
+
+
+def _make_fake(model: nn.Module, frozen: torch.dtype) -> None:
     replace_weights(
-        model, lambda weight: torch.empty(weight.shape, dtype=trainable if weight.requires_grad else frozen)
+        model, lambda weight: torch.empty(weight.shape, dtype=torch.float32 if weight.requires_grad else frozen)
     )
     replace_buffers(model, lambda buffer: torch.empty(buffer.shape, dtype=buffer.dtype))
 

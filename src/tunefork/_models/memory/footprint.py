@@ -1,10 +1,13 @@
 """The memory of one rank at the fullest moment of a step, of loading and of sampling."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass, field, replace
+from enum import StrEnum
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from tunefork._config import TrainSettings
 from tunefork._devices import Capability, Device, Precision
@@ -14,6 +17,19 @@ from tunefork._models.policy import Policy
 from tunefork._models.structure import is_experts, outermost_experts
 
 _FP32 = 4
+
+
+class Traffic(StrEnum):
+    """What a rank sends."""
+
+    WEIGHTS = "weights"
+    GRADIENTS = "gradients"
+    # Between the replicas, once in a step.
+    SUMS = "sums"
+    # Under context and expert parallelism.
+    ACTIVATIONS = "activations"
+    # To no rank: these wait in host memory for the backward pass.
+    OFFLOADED = "offloaded"
 
 
 def whole_expert_bytes(policy: Policy) -> int:
@@ -39,18 +55,27 @@ class Weights:
     trainable: int
 
     @classmethod
-    def of(cls, weights: Sequence[Tensor]) -> "Weights":
+    def of(cls, weights: Sequence[Tensor], count: Callable[[Tensor], int] = Tensor.numel) -> "Weights":
         weights = [weight for weight in weights if weight.is_floating_point()]  # FSDP holds NF4 codes as weights.
-        trainable = sum(weight.numel() for weight in weights if weight.requires_grad)
-        return cls(sum(weight.numel() for weight in weights) - trainable, trainable)
+        trainable = sum(count(weight) for weight in weights if weight.requires_grad)
+        return cls(sum(map(count, weights)) - trainable, trainable)
 
     @property
     def count(self) -> int:
         return self.frozen + self.trainable
 
 
+def _own_count(weight: Any) -> int:
+    """The same on every rank, since FSDP pads the shorter parts."""
+    if not hasattr(weight, "placements"):
+        return weight.numel()
+    length = weight.shape[weight.placements[-1].dim]
+    return weight.numel() // length * math.ceil(length / weight.device_mesh.shape[-1])
+
+
 @dataclass(frozen=True)
 class ModelSize:
+    # Under FSDP, this and `packed_bytes` are a rank's part, and the others are as a rank gathers them.
     weights: Weights
     # All that lies outside the layers.
     root: Weights
@@ -63,15 +88,18 @@ class ModelSize:
     packed_layer_weights: int = 0
 
     @classmethod
-    def of(cls, policy: Policy) -> "ModelSize":
+    def of(cls, policy: Policy, repeated: Sequence[nn.Module] = ()) -> "ModelSize":
+        """Each of the layers in `repeated` counts once more."""
+        modules = policy, *repeated
+        packed = [part for module in modules for each in nf4_weights(module) for part in (each.codes, each.scales)]
         in_layers = {id(weight) for layer in policy.layers for weight in layer.parameters()}
         layers = [Weights.of(list(layer.parameters())) for layer in policy.layers]
         return cls(
-            weights=Weights.of(list(policy.parameters())),
+            weights=Weights.of([weight for module in modules for weight in module.parameters()], _own_count),
             root=Weights.of([weight for weight in policy.parameters() if id(weight) not in in_layers]),
             embedding=Weights.of(list(policy.language_model.get_input_embeddings().parameters())),
             largest_layer=max(layers, key=lambda layer: layer.count, default=Weights(0, 0)),
-            packed_bytes=sum(layer.packed_bytes for layer in nf4_weights(policy)),
+            packed_bytes=sum(_own_count(part) * part.itemsize for part in packed),
             packed_layer_bytes=max(
                 (sum(each.packed_bytes for each in nf4_weights(layer)) for layer in policy.layers), default=0
             ),
@@ -83,7 +111,7 @@ class ModelSize:
 
 @dataclass(frozen=True)
 class MicroBatchBytes:
-    """What a micro-batch holds beside the weights and their finished gradients."""
+    """What a micro-batch holds beside a rank's own weights and their finished gradients, and what it sends."""
 
     # For the backward pass, when the forward pass has ended.
     kept: int
@@ -91,6 +119,7 @@ class MicroBatchBytes:
     in_head: int
     in_last_layer: int
     in_first_layer: int
+    sent: Counter[Traffic] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True)
@@ -126,10 +155,9 @@ class FootprintEstimator:
     def state(self) -> Footprint:
         """A rank's part of the weights, their gradients and AdamW's two moments, wherever it is kept."""
         weights = self.model.weights
-        shards = (self.settings.shard_size or self.ranks) if self.is_sharded else 1
-        trainable = _FP32 * weights.trainable // shards
+        trainable = _FP32 * weights.trainable
         copies = 2 if self.holds_reference else 1
-        frozen = (weights.frozen * self.precision.dtype.itemsize + self.model.packed_bytes) // shards
+        frozen = weights.frozen * self.precision.dtype.itemsize + self.model.packed_bytes
         return Footprint(frozen + copies * trainable, trainable, 2 * trainable)
 
     def keeps_reference(self, free: int | None) -> bool:
@@ -163,8 +191,7 @@ class FootprintEstimator:
     def without_gradients(self, held: int) -> Footprint:
         """A pass between steps, whose own peak is `held`."""
         buckets = self.state().gradients if self.ranks > 1 and not self.is_sharded else 0
-        gathered = self._gathered_bytes if self.is_sharded else 0
-        return replace(self.at_rest(), gradients=buckets, temporaries=held + gathered)
+        return replace(self.at_rest(), gradients=buckets, temporaries=held)
 
     def peak(self, held: MicroBatchBytes, accumulates: bool) -> Footprint:
         """Of a step. With `accumulates`, the gradients of an earlier micro-batch are there from the start."""
@@ -175,21 +202,34 @@ class FootprintEstimator:
         return max(backward, update, key=lambda moment: moment.total)
 
     def backward_peak(self, held: MicroBatchBytes, accumulates: bool) -> Footprint:
-        moments_of, at_rest = self._sharded_moments if self.is_sharded else self._whole_moments, self.at_rest()
-        moments = moments_of(held, accumulates)
+        moments, at_rest = self._moments(held, accumulates), self.at_rest()
         if self.settings.offload:
             moments = [replace(moment, gradients=0) for moment in moments]
         fullest = max(moments, key=lambda moment: moment.total)
         return replace(fullest, weights=at_rest.weights, optimizer=at_rest.optimizer)
 
-    def _whole_moments(self, held: MicroBatchBytes, accumulates: bool) -> list[Footprint]:
+    def sent_in_a_step(self, held: MicroBatchBytes, micro_batches: int) -> dict[str, int]:
+        """By one rank in the training passes, if each micro-batch is like `held`. Collectives are taken to be rings."""
+        kinds = Traffic.WEIGHTS, Traffic.GRADIENTS, Traffic.ACTIVATIONS
+        sent = {kind.value: held.sent[kind] * micro_batches for kind in kinds}
+        whole = 2 * self.model.weights.trainable * self._reduced_size * (self.ranks - 1) // self.ranks
+        sent[Traffic.GRADIENTS] += held.sent[Traffic.SUMS] if self.is_sharded else whole
+        return sent
+
+    def checkpoint_bytes(self) -> int:
+        """The weights that train and AdamW's two moments, where `model` is the whole one."""
+        return 3 * _FP32 * self.model.weights.trainable
+
+    def _moments(self, held: MicroBatchBytes, accumulates: bool) -> list[Footprint]:
         model, whole = self.model, self.state().gradients
         # The embedding's gradient is the last to be made, and until then counts among what the micro-batch holds.
         late = _FP32 * model.embedding.trainable
         early = _FP32 * (model.root.trainable + model.largest_layer.trainable) - late
+        if self.is_sharded:  # So do all the root's gradients, and a rank keeps little of one layer's.
+            early = late = 0
         gradients = [whole] * 3 if accumulates else [0, early, whole - late]
         copies = 0
-        if self.ranks > 1:
+        if self.ranks > 1 and not self.is_sharded:
             # DDP's buckets are always there, and only a step's last micro-batch writes straight into them.
             gradients = [2 * whole if accumulates else whole] * 3
             copies = 0 if self._reduced_size == _FP32 else model.weights.trainable * self._reduced_size
@@ -197,23 +237,6 @@ class FootprintEstimator:
             _moment(gradients[0], held.kept, held.in_head),
             _moment(gradients[1], held.kept, held.in_last_layer),
             _moment(gradients[2], 0, held.in_first_layer + copies),
-        ]
-
-    def _sharded_moments(self, held: MicroBatchBytes, accumulates: bool) -> list[Footprint]:
-        """The root is whole for the length of a micro-batch."""
-        size, root, layer = self.precision.dtype.itemsize, self.model.root, self.model.largest_layer
-        all_gradients = self.state().gradients
-        first_gradients = all_gradients if accumulates else 0
-        # A whole gradient, and its copy in the buffer that is reduced.
-        per_gradient = size + self._reduced_size
-        unreduced = per_gradient * layer.trainable + size * (root.trainable - self.model.embedding.trainable)
-        return [
-            # Gathering fills one buffer, and copies each weight out of it.
-            _moment(first_gradients, held.kept, held.kept + 2 * size * root.count),
-            _moment(first_gradients, held.kept, held.in_head + size * (root.count + layer.count)),
-            _moment(first_gradients, held.kept, held.in_last_layer + self._gathered_bytes + unreduced),
-            _moment(all_gradients, 0, held.in_first_layer + size * root.count + unreduced),
-            _moment(all_gradients, 0, per_gradient * root.trainable),
         ]
 
     @property

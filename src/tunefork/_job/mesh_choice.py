@@ -1,0 +1,197 @@
+"""Choosing the mesh that the settings leave open: the simplest that fits. A run and a dry run follow the same rule."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from itertools import product
+from typing import Any
+
+import torch
+
+from tunefork._checks.configs import widths_of
+from tunefork._config import TrainSettings
+from tunefork._config.adapters import why_incompatible
+from tunefork._core.choices import ASKED_FOR, Choice
+from tunefork._core.errors import RefusedError
+from tunefork._core.phases import phase
+from tunefork._devices import Capability, Device, Precision
+from tunefork._distributed.mesh import Mesh
+from tunefork._job.forecast import Cluster, Forecast, Forecaster
+from tunefork._job.hardware import Hardware
+from tunefork._job.tokenised import TokenisedJob
+from tunefork._models.loading import ModelFiles
+from tunefork._models.memory.plan import USABLE_SHARE, free_for_each_rank
+from tunefork._models.structure import decoder_layers
+from tunefork._objectives.base import Method
+
+# The settings that are filled in.
+MESH_SETTINGS = "parallel", "context_parallel", "expert_parallel"
+# A weight in fp32, its gradient, the copy that ranks exchange, AdamW's two moments, and a reference.
+_TRAINED_BYTES = 24
+# Generously, what a layer holds for a token in hidden sizes, and the head for a logit.
+_LAYER_WIDTHS, _LOGIT_BYTES = 128, 32
+# A run whose rough size is under this share of the memory is not traced.
+_PLAIN_SHARE = 0.6
+
+
+@phase("choosing the mesh")
+def agree_on_mesh(
+    method: Method, job: TokenisedJob[TrainSettings], hardware: Hardware, earlier: Mapping[str, Any] | None
+) -> Choice[TrainSettings]:
+    """The job's settings with the mesh filled in. Rank 0 chooses for all, and keeps that of the `earlier` run.json."""
+    ranks, device, settings = hardware.ranks, hardware.device, job.settings
+    on_hosts, frees = zip(
+        *ranks.all_gather_object((ranks.local_size, free_for_each_rank(device, ranks.local_size))), strict=True
+    )
+    cluster = Cluster(ranks.size, math.gcd(*on_hosts), None if None in frees else min(frees))
+    choice = Choice(settings, "")
+    if ranks.is_first:
+        choice = _kept(job, device, cluster, earlier) or choose_mesh(
+            job, device, hardware.precision, cluster, lambda: Forecaster(method, job, device)
+        )
+    # Only these, since the other settings may name each host's own files.
+    filled, reason = ranks.broadcast_object((mesh_settings(choice.value), choice.reason))
+    return Choice(settings.model_copy(update=filled), reason)
+
+
+def mesh_settings(settings: TrainSettings) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in MESH_SETTINGS}
+
+
+def choose_mesh(
+    job: TokenisedJob[TrainSettings],
+    device: Device,
+    precision: Precision,
+    cluster: Cluster,
+    forecaster: Callable[[], Forecaster],
+) -> Choice[TrainSettings]:
+    """`forecaster` is called only where the answer is not plain."""
+    settings = job.settings
+    if cluster.ranks == 1:
+        return Choice(settings, "there is one rank")
+    if settings.parallel == "auto" and (reason := why_not_sharded(settings, device)):
+        return Choice(settings, f"FSDP is ruled out: {reason}")
+    first, *others = _candidates(job, device, cluster)
+    if not others:
+        return Choice(first, ASKED_FOR)
+    if cluster.free is None:
+        return Choice(first, "the device does not report its free memory")
+    if _rough_bytes(job, device, precision, Mesh.of(first, cluster.ranks)) <= _PLAIN_SHARE * cluster.free:
+        return Choice(first, f"{'it was asked for, and ' * first.uses_fsdp}it fits with much to spare")
+    return _search([first, *others], forecaster(), precision, cluster)
+
+
+def why_not_sharded(settings: TrainSettings, device: Device) -> str | None:
+    if settings.optimizer != "adamw":
+        return f"--optimizer {settings.optimizer} needs whole weights"
+    return why_incompatible(settings.adapter, settings.quantize, uses_fsdp=True) or device.lacks(Capability.FSDP)
+
+
+def _candidates(job: TokenisedJob[TrainSettings], device: Device, cluster: Cluster) -> list[TrainSettings]:
+    """All that keep what the user named, the simplest first. The model may yet refuse any but the first."""
+    settings, ranks = job.settings, cluster.ranks
+    if ranks == 1 or settings.parallel == "ddp" or why_not_sharded(settings, device):
+        return [settings]
+    contexts, experts = [settings.context_parallel], [settings.expert_parallel]
+    if not settings.context_parallel:
+        contexts += [size for size in range(2, ranks + 1) if ranks % size == 0]
+    # Tokens travel to their experts in every layer, so that group stays within a host.
+    in_host = math.gcd(cluster.on_host, settings.shard_size or ranks, widths_of(job.source.config).experts or 1)
+    if not settings.expert_parallel and in_host > 1:
+        experts.append(in_host)
+    layouts = [dict(zip(MESH_SETTINGS, ("fsdp", *sizes), strict=True)) for sizes in product(contexts, experts)]
+    return [settings] * (not settings.uses_fsdp) + [settings.model_copy(update=layout) for layout in layouts]
+
+
+def _kept(
+    job: TokenisedJob[TrainSettings], device: Device, cluster: Cluster, earlier: Mapping[str, Any] | None
+) -> Choice[TrainSettings] | None:
+    """The free memory varies, and another mesh rounds differently."""
+    if not earlier or (earlier["device"]["name"], earlier["device"]["count"]) != (device.name, cluster.ranks):
+        return None
+    candidates, layout = _candidates(job, device, cluster), earlier["layout"]
+    before = layout["parallel"] == "fsdp", layout.get("context_parallel"), layout.get("expert_parallel")
+    same = [each for each in candidates if (each.uses_fsdp, each.context_parallel, each.expert_parallel) == before]
+    return Choice(same[0], "as before the run was resumed") if same and len(candidates) > 1 else None
+
+
+def _rough_bytes(job: TokenisedJob[TrainSettings], device: Device, precision: Precision, mesh: Mesh) -> float:
+    """More than a rank needs for the longest record, from the models' outlines alone."""
+    settings, size = job.settings, precision.dtype.itemsize
+    sources = [job.source, *filter(None, [job.teacher]), *job.reward_models.values()]
+    longest = max(int(data.column("tokens").max()) for data in job.datasets) + settings.new_tokens
+    tokens, total = max(longest, settings.micro_tokens or 0), 0.0
+    for source in sources:
+        model = ModelFiles(source, torch.float32, device, source.is_reward_model).load(empty=True)
+        widths, layers = widths_of(source.config), decoder_layers(model)
+        weights, *by_layer = (sum(each.numel() for each in module.parameters()) for module in (model, *layers))
+        trained, kept_widths = 0.0, 0
+        if source is job.source:
+            is_whole = settings.adapter == "none" or settings.modules_to_save
+            narrowest = min(widths.hidden, widths.expert_intermediate or widths.hidden)
+            trained = 1 if is_whole else min(1, 2 * settings.rank / narrowest)
+            kept_widths = len(layers) * (_LAYER_WIDTHS if settings.recompute is False else 1)
+        held = weights / (mesh.shards or 1) + mesh.is_sharded * (weights - sum(by_layer) + 4 * max(by_layer, default=0))
+        rows = tokens if settings.plain else min(tokens, device.head_chunk_elements // widths.vocabulary + 1)
+        total += held * (size + trained * _TRAINED_BYTES) + rows * widths.vocabulary * _LOGIT_BYTES
+        total += tokens * widths.hidden * (size * _LAYER_WIDTHS + 4 * kept_widths)
+    return total
+
+
+def _search(
+    candidates: list[TrainSettings], forecaster: Forecaster, precision: Precision, cluster: Cluster
+) -> Choice[TrainSettings]:
+    """A trace takes seconds, so a mesh that cannot fit by what is already known gets none."""
+    free, traced, skipped = cluster.free or 0, list[tuple[TrainSettings, Forecast]](), []
+    reason = "it fits"
+    for settings in candidates:
+        mesh = Mesh.of(settings, cluster.ranks)
+        try:
+            forecaster.refuse_unfit(settings, mesh)
+            bounds = [_least_with(mesh.context, each) for _, each in traced if _differs_in_context(each.mesh, mesh)]
+            least = max([forecaster.least_bytes(settings, precision, mesh), *bounds])
+            forecast = None if least > free else forecaster(settings, precision, cluster)
+        except RefusedError:
+            if settings is candidates[0]:
+                raise
+            continue
+        if not forecast:
+            skipped.append(settings)
+            reason = f"with {mesh}, a rank would need over {_size(least)}, and {_size(free)} are free"
+            continue
+        traced.append((settings, forecast))
+        # The ranks share a host's memory, and on another cluster its size is unknown.
+        needs_host = forecast.offloaded_activations and not settings.offload_activations
+        if forecast.fits is None:
+            return Choice(settings, f"the weights fit, and the rest cannot be traced: {forecast.problem}")
+        if forecast.is_enough and not needs_host:
+            return Choice(settings, reason)
+        need = "would have to offload its activations" if needs_host else f"would need {_size(forecast.memory.total)}"
+        reason = f"with {mesh}, a rank {need}{', too close to the' if forecast.fits and not needs_host else ', with'}"
+        reason += f" {_size(free)} free"
+    for settings in skipped[-1:]:
+        with suppress(RefusedError):
+            traced.append((settings, forecaster(settings, precision, cluster)))
+    if not traced:
+        return Choice(skipped[0], "no mesh fits")
+    settings, forecast = min(
+        traced, key=lambda pair: (not pair[1].fits, pair[1].memory.total + pair[1].offloaded_activations)
+    )
+    return Choice(
+        settings, f"{'every mesh is short of room' if forecast.fits else 'no mesh fits'}, and this needs least"
+    )
+
+
+def _differs_in_context(traced: Mesh, mesh: Mesh) -> bool:
+    return (traced.shards, traced.experts) == (mesh.shards, mesh.experts)
+
+
+def _least_with(context: int, forecast: Forecast) -> int:
+    """At best, all that a pass holds is divided among the ranks that share it."""
+    step = forecast.phases["training"]
+    passing = step.activations + step.temporaries
+    return round(step.total - passing + passing / USABLE_SHARE * forecast.mesh.context / context)
+
+
+def _size(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
