@@ -22,7 +22,7 @@ _WATCHED = {
     DECODING: (FastDecoder, "advance"),
     FOLDING: (Folding, "fold"),
     PADDED_DECODING: (PaddedDecoder, "start"),
-    CHECKPOINTING: (patches, "checkpoint"),
+    CHECKPOINTING: (patches, "recomputed"),
     PROJECTION: (Projections, "__call__"),
     MLP: (layers._GatedMlp, "on_rows"),
     LAYER: (layers._DecoderLayer, "_attend"),

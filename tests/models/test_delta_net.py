@@ -9,6 +9,7 @@ from tunefork._devices import Cpu
 from tunefork._kernels.delta_rule import CHUNK, gated_delta_rule
 from tunefork._models.fast.layers import FusedModel
 from tunefork._models.fast.projections import OperandCache
+from tunefork._models.fast.savings import Tiles
 
 
 def token_by_token(query, key, value, log_decay, beta):
@@ -43,7 +44,7 @@ def test_the_fused_mixer_equals_transformers_own(family, length):
     mixer = model.model.language_model.layers[0].linear_attn
     mixer.A_log.data.fill_(-4)  # So that a chunk remembers those before it.
     x, results = torch.randn(2, length, mixer.hidden_size, requires_grad=True), []
-    for forward in (FusedModel(model, Cpu(), torch.float32, OperandCache()).parts[mixer], mixer):
+    for forward in (FusedModel(model, Cpu(), torch.float32, OperandCache(), Tiles()).parts[mixer], mixer):
         output = forward(hidden_states=x)
         gradients = torch.autograd.grad(output.square().sum(), [x, *mixer.parameters()])
         results.append([output, torch.cat([each.flatten() for each in gradients])])

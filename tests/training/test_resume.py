@@ -189,7 +189,7 @@ def test_running_out_of_memory_lowers_the_budget_then_recomputes_then_gives_up(s
     def limited_run(loop, steps_done):
         def limited(policy, sequences):
             logprobs = forward(policy, sequences)
-            if policy.computed_tokens(sequences) > most[loop.runner.budget.recompute]:
+            if policy.computed_tokens(sequences) > most[policy.patches.savings.recompute]:
                 logprobs.sum().backward()  # What the failed try leaves behind must not count.
                 raise torch.OutOfMemoryError
             return logprobs

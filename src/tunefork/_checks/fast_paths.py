@@ -24,6 +24,7 @@ from tunefork._kernels.candidates import Candidate, Operator, Widths, candidate_
 from tunefork._kernels.trials import LIMITS, KernelTrial, relative_gap
 from tunefork._models.fast.attention import WANTED_NODES, ForestLayout, UnsupportedAttentionError, why_not_layout
 from tunefork._models.fast.patches import FastPath
+from tunefork._models.fast.savings import Savings
 from tunefork._models.memory.footprint import whole_expert_bytes
 from tunefork._models.nf4 import dequantising_to_fp32
 from tunefork._models.policy import Policy, nonzero_lora_b, ruled_out
@@ -190,7 +191,7 @@ def _restoring(policy: Policy) -> Iterator[None]:
 
 def _sparing_memory(policy: Policy) -> AbstractContextManager[None]:
     """Recomputes where the backward pass would otherwise keep a whole copy of every expert."""
-    return policy.patches.with_gradient_checkpointing(True) if whole_expert_bytes(policy) else nullcontext()
+    return policy.patches.saving_memory(Savings(recompute=True)) if whole_expert_bytes(policy) else nullcontext()
 
 
 def _describe_fusion(policy: Policy) -> str:

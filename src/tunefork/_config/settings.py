@@ -270,10 +270,20 @@ class HardwareSettings(Settings):
     """Tokens in one micro-batch; changes speed and memory only. Default: from the device and its free memory."""
     recompute: bool | None = None
     """Gradient checkpointing: recompute activations in the backward pass. Default: only when memory is short."""
+    tile_mlps: bool | None = None
+    """Run the MLPs and the norms on a part of the tokens at a time. Default: only when --recompute is not enough."""
+    offload_activations: bool | None = None
+    """Keep the recomputed layers' inputs in host memory. Default: only when a record would not fit otherwise."""
     kernels: Kernels = "auto"
     """auto takes the best known, and times others in a long run. Or fastest, reference, or pins like norm=eager."""
     plain: bool = False
     """Use the reference implementations: no packing, fused layers or chunked head."""
+
+    @model_validator(mode="after")
+    def _offloading_recomputes(self) -> Self:
+        if self.offload_activations and self.recompute is False:
+            raise ValueError("--offload-activations moves the inputs of recomputed layers: leave out --no-recompute")
+        return self
 
 
 class KeepingSettings(Settings):

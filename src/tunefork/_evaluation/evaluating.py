@@ -126,7 +126,7 @@ class _Evaluator:
         if settings.new_tokens:
             generator = build_generator(job, policy, parallel, plan, cast(Sampling, settings), job.data.stop_ids)
         # Without gradients a micro-batch keeps little, so it begins at full size and shrinks if it must.
-        memory = choose_plan(settings, workload.demand(policy), lambda _: sys.maxsize)
+        memory = choose_plan(settings, workload.demand(policy), lambda _: sys.maxsize, policy.device)
         budget = TokenBudget(policy, ranks, memory.micro_tokens.value)
         meter = ThroughputMeter(policy, ranks, peak_flops=math.inf)  # No utilisation is reported.
         return PolicyStepContext(MicroBatchRunner(parallel, budget, meter), Reference([], on_host=False), generator)

@@ -20,6 +20,7 @@ from tunefork._job.tokenised import TokenisedJob
 from tunefork._models.adapters.building import load_trainable_model, policy_of
 from tunefork._models.adapters.spec import ModelSpec
 from tunefork._models.fast.patches import FastPath
+from tunefork._models.fast.savings import Savings
 from tunefork._models.loading import ModelFiles
 from tunefork._models.memory.fake_model import FakeModel, UntraceableError
 from tunefork._models.memory.footprint import (
@@ -146,11 +147,11 @@ class Forecaster:
             passing = (teacher.at(tokens, policy) if teacher else 0) + self._tower_bytes(policy, tokens)
             return replace(own, weights=own.weights + frozen_bytes, temporaries=own.temporaries + passing)
 
-        def fitting(recompute: bool) -> int | None:
+        def fitting(savings: Savings) -> int | None:
             if free is None:
                 return None
             room = free - (0 if settings.offload else state.weights) - estimator.reserved() - frozen_bytes
-            return fitting_tokens(policy, room, lambda sequence: trace_memory([sequence], recompute).kept, teacher)
+            return fitting_tokens(policy, room, savings, lambda each: trace_memory([each], savings).kept, teacher)
 
         demand = self._workload.demand(policy)
         if settings.max_length != self._workload.settings.max_length:  # The advice tries shorter ones.
@@ -161,10 +162,10 @@ class Forecaster:
         loading = estimator.loading()
         phases = {"loading": replace(loading, weights=loading.weights + frozen_bytes)}
         try:
-            plan = choose_plan(settings, demand, fitting)
+            plan = choose_plan(settings, demand, fitting, self._device)
             budget = TokenBudget(policy, Ranks(size=ranks), plan.micro_tokens.value)
             worst, accumulates = _largest_micro_batch(budget, self._cut(self._heavy_steps, settings))
-            step = estimator.peak(trace_memory(worst, plan.recompute.value), accumulates)
+            step = estimator.peak(trace_memory(worst, plan.savings), accumulates)
             phases["checks"] = self._checks(estimator, policy)
             phases["training"] = with_other_models(step, policy.held_tokens(worst))
             if any(held_out := list(self._cut([self._heavy_held_out], settings))):
@@ -183,8 +184,8 @@ class Forecaster:
         settings, fake_model = estimator.settings, self._fake_model(estimator.settings)
         probe = self._as_text(make_probe(self._workload.text, policy))
         with fake_model.without_fast_paths(policy):
-            recompute = bool(settings.recompute or whole_expert_bytes(policy))
-            plain = self._trace_memory(estimator, policy, [max(probe, key=len)], recompute)
+            savings = Savings(bool(settings.recompute or settings.offload_activations or whole_expert_bytes(policy)))
+            plain = self._trace_memory(estimator, policy, [max(probe, key=len)], savings)
         # Alone, since DDP's buckets come later too.
         alone = estimator if estimator.is_sharded else replace(estimator, ranks=1)
         moments = [alone.backward_peak(plain, accumulates=True)]
@@ -251,11 +252,11 @@ class Forecaster:
         return self._fake_models[kind]
 
     def _trace_memory(
-        self, estimator: FootprintEstimator, policy: Policy, sequences: Sequence[TokenSequence], recompute: bool
+        self, estimator: FootprintEstimator, policy: Policy, sequences: Sequence[TokenSequence], savings: Savings
     ) -> MicroBatchBytes:
         sequences = self._as_text(sequences)
-        trace = partial(self._fake_model(estimator.settings).trace_memory, policy, sequences, recompute)
-        return self._remembered(estimator, (frozenset(policy.fast_paths), recompute), sequences, trace)
+        trace = partial(self._fake_model(estimator.settings).trace_memory, policy, sequences, savings)
+        return self._remembered(estimator, (frozenset(policy.fast_paths), savings), sequences, trace)
 
     def _trace_reading(self, estimator: FootprintEstimator, policy: Policy, sequences: Sequence[TokenSequence]) -> int:
         sequences = self._as_text(sequences)

@@ -23,7 +23,7 @@ from tunefork._distributed.parallel import Parallel
 from tunefork._distributed.ranks import local_part
 from tunefork._generation.sampling.sampler import DecodingPlan
 from tunefork._job.hardware import Hardware
-from tunefork._models.memory.plan import MemoryPlan, TeacherCost, place_reference, plan_memory
+from tunefork._models.memory.plan import MemoryPlan, TeacherCost, place_reference, plan_memory, still_kept
 from tunefork._models.policy import Policy
 from tunefork._models.source import ModelSource
 from tunefork._training.workload import Workload
@@ -73,14 +73,14 @@ class KeptChoices:
 
     kernels: Mapping[str, str] | None = None
     joins_weights: bool | None = None
-    # `micro_tokens` and `recompute`. They follow from the free memory, which varies.
+    # The values of the `MemoryPlan`. They follow from the free memory, which varies.
     budget: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, choices: Mapping[str, Any], budget: Mapping[str, Any] | None) -> Self:
         """`choices` are run.json's. `budget` is that of the checkpoint, if there is one."""
         values = {name: choice["value"] for name, choice in choices.items()}
-        budget = budget or {name: values[name] for name in ("micro_tokens", "recompute")}
+        budget = budget or {name: values[name] for name in MemoryPlan.__annotations__ if name in values}
         return cls(kernels_among(choices), values.get("joined_weights"), budget)
 
 
@@ -133,7 +133,7 @@ class Planner:
     ) -> Plan:
         """The teacher and the reward models must be on the device, since the token budget is what they leave free."""
         policy, ranks, settings = self._policy, self._hardware.ranks, workload.settings
-        budget = {name: value for name, value in kept.budget.items() if getattr(settings, name) is None}
+        budget = still_kept(kept.budget, settings)
         own_tokens = 0 if getattr(settings, "sampler", None) else settings.new_tokens
         new_tokens = max(own_tokens, settings.metric_tokens if settings.eval_metric else 0)
         is_reference = read_kernels(settings.kernels)[0] == "reference"

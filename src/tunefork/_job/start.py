@@ -120,7 +120,7 @@ _THE_SAME_ON_ALL_RANKS = (
     *AdapterSettings.model_fields,
     "kernels",
     *("micro_tokens", "recompute", "plain", "parallel", "shard_size", "reduce_precision", "eval_every", "save_every"),
-    *("context_parallel", "expert_parallel", "patience", "eval_max_new_tokens"),
+    *("context_parallel", "expert_parallel", "patience", "eval_max_new_tokens", "tile_mlps", "offload_activations"),
 )
 # These name files, which may be elsewhere on another host.
 _LOCATIONS = {"reward", "teacher", "sampler_folder"}

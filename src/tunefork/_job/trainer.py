@@ -32,6 +32,7 @@ from tunefork._job.start import History, Start, as_json, choose_folder, read_his
 from tunefork._job.stored import Resumption
 from tunefork._job.tokenised import TokenisedJob
 from tunefork._models.adapters.spec import ModelSpec
+from tunefork._models.memory.plan import fixed_savings
 from tunefork._models.moving import replace_weights
 from tunefork._models.policy import Policy
 from tunefork._models.reference import Reference
@@ -99,7 +100,7 @@ def train(
 
         # Build from the plan.
         plan.forward.apply(policy)
-        policy.patches.set_gradient_checkpointing(plan.memory.recompute.value)
+        policy.patches.save_memory(plan.memory.savings)
         choices = {**defaults, **plan.choices()}
         reference = generator = task_metrics = None
         samples_completions = settings.new_tokens > 0
@@ -128,8 +129,7 @@ def train(
             policy,
             ranks,
             micro_tokens=plan.memory.micro_tokens.value,
-            recompute=plan.memory.recompute.value,
-            may_recompute=settings.recompute is None,
+            fixed=fixed_savings(settings, device),
             resume_command=resume_command(writer.run),
             record=writer.update_choice,
         )
@@ -199,7 +199,7 @@ def _load_policy(
     policy, parallel = load_trainable_policy(spec, head)
     say(_describe_training(policy, settings.adapter, history.adapter["adapted_share"]))
     # Apply --recompute now, so that the planner's trial passes fit in memory.
-    policy.patches.set_gradient_checkpointing(bool(settings.recompute))
+    policy.patches.set_gradient_checkpointing(bool(settings.recompute or settings.offload_activations))
     return policy, parallel
 
 

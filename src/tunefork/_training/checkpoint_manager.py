@@ -173,7 +173,7 @@ class CheckpointManager:
             if asked_to_stop():
                 say(f"Saving step {step} before stopping.")
             flush_to_disk(self._run.path / METRICS)
-            budget = {"micro_tokens": self._budget.micro_tokens, "recompute": self._budget.recompute}
+            budget = self._budget.state()
             state: dict[str, Any] = {
                 "optimizer": asdict(self._optimizer.counters),
                 "best": self._best,

@@ -1,9 +1,10 @@
 """Gradient accumulation: cutting a step into each rank's micro-batches, and cutting smaller when memory runs out."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic
 
+from tunefork._config.types import flag
 from tunefork._core.choices import Choice
 from tunefork._core.errors import RunFailedError
 from tunefork._core.forest import count_nodes, cut_micro_batches, in_forest_order
@@ -12,6 +13,8 @@ from tunefork._devices import Device
 from tunefork._distributed.parallel import Parallel
 from tunefork._distributed.ranks import Ranks
 from tunefork._models.fast.patches import FastPath
+from tunefork._models.fast.savings import Savings
+from tunefork._models.memory.plan import why_host_is_full
 from tunefork._models.policy import Policy
 from tunefork._objectives.base import BatchItem, Item, sequences_of
 from tunefork._training.metrics import Purpose, ThroughputMeter
@@ -131,36 +134,50 @@ class TokenBudget:
 
 @dataclass
 class TrainingTokenBudget(TokenBudget):
-    """A run can also turn on gradient checkpointing, and records what it changes."""
+    """A run can also turn on `Savings`, and records what it changes."""
 
-    recompute: bool
-    # False where --no-recompute was asked for.
-    may_recompute: bool
+    # The savings that the settings or the device decide.
+    fixed: Collection[str]
     resume_command: str
     record: Callable[[str, Choice[int]], None]
 
+    def state(self) -> dict[str, int]:
+        """By the names of their settings, the values that a resumed run keeps."""
+        return {"micro_tokens": self.micro_tokens, **self.policy.patches.savings._asdict()}
+
+    def next_try(self, failed: Sequence[BatchItem]) -> dict[str, int]:
+        """The one change to `state` after these items ran out of memory. Empty when nothing is left to try."""
+        if smaller := self._half_of(failed):
+            return {"micro_tokens": smaller}
+        savings, tokens = self.policy.patches.savings, self.policy.held_tokens(sequences_of(failed))
+        left = [name for name in Savings._fields if name not in self.fixed and not getattr(savings, name)]
+        if why_host_is_full(self.policy, tokens, self.ranks.local_size):
+            left = [name for name in left if name != "offload_activations"]
+        return {left[0]: True} if left and self.policy.layers else {}
+
     def shrink(self, failed: Sequence[BatchItem]) -> None:
-        smaller = self._half_of(failed)
-        can_recompute = self.may_recompute and not self.recompute and bool(self.policy.layers)
-        problem = f"{self.policy.device} ran out of memory"
-        if not smaller and not can_recompute:
-            ways = "a lower --max-length, or --parallel fsdp on more devices"
+        problem, patches = f"{self.policy.device} ran out of memory", self.policy.patches
+        if not (change := self.next_try(failed)):
+            ways = "a lower --max-length, or --parallel fsdp or --context-parallel on more devices"
             raise RunFailedError(
-                f"{problem} on a single record. Try {'' if self.recompute else '--recompute, '}{ways}."
+                f"{problem} on a single record. Try {'' if patches.savings.recompute else '--recompute, '}{ways}."
             )
         if self.ranks.size > 1:
             # The other ranks are inside a collective, and cannot be called back.
-            flags = f"--micro-tokens {smaller}" if smaller else f"--micro-tokens {self.micro_tokens} --recompute"
+            flags = _flags(self.state() | change)
             raise RunFailedError(f"{problem} on rank {self.ranks.rank}. Go on with: {self.resume_command} {flags}")
-        if smaller:
-            self.micro_tokens = smaller
-            warn(f"{problem}. Doing the step again with --micro-tokens {smaller}.")
-            self.record("micro_tokens", Choice(smaller, "memory ran out with more"))
+        warn(f"{problem}. Doing the step again with {_flags(change)}.")
+        ((name, value),) = change.items()
+        if name == "micro_tokens":
+            self.micro_tokens = value
+            self.record(name, Choice(value, "memory ran out with more"))
         else:
-            self.recompute = True
-            self.policy.patches.set_gradient_checkpointing(True)
-            warn(f"{problem}. Doing the step again with --recompute.")
-            self.record("recompute", Choice(True, "memory ran out without it"))
+            patches.save_memory(patches.savings._replace(**{name: True}))
+            self.record(name, Choice(True, "memory ran out without it"))
+
+
+def _flags(values: dict[str, int]) -> str:
+    return " ".join(flag(name) if value is True else f"{flag(name)} {value}" for name, value in values.items() if value)
 
 
 def size_of(item: BatchItem) -> int:

@@ -43,7 +43,7 @@ class Workload:
         longest = max(policy.held_tokens(item.sequences) for example in examples for item in self.items(example))
         items = [item for example in self._spread for item in self.items(example)]
         # A prefix that most records share must not use up the budget, or each of them would go alone.
-        busy = policy.device.saturating_tokens + median_low(
+        busy = policy.device.saturating_tokens * policy.context.size + median_low(
             shared_lengths([item.sequences[0] for item in items]) or [0]
         )
         sample = sequences_of(items)

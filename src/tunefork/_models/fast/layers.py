@@ -21,13 +21,14 @@ from tunefork._models.fast.attention import WANTED_NODES, refuse_unknown_argumen
 from tunefork._models.fast.experts import grouped_experts
 from tunefork._models.fast.families import Family
 from tunefork._models.fast.projections import Norm, OperandCache, Projections
+from tunefork._models.fast.savings import Tiles
 from tunefork._models.structure import backbone_of, decoder_layers, vision_modules
 
 _Project = Callable[..., Projections]
 
 
 class FusedModel:
-    def __init__(self, model: Any, device: Device, dtype: torch.dtype, cache: OperandCache) -> None:
+    def __init__(self, model: Any, device: Device, dtype: torch.dtype, cache: OperandCache, tiles: Tiles) -> None:
         backbone = backbone_of(model)
         family, project = families.family_of(backbone), partial(Projections, device=device, dtype=dtype, cache=cache)
         # The linear layers with their LoRA, the norms, the MLPs and the experts.
@@ -47,7 +48,7 @@ class FusedModel:
                 self._add("linear attention", module, partial(delta_net, module))
         layers, rope = decoder_layers(model), _Rope(device)
         self.layers: dict[nn.Module, Callable[..., Tensor]] = {
-            layer: _DecoderLayer(layer, family, project, rope, is_last=layer is layers[-1])
+            layer: _DecoderLayer(layer, family, project, rope, tiles, is_last=layer is layers[-1])
             for layer in layers
             if family.is_whole and all(families.is_projection(getattr(layer.self_attn, f"{x}_proj")) for x in "qkvo")
         }
@@ -100,8 +101,8 @@ class _Rope:
 class _DecoderLayer:
     """For one flat row of tokens that brings its own attention, as a forest and the sampler do."""
 
-    def __init__(self, layer: Any, family: Family, project: _Project, rope: _Rope, is_last: bool) -> None:
-        self._layer, self._rope, self._is_last = layer, rope, is_last
+    def __init__(self, layer: Any, family: Family, project: _Project, rope: _Rope, tiles: Tiles, is_last: bool) -> None:
+        self._layer, self._rope, self._tiles, self._is_last = layer, rope, tiles, is_last
         self._attention = attention = layer.self_attn
         self._window = family.window(attention)
         # Gemma has a norm on each side of the attention and of the MLP.
@@ -125,27 +126,41 @@ class _DecoderLayer:
         if self._is_last and wanted is not None:
             # No later layer attends to the other nodes.
             rows, attended = rows.index_select(0, wanted), attended.index_select(0, wanted)
+        if self._mlp:
+            return self._tiles(self._after_attention, rows[None], attended)
+        # A router must see all tokens at once. The experts after it have tiles of their own.
+        return self._with_mlp(self._tiles(self._with_attended, rows, attended))
+
+    def _attend(self, rows: Tensor, attend: Callable[..., Tensor], cos: Tensor, sin: Tensor) -> Tensor:
+        # Attention takes (1, heads, tokens, size), as in transformers.
+        heads = (each.transpose(0, 1)[None] for each in self._tiles(self._heads, rows, cos, sin))
+        return attend(*heads, self._attention.scaling, self._window).reshape(len(rows), -1)
+
+    def _heads(self, rows: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each is (tokens, its heads, size)."""
+        attention = self._attention
+        query, key, value = (each.unflatten(1, (-1, attention.head_dim)) for each in self._qkv(rows))
+        if hasattr(attention, "q_norm"):
+            query, key = attention.q_norm(query), attention.k_norm(key)
+        if getattr(attention, "use_rope", True):
+            query, key = self._rope(query, key, cos, sin)
+        return query, key, value
+
+    def _after_attention(self, hidden_states: Tensor, attended: Tensor) -> Tensor:
+        return self._with_mlp(self._with_attended(hidden_states.squeeze(0), attended))
+
+    def _with_attended(self, rows: Tensor, attended: Tensor) -> Tensor:
         update = self._out(attended)[0]
         if self._has_post_norms:
             update = self._layer.post_attention_layernorm(update)
-        rows = rows.add(update, alpha=self._residual_factor)
+        return rows.add(update, alpha=self._residual_factor)
+
+    def _with_mlp(self, rows: Tensor) -> Tensor:
         update = self._mlp.on_rows(rows) if self._mlp else self._layer.mlp(self._before_mlp(rows[None])).squeeze(0)
         if self._has_post_norms:
             update = self._layer.post_feedforward_layernorm(update)
         # FSDP warns of a layer that returns a view.
         return rows[None].add(update[None], alpha=self._residual_factor)
-
-    def _attend(self, rows: Tensor, attend: Callable[..., Tensor], cos: Tensor, sin: Tensor) -> Tensor:
-        attention, size = self._attention, self._attention.head_dim
-        # Each is (tokens, its heads, size).
-        query, key, value = (each.unflatten(1, (-1, size)) for each in self._qkv(rows))
-        if hasattr(attention, "q_norm"):
-            query, key = attention.q_norm(query), attention.k_norm(key)
-        if getattr(attention, "use_rope", True):
-            query, key = self._rope(query, key, cos, sin)
-        # Attention takes (1, heads, tokens, size), as in transformers.
-        heads = (each.transpose(0, 1)[None] for each in (query, key, value))
-        return attend(*heads, attention.scaling, self._window).reshape(len(rows), -1)
 
 
 _CLASSES = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet")

@@ -1,14 +1,13 @@
-"""Switching a model's fast paths and gradient checkpointing on and off, by replacing its modules' `forward`."""
+"""Switching a model's fast paths and savings of memory on and off, by replacing its modules' `forward`."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import StrEnum
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from tunefork._core.errors import RefusedError
 from tunefork._core.private_api import attention_implementation, set_attention_implementation
@@ -18,6 +17,7 @@ from tunefork._models.fast.attention import FOREST_ATTENTION, ForestLayout
 from tunefork._models.fast.folding import Folding, tokenwise_blocks
 from tunefork._models.fast.layers import FusedModel
 from tunefork._models.fast.projections import OperandCache
+from tunefork._models.fast.savings import Savings, Tiles, recomputed, tiled_blocks, waiting_on_host
 from tunefork._models.structure import backbone_of, decoder_layers, language_model_of, outermost_experts
 from tunefork._models.token_rows import lean_lookups
 
@@ -32,7 +32,7 @@ class FastPath(StrEnum):
 
 
 class Patches:
-    """With no fast path, recomputation or expert parallelism, the model is as transformers and peft made it."""
+    """With no fast path, savings or expert parallelism, the model is as transformers and peft made it."""
 
     def __init__(self, model: Any, device: Device, dtype: torch.dtype) -> None:
         self.fast_paths: frozenset[FastPath] = frozenset()
@@ -40,7 +40,8 @@ class Patches:
         self.backbone = backbone_of(model)
         self._model, self._device, self._dtype = model, device, dtype
         self._own_attention = attention_implementation(self.backbone)
-        self._checkpoints_layers = False
+        self.savings = Savings()
+        self._tiles = Tiles()
         self._folding: Folding | None = None
         self._cache = OperandCache()
         # What each replaced `forward` was: None for its class's own, or a kernel that transformers put in.
@@ -64,6 +65,11 @@ class Patches:
         return self.fused.layers.keys() if self.is_flat and FastPath.LAYERS in self.fast_paths else ()
 
     @property
+    def tiles_whole_layers(self) -> bool:
+        """Whether tiles would take in all of every layer but its attention."""
+        return len(self.whole_layers) == len(decoder_layers(self._model)) and not outermost_experts(self.backbone)
+
+    @property
     def narrows_last_layer(self) -> bool:
         return bool(self.whole_layers) and self._last_layer in self.whole_layers
 
@@ -74,7 +80,7 @@ class Patches:
     def cached_weights(self, joins: bool = False) -> AbstractContextManager[None]:
         """Caches the weights' casts, DoRA's norms and, with `joins`, merged copies. The weights must not change."""
         # A pass keeps the bases' casts anyway, unless it recomputes.
-        return self._cache.in_use(holds_bases=not self._checkpoints_layers, joins=joins)
+        return self._cache.in_use(holds_bases=not self.savings.recompute, joins=joins)
 
     @property
     def joins_weights(self) -> bool:
@@ -83,7 +89,7 @@ class Patches:
     @cached_property
     def fused(self) -> FusedModel:
         """Made when first used, by which time the layers have been read and quantised."""
-        return FusedModel(self._model, self._device, self._dtype, self._cache)
+        return FusedModel(self._model, self._device, self._dtype, self._cache, self._tiles)
 
     def use(self, fast_paths: Collection[FastPath], layout: ForestLayout | None = None) -> None:
         self.fast_paths, self.layout = frozenset(fast_paths), layout or self.layout
@@ -95,7 +101,8 @@ class Patches:
     def in_fp32(self, fuses_layers: bool) -> Iterator[None]:
         """For checking a layer whose weights have been upcast."""
         paths, fused = self.fast_paths, self.fused
-        self.fused = FusedModel(self._model, self._device, torch.float32, OperandCache()) if fuses_layers else fused
+        if fuses_layers:
+            self.fused = FusedModel(self._model, self._device, torch.float32, OperandCache(), self._tiles)
         self.use(paths if fuses_layers else paths - {FastPath.LAYERS})
         try:
             yield
@@ -103,23 +110,27 @@ class Patches:
             self.fused = fused
             self.use(paths)
 
-    def set_gradient_checkpointing(self, enabled: bool) -> None:
-        """transformers' own switch works only in training mode, which would turn dropout on."""
-        if enabled and not decoder_layers(self._model):
+    def save_memory(self, savings: Savings) -> None:
+        """transformers' own gradient checkpointing works only in training mode, which would turn dropout on."""
+        if savings.recompute and not decoder_layers(self._model):
             raise RefusedError(
                 "This model marks no layers to recompute. Pass --no-recompute, with a lower --max-length."
             )
-        self._checkpoints_layers = enabled
+        self.savings, self._tiles.is_on = savings, savings.tile_mlps
         self._install_forwards()
 
+    def set_gradient_checkpointing(self, enabled: bool) -> None:
+        """With no other saving."""
+        self.save_memory(Savings(recompute=enabled))
+
     @contextmanager
-    def with_gradient_checkpointing(self, enabled: bool) -> Iterator[None]:
-        before = self._checkpoints_layers
-        self.set_gradient_checkpointing(enabled)
+    def saving_memory(self, savings: Savings) -> Iterator[None]:
+        before = self.savings
+        self.save_memory(savings)
         try:
             yield
         finally:
-            self.set_gradient_checkpointing(before)
+            self.save_memory(before)
 
     @contextmanager
     def folded_by(self, folding: Folding | None) -> Iterator[None]:
@@ -139,12 +150,14 @@ class Patches:
         if FastPath.LAYERS in self.fast_paths:
             # A layer that is fused whole takes one flat row.
             forwards |= self.fused.parts | ({} if self.folds else self.fused.layers)
+        for block in tiled_blocks(self.backbone, layers) if self.savings.tile_mlps else ():
+            forwards[block] = partial(self._tiles, forwards.get(block, block.forward))
         for outer, experts in outermost_experts(self.backbone):
             if share := share_of(experts):
                 forwards[outer] = partial(share.forward, forwards.get(outer, outer.forward))
         for block, takes_rows in tokenwise_blocks(layers).items() if self.folds else ():
             forwards[block] = partial(self._fold_around, forwards.get(block, block.forward), takes_rows)
-        for layer in layers if self._checkpoints_layers else ():
+        for layer in layers if self.savings.recompute else ():
             forwards[layer] = partial(self._checkpointed, forwards.get(layer, layer.forward))
         if FastPath.HEAD in self.fast_paths:
             forwards |= lean_lookups(language_model_of(self._model))
@@ -167,4 +180,5 @@ class Patches:
             with self.folded_by(folding):
                 return forward(*inputs, **keywords)
 
-        return checkpoint(recomputable, *arguments, use_reentrant=False, preserve_rng_state=False)
+        with waiting_on_host(arguments[0]) if self.savings.offload_activations else nullcontext():
+            return recomputed(recomputable, *arguments)

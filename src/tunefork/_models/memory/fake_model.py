@@ -19,6 +19,7 @@ from tunefork._core.sequences import TokenSequence
 from tunefork._devices import Capability, Device, Precision
 from tunefork._models.fast.attention import ForestLayout, UnsupportedAttentionError, why_not_layout
 from tunefork._models.fast.patches import FastPath
+from tunefork._models.fast.savings import TO_HOST, Savings
 from tunefork._models.memory.footprint import MicroBatchBytes, ModelSize
 from tunefork._models.moving import replace_buffers, replace_weights
 from tunefork._models.policy import Policy, ruled_out
@@ -51,7 +52,7 @@ class LiveBytes(TorchDispatchMode):
         result = _apply(operator, args, kwargs or {})
         given = _storages((args, kwargs))
         for identity, storage in _storages(result).items():
-            if identity not in given:
+            if identity not in given and operator is not TO_HOST:
                 self.now += storage.nbytes()
                 weakref.finalize(storage, self._release, storage.nbytes())
         self._peak = max(self._peak, self.now)
@@ -110,8 +111,8 @@ class FakeModel:
         policy.patches.use(self.fast_paths, self._layout)
         return policy
 
-    def trace_memory(self, policy: Policy, sequences: Sequence[TokenSequence], recompute: bool) -> MicroBatchBytes:
-        policy.patches.set_gradient_checkpointing(recompute)
+    def trace_memory(self, policy: Policy, sequences: Sequence[TokenSequence], savings: Savings) -> MicroBatchBytes:
+        policy.patches.save_memory(savings)
         live = LiveBytes()
         growth: dict[Hashable, int] = {}
         peaks: list[int] = []

@@ -1,9 +1,9 @@
-"""Fitting a micro-batch into memory: how many tokens it takes, and whether activations are recomputed.
+"""Fitting a micro-batch into memory: how many tokens it takes, and which `Savings` it needs.
 
 A run and a dry run follow the same rule. The run measures a short micro-batch, and the dry run traces it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,9 +16,10 @@ from tunefork._config import HardwareSettings, TrainSettings
 from tunefork._core.choices import ASKED_FOR, Choice
 from tunefork._core.private_api import base_of_view
 from tunefork._core.sequences import TokenSequence
-from tunefork._devices import Device
+from tunefork._devices import Cpu, Device
 from tunefork._distributed.ranks import Ranks
 from tunefork._models.fast.patches import FastPath
+from tunefork._models.fast.savings import Savings
 from tunefork._models.memory.footprint import FootprintEstimator, ModelSize, whole_expert_bytes
 from tunefork._models.policy import Policy
 from tunefork._models.structure import mixer_chunk
@@ -29,6 +30,8 @@ USABLE_SHARE = 0.75
 _LOGIT_BYTES = 12
 # What one layer holds for a token while it runs, in hidden sizes.
 _LAYER_WIDTHS = 64
+# The same in tiles. Of a layer that is not fused whole, the attention or the mixer is left as it is.
+_WHOLE_TILED_WIDTHS, _TILED_WIDTHS = 24, 48
 
 
 class Demand(NamedTuple):
@@ -64,6 +67,12 @@ class TeacherCost(NamedTuple):
 class MemoryPlan:
     micro_tokens: Choice[int]
     recompute: Choice[bool]
+    tile_mlps: Choice[bool]
+    offload_activations: Choice[bool]
+
+    @property
+    def savings(self) -> Savings:
+        return Savings(*(getattr(self, name).value for name in Savings._fields))
 
 
 def plan_memory(
@@ -82,20 +91,32 @@ def plan_memory(
     frees = ranks.all_gather_object(free_for_each_rank(policy.device, ranks.local_size))
     estimator = FootprintEstimator(ModelSize.of(policy), settings, policy.device, policy.precision, ranks.size)
 
-    def kept_bytes(recompute: bool, sequence: TokenSequence) -> int:
-        setup = sorted(policy.fast_paths), policy.patches.layout, policy.device.kernels, recompute
+    def kept_bytes(savings: Savings, sequence: TokenSequence) -> int:
+        setup = sorted(policy.fast_paths), policy.patches.layout, policy.device.kernels, savings
         return remembered(["kept bytes", len(sequence), *setup], partial(_kept_bytes, policy, sequence))
 
-    def fitting(recompute: bool) -> int | None:
-        with policy.patches.with_gradient_checkpointing(recompute):
+    def fitting(savings: Savings) -> int | None:
+        with policy.patches.saving_memory(savings):
             if any(free is None for free in frees):
                 return None
             room = min(free or 0 for free in frees) - estimator.reserved() - reference_bytes
-            if not recompute and whole_expert_bytes(policy) > room * USABLE_SHARE:
+            if not savings.recompute and whole_expert_bytes(policy) > room * USABLE_SHARE:
                 return 0  # Even the short pass that measures would run out of memory.
-            return ranks.broadcast_object(fitting_tokens(policy, room, partial(kept_bytes, recompute), teacher))
+            return ranks.broadcast_object(fitting_tokens(policy, room, savings, partial(kept_bytes, savings), teacher))
 
-    return choose_plan(settings, demand, fitting)
+    tokens = max(demand.longest, settings.micro_tokens or 0)
+    reasons = ranks.all_gather_object(why_host_is_full(policy, tokens, ranks.local_size))
+    return choose_plan(settings, demand, fitting, policy.device, next(filter(None, reasons), None))
+
+
+def why_host_is_full(policy: Policy, tokens: int, ranks_on_host: int) -> str | None:
+    """For the layers' inputs of a micro-batch. A host that runs out kills the process, where a device only raises."""
+    embedding = policy.language_model.get_input_embeddings()
+    width = policy.language_model.config.get_text_config().hidden_size * next(embedding.parameters()).dtype.itemsize
+    needed, free = len(policy.layers) * width * tokens * ranks_on_host // policy.context.size, Cpu().free_memory()
+    if free is None or needed <= free:
+        return None
+    return f"it would take {needed / 1e9:.3g} GB of the host's memory, and {free / 1e9:.3g} GB are free"
 
 
 def place_reference(policy: Policy, settings: TrainSettings, ranks: Ranks) -> Choice[bool]:
@@ -110,24 +131,52 @@ def free_for_each_rank(device: Device, ranks_on_host: int) -> int | None:
     return free // ranks_on_host if free is not None and device.is_host else free
 
 
+def fixed_savings(settings: HardwareSettings, device: Device) -> dict[str, Choice[bool]]:
+    """The savings that memory has no say in, by name."""
+    fixed = {
+        name: Choice(value, ASKED_FOR) for name in Savings._fields if (value := getattr(settings, name)) is not None
+    }
+    if settings.recompute is False:
+        return dict.fromkeys(Savings._fields, Choice(False, "nothing is to be recomputed")) | fixed
+    if settings.offload_activations:
+        fixed.setdefault("recompute", Choice(True, "--offload-activations needs it"))
+    if device.is_host:
+        fixed["offload_activations"] = Choice(False, "the device's memory is the host's")
+    return fixed
+
+
+def still_kept(kept: Mapping[str, Any], settings: HardwareSettings) -> dict[str, Any]:
+    """Of a resumed run's `MemoryPlan`, the values that its settings neither replace nor contradict."""
+    ruled = {"recompute"} if settings.offload_activations else set()
+    ruled |= set(Savings._fields) if settings.recompute is False else set()
+    return {name: value for name, value in kept.items() if getattr(settings, name) is None and name not in ruled}
+
+
 def choose_plan(
     settings: HardwareSettings,
     demand: Demand,
-    fitting_with: Callable[[bool], int | None],
+    fitting_with: Callable[[Savings], int | None],
+    device: Device,
+    why_no_offloading: str | None = None,
 ) -> MemoryPlan:
-    """`fitting_with` gives the tokens that fit, with recomputation or without."""
-    wanted = max(demand)
-    fitting = fitting_with(bool(settings.recompute))
+    """`fitting_with` gives the tokens that fit. Each saving is taken only where those before it are not enough."""
+    wanted, needed = max(demand), max(demand.longest, settings.micro_tokens or 0)
+    choices = fixed_savings(settings, device)
+    if why_no_offloading:
+        choices.setdefault("offload_activations", Choice(False, why_no_offloading))
 
-    needed = max(demand.longest, settings.micro_tokens or 0)
-    if settings.recompute is not None:
-        recompute = Choice(settings.recompute, ASKED_FOR)
-    elif fitting is None:
-        recompute = Choice(False, "the device does not report its free memory")
-    else:
-        recompute = Choice(fitting < needed, f"a micro-batch needs {needed:,} tokens, and {fitting:,} fit without it")
-        if recompute.value:
-            fitting = fitting_with(True)
+    def chosen() -> Savings:
+        return Savings(**{name: choice.value for name, choice in choices.items()})
+
+    fitting = fitting_with(chosen())
+    for name in [name for name in Savings._fields if name not in choices]:
+        if fitting is None:
+            choices[name] = Choice(False, "the device does not report its free memory")
+            continue
+        reason = f"a micro-batch needs {needed:,} tokens, and {fitting:,} fit without it"
+        choices[name] = Choice(fitting < needed, reason)
+        if choices[name].value:
+            fitting = fitting_with(chosen())
 
     if settings.micro_tokens:
         micro_tokens = Choice(settings.micro_tokens, ASKED_FOR)
@@ -137,17 +186,27 @@ def choose_plan(
         micro_tokens = Choice(max(fitting, 1), "as many as fit in the free memory")
     else:
         micro_tokens = Choice(wanted, "enough to keep the device busy and to hold the longest record")
-    return MemoryPlan(micro_tokens, recompute)
+    return MemoryPlan(micro_tokens, **choices)
 
 
 def fitting_tokens(
-    policy: Policy, room: int, kept_by: Callable[[TokenSequence], int], teacher: TeacherCost | None = None
+    policy: Policy,
+    room: int,
+    savings: Savings,
+    kept_by: Callable[[TokenSequence], int],
+    teacher: TeacherCost | None = None,
 ) -> int:
-    """The longest micro-batch that `room` bytes hold. `kept_by` gives the activations that a forward pass saves."""
+    """The longest micro-batch that `room` bytes on each rank hold, in tokens of the whole group that shares it.
+
+    `kept_by` gives the activations that a forward pass saves on this rank's device.
+    """
     # Two lengths tell the cost of a token from that of the weights' half-precision copies.
     # A mixer pads to whole chunks, so lengths inside one chunk would hide its cost.
     few, more = (chunk, 2 * chunk) if (chunk := mixer_chunk(policy.backbone)) else (8, 24)
-    short, long = (kept_by(TokenSequence(np.arange(n, dtype=np.int32) % 24, np.arange(n) > 0)) for n in (few, more))
+    # Until the last line, tokens are those of one rank.
+    sharers = policy.context.size
+    probes = (np.arange(length * sharers, dtype=np.int32) for length in (few, more))
+    short, long = (kept_by(TokenSequence(positions % 24, positions > 0)) for positions in probes)
     per_token = (long - short) / (more - few)
     head_weight = policy.output_layer.weight
     # A head that trains sums its gradient over the chunks in a tensor of its own.
@@ -155,17 +214,17 @@ def fitting_tokens(
         room * USABLE_SHARE - (short - few * per_token) - (8 * head_weight.numel() if head_weight.requires_grad else 0)
     )
     # One layer's gradients, and with recomputation its activations, exist beside all that is kept.
-    per_token += (
-        _LAYER_WIDTHS * policy.language_model.config.get_text_config().hidden_size * policy.precision.dtype.itemsize
-    )
+    tiled_widths = _WHOLE_TILED_WIDTHS if policy.patches.tiles_whole_layers else _TILED_WIDTHS
+    widths = tiled_widths if savings.tile_mlps else _LAYER_WIDTHS
+    per_token += widths * policy.language_model.config.get_text_config().hidden_size * policy.precision.dtype.itemsize
     logits = _LOGIT_BYTES * len(head_weight)
     if teacher:
-        per_token, logits = max(per_token, teacher.per_token), logits + teacher.per_row
+        per_token, logits = max(per_token, teacher.per_token * sharers), logits + teacher.per_row
     tokens = usable / (per_token + logits)
     if FastPath.HEAD in policy.fast_paths:
         # Past one chunk, the logits grow no more.
         tokens = max(tokens, (usable - logits * policy.chunked_head.rows_at_once(len(head_weight))) / per_token)
-    return max(0, int(tokens))
+    return max(0, int(tokens)) * sharers
 
 
 def _kept_bytes(policy: Policy, sequence: TokenSequence) -> int:
