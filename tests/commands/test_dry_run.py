@@ -14,7 +14,7 @@ from transformers import AutoConfig, LlamaConfig
 import tunefork
 from tunefork._cli import main
 from tunefork._devices import Cpu
-from tunefork._models.memory import fake_model as live_bytes
+from tunefork._models.memory import live_bytes
 
 SIZES = {
     "small": {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 4},

@@ -210,7 +210,6 @@ class Forecaster:
         if self._objective.needs_reference and estimator.keeps_reference(free and free - estimator.state().weights):
             estimator = replace(estimator, holds_reference=True)
         state = estimator.state()
-        trace_memory = partial(self._trace_memory, estimator, policy)
         frozen = self._frozen(precision)
         frozen_bytes = sum(each.whole for each in frozen) // (mesh.shards or 1)
         gathered = max((each.gathered for each in frozen if mesh.is_sharded), default=0)
@@ -224,7 +223,7 @@ class Forecaster:
             if free is None:
                 return None
             room = free - (0 if settings.offload else state.weights) - estimator.reserved() - frozen_bytes
-            return fitting_tokens(policy, room, savings, lambda each: trace_memory([each], savings).kept, teacher)
+            return fitting_tokens(policy, room, savings, partial(self._trace_kept, estimator, policy, savings), teacher)
 
         demand = self._workload.demand(policy)
         if settings.max_length != self._workload.settings.max_length:  # The advice tries shorter ones.
@@ -238,7 +237,7 @@ class Forecaster:
             plan = choose_plan(settings, demand, fitting, self._device)
             budget = TokenBudget(policy, Ranks(size=mesh.ranks), plan.micro_tokens.value)
             worst, micro_batches = _largest_micro_batch(budget, self._cut(self._heavy_steps, settings))
-            held = trace_memory(worst, plan.savings)
+            held = self._trace_memory(estimator, policy, worst, plan.savings)
             phases["checks"] = self._checks(estimator, policy)
             phases["training"] = with_other_models(estimator.peak(held, micro_batches > 1), policy.held_tokens(worst))
             if any(held_out := list(self._cut([self._heavy_held_out], settings))):
@@ -335,6 +334,12 @@ class Forecaster:
         sequences = self._as_text(sequences)
         trace = partial(self._fake_model(estimator.settings).trace_memory, policy, sequences, savings)
         return self._remembered(estimator, (frozenset(policy.fast_paths), savings), sequences, trace)
+
+    def _trace_kept(self, estimator: FootprintEstimator, policy: Policy, savings: Savings, probe: TokenSequence) -> int:
+        # A recomputed layer keeps only its input, in tiles or not.
+        savings = savings._replace(tile_mlps=savings.tile_mlps and not savings.recompute)
+        trace = partial(self._fake_model(estimator.settings).trace_kept, policy, probe, savings)
+        return self._remembered(estimator, ("kept", savings), [probe], trace)
 
     def _trace_reading(
         self, estimator: FootprintEstimator, policy: Policy, sequences: Sequence[TokenSequence], savings: Savings

@@ -166,9 +166,8 @@ def _search(
             return Choice(settings, f"the weights fit, and the rest cannot be traced: {forecast.problem}")
         if forecast.is_enough and not needs_host:
             return Choice(settings, reason)
-        need = "would have to offload its activations" if needs_host else f"would need {_size(forecast.memory.total)}"
-        reason = f"with {mesh}, a rank {need}{', too close to the' if forecast.fits and not needs_host else ', with'}"
-        reason += f" {_size(free)} free"
+        need = "offloaded activations" if needs_host else f"{_size(forecast.memory.total)} and some room"
+        reason = f"with {mesh}, a rank would need {need}, and {_size(free)} are free"
     for settings in skipped[-1:]:
         with suppress(RefusedError):
             traced.append((settings, forecaster(settings, precision, cluster)))
@@ -177,9 +176,8 @@ def _search(
     settings, forecast = min(
         traced, key=lambda pair: (not pair[1].fits, pair[1].memory.total + pair[1].offloaded_activations)
     )
-    return Choice(
-        settings, f"{'every mesh is short of room' if forecast.fits else 'no mesh fits'}, and this needs least"
-    )
+    verdict = "every mesh is short of room" if forecast.fits else "no mesh fits"
+    return Choice(settings, f"{verdict}, and this one needs the least")
 
 
 def _differs_in_context(traced: Mesh, mesh: Mesh) -> bool:

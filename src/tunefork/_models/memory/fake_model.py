@@ -134,6 +134,20 @@ class FakeModel:
         in_first_layers = max(peaks[-2:]) if live.sent[Traffic.WEIGHTS] and len(peaks) > 2 else peaks[-1]
         return MicroBatchBytes(kept + others, peaks[0] + others, in_layers + others, in_first_layers, sent)
 
+    def trace_kept(self, policy: Policy, sequence: TokenSequence, savings: Savings) -> int:
+        """`MicroBatchBytes.kept` alone, which takes no backward pass."""
+        policy.patches.save_memory(savings)
+        live, stack = LiveBytes(), _decoder_stack(policy.language_model)
+        held: list[int] = []
+        hooks = [layer.register_forward_hook(lambda *_: held.append(live.lasting)) for layer in stack]
+        try:
+            with _without_values(), self._mode, live.counting():
+                _holds_the_graph = policy([sequence])
+        finally:
+            for hook in hooks:
+                hook.remove()
+        return live.lasting + sum(held[index] - held[index - 1] for index in self._left_out.elements())
+
     def trace_peak(self, policy: Policy, work: Callable[[], object], savings: Savings) -> int:
         """The most that `work` holds at once. It must keep nothing from one layer to the next, as most are left out."""
         policy.patches.save_memory(Savings(tile_mlps=savings.tile_mlps))

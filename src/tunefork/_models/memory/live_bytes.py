@@ -13,8 +13,9 @@ from tunefork._core.private_api import GROUPED_MM, READ_SCALAR, TorchDispatchMod
 from tunefork._models.fast.savings import TO_HOST
 from tunefork._models.memory.footprint import Traffic
 
-# A few layers take a few thousand. Far more come from a Python loop over tokens, which would take minutes.
-_MAX_OPERATORS = 30_000
+# A few layers take a few thousand, and in tiles ten times that. Far more come from a Python loop over tokens, which
+# would take minutes.
+_MAX_OPERATORS = 80_000
 
 
 # By operator: what it carries, which argument is the whole, and how often a rank sends the others' parts of that.
@@ -73,6 +74,8 @@ class LiveBytes(TorchDispatchMode):
         if self._operators > _MAX_OPERATORS:
             raise RuntimeError(f"a few of its layers take over {_MAX_OPERATORS:,} operators")
         result = _apply(operator, args, kwargs or {})
+        if operator.is_view:
+            return result
         if operator is TO_HOST:
             self.sent[Traffic.OFFLOADED] += result.nbytes
             return result
