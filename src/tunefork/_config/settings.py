@@ -56,6 +56,8 @@ class ModelSettings(Settings):
     """A Jinja file to use in place of the model's own chat template."""
     template_args: TemplateArgs = None
     """Passed to the chat template, as in enable_thinking=false. Default: those of the run that made the model."""
+    context_length: int | None = Field(default=None, ge=2)
+    """Extend the model's context to so many tokens, by YaRN. It is saved with the model. Default: the model's own."""
     image_size: int | None = Field(default=None, ge=16, le=8192)
     """The side in pixels that bounds an image. It is saved with the model. Default: the processor's own."""
     fetch_images: bool = False

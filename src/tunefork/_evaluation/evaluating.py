@@ -139,6 +139,8 @@ def _open_base(name: str, task: EvalTask) -> ModelSource:
     place: dict[str, Any] = {"revision": source.base_files.commit}
     if training:
         place = {"revision": training.settings.revision, "base": training.settings.base}
+    if source.config_changes or (training and training.settings.context_length):
+        place["context_length"] = source.context_length
     base = open_model_source(ModelSettings(model=name, trust_remote_code=source.trust_remote_code, **place))
     if training and base.digest() not in [each.digest for each in training.inputs.of("model", "weights")]:
         raise RefusedError("It has changed since the run began with it.")

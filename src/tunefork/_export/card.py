@@ -11,7 +11,7 @@ from tunefork._core.terminal import printable
 from tunefork._export.trained import Trained
 from tunefork._job.prompt_format import PromptFormat
 from tunefork._models.location import BASE_FOLDER
-from tunefork._models.source import published_auto_class
+from tunefork._models.source import notes_on_context, published_auto_class
 from tunefork._models.structure import has_score_head
 from tunefork._runs.folder import Run
 
@@ -46,6 +46,7 @@ def describe_model(trained: Trained, run: Run | None) -> dict[str, Any]:
         "base": base if is_on_hub else Path(base).name,
         "is_on_hub": is_on_hub,
         "adapter": adapter,
+        "adapter_notes": notes_on_context(trained.source),
         "compared": "scores" if has_score_head(model) else "logits",
         "task": "image-text-to-text" if trained.source.processor else "text-generation",
         "prompt_format": trained.prompt_format,
@@ -71,6 +72,7 @@ def write_card(folder: Path, model: dict[str, Any], run: Run | None, result: dic
         loading["adapter"] = f"Load the model in `{BASE_FOLDER}/`, and give it to `PeftModel.from_pretrained`"
     stored = result.get("quantize", result["dtype"])
     facts = [f"Base model: {_code(model['base'])}", f"Adapter: {model['adapter']}", f"Weights: {stored}"]
+    facts += model["adapter_notes"] if result["format"] == "adapter" else []
     sections = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# {_code(Path(result['out']).name)}",

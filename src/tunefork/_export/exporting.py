@@ -31,7 +31,7 @@ from tunefork._job.prompt_format import PromptFormat
 from tunefork._job.stored import Training, choose_step, training_of
 from tunefork._models.loading import quiet_transformers
 from tunefork._models.saving import save_model
-from tunefork._models.source import open_model_source
+from tunefork._models.source import notes_on_context, open_model_source
 from tunefork._models.structure import has_score_head
 from tunefork._runs.folder import EARLIER_MODELS, Run, model_step, run_of_model
 from tunefork._runs.outputs import OutputFolder
@@ -137,7 +137,7 @@ def _as_adapter(job: _Job) -> dict[str, Any]:
         again = load_finished(job.folder, job.settings.model_copy(update={"base": base.for_loading}), job.device)
     serving = adapter_serving(job.folder, job.settings.out, served.precision.value, usage)
     measured = judge(again.model, expected, in_fp32="--format transformers --dtype fp32")
-    return measured | serving | {"notes": [*base.notes, *serving["notes"]]}
+    return measured | serving | {"notes": [*base.notes, *notes_on_context(again.source), *serving["notes"]]}
 
 
 def _as_gguf(job: _Job) -> dict[str, Any]:

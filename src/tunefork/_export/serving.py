@@ -54,6 +54,8 @@ def adapter_serving(folder: Path, out: Path, precision: Precision, usage: Usage)
     command += ["--lora-modules", f"{served_name(out)}={out}", "--tokenizer", str(out), "--generation-config", str(out)]
     if isinstance(usage.source.tokenizer.chat_template, str):
         command += ["--chat-template", str(out / "chat_template.jinja")]
+    if changes := usage.source.config_changes:
+        command += ["--hf-overrides", json.dumps(changes), "--max-model-len", str(usage.source.context_length)]
     notes = [
         f"Ask for the model {served_name(out)!r}, since the base's name gives the base alone.",
         *_notes_on_tools(usage),

@@ -59,7 +59,11 @@ def load_start(training: Training, settings: ExportSettings, device: Device) -> 
     """The model that the run began with. None if it is gone, or has changed."""
     began = training.settings
     named = ModelSettings(
-        model=began.model, revision=began.revision, base=began.base, trust_remote_code=settings.trust_remote_code
+        model=began.model,
+        revision=began.revision,
+        base=began.base,
+        context_length=began.context_length,
+        trust_remote_code=settings.trust_remote_code,
     )
     try:
         source = open_model_source(named)

@@ -108,6 +108,7 @@ def _choose_defaults(job: TokenisedJob[TrainSettings]) -> Choices:
 
 def _check_against_data(job: TokenisedJob[TrainSettings]) -> None:
     from tunefork._models.adapters.building import refuse_unfit_data
+    from tunefork._models.source import notes_on_context
 
     settings, source, schedule = job.settings, job.source, Schedule(job.settings, len(job.data))
     refuse_unfit_data(source, settings, job.data, job.eval_data)
@@ -117,5 +118,7 @@ def _check_against_data(job: TokenisedJob[TrainSettings]) -> None:
             f"Replies end with {tokens}. peft loads the base model's stop tokens, so give generate() "
             f"eos_token_id={new}, or the saved generation_config.json."
         )
+    for note in notes_on_context(source) if settings.adapter != "none" else ():
+        warn(note)
     if schedule.warmup >= schedule.steps:
         warn(f"The warm-up of {schedule.warmup:,} steps outlasts the run's {schedule.steps:,}: --lr is never reached.")

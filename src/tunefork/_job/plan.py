@@ -194,6 +194,7 @@ def _describe(policy: Policy, parallel: Parallel, source: ModelSource) -> object
         "mesh": str(parallel.mesh) if parallel.in_lockstep else None,
         # Not the shapes alone: a weight that is zero in one model could hide a fault that another model shows.
         "stored weights": source.digest(),
+        "config changes": source.config_changes,
         "adapter": {name: _sorted(value) for name, value in vars(adapter).items()} if adapter else None,
         "modules": [(name, type(module).__name__) for name, module in policy.named_modules()],
         "weights": [

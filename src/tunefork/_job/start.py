@@ -118,7 +118,7 @@ _LIBRARIES = ("tunefork", "torch", "transformers", "peft", "tokenizers")
 _THE_SAME_ON_ALL_RANKS = (
     *LearningSettings.model_fields,
     *AdapterSettings.model_fields,
-    "kernels",
+    *("kernels", "context_length"),
     *("micro_tokens", "recompute", "plain", "parallel", "shard_size", "reduce_precision", "eval_every", "save_every"),
     *("context_parallel", "expert_parallel", "patience", "eval_max_new_tokens", "tile_mlps", "offload_activations"),
 )

@@ -258,7 +258,7 @@ def _check(label: str, dataset: Dataset, model: "ModelSource") -> None:
     if model.context_length and dataset.longest > model.context_length:
         raise RefusedError(
             f"The {label} has a record of {dataset.longest:,} tokens, and the model takes {model.context_length:,}. "
-            "Lower --max-length, or leave it out."
+            "Lower --max-length, or leave it out. --context-length extends a model."
         )
     if dataset.highest_id >= model.vocabulary_size:
         raise RefusedError(

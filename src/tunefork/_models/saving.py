@@ -23,7 +23,7 @@ from tunefork._models.adapters.whole_modules import add_to_saved_adapter
 from tunefork._models.loading import ModelFiles
 from tunefork._models.location import MODEL_RECORD, QUANTISATION_FILE
 from tunefork._models.prequantized import scheme_of
-from tunefork._models.source import CARRIED_FILES, PROCESSOR_FILES, ModelSource
+from tunefork._models.source import CARRIED_FILES, CONFIG_CHANGES, PROCESSOR_FILES, ModelSource
 from tunefork._models.structure import decoder_layers, has_score_head, layer_configs
 from tunefork._models.token_rows import rows_of
 from tunefork._runs.migration import FORMAT
@@ -69,6 +69,7 @@ def save_model(
             _write_weights(_as_published(model, source, weights or weights_by_layer(model)), folder, file_size)
         _save_tokenizer(source.tokenizer, prompt_format.served_template(source.tokenizer), folder)
         record = {"format": FORMAT, "prompt_format": prompt_format.model_dump(mode="json")}
+        record |= {CONFIG_CHANGES: source.config_changes} if is_adapter and source.config_changes else {}
         _write_json(folder / MODEL_RECORD, record | ({"base_digest": source.base_digest()} if is_adapter else {}))
         if is_adapter and source.quantize != "none":
             _write_json(folder / QUANTISATION_FILE, {"quantize": source.quantize, "unquantised": source.unquantised})

@@ -3,8 +3,8 @@
 `preview` reads these without torch, when transformers offers its auto classes only in their own module.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,9 @@ from tunefork._core.errors import RefusedError
 from tunefork._data.images.families import FAMILIES, FAMILY_NAMES
 from tunefork._data.images.processor import IMAGE_SETTINGS, SETTINGS, ImageProcessor
 from tunefork._data.templates.defaults import without_defaults
+from tunefork._models.context_length import apply_changes, extend_context
 from tunefork._models.location import (
+    MODEL_RECORD,
     QUANTISATION_FILE,
     ModelLocation,
     UnreadableModelError,
@@ -45,6 +47,8 @@ _TOKENIZER_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
 )
+# In an adapter's `MODEL_RECORD`: `ModelSource.config_changes`, for which peft has no place.
+CONFIG_CHANGES = "base_config"
 _GENERATION_FILE = "generation_config.json"
 _NAMES_SHOWN = 8
 
@@ -66,6 +70,8 @@ class ModelSource(ModelLocation):
     unquantised: Sequence[str] = ()
     # None for a model whose images are not read.
     processor: ImageProcessor | None = None
+    # How --context-length has made `config` differ from the base's file, as keywords for `from_pretrained`.
+    config_changes: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def needs_tower(self) -> bool:
@@ -91,6 +97,15 @@ def rows_in_adapter(source: ModelSource) -> set[int]:
     """The tokens whose rows the source's adapter holds."""
     indices = source.adapter_config.get("trainable_token_indices") or []
     return set().union(*indices.values()) if isinstance(indices, dict) else set(indices)
+
+
+def notes_on_context(source: ModelSource) -> list[str]:
+    """For whoever loads an adapter on this source without tunefork."""
+    note = (
+        "The context was extended, and peft loads the base model's own config. "
+        f"Give from_pretrained() the keywords under {CONFIG_CHANGES} in the adapter's {MODEL_RECORD}."
+    )
+    return [note] if source.config_changes else []
 
 
 def token_names(source: ModelSource, ids: list[int]) -> str:
@@ -127,6 +142,11 @@ def open_model_source(settings: ModelSettings, location: ModelLocation | None = 
             "Use a causal language model."
         )
     unpacking_of(config, location.base)  # Refuses a scheme that cannot be unpacked, before the data is read.
+    changes = location.record.get(CONFIG_CHANGES, {}) if location.adapter else {}
+    apply_changes(config, changes)
+    if settings.context_length:
+        changes = extend_context(config, settings.context_length, name, changes)
+        tokenizer.model_max_length = max(tokenizer.model_max_length, settings.context_length)
     if not tokenizer.encode("a", add_special_tokens=False):
         raise RefusedError(f"{name} has no tokenizer files. Save the model's tokenizer into the same folder.")
     # tunefork applies a saved model's defaults itself, from its prompt format, so that an option can replace them.
@@ -150,6 +170,7 @@ def open_model_source(settings: ModelSettings, location: ModelLocation | None = 
         quantize=quantize,
         unquantised=quantisation.get("unquantised", []),
         processor=processor,
+        config_changes=changes,
     )
 
 

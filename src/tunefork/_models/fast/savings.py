@@ -96,7 +96,7 @@ TO_HOST = torch.ops.tunefork.to_host.default
 
 
 def waiting_on_host(hidden: Tensor) -> AbstractContextManager[None]:
-    """Around a layer that is recomputed, which keeps only its arguments. Masks and angles serve all layers, and stay."""
+    """Around a layer that is recomputed, which keeps only its arguments. Those that all layers share stay."""
     shape, device = hidden.shape, hidden.device
 
     def pack(tensor: Tensor) -> tuple[Tensor, bool]:
