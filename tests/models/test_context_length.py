@@ -106,7 +106,8 @@ def test_a_family_takes_it_as_transformers_does_or_is_refused_by_name(family, tm
     load = published_class(family).from_pretrained
     assert source.context_length == 2048
     assert relative_gap(found, load(tmp_path, **source.config_changes)(IDS).logits) < 1e-5
-    assert relative_gap(found, load(tmp_path)(IDS).logits) > 1e-5
+    # This one is published with YaRN, whose factor reaches far enough.
+    assert (relative_gap(found, load(tmp_path)(IDS).logits) < 1e-5) == (family == "gpt_oss")
 
 
 @pytest.mark.parametrize(

@@ -27,11 +27,8 @@ def extend_context(config: Any, length: int, name: str, earlier: Mapping[str, An
         )
     if not type(text).__module__.startswith("transformers.models."):
         raise refusal("its own code decides what a scaled RoPE means")
-    is_unused = getattr(text, "alibi", False) or getattr(text, "position_embedding_type", "rope") not in (
-        "rope",
-        "rotary",
-    )
-    if not own or not rope or is_unused:
+    kind = "alibi" if getattr(text, "alibi", False) else getattr(text, "position_embedding_type", "rope")
+    if not own or not rope or kind not in ("rope", "rotary"):
         raise refusal("it has no RoPE that YaRN could stretch")
     # Where layers differ, those with a window never see a longer distance, and stay as they are.
     rope = deepcopy(rope)
