@@ -21,6 +21,7 @@ from tunefork._core.stopping import listening_for_stop
 from tunefork._core.terminal import say
 from tunefork._data.cache import keep_for_run
 from tunefork._devices import Precision, choose_device
+from tunefork._distributed.launch import leave_note
 from tunefork._distributed.mesh import Mesh
 from tunefork._distributed.parallel import Ddp, Parallel
 from tunefork._distributed.ranks import local_part, local_rank, world_size
@@ -28,6 +29,7 @@ from tunefork._generation.rollout_generator import Sampling, SamplingOptions
 from tunefork._job.building import build_generator, load_frozen_policy, load_reward_models, load_trainable_policy
 from tunefork._job.hardware import Hardware, refuse_impossible_sharding, take_hardware
 from tunefork._job.mesh_choice import agree_on_mesh
+from tunefork._job.occupancy import refuse_idle_ranks
 from tunefork._job.plan import Planner, kernels_among
 from tunefork._job.start import History, Start, as_json, choose_folder, read_history, refuse_unlike_ranks
 from tunefork._job.stored import Resumption
@@ -81,6 +83,7 @@ def train(
         given, chosen = settings, agree_on_mesh(method, job, hardware, start.earlier if start else None)
         settings, mesh = chosen.value, Choice(Mesh.of(chosen.value, ranks.size), chosen.reason)
         job, workload = replace(job, settings=settings), replace(workload, settings=settings)
+        refuse_idle_ranks(workload, mesh.value, bool(resumption))
         hardware = replace(hardware, choices={**hardware.choices, "mesh": mesh})
         if ranks.size > 1:
             say(f"mesh: {mesh.value} ({mesh.reason})")
@@ -227,6 +230,7 @@ def _open_folder(
     folder, is_new = job.settings.out, bool(start and start.is_new)
     if start and is_new:
         folder = choose_folder(job.settings, start.inputs)  # Again, since loading may have taken minutes.
+        leave_note(out=str(folder))
         locks.enter_context(holding(folder))
     folder = hardware.ranks.broadcast_object(folder)
     assert folder is not None

@@ -6,7 +6,7 @@ from typing import Generic
 
 from tunefork._config.types import flag
 from tunefork._core.choices import Choice
-from tunefork._core.errors import RunFailedError
+from tunefork._core.errors import RankOutOfMemoryError, RunFailedError
 from tunefork._core.forest import count_nodes, cut_micro_batches, in_forest_order
 from tunefork._core.terminal import warn
 from tunefork._devices import Device
@@ -164,8 +164,11 @@ class TrainingTokenBudget(TokenBudget):
             )
         if self.ranks.size > 1:
             # The other ranks are inside a collective, and cannot be called back.
-            flags = _flags(self.state() | change)
-            raise RunFailedError(f"{problem} on rank {self.ranks.rank}. Go on with: {self.resume_command} {flags}")
+            smaller_run = {name: value for name, value in (self.state() | change).items() if value}
+            raise RankOutOfMemoryError(
+                f"{problem} on rank {self.ranks.rank}. Go on with: {self.resume_command} {_flags(smaller_run)}",
+                smaller_run,
+            )
         warn(f"{problem}. Doing the step again with {_flags(change)}.")
         ((name, value),) = change.items()
         if name == "micro_tokens":
