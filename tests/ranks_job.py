@@ -11,7 +11,7 @@ from oracles import stopping_after
 from table_of_losses import train_table_of_losses
 
 import tunefork
-from tunefork._devices import choose_device
+from tunefork._devices import Cpu, choose_device
 from tunefork._distributed.ranks import local_part
 from tunefork._job import building
 from tunefork._models import loading
@@ -44,6 +44,8 @@ with device.in_use():
     for name, job in jobs.items():  # noqa: B007 (the reader above uses it)
         if isinstance(job.get("model"), list):  # As if each rank had a host of its own.
             job["model"] = job["model"][rank]
+        if free := job.pop("free", None):
+            Cpu.free_memory = lambda _, free=free: free
         with stopping_after(job.pop("stop_after", None), is_signalled=rank == dist.get_world_size() - 1):
             if "run" in job:
                 tunefork.resume(**job)

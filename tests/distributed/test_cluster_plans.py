@@ -100,6 +100,7 @@ def test_a_run_that_plainly_fits_is_not_traced(llama, records):
     ("settings", "cause"),
     [
         ({"context_parallel": 8}, "8 does not divide its 4 attention heads"),
+        ({"nodes": 8}, "leaves 56 of the 64 ranks idle"),
         ({"expert_parallel": 2}, "it is not a mixture of experts"),
         ({"context_parallel": 2, "plain": True}, "needs the flat prefix forest"),
     ],
@@ -107,7 +108,7 @@ def test_a_run_that_plainly_fits_is_not_traced(llama, records):
 )
 def test_a_plan_refuses_what_the_run_would(sft, settings, cause):
     with pytest.raises(tunefork.RefusedError, match=cause):
-        sft(dry_run=True, memory="80GB", nproc=8, **settings)
+        sft(**{"dry_run": True, "memory": "80GB", "nproc": 8} | settings)
     assert not dist.is_initialized()
 
 
@@ -164,6 +165,24 @@ def test_lora_on_235b_needs_no_more_on_512_cards_than_on_64(tmp_path):
     few, many = (plan_for(QWEN_235B, tmp_path, 4096, 8 * nodes, nproc=8, nodes=nodes) for nodes in (8, 64))
     assert few["fits"]
     assert many["memory_bytes"]["total"] <= few["memory_bytes"]["total"]
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_run_takes_the_mesh_of_its_dry_run_and_keeps_it_when_resumed(sft, tmp_path, monkeypatch):
+    """The fake ranks are made beside real ones here, and must leave those sound."""
+    model, free = save_tiny_model(tmp_path / "model", **SMALL | {"num_hidden_layers": 12}), 2 * 40 * 10**6
+    data, out = write_jsonl(tmp_path / "data.jsonl", records_of(24, 4)), tmp_path / "run"
+    job = {"model": model, "data": data, "adapter": "none", "batch_size": 2, "steps": 3, "lr": 1e-4}
+    job |= {"device": "cpu", "precision": "fp32"}
+    stretches = {"short": job | {"out": out, "stop_after": 1, "free": free}, "roomy": {"run": out, "free": 10**10}}
+    run = run_on_ranks(2, "cpu", stretches, tmp_path)[0]["roomy"]
+    first, second = (each["choices"]["mesh"] for each in (*run.info["earlier_stretches"], run.info))
+    assert (first["value"], run.config["parallel"]) == ("2 ranks under FSDP", "auto")
+    assert second == {"value": first["value"], "reason": "as before the run was resumed"}
+    assert_same_training(run, sft(**job), saved_weights(sft(**job | {"lr": 0, "steps": 1})), abs=1e-6)
+    monkeypatch.setattr(Cpu, "free_memory", lambda _: free)
+    assert sft(**job, nproc=2, dry_run=True)["mesh"] == first
 
 
 def skip_without_the_simulator(device):

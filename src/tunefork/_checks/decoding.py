@@ -34,6 +34,7 @@ from tunefork._models.policy import Policy, nonzero_lora_b
 
 # Of the free memory. The rest is for the KV cache.
 _SHARE_FOR_LAYERS = 0.75
+_EVERY_TOKEN = "Sampling would gather the whole model for every token"
 # The rows left at each step: all, fewer, so that a graph is replayed, and so few that it is captured anew.
 _ROWS_LEFT = ([0, 1, 2, 3], [0, 1, 3], [1, 3])
 # Of the rows on which a decoding kernel is checked: one token, a full page, and enough for several splits.
@@ -114,14 +115,19 @@ def choose_gathering(policy: Policy, parallel: Parallel, settings: TrainSettings
         return Choice(False, "the device does not report its free memory")
     moments = 0 if settings.offload else 2 * sum(local_part(each).nbytes for each in policy.trainable().values())
     needed, room = parallel.gathered_bytes, min(free or 0 for free in frees) - moments
+    choice = gathering_within(room, needed, settings)
+    if not choice.value:
+        warn(f"{_EVERY_TOKEN}, since {choice.reason}. That is slow.")
+    return choice
+
+
+def gathering_within(room: int, needed: int, settings: TrainSettings) -> Choice[bool]:
+    """A run's own rollouts are refused where the layers do not fit."""
     sizes = f"the layers take {needed / 1e9:.3g} GB, and {max(room, 0) / 1e9:.3g} GB is free"
-    if needed <= _SHARE_FOR_LAYERS * room:
-        return Choice(True, sizes)
-    slow = f"Sampling would gather the whole model for every token, since {sizes}."
-    if settings.new_tokens and getattr(settings, "sampler", True) is None:
-        raise RefusedError(f"{slow} Draw the samples on a vLLM server, with --sampler.")
-    warn(f"{slow} That is slow.")
-    return Choice(False, sizes)
+    fits = needed <= _SHARE_FOR_LAYERS * room
+    if not fits and settings.new_tokens and getattr(settings, "sampler", True) is None:
+        raise RefusedError(f"{_EVERY_TOKEN}, since {sizes}. Draw the samples on a vLLM server, with --sampler.")
+    return Choice(fits, sizes)
 
 
 def disagreement(

@@ -16,6 +16,7 @@ from tunefork._job.forecast import Cluster, Forecast, Forecaster
 from tunefork._job.hardware import refuse_impossible_sharding
 from tunefork._job.launching import read_training_job
 from tunefork._job.mesh_choice import choose_mesh, mesh_settings, why_not_sharded
+from tunefork._job.occupancy import refuse_idle_ranks, why_ranks_idle
 from tunefork._job.tokenised import TokenisedJob
 from tunefork._models.memory.plan import MemoryPlan
 from tunefork._objectives.methods import METHODS
@@ -36,6 +37,7 @@ def plan_run(method: str, settings: TrainSettings) -> dict[str, Any]:
         forecaster = Forecaster(METHODS[method], job, device)
         chosen = choose_mesh(job, device, precision, cluster, lambda: forecaster)
         settings = chosen.value
+        refuse_idle_ranks(forecaster.workload, Mesh.of(settings, cluster.ranks), is_resumed=False)
         forecast = forecaster(settings, precision, cluster)
         adviser = Adviser(forecaster, replace(job, settings=settings), precision, device, cluster)
         advice = adviser.options() if forecast.fits is False else []
@@ -186,8 +188,11 @@ class Adviser:
             mesh = Mesh.of(settings, self._cluster_of(settings).ranks)
             if self.forecast.least_bytes(settings, precision, mesh) > (self.cluster.free or 0):
                 continue
-            if (forecast := self._under(changes)).fits_with_room:
-                return [{"flags": _flags(changes), "settings": changes, "total_bytes": forecast.memory.total}]
+            if why_ranks_idle(self.forecast.workload, mesh):
+                continue
+            with suppress(RefusedError):
+                if (forecast := self._under(changes)).fits_with_room:
+                    return [{"flags": _flags(changes), "settings": changes, "total_bytes": forecast.memory.total}]
         return []
 
     def _under(self, changes: Changes) -> Forecast:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 import torch
 
+from tunefork._checks.decoding import gathering_within
 from tunefork._checks.fast_paths import layer_gaps, make_probe
 from tunefork._config import TrainSettings
 from tunefork._core.choices import ASKED_FOR
@@ -146,7 +147,7 @@ class Forecaster:
     def __init__(self, method: Method, job: TokenisedJob[TrainSettings], device: Device) -> None:
         settings = job.settings
         self._objective, self._head = method.objective(settings), method.head
-        self._workload = workload = Workload(job.data, settings, method.takes_under(settings))
+        self.workload = workload = Workload(job.data, settings, method.takes_under(settings))
         self._job = job
         self._device = device
         self._reward_models = [
@@ -225,8 +226,8 @@ class Forecaster:
             room = free - (0 if settings.offload else state.weights) - estimator.reserved() - frozen_bytes
             return fitting_tokens(policy, room, savings, partial(self._trace_kept, estimator, policy, savings), teacher)
 
-        demand = self._workload.demand(policy)
-        if settings.max_length != self._workload.settings.max_length:  # The advice tries shorter ones.
+        demand = self.workload.demand(policy)
+        if settings.max_length != self.workload.settings.max_length:  # The advice tries shorter ones.
             sizes = (
                 policy.held_tokens(item.sequences) for step in self._cut(self._heavy_steps, settings) for item in step
             )
@@ -261,7 +262,7 @@ class Forecaster:
     def _checks(self, estimator: FootprintEstimator, policy: Policy) -> Footprint:
         """The fullest of the plain pass and of the layer in fp32. They run before there is an optimizer."""
         settings, fake_model = estimator.settings, self._fake_model(estimator.settings)
-        probe = self._as_text(make_probe(self._workload.text, policy))
+        probe = self._as_text(make_probe(self.workload.text, policy))
         with fake_model.without_fast_paths(policy):
             savings = Savings(bool(settings.recompute or settings.offload_activations or whole_expert_bytes(policy)))
             plain = self._trace_memory(estimator, policy, [max(probe, key=len)], savings)
@@ -294,6 +295,9 @@ class Forecaster:
             prefill = estimator.without_gradients(self._trace_reading(estimator, policy, [prompt], savings))
             rows = math.ceil(prompts * group / estimator.ranks)
             room = free and free - estimator.at_rest().total
+            layers = self._fake_model(settings).layer_bytes(policy)
+            if room and estimator.is_sharded and gathering_within(room, layers, settings).value:
+                room, prefill = room - layers, replace(prefill, temporaries=prefill.temporaries + layers)
             batch = KvBudget(policy, Ranks(), new_tokens).at_full_length(len(ids), group, rows, room)
             yield replace(prefill, kv_cache=batch.kv_cache, temporaries=prefill.temporaries + batch.temporaries)
 

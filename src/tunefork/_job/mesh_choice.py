@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from itertools import product
 from typing import Any
 
@@ -18,6 +17,7 @@ from tunefork._devices import Capability, Device, Precision
 from tunefork._distributed.mesh import Mesh
 from tunefork._job.forecast import Cluster, Forecast, Forecaster
 from tunefork._job.hardware import Hardware
+from tunefork._job.occupancy import why_ranks_idle
 from tunefork._job.tokenised import TokenisedJob
 from tunefork._models.loading import ModelFiles
 from tunefork._models.memory.plan import USABLE_SHARE, free_for_each_rank
@@ -118,6 +118,7 @@ def _kept(
 def _rough_bytes(job: TokenisedJob[TrainSettings], device: Device, precision: Precision, mesh: Mesh) -> float:
     """More than a rank needs for the longest record, from the models' outlines alone."""
     settings, size = job.settings, precision.dtype.itemsize
+    samples = settings.new_tokens or settings.eval_metric
     sources = [job.source, *filter(None, [job.teacher]), *job.reward_models.values()]
     longest = max(int(data.column("tokens").max()) for data in job.datasets) + settings.new_tokens
     tokens, total = max(longest, settings.micro_tokens or 0), 0.0
@@ -131,7 +132,8 @@ def _rough_bytes(job: TokenisedJob[TrainSettings], device: Device, precision: Pr
             narrowest = min(widths.hidden, widths.expert_intermediate or widths.hidden)
             trained = 1 if is_whole else min(1, 2 * settings.rank / narrowest)
             kept_widths = len(layers) * (_LAYER_WIDTHS if settings.recompute is False else 1)
-        held = weights / (mesh.shards or 1) + mesh.is_sharded * (weights - sum(by_layer) + 4 * max(by_layer, default=0))
+        gathered = weights if samples else weights - sum(by_layer) + 4 * max(by_layer, default=0)
+        held = weights / (mesh.shards or 1) + mesh.is_sharded * gathered
         rows = tokens if settings.plain else min(tokens, device.head_chunk_elements // widths.vocabulary + 1)
         total += held * (size + trained * _TRAINED_BYTES) + rows * widths.vocabulary * _LOGIT_BYTES
         total += tokens * widths.hidden * (size * _LAYER_WIDTHS + 4 * kept_widths)
@@ -143,17 +145,19 @@ def _search(
 ) -> Choice[TrainSettings]:
     """A trace takes seconds, so a mesh that cannot fit by what is already known gets none."""
     free, traced, skipped = cluster.free or 0, list[tuple[TrainSettings, Forecast]](), []
-    reason = "it fits"
+    reason, refusals = "it fits", []
     for settings in candidates:
         mesh = Mesh.of(settings, cluster.ranks)
+        # Groups that share records anyway may as well be large enough for a step to occupy them.
+        if settings.context_parallel != candidates[0].context_parallel and why_ranks_idle(forecaster.workload, mesh):
+            continue
         try:
             forecaster.refuse_unfit(settings, mesh)
             bounds = [_least_with(mesh.context, each) for _, each in traced if _differs_in_context(each.mesh, mesh)]
             least = max([forecaster.least_bytes(settings, precision, mesh), *bounds])
             forecast = None if least > free else forecaster(settings, precision, cluster)
-        except RefusedError:
-            if settings is candidates[0]:
-                raise
+        except RefusedError as error:
+            refusals.append(error)
             continue
         if not forecast:
             skipped.append(settings)
@@ -169,10 +173,14 @@ def _search(
         need = "offloaded activations" if needs_host else f"{_size(forecast.memory.total)} and some room"
         reason = f"with {mesh}, a rank would need {need}, and {_size(free)} are free"
     for settings in skipped[-1:]:
-        with suppress(RefusedError):
+        try:
             traced.append((settings, forecaster(settings, precision, cluster)))
+        except RefusedError as error:
+            refusals.append(error)
+    if not traced and not skipped:
+        raise refusals[0]
     if not traced:
-        return Choice(skipped[0], "no mesh fits")
+        return Choice(skipped[0], f"no mesh fits that the run can take. {refusals[-1]}".rstrip("."))
     settings, forecast = min(
         traced, key=lambda pair: (not pair[1].fits, pair[1].memory.total + pair[1].offloaded_activations)
     )

@@ -83,7 +83,7 @@ def train(
         given, chosen = settings, agree_on_mesh(method, job, hardware, start.earlier if start else None)
         settings, mesh = chosen.value, Choice(Mesh.of(chosen.value, ranks.size), chosen.reason)
         job, workload = replace(job, settings=settings), replace(workload, settings=settings)
-        refuse_idle_ranks(workload, mesh.value, bool(resumption))
+        refuse_idle_ranks(workload, Mesh.of(settings, world_size()), bool(resumption))
         hardware = replace(hardware, choices={**hardware.choices, "mesh": mesh})
         if ranks.size > 1:
             say(f"mesh: {mesh.value} ({mesh.reason})")

@@ -57,6 +57,13 @@ class FakeModel:
         stack = _decoder_stack(policy.language_model)
         return ModelSize.of(policy, [stack[index] for index in self._left_out.elements()])
 
+    def layer_bytes(self, policy: Policy) -> int:
+        """Of all layers, as FSDP gathers them."""
+        stack, size = _decoder_stack(policy.language_model), policy.precision.dtype.itemsize
+        layers = *stack, *(stack[index] for index in self._left_out.elements())
+        weights = (weight for layer in layers for weight in layer.parameters())
+        return sum(each.numel() * (size if each.is_floating_point() else each.itemsize) for each in weights)
+
     def outline(self) -> Policy:
         """On the meta device, to look at or to change."""
         return self._policy_of(self._copy(), self._device, Precision("fp32"))
