@@ -9,7 +9,8 @@ from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 
-import psutil
+import psutilfrom contextlib import nullcontext
+
 import pytest
 import warm
 import yaml
@@ -17,6 +18,11 @@ from launch_entries import broadcast, command, describe, describe_the_ranks, fin
 from tiny import uneven_pairs, write_jsonl
 
 import tunefork
+from tunefork._distributed.mesh import Mesh
+from tunefork._job.launching import read_training_job
+from tunefork._job.occupancy import refuse_idle_ranks
+from tunefork._objectives.methods import METHODS
+from tunefork._training.workload import Workload
 from tunefork._config import LaunchSettings, TrainSettings
 from tunefork._devices import Cpu
 from tunefork._distributed import ranks
@@ -142,10 +148,6 @@ def test_the_host_group_outwaits_the_tools(monkeypatch):
 GRPO = {"reward": "pattern:[a-m]", "max_new_tokens": 2}
 
 
-class PassedError(Exception):
-    pass
-
-
 @pytest.mark.parametrize(
     ("method", "size", "given", "refusal"),
     [
@@ -158,15 +160,12 @@ class PassedError(Exception):
         ("grpo", 64, GRPO | {"group_size": 6}, "has 48 completions.*--batch-size 11 "),
     ],
 )
-def test_a_step_must_occupy_the_ranks(method, size, given, refusal, llama, records, tmp_path, monkeypatch):
-    def passed(*_):
-        raise PassedError
-
-    monkeypatch.setattr(trainer, "world_size", lambda: size)
-    monkeypatch.setattr(trainer, "_try_kernels", passed)
+def test_a_step_must_occupy_the_ranks(method, size, given, refusal, llama, records, tmp_path):
     data = write_jsonl(tmp_path / "pairs.jsonl", uneven_pairs(8)) if method == "dpo" else records
-    with pytest.raises(tunefork.RefusedError, match=refusal) if refusal else pytest.raises(PassedError):
-        getattr(tunefork, method)(model=llama, data=data, device="cpu", out=tmp_path / "run", **given)
+    settings = METHODS[method].settings(model=str(llama), data=data, **given)
+    workload = Workload(read_training_job(method, settings)[0].data, settings, METHODS[method].takes_under(settings))
+    with pytest.raises(tunefork.RefusedError, match=refusal) if refusal else nullcontext():
+        refuse_idle_ranks(workload, Mesh.of(settings, size), is_resumed=False)
 
 
 def test_a_resumed_run_is_only_warned_of_idle_ranks(sft, monkeypatch, capsys):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from oracles import column
+from oracles import assert_same_training, column, saved_weights
 from ranks import run_on_ranks
 from safetensors.torch import load_file
 from tiny import save_tiny_model, tiny_tokenizer, write_jsonl
