@@ -5,12 +5,11 @@ import os
 import re
 import socket
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from pathlib import Path
 
-import psutilfrom contextlib import nullcontext
-
+import psutil
 import pytest
 import warm
 import yaml
@@ -18,19 +17,19 @@ from launch_entries import broadcast, command, describe, describe_the_ranks, fin
 from tiny import uneven_pairs, write_jsonl
 
 import tunefork
-from tunefork._distributed.mesh import Mesh
-from tunefork._job.launching import read_training_job
-from tunefork._job.occupancy import refuse_idle_ranks
-from tunefork._objectives.methods import METHODS
-from tunefork._training.workload import Workload
 from tunefork._config import LaunchSettings, TrainSettings
 from tunefork._devices import Cpu
 from tunefork._distributed import ranks
 from tunefork._distributed.interfaces import own_address_towards
 from tunefork._distributed.launch import agent, is_first_rank, launch
+from tunefork._distributed.mesh import Mesh
 from tunefork._distributed.ranks import Ranks, join_ranks, patience_under
 from tunefork._job import trainer
+from tunefork._job.launching import read_training_job
+from tunefork._job.occupancy import refuse_idle_ranks
+from tunefork._objectives.methods import METHODS
 from tunefork._training import loop
+from tunefork._training.workload import Workload
 
 GUIDE = (Path(__file__).parents[2] / "docs/guides/cluster.md").read_text()
 LOOPBACK = next(name for name, own in psutil.net_if_addrs().items() if any(a.address == "127.0.0.1" for a in own))

@@ -157,7 +157,7 @@ class Forecaster:
         self._teacher = job.teacher and ModelFiles(job.teacher, torch.float32, device, False).load(empty=True)
         self._fake_models: dict[tuple[str, str], FakeModel] = {}
         self._traced: dict[Hashable, Any] = {}
-        self._forecasts: dict[Hashable, Forecast] = {}
+        self._forecasts: dict[Hashable, tuple[TrainSettings, Precision, Forecast]] = {}
         data = job.data
         schedule = Schedule(settings, len(data))
         counts = np.stack([data.column(name) for name in ("tokens", "trained_tokens", "longest")], axis=1)
@@ -183,8 +183,8 @@ class Forecaster:
             mesh, reduce_dtype = Mesh.of(settings, cluster.ranks), Precision(settings.reduce_precision).dtype
             self.refuse_unfit(settings, mesh)
             with self._fake_model(settings).on_mesh(mesh, precision, reduce_dtype) as policy:
-                self._forecasts[key] = self._forecast(settings, policy, mesh, cluster.free)
-        return self._forecasts[key]
+                self._forecasts[key] = settings, precision, self._forecast(settings, policy, mesh, cluster.free)
+        return self._forecasts[key][-1]
 
     def refuse_unfit(self, settings: TrainSettings, mesh: Mesh) -> None:
         """As the run would."""
@@ -198,11 +198,22 @@ class Forecaster:
             reason = "--plain was asked for" if settings.plain else "this model cannot take it"
             raise RefusedError(f"--context-parallel needs the flat prefix forest, which is off: {reason}.")
 
-    def least_bytes(self, settings: TrainSettings, precision: Precision, mesh: Mesh) -> int:
-        """A rank's part of the weights, the gradients and the optimizer. It takes no trace."""
+    def least_bytes(self, settings: TrainSettings, precision: Precision, mesh: Mesh, with_host: bool = False) -> int:
+        """What a rank needs to fit with room, as far as that is known without another trace, which takes seconds.
+
+        That is its part of the models and the optimizer. At best, what an earlier pass held shrinks with a rank's
+        tokens. `with_host` counts the activations that it offloaded.
+        """
         whole = FootprintEstimator(self._fake_model(settings).size, settings, self._device, precision, mesh.ranks)
-        own = 0 if settings.offload else whole.state().total
-        return (own + sum(each.whole for each in self._frozen(precision))) // (mesh.shards or 1)
+        own = 0 if settings.offload else whole.state().total - whole.state().gradients
+        state = (own + sum(each.whole for each in self._frozen(precision))) // (mesh.shards or 1)
+        tokens, passing = min(self._job.data.longest, settings.max_length or math.inf) / mesh.context, [0.0]
+        for earlier, its_precision, forecast in self._forecasts.values():
+            if its_precision == precision and _holds_no_more(earlier, forecast, settings, mesh):
+                step = forecast.phases["training"]
+                held = step.activations + step.temporaries + with_host * forecast.offloaded_activations
+                passing.append(held * min(1, tokens * forecast.mesh.context / (forecast.micro_batch_tokens or 1)))
+        return state + round(max(passing) / USABLE_SHARE)
 
     def _forecast(self, settings: TrainSettings, policy: Policy, mesh: Mesh, free: int | None) -> Forecast:
         fake_model, precision = self._fake_model(settings), policy.precision
@@ -374,6 +385,17 @@ class Forecaster:
             shorter = ([cut(each, settings.max_length) or each for each in item.sequences] for item in step)
             limit = (settings.max_length or math.inf) + settings.new_tokens
             yield [BatchItem(sequences) for sequences in shorter if max(map(len, sequences)) <= limit]
+
+
+def _holds_no_more(earlier: TrainSettings, forecast: Forecast, settings: TrainSettings, mesh: Mesh) -> bool:
+    """Whether the pass of the `earlier` settings holds no more for a token than that of `settings` on `mesh` would."""
+    if not forecast.plan or (earlier.adapter, earlier.quantize) != (settings.adapter, settings.quantize):
+        return False
+    saves_as_much = all(
+        is_on or getattr(settings, name) is False for name, is_on in forecast.plan.savings._asdict().items()
+    )
+    before = forecast.mesh
+    return saves_as_much and (not before.is_sharded or (before.shards, before.experts) == (mesh.shards, mesh.experts))
 
 
 def _largest_micro_batch(budget: TokenBudget, steps: Iterable[list[BatchItem]]) -> tuple[list[TokenSequence], int]:

@@ -20,7 +20,7 @@ from tunefork._job.hardware import Hardware
 from tunefork._job.occupancy import why_ranks_idle
 from tunefork._job.tokenised import TokenisedJob
 from tunefork._models.loading import ModelFiles
-from tunefork._models.memory.plan import USABLE_SHARE, free_for_each_rank
+from tunefork._models.memory.plan import free_for_each_rank
 from tunefork._models.structure import decoder_layers
 from tunefork._objectives.base import Method
 
@@ -153,8 +153,7 @@ def _search(
             continue
         try:
             forecaster.refuse_unfit(settings, mesh)
-            bounds = [_least_with(mesh.context, each) for _, each in traced if _differs_in_context(each.mesh, mesh)]
-            least = max([forecaster.least_bytes(settings, precision, mesh), *bounds])
+            least = forecaster.least_bytes(settings, precision, mesh, with_host=not settings.offload_activations)
             forecast = None if least > free else forecaster(settings, precision, cluster)
         except RefusedError as error:
             refusals.append(error)
@@ -186,17 +185,6 @@ def _search(
     )
     verdict = "every mesh is short of room" if forecast.fits else "no mesh fits"
     return Choice(settings, f"{verdict}, and this one needs the least")
-
-
-def _differs_in_context(traced: Mesh, mesh: Mesh) -> bool:
-    return (traced.shards, traced.experts) == (mesh.shards, mesh.experts)
-
-
-def _least_with(context: int, forecast: Forecast) -> int:
-    """At best, all that a pass holds is divided among the ranks that share it."""
-    step = forecast.phases["training"]
-    passing = step.activations + step.temporaries
-    return round(step.total - passing + passing / USABLE_SHARE * forecast.mesh.context / context)
 
 
 def _size(size: int) -> str:

@@ -99,7 +99,6 @@ class FakeModel:
         policy.patches.save_memory(savings)
         live, stack = LiveBytes(), _decoder_stack(policy.language_model)
         # As each layer's forward pass ends, and as its backward pass begins.
-        held: list[int] = []
         sent_forward: list[Counter[Traffic]] = []
         sent_backward: dict[int, Counter[Traffic]] = {}
         peaks: list[int] = []
@@ -111,14 +110,13 @@ class FakeModel:
         def leave(layer: nn.Module, arguments: Any, output: Any) -> None:
             hidden = output if isinstance(output, Tensor) else output[0]
             if hidden.requires_grad:
-                hidden.register_hook(partial(enter_backward, len(held)))
-            held.append(live.lasting)
+                hidden.register_hook(partial(enter_backward, len(sent_forward)))
             sent_forward.append(live.sent.copy())
 
         hooks = [layer.register_forward_hook(leave) for layer in stack]
         hooks += [weight.register_post_accumulate_grad_hook(_drop_gradient) for weight in policy.trainable().values()]
         try:
-            with _without_values(), self._mode, live.counting():
+            with _without_values(), self._mode, live.counting(), _noting_held(stack, live) as held:
                 loss = policy(sequences).sum()
                 kept = live.lasting
                 loss.backward()
@@ -126,10 +124,8 @@ class FakeModel:
             for hook in hooks:
                 hook.remove()
         peaks.append(live.take_peak())
-        others, sent = 0, live.sent.copy()
-        # Without the forest, each sequence goes through the stack.
-        for index in (at for sample in self._left_out.elements() for at in range(sample, len(held), len(stack))):
-            others += held[index] - held[index - 1]
+        others, sent = self._kept_by_left_out(held, stack), live.sent.copy()
+        for index in self._stand_ins(len(held), stack):
             forward, backward = sent_forward[index] - sent_forward[index - 1], Counter[Traffic]()
             if index in sent_backward:
                 backward = sent_backward.get(index - 1, live.sent) - sent_backward[index]
@@ -145,15 +141,16 @@ class FakeModel:
         """`MicroBatchBytes.kept` alone, which takes no backward pass."""
         policy.patches.save_memory(savings)
         live, stack = LiveBytes(), _decoder_stack(policy.language_model)
-        held: list[int] = []
-        hooks = [layer.register_forward_hook(lambda *_: held.append(live.lasting)) for layer in stack]
-        try:
-            with _without_values(), self._mode, live.counting():
-                _holds_the_graph = policy([sequence])
-        finally:
-            for hook in hooks:
-                hook.remove()
-        return live.lasting + sum(held[index] - held[index - 1] for index in self._left_out.elements())
+        with _without_values(), self._mode, live.counting(), _noting_held(stack, live) as held:
+            _holds_the_graph = policy([sequence])
+        return live.lasting + self._kept_by_left_out(held, stack)
+
+    def _stand_ins(self, calls: int, stack: nn.ModuleList) -> list[int]:
+        """Among the calls to layers, one for each that is left out. Without the forest, the stack runs repeatedly."""
+        return [index for sample in self._left_out.elements() for index in range(sample, calls, len(stack))]
+
+    def _kept_by_left_out(self, held: Sequence[int], stack: nn.ModuleList) -> int:
+        return sum(held[index + 1] - held[index] for index in self._stand_ins(len(held), stack))
 
     def trace_peak(self, policy: Policy, work: Callable[[], object], savings: Savings) -> int:
         """The most that `work` holds at once. It must keep nothing from one layer to the next, as most are left out."""
@@ -182,6 +179,18 @@ class FakeModel:
         except UntraceableError:
             pass  # That says nothing against the layout, and a trace reports it.
         return True
+
+
+@contextmanager
+def _noting_held(stack: nn.ModuleList, live: LiveBytes) -> Iterator[list[int]]:
+    """Before each call to a layer. By then the input of the one before is gone, unless it is kept."""
+    held: list[int] = []
+    hooks = [layer.register_forward_pre_hook(lambda *_: held.append(live.lasting), prepend=True) for layer in stack]
+    try:
+        yield held
+    finally:
+        for hook in hooks:
+            hook.remove()
 
 
 @contextmanager
