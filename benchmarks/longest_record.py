@@ -12,12 +12,12 @@ from pathlib import Path
 from benchmarks.process import run_module
 
 # Where a search begins, in bytes of the limit for each token.
-_GUESS, _GUESS_AGAINST = 1500, 5000
+_GUESS, _GUESS_AGAINST = 2000, 8000
 
 
 def _report(name: str, memory: int, ranks: int, guess: int, before: int | None, **variables: str) -> int:
-    variables |= {"TORCH_SIM": "sim", "TORCH_SIM_MEMORY": str(memory), "TORCH_SIM_DEVICES": str(ranks)}
-    child = run_module("benchmarks.children.longest_record", ranks, guess, threads=1, variables=variables)
+    variables |= {"TORCH_SIM": "sim", "TORCH_SIM_MEMORY": ""}
+    child = run_module("benchmarks.children.longest_record", ranks, memory, guess, threads=1, variables=variables)
     found = json.loads(child.checked(name).stdout.splitlines()[-1])
     growth = f"{found['tokens'] / before:.2f}" if before else ""
     cells = [name, f"{found['tokens']:,}", f"{found['too_long']:,}", growth]
@@ -30,7 +30,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", type=Path, help="a checkout of another version, to measure on one device")
     parser.add_argument("--ranks", type=int, nargs="*", default=[1, 2, 4], help="sizes of --context-parallel")
-    parser.add_argument("--memory", type=int, default=3_000_000, help="bytes on each device")
+    parser.add_argument("--memory", type=int, default=2_000_000, help="bytes on each device")
     given = parser.parse_args()
     print("| Run | Longest record | Too long | Times the row above | Peak, MB | Dry run, MB | Savings |")
     print("|---|---|---|---|---|---|---|")

@@ -3,6 +3,7 @@
 import gc
 import json
 import math
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -19,7 +20,7 @@ import tunefork
 _WIDTHS = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 112, "num_hidden_layers": 16}
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 1}
 _RANK = 1
-_FIRST_STRIDE, _PRECISION = 1.1, 1.05
+_FIRST_STRIDE, _PRECISION = 1.1, 1.1
 _SHORTEST, _LONGEST = 8, 2**17
 
 
@@ -43,6 +44,7 @@ def _settings(folder: Path, tokens: int, ranks: int) -> dict[str, Any]:
 def _trained(settings: dict[str, Any]) -> Any:
     """None if memory ran out."""
     gc.collect()  # The last run's modules refer to each other.
+    torch.get_device_module("sim").reset_peak_memory_stats(0)
     try:
         return tunefork.sft(**settings)
     except tunefork.RunFailedError as error:
@@ -51,10 +53,18 @@ def _trained(settings: dict[str, Any]) -> Any:
     return None
 
 
+def _limit_memory(folder: Path, ranks: int, memory: int) -> None:
+    """First the devices are probed. A probe that lacks room is not remembered, and every try would repeat it."""
+    for index in range(ranks):
+        tunefork.sft(**_settings(folder, _SHORTEST, 1) | {"device": f"sim:{index}", "steps": 1, "overwrite": True})
+    os.environ["TORCH_SIM_MEMORY"] = str(memory)  # For the ranks.
+    torch.get_device_module("sim").set_memory_cap(memory)
+
+
 def search(folder: Path, ranks: int, tokens: int) -> dict[str, Any]:
     """From the guess `tokens`, in growing strides until the outcome changes, and then by halves."""
     best, longest, too_long, stride = None, 0, math.inf, _FIRST_STRIDE
-    while too_long > _PRECISION * longest:
+    while too_long > math.ceil(_PRECISION * longest):
         if not _SHORTEST <= tokens <= _LONGEST:
             sys.exit(f"The longest record is not between {_SHORTEST} and {_LONGEST:,} tokens. Choose another --memory.")
         if run := _trained(_settings(folder, tokens, ranks)):
@@ -79,5 +89,7 @@ def search(folder: Path, ranks: int, tokens: int) -> dict[str, Any]:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
+        ranks, memory, guess = map(int, sys.argv[1:])
         _save_model(Path(scratch, "model"))
-        print(json.dumps(search(Path(scratch), *map(int, sys.argv[1:]))))
+        _limit_memory(Path(scratch), ranks, memory)
+        print(json.dumps(search(Path(scratch), ranks, guess)))
