@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.process import run_module
 
 # Where a search begins, in bytes of the limit for each token.
-_GUESS, _GUESS_AGAINST = 2000, 8000
+_GUESS, _GUESS_AGAINST = 1250, 5000
 
 
 def _report(name: str, memory: int, ranks: int, guess: int, before: int | None, **variables: str) -> int:

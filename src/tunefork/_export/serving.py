@@ -9,6 +9,7 @@ from typing import Any
 
 from tunefork._devices import Precision
 from tunefork._export.usage import Usage
+from tunefork._models.source import vllm_context_options
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 # The values that vLLM's --max-lora-rank takes, from the default up.
@@ -54,8 +55,7 @@ def adapter_serving(folder: Path, out: Path, precision: Precision, usage: Usage)
     command += ["--lora-modules", f"{served_name(out)}={out}", "--tokenizer", str(out), "--generation-config", str(out)]
     if isinstance(usage.source.tokenizer.chat_template, str):
         command += ["--chat-template", str(out / "chat_template.jinja")]
-    if changes := usage.source.config_changes:
-        command += ["--hf-overrides", json.dumps(changes), "--max-model-len", str(usage.source.context_length)]
+    command += vllm_context_options(usage.source)
     notes = [
         f"Ask for the model {served_name(out)!r}, since the base's name gives the base alone.",
         *_notes_on_tools(usage),

@@ -1,5 +1,6 @@
 """Rollouts: each prompt's completions from the sampler, and their scores from the rewards."""
 
+import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -9,6 +10,7 @@ import numpy as np
 
 from tunefork._core.choices import Choice
 from tunefork._core.sequences import Completion, Example, Question, Response, Score, without_images
+from tunefork._core.terminal import say
 from tunefork._data.templates.responses import ResponseParser
 from tunefork._data.templates.tool_turns import ToolTurns
 from tunefork._distributed.parallel import Parallel
@@ -20,7 +22,7 @@ from tunefork._generation.sampling.server import ServerSampler
 from tunefork._generation.settings import ServerSettings
 from tunefork._generation.toolbox import Toolbox
 from tunefork._models.policy import Policy
-from tunefork._models.source import ModelSource
+from tunefork._models.source import ModelSource, vllm_context_options
 
 
 class Sampling(Protocol):
@@ -63,6 +65,8 @@ class RolloutGenerator:
             self.episodes = EpisodeRunner(toolbox, turns, parallel.ranks)
             stops.add(turns.stop_of_call(toolbox.schemas))
         if isinstance(settings, ServerSettings) and settings.sampler:
+            if options := vllm_context_options(source):
+                say(f"For the extended context, the server needs: {shlex.join(options)}")
             self._server = ServerSampler(policy, parallel, stops, settings.temperature, settings)
         self.sampler = Sampler(policy, parallel, stops, settings.max_new_tokens, settings.temperature, decoding)
         self._rewards, self._settings, self._context_length = rewards, settings, source.context_length

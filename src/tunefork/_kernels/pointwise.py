@@ -126,9 +126,11 @@ class Rotary(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rotate: Callable[..., Any], angles: Angles, query: Tensor, key: Tensor) -> Any:
-        ctx.rotate, ctx.angles = rotate, angles
+        ctx.rotate = rotate
+        # Each tile of tokens has angles of its own, which recomputation drops only if they are saved like this.
+        ctx.save_for_backward(angles.cos, angles.sin_back)
         return rotate(query, key, angles.cos, angles.sin)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.rotate(*grads, ctx.angles.cos, ctx.angles.sin_back)
+        return None, None, *ctx.rotate(*grads, *ctx.saved_tensors)

@@ -3,6 +3,7 @@
 `preview` reads these without torch, when transformers offers its auto classes only in their own module.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -106,6 +107,12 @@ def notes_on_context(source: ModelSource) -> list[str]:
         f"Give from_pretrained() the keywords under {CONFIG_CHANGES} in the adapter's {MODEL_RECORD}."
     )
     return [note] if source.config_changes else []
+
+
+def vllm_context_options(source: ModelSource) -> list[str]:
+    """For a server that loads the base's own files."""
+    changes = source.config_changes
+    return ["--hf-overrides", json.dumps(changes), "--max-model-len", str(source.context_length)] if changes else []
 
 
 def token_names(source: ModelSource, ids: list[int]) -> str:
