@@ -1,5 +1,7 @@
 """Tiles and offloaded activations: the same results in less memory, chosen only when they are needed."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -14,11 +16,13 @@ from tunefork._checks.fast_paths import FastPathCheck
 from tunefork._config import HardwareSettings
 from tunefork._devices import Cpu, Precision
 from tunefork._devices.planned import PlannedCard
+from tunefork._distributed.groups import RankGroup
 from tunefork._distributed.parallel import Parallel
 from tunefork._distributed.ranks import ALONE
 from tunefork._models.fast import savings
+from tunefork._models.fast.patches import FastPath
 from tunefork._models.fast.savings import Savings
-from tunefork._models.memory.plan import Demand, choose_plan, still_kept
+from tunefork._models.memory.plan import Demand, choose_plan, fitting_tokens, still_kept
 from tunefork._models.policy import Policy
 from tunefork._training.loop import Loop
 
@@ -122,6 +126,36 @@ def test_a_run_is_the_same_with_them_on_any_mesh(device, tmp_path):
 def test_each_saving_is_taken_only_where_those_before_it_are_not_enough(longest, given, expected):
     demand, settings = Demand(longest, 10), HardwareSettings(**given)
     assert choose_plan(settings, demand, lambda each: 100 + 100 * sum(each), PlannedCard(1)).savings == expected
+
+
+@pytest.mark.parametrize("offloads", [False, True])
+def test_offloading_frees_the_layers_inputs(offloads):
+    policy, inputs = Policy(family_model("llama"), Cpu(), Precision("fp32")), []
+    policy.patches.use(FastPath)
+    policy.patches.save_memory(Savings(True, True, offloads))
+    for layer in policy.layers:
+        layer.register_forward_pre_hook(lambda _, given: inputs.append(weakref.ref(given[0].untyped_storage())))
+    _holds_the_graph = policy(SEQUENCES)
+    assert [each() is None for each in inputs] == [offloads] * 2
+
+
+def test_a_group_of_context_ranks_fits_what_all_of_them_do():
+    policy, found = Policy(family_model("llama"), Cpu(), Precision("fp32")), []
+    for size in (1, 4):
+        policy.context = RankGroup(0, size)
+        found.append(fitting_tokens(policy, 10**8, ALL, lambda probe: 9000 + 700 * len(probe) // policy.context.size))
+    assert found[1] == 4 * found[0] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_sampling_and_a_reference_are_the_same_with_them(llama, records, tmp_path, tiles_run):
+    job = {"model": llama, "data": records, "device": "cpu", "precision": "fp32", "steps": 2, "lr": 1e-3, "beta": 0.1}
+    job |= {"max_new_tokens": 5, "group_size": 3, "reward": "pattern:[a-m]"}
+    run = tunefork.grpo(**job, **ALL._asdict(), out=tmp_path / "tiled")
+    assert tiles_run
+    start = saved_weights(tunefork.grpo(**job | {"lr": 0, "steps": 1}, out=tmp_path / "start"))
+    assert_same_training(run, tunefork.grpo(**job, out=tmp_path / "whole"), start, abs=1e-6)
 
 
 def test_nothing_is_offloaded_where_that_cannot_help():
