@@ -56,6 +56,8 @@ class ModelSettings(Settings):
     """A Jinja file to use in place of the model's own chat template."""
     template_args: TemplateArgs = None
     """Passed to the chat template, as in enable_thinking=false. Default: those of the run that made the model."""
+    context_length: int | None = Field(default=None, ge=2)
+    """Extend the model's context to so many tokens, by YaRN. It is saved with the model. Default: the model's own."""
     image_size: int | None = Field(default=None, ge=16, le=8192)
     """The side in pixels that bounds an image. It is saved with the model. Default: the processor's own."""
     fetch_images: bool = False
@@ -223,7 +225,7 @@ class LaunchSettings(Settings):
             raise ValueError(
                 f"--devices names {len(self.devices)} devices and --nproc is {self.nproc}: give one of them"
             )
-        if self.nodes > 1 and (self.node_rank is None or not self.rendezvous):
+        if self.nodes > 1 and (self.node_rank is None or not self.rendezvous) and not getattr(self, "dry_run", False):
             raise ValueError("--nodes needs --node-rank and --rendezvous HOST:PORT")
         if (self.node_rank or 0) >= self.nodes:
             raise ValueError(f"--node-rank counts from 0, and must be under --nodes, which is {self.nodes}")
@@ -271,10 +273,20 @@ class HardwareSettings(Settings):
     """Tokens in one micro-batch; changes speed and memory only. Default: from the device and its free memory."""
     recompute: bool | None = None
     """Gradient checkpointing: recompute activations in the backward pass. Default: only when memory is short."""
+    tile_mlps: bool | None = None
+    """Run the MLPs and the norms on a part of the tokens at a time. Default: only when --recompute is not enough."""
+    offload_activations: bool | None = None
+    """Keep the recomputed layers' inputs in host memory. Default: only when a record would not fit otherwise."""
     kernels: Kernels = "auto"
     """auto takes the best known, and times others in a long run. Or fastest, reference, or pins like norm=eager."""
     plain: bool = False
     """Use the reference implementations: no packing, fused layers or chunked head."""
+
+    @model_validator(mode="after")
+    def _offloading_recomputes(self) -> Self:
+        if self.offload_activations and self.recompute is False:
+            raise ValueError("--offload-activations moves the inputs of recomputed layers: leave out --no-recompute")
+        return self
 
 
 class KeepingSettings(Settings):

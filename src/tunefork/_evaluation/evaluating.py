@@ -126,7 +126,7 @@ class _Evaluator:
         if settings.new_tokens:
             generator = build_generator(job, policy, parallel, plan, cast(Sampling, settings), job.data.stop_ids)
         # Without gradients a micro-batch keeps little, so it begins at full size and shrinks if it must.
-        memory = choose_plan(settings, workload.demand(policy), lambda _: sys.maxsize)
+        memory = choose_plan(settings, workload.demand(policy), lambda _: sys.maxsize, policy.device)
         budget = TokenBudget(policy, ranks, memory.micro_tokens.value)
         meter = ThroughputMeter(policy, ranks, peak_flops=math.inf)  # No utilisation is reported.
         return PolicyStepContext(MicroBatchRunner(parallel, budget, meter), Reference([], on_host=False), generator)
@@ -139,6 +139,8 @@ def _open_base(name: str, task: EvalTask) -> ModelSource:
     place: dict[str, Any] = {"revision": source.base_files.commit}
     if training:
         place = {"revision": training.settings.revision, "base": training.settings.base}
+    if source.config_changes or (training and training.settings.context_length):
+        place["context_length"] = source.context_length
     base = open_model_source(ModelSettings(model=name, trust_remote_code=source.trust_remote_code, **place))
     if training and base.digest() not in [each.digest for each in training.inputs.of("model", "weights")]:
         raise RefusedError("It has changed since the run began with it.")

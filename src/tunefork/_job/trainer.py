@@ -28,12 +28,14 @@ from tunefork._distributed.ranks import local_part, local_rank, world_size
 from tunefork._generation.rollout_generator import Sampling, SamplingOptions
 from tunefork._job.building import build_generator, load_frozen_policy, load_reward_models, load_trainable_policy
 from tunefork._job.hardware import Hardware, refuse_impossible_sharding, take_hardware
+from tunefork._job.mesh_choice import agree_on_mesh
 from tunefork._job.occupancy import refuse_idle_ranks
 from tunefork._job.plan import Planner, kernels_among
 from tunefork._job.start import History, Start, as_json, choose_folder, read_history, refuse_unlike_ranks
 from tunefork._job.stored import Resumption
 from tunefork._job.tokenised import TokenisedJob
 from tunefork._models.adapters.spec import ModelSpec
+from tunefork._models.memory.plan import fixed_savings
 from tunefork._models.moving import replace_weights
 from tunefork._models.policy import Policy
 from tunefork._models.reference import Reference
@@ -71,13 +73,20 @@ def train(
     if start and start.is_new:
         refuse_absent_trackers(settings.track)
     workload = Workload(job.data, settings, method.takes_under(settings))
-    refuse_idle_ranks(workload, Mesh.of(settings, world_size()), bool(resumption))
     trials = _try_kernels(job, workload, resumption)
     with take_hardware(settings, job.source) as hardware, ExitStack() as stack:
         device, precision, ranks = hardware.device, hardware.precision, hardware.ranks
         refuse_absent_optimizer(settings, device, ranks.size)
         refuse_absent_kernels(settings, device, precision)
         refuse_unlike_ranks(job, ranks)
+        # From here on the mesh is filled in. config.yaml keeps what was given, so other hardware gets its own.
+        given, chosen = settings, agree_on_mesh(method, job, hardware, start.earlier if start else None)
+        settings, mesh = chosen.value, Choice(Mesh.of(chosen.value, ranks.size), chosen.reason)
+        job, workload = replace(job, settings=settings), replace(workload, settings=settings)
+        refuse_idle_ranks(workload, Mesh.of(settings, world_size()), bool(resumption))
+        hardware = replace(hardware, choices={**hardware.choices, "mesh": mesh})
+        if ranks.size > 1:
+            say(f"mesh: {mesh.value} ({mesh.reason})")
         objective, callbacks = method.objective(settings), Callbacks(settings.callbacks or [], ranks)
         # Rank 0 reads a resumed run's checkpoint and the choices that it keeps. A new run's history has neither.
         history = cast(History, ranks.broadcast_object(start and read_history(name, job, start, hardware)))
@@ -102,7 +111,7 @@ def train(
 
         # Build from the plan.
         plan.forward.apply(policy)
-        policy.patches.set_gradient_checkpointing(plan.memory.recompute.value)
+        policy.patches.save_memory(plan.memory.savings)
         choices = {**defaults, **plan.choices()}
         reference = generator = task_metrics = None
         samples_completions = settings.new_tokens > 0
@@ -131,8 +140,7 @@ def train(
             policy,
             ranks,
             micro_tokens=plan.memory.micro_tokens.value,
-            recompute=plan.memory.recompute.value,
-            may_recompute=settings.recompute is None,
+            fixed=fixed_savings(settings, device),
             resume_command=resume_command(writer.run),
             record=writer.update_choice,
         )
@@ -145,7 +153,7 @@ def train(
         stack.enter_context(listening_for_stop())
         info = {**history.info, "adapter": history.adapter, "choices": as_json(choices)}
         log = stack.enter_context(
-            logging_run(writer, settings, job.data, job.source.tokenizer, info, history.steps_done, schedule.steps)
+            logging_run(writer, given, job.data, job.source.tokenizer, info, history.steps_done, schedule.steps)
         )
         stack.push(lambda _, error, __: checkpoints.close(error))
         writer.save_trained_records(job.trained_keys)
@@ -203,7 +211,7 @@ def _load_policy(
     policy, parallel = load_trainable_policy(spec, head)
     say(_describe_training(policy, parallel, settings.adapter, history.adapter["adapted_share"]))
     # Apply --recompute now, so that the planner's trial passes fit in memory.
-    policy.patches.set_gradient_checkpointing(bool(settings.recompute))
+    policy.patches.set_gradient_checkpointing(bool(settings.recompute or settings.offload_activations))
     return policy, parallel
 
 

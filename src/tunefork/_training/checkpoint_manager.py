@@ -187,7 +187,7 @@ class CheckpointManager:
         state = {
             "optimizer": asdict(self._optimizer.counters),
             "best": deepcopy(self._best),
-            "budget": {"micro_tokens": self._budget.micro_tokens, "recompute": self._budget.recompute},
+            "budget": self._budget.state(),
             "prompt_format": self._prompt_format,
         }
         remembered = {}
