@@ -1,11 +1,13 @@
 """One of several ranks. It trains each job in a JSON list, since starting the ranks takes longer than a job does."""
 
+import gc
 import json
 import math
 import os
 import sys
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from oracles import stopping_after
 from table_of_losses import train_table_of_losses
@@ -46,6 +48,9 @@ with device.in_use():
             job["model"] = job["model"][rank]
         if free := job.pop("free", None):
             Cpu.free_memory = lambda _, free=free: free
+        if job.pop("measures_peak", False):
+            gc.collect()  # The models of the job before.
+            torch.get_device_module(device_type).reset_peak_memory_stats()
         with stopping_after(job.pop("stop_after", None), is_signalled=rank == dist.get_world_size() - 1):
             if "run" in job:
                 tunefork.resume(**job)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
 from tiny import tiny_model
 from transformers import AttentionInterface, initialization
@@ -29,6 +30,19 @@ def test_a_dispatch_mode_sees_a_scalar_being_read():
     with Operators() as operators:
         torch.ones(()).item()
     assert private_api.READ_SCALAR in operators.seen
+
+
+def test_fake_ranks_set_a_real_group_aside_and_leave_nothing():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        real, count = dist.group.WORLD, dist.get_pg_count()
+        with private_api.fake_ranks(64):
+            assert dist.get_world_size() == 64
+            assert private_api.group_size_among([0, dist.new_group([0, 1, 2]).boxed()]) == 3
+        assert (dist.group.WORLD, dist.get_pg_count(), dist.get_backend()) == (real, count, "gloo")
+        dist.all_reduce(torch.ones(1))
+    finally:
+        dist.destroy_process_group()
 
 
 def test_experts_are_multiplied_by_the_grouped_product():

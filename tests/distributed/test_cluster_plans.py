@@ -36,7 +36,8 @@ QWEN_235B = {
     **{"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1536},
 }
 SMALL = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 6, "max_position_embeddings": 4096}
-EXPERTS = SMALL | {"num_experts": 8, "moe_intermediate_size": 128}
+# Every token meets every expert, so the routing is as balanced as a plan takes it to be.
+EXPERTS = SMALL | {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
 
 
 def records_of(tokens, count):
@@ -185,16 +186,12 @@ def test_a_run_takes_the_mesh_of_its_dry_run_and_keeps_it_when_resumed(sft, tmp_
     assert sft(**job, nproc=2, dry_run=True)["mesh"] == first
 
 
-def skip_without_the_simulator(device):
-    if not hasattr(torch.get_device_module(device.type), "set_memory_cap"):
-        pytest.skip("only the simulator counts every byte, and has a cap")
-
-
 @pytest.mark.slow
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_the_plan_is_within_a_fifth_of_the_simulators_peak(ranks, device, tmp_path):
-    skip_without_the_simulator(device)
+    if not hasattr(torch.get_device_module(device.type), "set_memory_cap"):
+        pytest.skip("only the simulator counts every byte")
     dense, experts = (
         save_tiny_model(tmp_path / "dense", **SMALL),
         save_tiny_model(tmp_path / "moe", "qwen3_moe", **EXPERTS),
@@ -211,9 +208,10 @@ def test_the_plan_is_within_a_fifth_of_the_simulators_peak(ranks, device, tmp_pa
     }
     jobs = {name: common | job | {"out": tmp_path / name} for name, job in jobs.items()}
     gaps = {}
-    for name, job in jobs.items():  # A process each, since a peak is that of the process.
-        (run,) = run_on_ranks(ranks, device.type, {name: job}, tmp_path)[0].values()
+    measured = {name: job | {"measures_peak": True} for name, job in jobs.items()}
+    runs, _ = run_on_ranks(ranks, device.type, measured, tmp_path)
+    for name, job in jobs.items():
         planned = tunefork.sft(**job, nproc=ranks, dry_run=True)["memory_bytes"]["total"]
-        gaps[name] = planned / column(run, "peak_memory_bytes")[0] - 1
+        gaps[name] = planned / column(runs[name], "peak_memory_bytes")[0] - 1
     print(gaps)
     assert gaps == pytest.approx(dict.fromkeys(gaps, 0), abs=0.2)
