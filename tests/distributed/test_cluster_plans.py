@@ -172,7 +172,7 @@ def test_lora_on_235b_needs_no_more_on_512_cards_than_on_64(tmp_path):
 @pytest.mark.exhaustive
 def test_a_run_takes_the_mesh_of_its_dry_run_and_keeps_it_when_resumed(sft, tmp_path, monkeypatch):
     """The fake ranks are made beside real ones here, and must leave those sound."""
-    model, free = save_tiny_model(tmp_path / "model", **SMALL | {"num_hidden_layers": 12}), 2 * 40 * 10**6
+    model, free = save_tiny_model(tmp_path / "model", **SMALL | {"num_hidden_layers": 12}), 2 * 33 * 10**6
     data, out = write_jsonl(tmp_path / "data.jsonl", records_of(24, 4)), tmp_path / "run"
     job = {"model": model, "data": data, "adapter": "none", "batch_size": 2, "steps": 3, "lr": 1e-4}
     job |= {"device": "cpu", "precision": "fp32"}
