@@ -90,7 +90,7 @@ class Fsdp(Parallel):
         self._root: Any = sharded
         weights = (weight for layer in layers for weight in layer.parameters())
         self.gathered_bytes = sum(
-            each.numel() * (dtype if each.is_floating_point() else each.dtype).itemsize for each in weights
+            each.numel() * (dtype if dtype and each.is_floating_point() else each.dtype).itemsize for each in weights
         )
         # A small part of a rank's own shards, so that saving does not set its peak.
         trained = (self.part_of(weight).whole_shape for weight in policy.parameters() if weight.requires_grad)
