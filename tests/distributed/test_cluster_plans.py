@@ -139,7 +139,7 @@ def test_what_was_named_is_kept_and_the_advice_names_a_better_mesh(tmp_path):
     plan = plan_for(LLAMA_70B, tmp_path, 100_000, 8, nproc=8, **named)
     assert (plan["parallel"], plan["fits"]) == ("ddp", False)
     (option,) = plan["advice"]
-    assert "--parallel fsdp --context-parallel" in option["flags"]
+    assert option["flags"] == "--parallel fsdp --tile-mlps --offload-activations"
     assert plan_for(LLAMA_70B, tmp_path, 100_000, 8, nproc=8, **named | option["settings"])["fits"]
 
 
