@@ -37,7 +37,9 @@ class RankGroup:
 
     def join(self, share: Tensor, count: int) -> Tensor:
         """The `count` rows of all shares. Every member must form the same loss from them."""
-        return _Join.apply(self, share)[:count] if self.size > 1 else share
+        whole = _Join.apply(self, share) if self.size > 1 else share
+        # FSDP warns of a result that is a view.
+        return whole if len(whole) == count else whole[:count].clone()
 
     def sum(self, part: Tensor) -> Tensor:
         """As for `join`, every member must form the same loss from the result."""
