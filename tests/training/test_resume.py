@@ -16,7 +16,9 @@ import tunefork
 from tunefork import RefusedError, RunFailedError
 from tunefork._cli import main
 from tunefork._devices import Cpu
+from tunefork._job import resuming
 from tunefork._models.policy import Policy
+from tunefork._objectives.sft import SftSettings
 from tunefork._runs.folder import holding
 from tunefork._training.loop import Loop
 
@@ -208,3 +210,21 @@ def test_running_out_of_memory_lowers_the_budget_then_recomputes_then_gives_up(s
     assert CHECKPOINTING in ran
     with pytest.raises(RunFailedError, match="on a single record"):
         sft(recompute=False)
+
+
+@pytest.mark.parametrize(
+    ("given", "has_ranks", "kept"),
+    [
+        ({"nproc": "8"}, True, (4, 2, True)),
+        ({"nproc": 8}, False, (4, 2, True)),
+        ({"nproc": 2}, False, (None, None, True)),
+        ({"nproc": 8, "nodes": 2, "node_rank": 0, "rendezvous": "first:1"}, False, (None, None, True)),
+        ({"context_parallel": 4}, False, (4, 4, True)),
+    ],
+    ids=str,
+)
+def test_the_groups_are_kept_until_the_ranks_change(tmp_path, monkeypatch, given, has_ranks, kept):
+    stored = SftSettings(model="m", data="d", nproc=8, shard_size=4, context_parallel=2, offload=True)
+    monkeypatch.setattr(resuming, "stored_settings", lambda *_: stored.model_dump(mode="json"))
+    settings = resuming._read_resumed_settings(SftSettings, tunefork.Run(tmp_path), given, has_ranks)
+    assert (settings.shard_size, settings.context_parallel, settings.offload) == kept

@@ -81,8 +81,8 @@ _FORGOTTEN_WITH = {
     "nproc": ("devices", *_GROUP_SIZES),
     "devices": ("nproc", *_GROUP_SIZES),
     "parallel": ("offload", *_GROUP_SIZES),
-    "context_parallel": ("parallel", "shard_size", "offload"),
-    "expert_parallel": ("parallel", "shard_size", "offload"),
+    "context_parallel": ("parallel",),
+    "expert_parallel": ("parallel", "shard_size"),
 }
 
 
@@ -99,16 +99,28 @@ def _read_resumed_settings(
             f"{flag(fixed[0])} cannot change when a run is resumed. Start a new run from its config.yaml."
         )
     refuse_unknown(ResumeSettings.model_fields, given, "")
-    # The hosts of a job differ from one start to the next.
-    forgotten = {"nodes", "node_rank", "rendezvous"}.union(*(_FORGOTTEN_WITH.get(name, ()) for name in given))
-    forgotten |= {"nproc", "devices"} if has_ranks else set()
     given = {name: value for name, value in given.items() if name != "epochs" or value is not None}
     base = given.pop("base", None)
     stored = stored_settings(run, base and os.fspath(base))
-    if not has_ranks and not any(stored.get(name) for name in ("nproc", "devices")):
-        forgotten.update(_GROUP_SIZES)  # They were for the ranks of another launcher.
+    forgotten = _forgotten(stored, given, has_ranks)
     kept = {name: value for name, value in stored.items() if name not in forgotten}
     return read_settings(kind, {**kept, **given, "out": run.path})
+
+
+def _forgotten(stored: Mapping[str, Any], given: Mapping[str, Any], has_ranks: bool) -> set[str]:
+    def ranks(settings: Mapping[str, Any]) -> tuple[str, str]:
+        return str(settings.get("nproc")), str(settings.get("nodes", 1))
+
+    forgotten = set[str]().union(*(_FORGOTTEN_WITH.get(name, ()) for name in given.keys() - {"nproc"}))
+    if "nproc" in given:
+        # A scheduler's script repeats it at every start.
+        forgotten.update(["devices"] if ranks(given) == ranks(stored) else _FORGOTTEN_WITH["nproc"])
+    if has_ranks:
+        forgotten |= {"nproc", "devices"}
+    elif not (stored.get("nproc") or stored.get("devices")):
+        forgotten.update(_GROUP_SIZES)  # They were for the ranks of another launcher.
+    # The hosts of a job differ from one start to the next.
+    return forgotten | {"nodes", "node_rank", "rendezvous"}
 
 
 @forgiving("stdout", "stderr")
