@@ -97,6 +97,19 @@ def test_a_run_that_plainly_fits_is_not_traced(llama, records):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("precision", "plain"), [("bf16", False), ("fp32", False), ("bf16", True)])
+def test_a_resumed_run_keeps_its_mesh_only_at_the_same_precision_and_paths(llama, records, precision, plain):
+    job, _ = read_training_job("sft", SftSettings(model=str(llama), data=records, plain=plain))
+    earlier = {
+        "device": {"name": Cpu().name, "count": 4},
+        "layout": {"parallel": "fsdp", "context_parallel": 2, "plain": False},
+        "choices": {"precision": {"value": "bf16"}},
+    }
+    kept = mesh_choice._kept(job, Cpu(), Precision(precision), Cluster(4, 4, 10**9), earlier)
+    assert (kept and kept.value.context_parallel) == (2 if (precision, plain) == ("bf16", False) else None)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [

@@ -46,7 +46,7 @@ def agree_on_mesh(
     cluster = Cluster(ranks.size, math.gcd(*on_hosts), None if None in frees else min(frees))
     choice = Choice(settings, "")
     if ranks.is_first:
-        choice = _kept(job, device, cluster, earlier) or choose_mesh(
+        choice = _kept(job, device, hardware.precision, cluster, earlier) or choose_mesh(
             job, device, hardware.precision, cluster, lambda: Forecaster(method, job, device)
         )
     # Only these, since the other settings may name each host's own files.
@@ -104,10 +104,17 @@ def _candidates(job: TokenisedJob[TrainSettings], device: Device, cluster: Clust
 
 
 def _kept(
-    job: TokenisedJob[TrainSettings], device: Device, cluster: Cluster, earlier: Mapping[str, Any] | None
+    job: TokenisedJob[TrainSettings],
+    device: Device,
+    precision: Precision,
+    cluster: Cluster,
+    earlier: Mapping[str, Any] | None,
 ) -> Choice[TrainSettings] | None:
     """The free memory varies, and another mesh rounds differently."""
     if not earlier or (earlier["device"]["name"], earlier["device"]["count"]) != (device.name, cluster.ranks):
+        return None
+    # These change what fits, and --plain rules out context parallelism.
+    if (earlier["choices"]["precision"]["value"], earlier["layout"]["plain"]) != (precision.name, job.settings.plain):
         return None
     candidates, layout = _candidates(job, device, cluster), earlier["layout"]
     before = layout["parallel"] == "fsdp", layout.get("context_parallel"), layout.get("expert_parallel")
