@@ -210,3 +210,13 @@ def test_a_rank_with_other_data_or_settings_is_named():
         ranks = SimpleNamespace(all_gather_object=lambda own, change={name: value}: [own, own, own | change])
         with pytest.raises(tunefork.RefusedError, match=f"Rank 2 differs from rank 0 in {name}"):
             refuse_unlike_ranks(job, ranks)
+
+
+def test_a_host_that_alone_would_shard_is_refused():
+    def described(**settings):
+        seen, data = [], SimpleNamespace(fingerprint="a")
+        job = SimpleNamespace(settings=TrainSettings(model="m", data="d", **settings), data=data, eval_data=None)
+        refuse_unlike_ranks(job, SimpleNamespace(all_gather_object=lambda own: seen.append(own) or seen))
+        return seen[0]
+
+    assert described() != described(offload=True) == described(parallel="fsdp")

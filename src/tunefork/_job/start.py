@@ -230,6 +230,7 @@ def refuse_unlike_ranks(job: TokenisedJob[TrainSettings], ranks: Ranks) -> None:
     own = {flag(name): getattr(settings, name) for name in (*_THE_SAME_ON_ALL_RANKS, *sorted(of_the_method))}
     # A function's file may be elsewhere on another host.
     own = {name: value.rpartition(".py:")[2] if isinstance(value, str) else value for name, value in own.items()}
+    own["--parallel"] = "fsdp" if settings.uses_fsdp else settings.parallel  # --offload implies it.
     own["the data"] = job.data.fingerprint
     own["the held-out data"] = job.eval_data and job.eval_data.fingerprint
     first, *others = ranks.all_gather_object(own)
