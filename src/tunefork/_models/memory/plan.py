@@ -99,7 +99,8 @@ def plan_memory(
         with policy.patches.saving_memory(savings):
             if any(free is None for free in frees):
                 return None
-            room = min(free or 0 for free in frees) - estimator.reserved() - reference_bytes
+            # Rank 0's, since all ranks must make the pass that measures, or none.
+            room = ranks.broadcast_object(min(free or 0 for free in frees) - estimator.reserved() - reference_bytes)
             if not savings.recompute and whole_expert_bytes(policy) > room * USABLE_SHARE:
                 return 0  # Even the short pass that measures would run out of memory.
             return ranks.broadcast_object(fitting_tokens(policy, room, savings, partial(kept_bytes, savings), teacher))
