@@ -125,3 +125,9 @@ def test_what_cannot_be_extended_is_refused(short, tmp_path):
     save_tiny_model(tmp_path, rope_parameters=ROPE | {"rope_type": "linear", "factor": 2.0})
     with pytest.raises(tunefork.RefusedError, match="has linear scaling"):
         opened(tmp_path, 1024)
+
+
+def test_a_runs_config_with_a_longer_context_no_longer_cuts_at_the_old_one(sft):
+    first = sft(steps=1)
+    longer = 2 * first.config["max_length"]
+    assert sft(config=first.path / "config.yaml", context_length=longer).config["max_length"] == longer

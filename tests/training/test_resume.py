@@ -228,3 +228,12 @@ def test_the_groups_are_kept_until_the_ranks_change(tmp_path, monkeypatch, given
     monkeypatch.setattr(resuming, "stored_settings", lambda *_: stored.model_dump(mode="json"))
     settings = resuming._read_resumed_settings(SftSettings, tunefork.Run(tmp_path), given, has_ranks)
     assert (settings.shard_size, settings.context_parallel, settings.offload) == kept
+
+
+@pytest.mark.parametrize(("nodes", "kept"), [(2, 4), (3, None)])
+def test_hosts_that_each_start_a_rank_for_every_device_keep_their_groups(tmp_path, monkeypatch, nodes, kept):
+    hosts = {"node_rank": 0, "rendezvous": "first:1"}
+    stored = SftSettings(model="m", data="d", nodes=2, context_parallel=4, **hosts)
+    monkeypatch.setattr(resuming, "stored_settings", lambda *_: stored.model_dump(mode="json"))
+    settings = resuming._read_resumed_settings(SftSettings, tunefork.Run(tmp_path), {"nodes": nodes, **hosts}, False)
+    assert settings.context_parallel == kept

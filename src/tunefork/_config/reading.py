@@ -42,6 +42,8 @@ def read_settings(
             if given.get(choice, stored.get(choice)) != stored.get(choice):
                 defaults = kind.defaults_under(stored, choice).items()
                 stored = {name: value for name, value in stored.items() if (name, value) not in defaults}
+        if given.get("context_length") not in (None, stored.get("context_length")):
+            stored.pop("max_length", None)  # The old context, to which longer records would still be cut.
         if (adapter := given.get("adapter")) in ADAPTERS:
             others = {name for each in ADAPTERS.values() for name in each.options} - {*ADAPTERS[adapter].options}
             stored = {name: value for name, value in stored.items() if name not in others}

@@ -117,7 +117,7 @@ def _forgotten(stored: Mapping[str, Any], given: Mapping[str, Any], has_ranks: b
         forgotten.update(["devices"] if ranks(given) == ranks(stored) else _FORGOTTEN_WITH["nproc"])
     if has_ranks:
         forgotten |= {"nproc", "devices"}
-    elif not (stored.get("nproc") or stored.get("devices")):
+    elif not (stored.get("nproc") or stored.get("devices") or ranks(given) == ranks(stored) != ranks({})):
         forgotten.update(_GROUP_SIZES)  # They were for the ranks of another launcher.
     # The hosts of a job differ from one start to the next.
     return forgotten | {"nodes", "node_rank", "rendezvous"}
