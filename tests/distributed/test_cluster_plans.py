@@ -147,6 +147,14 @@ def test_the_mesh_is_the_simplest_that_fits(config, tokens, settings, mesh, tmp_
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("memory", ["1GB", "6GB"], ids=["the weights do not fit", "only the weights fit"])
+def test_short_records_are_not_shared_where_that_saves_next_to_nothing(memory, tmp_path):
+    plan = plan_for(LLAMA_8B, tmp_path, 500, 32, nproc=8, nodes=4, adapter="none", memory=memory)
+    assert (plan["fits"], plan["parallel"], plan["context_parallel"]) == (False, "fsdp", 1)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_what_was_named_is_kept_and_the_advice_names_a_better_mesh(tmp_path):
     named = {"parallel": "ddp", "offload_activations": False, "tile_mlps": False}
     plan = plan_for(LLAMA_70B, tmp_path, 100_000, 8, nproc=8, **named)

@@ -54,7 +54,7 @@ def _memory_lines(plan: dict[str, Any]) -> list[str]:
 def _verdict_lines(plan: dict[str, Any]) -> list[str]:
     lines = [_VERDICTS[plan["fits"]]]
     if plan["advice"]:
-        lines[0] += " It would with any one of these:"
+        lines[0] += f" It would with{' any one of these' * (len(plan['advice']) > 1)}:"
         lines += [f"  {option['flags']}  ({_size(option['total_bytes'])})" for option in plan["advice"]]
     elif plan["fits"] is False:
         shorter = "a lower --max-new-tokens, " if plan["tokens_are_upper_bounds"] else ""

@@ -32,6 +32,8 @@ _TRAINED_BYTES = 24
 _LAYER_WIDTHS, _LOGIT_BYTES = 128, 32
 # A run whose rough size is under this share of the memory is not traced.
 _PLAIN_SHARE = 0.6
+# A larger group sends more in every step, so where nothing fits it must save at least this share of the memory.
+_WORTHWHILE_SAVING = 0.05
 
 
 @phase("choosing the mesh")
@@ -151,13 +153,18 @@ def _search(
     candidates: list[TrainSettings], forecaster: Forecaster, precision: Precision, cluster: Cluster
 ) -> Choice[TrainSettings]:
     """A trace takes seconds, so a mesh that cannot fit by what is already known gets none."""
-    free, traced, skipped = cluster.free or 0, list[tuple[TrainSettings, Forecast]](), []
+    free, traced, skipped = cluster.free or 0, list[tuple[TrainSettings, Forecast]](), list[tuple[TrainSettings, int]]()
     reason, refusals = "it fits", []
     for settings in candidates:
         mesh = Mesh.of(settings, cluster.ranks)
         # Groups that share records anyway may as well be large enough for a step to occupy them.
         if settings.context_parallel != candidates[0].context_parallel and why_ranks_idle(forecaster.workload, mesh):
             continue
+        needs = [
+            _need(each) for own, each in traced if own.uses_fsdp and own.expert_parallel == settings.expert_parallel
+        ]
+        if len(needs) > 1 and needs[-1] > (1 - _WORTHWHILE_SAVING) * needs[-2]:
+            continue  # The records are not what fills the memory.
         try:
             forecaster.refuse_unfit(settings, mesh)
             least = forecaster.least_bytes(settings, precision, mesh, with_host=not settings.offload_activations)
@@ -166,7 +173,7 @@ def _search(
             refusals.append(error)
             continue
         if not forecast:
-            skipped.append(settings)
+            skipped.append((settings, least))
             reason = f"with {mesh}, a rank would need over {_size(least)}, and {_size(free)} are free"
             continue
         traced.append((settings, forecast))
@@ -178,7 +185,7 @@ def _search(
             return Choice(settings, reason)
         need = "offloaded activations" if needs_host else f"{_size(forecast.memory.total)} and some room"
         reason = f"with {mesh}, a rank would need {need}, and {_size(free)} are free"
-    for settings in skipped[-1:]:
+    for settings in [_simplest_near_the_least(skipped)] if skipped else ():
         try:
             traced.append((settings, forecaster(settings, precision, cluster)))
         except RefusedError as error:
@@ -186,12 +193,20 @@ def _search(
     if not traced and not skipped:
         raise refusals[0]
     if not traced:
-        return Choice(skipped[0], f"no mesh fits that the run can take. {refusals[-1]}".rstrip("."))
-    settings, forecast = min(
-        traced, key=lambda pair: (not pair[1].fits, pair[1].memory.total + pair[1].offloaded_activations)
-    )
-    verdict = "every mesh is short of room" if forecast.fits else "no mesh fits"
-    return Choice(settings, f"{verdict}, and this one needs the least")
+        return Choice(skipped[0][0], f"no mesh fits that the run can take. {refusals[-1]}".rstrip("."))
+    fitting = [pair for pair in traced if pair[1].fits]
+    settings = _simplest_near_the_least([(each, _need(forecast)) for each, forecast in fitting or traced])
+    verdict = "every mesh is short of room" if fitting else "no mesh fits"
+    return Choice(settings, f"{verdict}, and this one needs about the least")
+
+
+def _need(forecast: Forecast) -> int:
+    return forecast.memory.total + forecast.offloaded_activations
+
+
+def _simplest_near_the_least(needs: list[tuple[TrainSettings, int]]) -> TrainSettings:
+    least = min(need for _, need in needs)
+    return next(settings for settings, need in needs if (1 - _WORTHWHILE_SAVING) * need <= least)
 
 
 def _size(size: int) -> str:
