@@ -86,7 +86,7 @@ def test_a_command_in_the_shell_of_srun_is_alone_and_the_tasks_of_another_srun_a
         shell.stdout.readline()
         assert role(PTY | {"SLURM_TASK_PID": shell.pid}) == role(PTY) == (None, None)
         assert role(PTY | {"SLURM_TASK_PID": shell.pid}, nproc=3)["ranks"] == 3
-    with running(["sh", "-c", "echo; exec sleep 60"]) as task:
+    with subprocess.Popen(["bash", "-c", "echo; read"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as task:
         task.stdout.readline()
         assert role(PTY | {"SLURM_TASK_PID": task.pid}) == ("0", "2")
 

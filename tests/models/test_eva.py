@@ -128,11 +128,11 @@ def test_a_device_needs_no_svd_to_find_what_the_cpu_finds(request_for, device, m
 
 @pytest.mark.slow
 def test_two_ranks_find_what_one_finds(llama, tmp_path):
-    # The last batch has one pair, and with one record in a batch a rank always goes without.
+    # The last batch has one pair or one record, so a rank goes without.
     common = {**EVA, "model": llama, "device": "cpu", "precision": "fp32", "steps": 1, "eva_batches": 5}
     jobs = {
         "pairs": {**common, "method": "dpo", "data": write_jsonl(tmp_path / "pairs.jsonl", uneven_pairs(13))},
-        "single": {**common, "batch_size": 1, "data": write_jsonl(tmp_path / "single.jsonl", uneven_records(13))},
+        "single": {**common, "batch_size": 2, "data": write_jsonl(tmp_path / "single.jsonl", uneven_records(9))},
     }
     runs, _ = run_on_ranks(2, "cpu", {name: {**job, "out": tmp_path / name} for name, job in jobs.items()}, tmp_path)
     for name, job in jobs.items():
