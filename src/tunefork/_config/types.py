@@ -8,6 +8,7 @@ import string
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, PlainSerializer
 
@@ -18,6 +19,20 @@ class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
     )
+
+
+def _server_url(url: str | None) -> str | None:
+    parts = urlsplit(url or "")
+    if url is not None and (parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0):
+        raise ValueError("expected a URL, as in http://localhost:8080/v1")
+    if parts.username or parts.password or parts.query:
+        raise ValueError(
+            "the URL is stored and printed, so it takes no password or query: give a key in OPENAI_API_KEY"
+        )
+    return url and url.rstrip("/")
+
+
+EndpointUrl = Annotated[str | None, AfterValidator(_server_url)]
 
 
 def flag(name: str) -> str:
