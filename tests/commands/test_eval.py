@@ -63,7 +63,12 @@ def test_the_base_may_be_an_earlier_run_or_changed_or_gone(train, tuned, tmp_pat
     shutil.rmtree(earlier)
     result = tunefork.eval(later, data=PAIRS, **CPU)
     assert result["base"] is None
-    assert result["model"].keys() == {"name", "accuracy", "accuracy_per_token", "chosen_loss", "rejected_loss"}
+    assert result["model"].keys() - {"name", "intervals"} == {
+        "accuracy",
+        "accuracy_per_token",
+        "chosen_loss",
+        "rejected_loss",
+    }
     assert "Going on without the base" in capsys.readouterr().err
 
 

@@ -1,7 +1,5 @@
 import json
-import os
 import re
-import shutil
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -10,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from browser import dom_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -258,17 +257,7 @@ def test_users_text_stays_text(hostile_report):
 
 @pytest.mark.slow
 def test_users_text_stays_text_in_a_browser(hostile_report, tmp_path):
-    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if browser is None:
-        pytest.skip("needs chromium on PATH")
-    flags = ["--headless", "--disable-gpu", "--no-first-run", f"--user-data-dir={tmp_path / 'profile'}"]
-    flags += ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
-    if hasattr(os, "geteuid") and os.geteuid() == 0:
-        flags.append("--no-sandbox")  # Chromium does not start as root without it.
-    command = [browser, *flags, "--enable-logging=stderr", "--dump-dom", hostile_report.as_uri()]
-    loaded = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=120)
-    assert_text_stayed_text(Page(loaded.stdout))
-    assert "Content Security Policy" not in loaded.stderr, "the policy blocks a part of the page itself"
+    assert_text_stayed_text(Page(dom_of(hostile_report.as_uri(), tmp_path)))
 
 
 def test_minus_the_reward_is_not_drawn_as_a_loss(tmp_path):

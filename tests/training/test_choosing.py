@@ -9,7 +9,7 @@ from oracles import column, saved_weights, stopping_after
 from tiny import save_tiny_model, uneven_pairs
 
 import tunefork
-from tunefork._evaluation.objectives import label_metrics
+from tunefork._evaluation.labels import are_labels, label_metrics
 from tunefork._runs.writer import RunWriter
 
 CPU = {"device": "cpu", "precision": "fp32"}
@@ -114,13 +114,13 @@ def test_a_finished_run_trains_on_and_keeps_its_old_model_meanwhile(sft, has_fin
 
 
 def test_a_few_labels_get_precision_recall_and_a_confusion_table():
-    found = label_metrics([("a", "a"), ("a", "a"), ("a", "b"), ("b", "b"), ("b", "no idea")])
+    found = label_metrics(range(5), [*"aaabb"], [*"aabb", "no idea"])
     assert found["labels"] == {
         "a": {"precision": 1, "recall": pytest.approx(2 / 3), "f1": 0.8, "count": 3},
         "b": {"precision": 0.5, "recall": 0.5, "f1": 0.5, "count": 2},
     }
     assert found["confusion"] == {"a": {"a": 2, "b": 1, "(other)": 0}, "b": {"a": 0, "b": 1, "(other)": 1}}
-    assert label_metrics([("a", "a"), ("b", "b")]) == {}
+    assert not are_labels(["a", "b"])
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,9 @@ from tunefork._config.reading import nearest_setting
 from tunefork._config.settings import PER_SOURCE_SETTINGS, REWARD_SETTINGS, SOURCE_SETTINGS
 from tunefork._core.errors import RefusedError, did_you_mean
 
+_TAKE_SEVERAL = {*SOURCE_SETTINGS, *REWARD_SETTINGS, "callbacks", "tools", "template_args"}
+_TAKE_SEVERAL |= {"against", "benchmark", "choices"}
+
 
 @dataclass(frozen=True)
 class Command:
@@ -85,7 +88,7 @@ def _add_settings(
             for name in names:
                 options = _describe(kind.model_fields[name])
                 is_per_source = name in PER_SOURCE_SETTINGS and "data" in kind.model_fields
-                if is_per_source or name in (*SOURCE_SETTINGS, *REWARD_SETTINGS, "callbacks", "tools", "template_args"):
+                if is_per_source or name in _TAKE_SEVERAL:
                     options |= {"action": "extend", "nargs": sources_take}
                 elif name == "image":
                     options |= {"action": "append"}

@@ -1,6 +1,6 @@
 """`sweep`: one run for each point of a grid of settings, and the best of them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from tunefork._config.signatures import FilePath, with_keywords_of
 from tunefork._core.terminal import show, write, write_table
 from tunefork._job.objects import with_objects_named
 from tunefork._runs.folder import REPORT, open_config
+from tunefork._runs.intervals import is_beyond_noise
 from tunefork._sweep.points import Grid
 
 
@@ -43,4 +44,13 @@ def print_sweep(result: Mapping[str, Any]) -> None:
             write(f"{point['name']}: {point['error']}\n")
     if result["best"]:
         best, report = (Path(result["out"], name) for name in (result["best"], REPORT))
-        write(f"\nThe best is {best}. The report is {report}.\n")
+        write(f"\nThe best is {best}. {_noise_of(points)}The report is {report}.\n")
+
+
+def _noise_of(points: Sequence[Mapping[str, Any]]) -> str:
+    compared = {point["name"]: point["versus"] for point in points if "versus" in point}
+    if close := [name for name, each in compared.items() if each and not is_beyond_noise(each)]:
+        return f"Its lead over {', '.join(close)} is within noise, and more held-out records could change the winner. "
+    if not all(compared.values()):
+        return "Whether its lead is beyond noise is unknown, since a point has no held-out scores by record. "
+    return "Its lead over every other point is beyond noise. " * bool(compared)

@@ -82,7 +82,7 @@ def say_what_changed(run: Run, node_rank: int | None = None) -> Run:
     kind = "held-out" if run.info.get("is_held_out", True) else "training-data"
     said += _changes(kind, [held_out[0]], [held_out[step]]) if {0, step} <= held_out.keys() else []
     commands = [f"chat {folder}"] if METHODS[run.info["method"]].head is not OutputKind.SCORE else []
-    commands += [f"eval {folder} --data FILE"]
+    commands += [f"eval {folder}{' --data FILE' * (not held_out)}"]
     commands += [f"export {folder} --out merged"] if ADAPTERS[run.config["adapter"]].is_mergeable else []
     say("\n".join([*said, f"Open {run.path / REPORT}, or try:", *(f"  tunefork {each}" for each in commands)]))
     return run

@@ -1,13 +1,16 @@
-"""Answers that took time or money to get, kept in the cache so that a stopped or repeated command need not ask again."""
+"""Answers that took time or money, kept in the cache so that a stopped or repeated command need not ask again."""
 
 import json
 import sqlite3
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Any
 
 from tunefork._core.files import cache_folder, json_digest, private_folder
 from tunefork._core.terminal import warn
+
+_ABANDONED_SECONDS = 14 * 24 * 3600
 
 
 class KeptAnswers:
@@ -43,8 +46,11 @@ class KeptAnswers:
         return [found[key] for key in keys]
 
     def forget(self) -> None:
+        """Also those of the same kind that a command left behind long ago."""
         with suppress(OSError):
-            self.path.unlink()
+            for path in self.path.parent.glob("*.sqlite"):
+                if path == self.path or time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                    path.unlink()
 
     def _use(self, work: Callable[[sqlite3.Connection], object]) -> None:
         try:

@@ -1,19 +1,24 @@
-"""`eval`: a model's metrics beside its base's. The two are loaded one after the other, the base first."""
+"""`eval`: a model's metrics beside its base's and others'. They are loaded one after the other, the base first."""
 
 import gc
 import math
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
 from tunefork._config import ModelSettings
 from tunefork._core.errors import RefusedError
+from tunefork._core.kept import KeptAnswers
 from tunefork._core.phases import end_open_phases, phase
 from tunefork._core.terminal import say, warn
-from tunefork._data import Dataset
 from tunefork._distributed.parallel import Parallel
-from tunefork._evaluation.objectives import GeneratedRewards, Preferences, ReadOnce
-from tunefork._evaluation.task import EvalTask
+from tunefork._evaluation.measuring import Findings, Measurer, ReadOnce
+from tunefork._evaluation.page import refuse_unfit_page, write_page
+from tunefork._evaluation.task import EvalTask, Records
+from tunefork._evaluation.verdict import Evaluated, result_of
 from tunefork._generation.rollout_generator import Sampling
 from tunefork._job.building import build_generator, load_frozen_policy, load_reward_models
 from tunefork._job.hardware import Hardware, take_hardware
@@ -21,110 +26,138 @@ from tunefork._models.location import UnreadableModelError
 from tunefork._models.memory.plan import choose_plan
 from tunefork._models.reference import Reference
 from tunefork._models.source import ModelSource, open_model_source, rows_in_adapter
-from tunefork._objectives.base import Objective
-from tunefork._objectives.reward import RewardModeling, RewardSettings
-from tunefork._objectives.sft import Sft
-from tunefork._training.evaluation import evaluate
 from tunefork._training.metrics import ThroughputMeter
 from tunefork._training.micro_batching import MicroBatchRunner, TokenBudget
 from tunefork._training.progress import headlines
 from tunefork._training.step_context import PolicyStepContext
 from tunefork._training.workload import Workload
 
-# For each kind of judged data, what a method must take for its own loss to be defined on that data.
-_JUDGED = {"pairs": ("pairs", "labels"), "labels": ("labels",)}
+if TYPE_CHECKING:
+    from tunefork._evaluation.benchmarks.running import Benchmarks
 
 
-def evaluate_model(task: EvalTask, model_name: str) -> dict[str, Any]:
-    job = task.job
+def evaluate_models(
+    task: EvalTask, others: Sequence[EvalTask], benchmarks: "Benchmarks | None", report: Path | None
+) -> dict[str, Any]:
+    job, records = task.job, task.records
+    for each in (task, *others) if benchmarks else ():
+        each.job.refuse_reward_model("Leave out --benchmark.")
+    if report:
+        paths = {path for each in (task, *others) for path in each.job.inputs().paths()}
+        refuse_unfit_page(report, paths | (benchmarks.paths if benchmarks else set()))
     with take_hardware(job.settings, job.source, alone=True) as hardware:
-        load_reward_models(job, hardware)
-        end_open_phases()
-        evaluator = _Evaluator(task, hardware)
-        base_name = task.training.settings.model if task.training else job.source.adapter and job.source.base
-        base = evaluator.evaluate_base(base_name) if base_name else None
-        say(f"Evaluating {model_name}")
-        model = {"name": model_name, **evaluator.evaluate(job.source, has_base=base is not None)}
-    return {
-        "kind": task.kind,
-        "data": {"names": job.settings.data, **vars(job.data.counts), "trained_on": task.trained_count},
+        evaluator = _Evaluator(hardware, benchmarks)
+        base, model = evaluator.evaluate_with_base(task)
+        against = [evaluator.evaluate_alone(each, like=task) for each in others]
+    directions = benchmarks.lower_is_better if benchmarks else lambda _: False
+    result = {
+        "kind": records.kind if records else "benchmarks",
+        "data": records and _describe(records),
         "device": str(hardware.device),
         "precision": hardware.precision.name,
-        "model": model,
-        "base": base,
+        **result_of(records.kind if records else "benchmarks", model, base, against, directions),
     }
+    if report:
+        write_page(report, result, records, model, [*filter(None, [base]), *against])
+        result["report"] = str(report)
+    for kept in evaluator.kept:
+        kept.forget()
+    return result
+
+
+def _describe(records: Records) -> dict[str, Any]:
+    whole, kept = (
+        vars(records.job.data.counts),
+        sum(each.counts.kept for each in (records.data, records.trained_on) if each),
+    )
+    counts = whole if kept == whole["kept"] else vars(records.data.counts) | {"kept": kept, "rows": kept}
+    return {"names": records.job.settings.data, **counts, "trained_on": records.trained_count}
 
 
 class _Evaluator:
-    """Its objectives outlive each model, and so remember the base's log-probabilities as their reference's."""
+    def __init__(self, hardware: Hardware, benchmarks: "Benchmarks | None") -> None:
+        self._hardware, self._benchmarks = hardware, benchmarks
+        # What a command that is stopped leaves for the next.
+        self.kept: list[KeptAnswers] = []
 
-    def __init__(self, task: EvalTask, hardware: Hardware) -> None:
-        self._task, self._hardware = task, hardware
-        self._workload = Workload(task.job.data, task.job.settings, "pairs")
-        self._objective = _objective_for(task)
-        self._own: Objective[Any, Any] | None = None
-        if (training := task.training) and training.method.takes in _JUDGED.get(task.kind, ()):
-            self._own = training.method.objective(training.settings)
+    def evaluate_with_base(self, task: EvalTask) -> tuple[Evaluated | None, Evaluated]:
+        source = task.job.source
+        load_reward_models(task.job, self._hardware)
+        end_open_phases()
+        measurer = task.records and Measurer(task.records, task.training)
+        base_name = task.training.settings.model if task.training else source.adapter and source.base
+        base = self._evaluate_base(base_name, task, measurer) if base_name else None
+        say(f"Evaluating {task.name}")
+        return base, self._evaluate(task, source, measurer, has_base=base is not None)
 
-    def evaluate_base(self, name: str) -> dict[str, Any] | None:
-        source = self._task.job.source
+    def evaluate_alone(self, task: EvalTask, like: EvalTask) -> Evaluated:
+        """It is scored by the metrics of the task that it is `like`, whose models are loaded already."""
+        say(f"Evaluating {task.name}")
+        if task.records:
+            task = replace(task, records=replace(task.records, job=replace(task.records.job, rewards=like.job.rewards)))
+        return self._evaluate(task, task.job.source, task.records and Measurer(task.records, None), has_base=False)
+
+    def _evaluate_base(self, name: str, task: EvalTask, measurer: Measurer | None) -> Evaluated | None:
         try:
-            base = _open_base(name, self._task)
-            if base.is_reward_model != source.is_reward_model:
+            source = _open_base(name, task)
+            if source.is_reward_model != task.job.source.is_reward_model:
                 say(f"The base, {name}, is no reward model, so it has no figures.")
                 return None
             say(f"Evaluating the base, {name}")
-            metrics = self.evaluate(base, has_base=True)
+            base = self._evaluate(replace(task, name=name), source, measurer, has_base=True)
         except RefusedError as error:
             # The advice on how to name a model does not help here, since the run has named this one.
             problem = error.problem if isinstance(error, UnreadableModelError) else error
             warn(f"Going on without the base model, {name}. {problem}")
             return None
-        finally:
-            # A policy's modules refer to each other, so its weights would outlast it.
+        for each in filter(None, (base.findings, base.trained_on)):
+            each.measures.pop("implicit_accuracy", None)
+        values = {name: each.value for name, each in base.findings.measures.items()}
+        say(f"The base has {', '.join(headlines(values)) or 'been measured'}.")
+        return base
+
+    def _evaluate(self, task: EvalTask, source: ModelSource, measurer: Measurer | None, has_base: bool) -> Evaluated:
+        findings, trained_on, records = Findings(), None, task.records
+        self._free_memory()
+        self.kept.append(kept := self._kept_for(task, source))
+        if records and measurer:
+            context = self._load(records, source, kept)
+            findings = measurer(records.data, context, kept, has_base)
+            trained_on = measurer(records.trained_on, context, kept, has_base) if records.trained_on else None
+            del context
+        if self._benchmarks:
+            self._free_memory()
+            findings.add(self._benchmarks.measure(source, self._hardware, kept))
+        is_all_trained = bool(records and records.trained_count and not records.trained_on)
+        return Evaluated(task.name, findings, trained_on, is_all_trained)
+
+    def _free_memory(self) -> None:
+        """A policy's modules refer to each other, so its weights would outlast it."""
+        if self.kept:
             gc.collect()
             self._hardware.device.empty_cache()
-        for each in (metrics, metrics.get("trained_on", {})):
-            each.pop("implicit_accuracy", None)
-        say(f"The base has {', '.join(headlines(metrics)) or 'been measured'}.")
-        return {"name": name, **metrics}
 
-    def evaluate(self, source: ModelSource, has_base: bool) -> dict[str, Any]:
-        task, context = self._task, self._load(source)
-        metrics = self._measure(task.data, context, has_base)
-        return metrics | ({"trained_on": self._measure(task.trained_on, context, has_base)} if task.trained_on else {})
+    def _kept_for(self, task: EvalTask, source: ModelSource) -> KeptAnswers:
+        # A checkpoint's model is in a new temporary folder each time.
+        settings = task.job.settings.model_dump(mode="json", exclude={"model", "base", "micro_tokens"})
+        inputs = [each.digest for each in task.job.inputs().items]
+        weights = source.digest(), source.quantize, self._hardware.precision.name
+        kept = KeptAnswers("evaluations", [version("tunefork"), len(self.kept), weights, settings, inputs])
+        if kept.path.exists():
+            say("Going on from what an earlier eval had done when it was stopped.")
+        return kept
 
-    def _measure(self, data: Dataset, context: PolicyStepContext, has_base: bool) -> dict[str, Any]:
-        kind = self._task.kind
-        metrics = evaluate(self._objective, context, context.runner, data)
-        samples, loss = metrics.pop("samples"), metrics.pop("loss")
-        del metrics["records"]
-        if kind == "replies":
-            metrics |= {"loss": loss, "perplexity": math.exp(loss) if loss < 700 else math.inf}
-        elif kind == "scores":
-            metrics |= {"loss": loss}
-        elif self._own and (has_base or not self._own.needs_reference):
-            metrics["loss"] = evaluate(self._own, context, context.runner, data)["loss"]
-        if not has_base:
-            metrics.pop("implicit_accuracy", None)
-        if isinstance(self._objective, GeneratedRewards):
-            others = {name: value for name, value in metrics.items() if not name.startswith("reward/")}
-            shown = [{name.replace("reward/", "metric/"): value for name, value in each.items()} for each in samples]
-            metrics = self._objective.take_metrics() | others | {"samples": shown}
-        # JSON has no NaN and no infinity.
-        return metrics | {
-            name: None for name, value in metrics.items() if isinstance(value, float) and not math.isfinite(value)
-        }
-
-    def _load(self, source: ModelSource) -> PolicyStepContext:
-        job, hardware, workload = self._task.job, self._hardware, self._workload
+    def _load(self, records: Records, source: ModelSource, kept: KeptAnswers) -> PolicyStepContext:
+        job, hardware = records.job, self._hardware
         settings, ranks = job.settings, hardware.ranks
-        policy, plan = load_frozen_policy(source, hardware, workload.text, settings.new_tokens, bool(job.toolbox))
+        new_tokens = settings.new_tokens * (records.kind == "rewards")
+        workload = Workload(job.data, settings, "pairs")
+        policy, plan = load_frozen_policy(source, hardware, workload.text, new_tokens, bool(job.toolbox))
         parallel, generator = Parallel(policy, ranks), None
-        if self._task.kind in _JUDGED:
-            parallel.forward = ReadOnce(policy)
-        if settings.new_tokens:
+        if new_tokens:
             generator = build_generator(job, policy, parallel, plan, cast(Sampling, settings), job.data.stop_ids)
+        else:
+            parallel.forward = ReadOnce(policy, kept)
         # Without gradients a micro-batch keeps little, so it begins at full size and shrinks if it must.
         memory = choose_plan(settings, workload.demand(policy), lambda _: sys.maxsize, policy.device)
         budget = TokenBudget(policy, ranks, memory.micro_tokens.value)
@@ -147,13 +180,3 @@ def _open_base(name: str, task: EvalTask) -> ModelSource:
     same = {each: getattr(source, each) for each in ("tokenizer", "processor", "quantize", "unquantised")}
     rows = max(base.vocabulary_size, source.vocabulary_size, max(rows_in_adapter(source), default=0) + 1)
     return replace(base, **same, vocabulary_size=rows)
-
-
-def _objective_for(task: EvalTask) -> Objective[Any, Any]:
-    settings, training = task.job.settings, task.training
-    if task.kind == "rewards":
-        return GeneratedRewards(settings)
-    if task.kind == "scores":
-        centering = getattr(training.settings, "centering", 0) if training else 0
-        return RewardModeling(RewardSettings.model_validate(settings.model_dump() | {"centering": centering}))
-    return Sft(settings) if task.kind == "replies" else Preferences(settings)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
     from tunefork._models.policy import Readout
     from tunefork._models.teacher import Teacher
+    from tunefork._runs.intervals import Observation
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +53,8 @@ class Batch(Generic[Item]):
     precomputed: Mapping[str, float] = field(default_factory=dict)
     # Lines for the run's samples.jsonl, each with `prompt`, `completion` and any numbers.
     samples: Sequence[Mapping[str, Any]] = ()
+    # For an evaluation, the `precomputed` sums record by record.
+    observations: Sequence[Observation] = ()
 
 
 class Forward(Protocol):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import stdev
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -82,7 +82,7 @@ class Rollout:
     ) -> Batch[Episode]:
         """A method's own items and sums, with the rollout's metrics and samples."""
         metrics: dict[str, list[float]] = defaultdict(list)
-        for name, value in self._metrics():
+        for _, name, value in self.metrics():
             if value is not None:
                 metrics[name].append(value)
         return Batch(
@@ -94,18 +94,13 @@ class Rollout:
 
     def as_evaluation(self) -> Batch[Episode]:
         rewards = [each.reward for row in self.scores for each in row if each.reward is not None]
-        return self.batch([], {"loss": len(rewards)}, {"loss": 0.0 - sum(rewards)})
+        observations = [(name, row, value, 1) for row, name, value in self.metrics() if value is not None]
+        return replace(self.batch([], {"loss": len(rewards)}, {"loss": 0.0 - sum(rewards)}), observations=observations)
 
-    def _metrics(self) -> Iterator[tuple[str, float | None]]:
-        for completions, scores in zip(self.completions, self.scores, strict=True):
-            for completion, score in zip(completions, scores, strict=True):
-                yield from _rewards_by_name(score).items()
-                yield "no_reward", score.reward is None if score.by_reward else None
-                yield from completion.transcript.counts.items() if completion.transcript else ()
-                yield "completion_length", len(completion.ids)
-                yield "cut_off", not completion.has_stopped
-            rewards = [each.reward for each in scores if each.reward is not None]
-            yield "reward_spread", stdev(rewards) if len(rewards) > 1 else None
+    def metrics(self) -> Iterator[tuple[int, str, float | None]]:
+        """Each value after its record's row and its name."""
+        for example, completions, scores in zip(self.examples, self.completions, self.scores, strict=True):
+            yield from ((example.row, *each) for each in _metrics_of(completions, scores))
 
     def _samples(self) -> Iterator[dict[str, Any]]:
         for example, completions, scores in zip(
@@ -139,6 +134,17 @@ def shown(completion: Completion, score: Score) -> dict[str, Any]:
     """For samples.jsonl."""
     episode = completion.transcript
     return {"completion": episode.text, **episode.counts} if episode else {"completion": score.text}
+
+
+def _metrics_of(completions: Sequence[Completion], scores: Sequence[Score]) -> Iterator[tuple[str, float | None]]:
+    for completion, score in zip(completions, scores, strict=True):
+        yield from _rewards_by_name(score).items()
+        yield "no_reward", score.reward is None if score.by_reward else None
+        yield from completion.transcript.counts.items() if completion.transcript else ()
+        yield "completion_length", len(completion.ids)
+        yield "cut_off", not completion.has_stopped
+    rewards = [each.reward for each in scores if each.reward is not None]
+    yield "reward_spread", stdev(rewards) if len(rewards) > 1 else None
 
 
 def _rewards_by_name(score: Score) -> dict[str, float | None]:

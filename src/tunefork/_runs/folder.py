@@ -28,6 +28,8 @@ REPORT, SAMPLES, TRACKERS = "report.html", "samples.jsonl", "trackers"
 LOCK = ".lock"
 # Digests of the records that the run and its earlier stages train on, by which `eval` knows them.
 TRAINED_RECORDS = "trained_records.npy"
+# Each evaluation's scores record by record, from which a sweep judges noise, and `eval` knows the held-out records.
+HELD_OUT_SCORES = "held_out_scores.jsonl"
 # The models that an extended run had before. Other runs may have been trained on them.
 EARLIER_MODELS = "earlier_models"
 ENTRIES = (
@@ -39,6 +41,7 @@ ENTRIES = (
     REPORT,
     SAMPLES,
     TRAINED_RECORDS,
+    HELD_OUT_SCORES,
     TRACKERS,
     CONFIG,
     METRICS,

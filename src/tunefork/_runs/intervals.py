@@ -4,7 +4,8 @@ The record is the unit of sampling, so all its turns, pairs and samples count as
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Self
@@ -13,6 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+Observation = tuple[str, int, float, float]
+"""A metric's name, a record's row, and what that record adds to the metric's sum and to its count."""
 
 _Z = 1.959963984540054
 _RESAMPLES = 400
@@ -84,6 +87,13 @@ class Statistic:
 Measure = Mean | Statistic
 
 
+def means_of(observations: Iterable[Observation]) -> dict[str, Mean]:
+    by_name: defaultdict[str, list[tuple[int, float, float]]] = defaultdict(list)
+    for name, row, total, count in observations:
+        by_name[name].append((row, total, count))
+    return {name: Mean.of(each) for name, each in by_name.items()}
+
+
 def interval(measure: Measure) -> list[float] | None:
     """None where the value is not finite, or one record's value has no bounds."""
     count, value, scores = len(measure.rows), measure.value, measure.scores
@@ -117,8 +127,7 @@ def versus(model: Measure, other: Measure, lower_is_better: bool = False) -> dic
     model, other, count = model.on(rows), other.on(rows), len(rows)
     if not count or not math.isfinite(difference := model.value - other.value):
         return None
-    gaps = model.scores - other.scores
-    gaps[np.abs(gaps) <= _ROUNDING * np.maximum(np.abs(model.scores), np.abs(other.scores))] = 0
+    gaps = gaps_between(model, other)
     is_share = _is_share(model) and _is_share(other)
     if isinstance(model, Mean) and isinstance(other, Mean):
         variance = float(np.square(model.influences - other.influences).sum()) / count**2
@@ -144,7 +153,13 @@ def versus(model: Measure, other: Measure, lower_is_better: bool = False) -> dic
     return {"difference": difference, "interval": bounds, "better": better, "worse": worse, "records": count}
 
 
-def is_beyond_noise(comparison: dict[str, Any]) -> bool:
+def gaps_between(model: Measure, other: Measure) -> Floats:
+    """Record by record, for two measures of the same rows. A gap that may be rounding is 0."""
+    gaps = model.scores - other.scores
+    return np.where(np.abs(gaps) <= _ROUNDING * np.maximum(np.abs(model.scores), np.abs(other.scores)), 0, gaps)
+
+
+def is_beyond_noise(comparison: Mapping[str, Any]) -> bool:
     return bool(bounds := comparison["interval"]) and not bounds[0] <= 0 <= bounds[1]
 
 

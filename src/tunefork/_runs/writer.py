@@ -18,6 +18,7 @@ from tunefork._runs.folder import (
     CONFIG,
     EARLIER_MODELS,
     ENTRIES,
+    HELD_OUT_SCORES,
     METRICS,
     MODEL_FOLDER,
     RECORD,
@@ -28,6 +29,8 @@ from tunefork._runs.folder import (
     TRAINED_RECORDS,
     Run,
 )
+from tunefork._runs.held_out import scores_line
+from tunefork._runs.intervals import Mean
 from tunefork._runs.migration import FORMAT
 from tunefork._runs.outputs import OutputFolder
 
@@ -82,6 +85,9 @@ class RunWriter:
     def log_samples(self, samples: Iterable[Mapping[str, Any]]) -> None:
         self._append(SAMPLES, samples)
 
+    def log_held_out(self, step: int, means: Mapping[str, Mean]) -> None:
+        self._append(HELD_OUT_SCORES, [scores_line(step, means)])
+
     def save_trained_records(self, keys: np.ndarray) -> None:
         if self.writes:
             with self._explaining(), self.folder.writing(TRAINED_RECORDS) as partial, partial.open("wb") as file:
@@ -97,11 +103,12 @@ class RunWriter:
                 self.folder.drop_replaced()
 
     def _begin(self, settings: TrainSettings, steps_done: int) -> None:
-        kept = {name: self._lines_through(name, steps_done) for name in (METRICS, SAMPLES)}
+        logs = METRICS, SAMPLES, *[HELD_OUT_SCORES] * bool(settings.eval_data or settings.eval_share)
+        kept = {name: self._lines_through(name, steps_done) for name in logs}
         if self._replaces:
             self.folder.set_aside()
         trackers = (f"{TRACKERS}/{name}/" for name in settings.track)
-        self.folder.claim(RECORD, CONFIG, METRICS, SAMPLES, REPORT, *[TRACE] * settings.profile, *trackers)
+        self.folder.claim(RECORD, CONFIG, *logs, REPORT, *[TRACE] * settings.profile, *trackers)
         for entry in set(ENTRIES) - {REPORT}:  # `tunefork report` takes no lock.
             remove_partials(self.run.path, entry)
         for name, lines in kept.items():

@@ -24,7 +24,7 @@ from tunefork._runs.folder import REPORT, SWEEP, Run, holds_run, read_sweep
 from tunefork._runs.migration import FORMAT
 from tunefork._runs.outputs import OutputFolder
 from tunefork._runs.report import write_report
-from tunefork._sweep.points import Grid, best_of, folder_name, measure_of, outcome_of, points_of, read_grid
+from tunefork._sweep.points import Grid, best_of, folder_name, measure_of, outcome_of, points_of, read_grid, with_noise
 
 _HARDWARE = {*HardwareSettings.model_fields, *LaunchSettings.model_fields}
 # Points that differ in none of these read the same files, and hold out the same tokens.
@@ -111,7 +111,8 @@ def _sweep(method: str, grid: Grid, given: Mapping[str, Any], config: ConfigFile
             | (_unless_on(inputs, folder / name) or outcome_of(folder / name, measure, failures.get(name)))
             for name, (_, values) in by_name.items()
         ]
-        result = sweep | {"points": outcomes, "best": None if unlike else best_of(outcomes)}
+        best = None if unlike else best_of(outcomes)
+        result = sweep | {"points": with_noise(outcomes, best, folder), "best": best}
         with output.writing(SWEEP) as partial:
             partial.write_text(json.dumps(result, indent=2) + "\n")
         if runs := [folder / name for name in by_name if holds_run(folder / name)]:

@@ -14,6 +14,8 @@ from tunefork._config.reading import refuse_unknown
 from tunefork._core.errors import RefusedError
 from tunefork._objectives.base import Method
 from tunefork._runs.folder import Run, holds_run, model_step, selection_metric
+from tunefork._runs.held_out import held_out_scores
+from tunefork._runs.intervals import versus
 
 Grid = Mapping[str, Iterable[Any]] | Sequence[str] | str
 
@@ -129,3 +131,22 @@ def best_of(points: list[dict[str, Any]]) -> str | None:
     finished = [point for point in points if point["status"] == "finished"]
     best = min(finished, key=lambda point: point["score"] * (1 if point["measure"] == "loss" else -1), default=None)
     return best["name"] if best else None
+
+
+def with_noise(points: list[dict[str, Any]], best: str | None, folder: Path) -> list[dict[str, Any]]:
+    """Each other finished point gets `versus`: the best point against it, on the held-out records one by one.
+
+    It is None where either has no scores by record.
+    """
+    finished = {point["name"]: point for point in points if point["status"] == "finished"}
+    scores = {
+        name: held_out_scores(Run(folder / name), point["step"], point["measure"]) for name, point in finished.items()
+    }
+
+    def compared(name: str) -> dict[str, Any]:
+        if not best or name == best or name not in finished:
+            return {}
+        own, other = scores[best], scores[name]
+        return {"versus": own and other and versus(own, other, lower_is_better=finished[best]["measure"] == "loss")}
+
+    return [point | compared(point["name"]) for point in points]

@@ -157,13 +157,14 @@ class Loop:
         self._raise_if_loss_failed()
         if self.task_metrics:
             with self.runner.meter.phase("sampling"):
-                metrics |= self.task_metrics()
+                scored = self.task_metrics()
+            metrics |= scored | {"by_record": metrics["by_record"] | scored["by_record"]}
         self._log({"step": step, "split": "eval", **metrics, **self.runner.meter.read()})
         return metrics
 
     def _log(self, line: Metrics) -> None:
         self.log(line)
-        self.callbacks({name: value for name, value in line.items() if name != "samples"})
+        self.callbacks({name: value for name, value in line.items() if name not in ("samples", "by_record")})
         # All that is rank 0's work. The others must not wait for it in a device's collective, which soon times out.
         self.runner.parallel.ranks.barrier()
 

@@ -62,6 +62,8 @@ def logging_run(
         def log(metrics: Metrics) -> None:
             place = {name: metrics[name] for name in ("step", "split")}
             writer.log_samples(place | sample for sample in metrics.pop("samples"))
+            if by_record := metrics.pop("by_record", None):
+                writer.log_held_out(metrics["step"], by_record)
             writer.log(metrics)
             progress.show(metrics)
             trackers.log(metrics)

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from tunefork._core.errors import RefusedError
@@ -29,23 +29,27 @@ def render_page(runs: Sequence[ShownRun], comparison: Mapping[str, Any] | None) 
     sides = (
         {Path(run["path"]).resolve(): side.upper() for side, run in comparison["runs"].items()} if comparison else {}
     )
-    return _template().render(
-        runs=runs,
-        sides=[sides.get(run.path) for run in runs],
-        comparison=comparison,
-        reload_seconds=_RELOAD_SECONDS if any(run.record.status == "running" for run in runs) else None,
-        summaries=[summary.summarise(run) for run in runs],
-        gap_charts=charts.gap_charts(comparison) if comparison else [],
-        learning_charts=charts.learning_charts(runs, comparison["first_departure"] if comparison else None),
-        cost_charts=charts.cost_charts(runs),
-        phases=[summary.phase_shares(run) for run in runs],
-        differences=tables.differing_settings(runs),
-        facts=tables.facts(runs),
+    return (
+        page_templates()
+        .get_template("page.html.jinja")
+        .render(
+            runs=runs,
+            sides=[sides.get(run.path) for run in runs],
+            comparison=comparison,
+            reload_seconds=_RELOAD_SECONDS if any(run.record.status == "running" for run in runs) else None,
+            summaries=[summary.summarise(run) for run in runs],
+            gap_charts=charts.gap_charts(comparison) if comparison else [],
+            learning_charts=charts.learning_charts(runs, comparison["first_departure"] if comparison else None),
+            cost_charts=charts.cost_charts(runs),
+            phases=[summary.phase_shares(run) for run in runs],
+            differences=tables.differing_settings(runs),
+            facts=tables.facts(runs),
+        )
     )
 
 
 @cache
-def _template() -> Template:
+def page_templates() -> Environment:
     environment = Environment(
         loader=FileSystemLoader(_TEMPLATES),
         autoescape=True,
@@ -58,7 +62,7 @@ def _template() -> Template:
     style = (_TEMPLATES / "style.css.jinja").read_text(encoding="utf-8")
     style_hash = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     environment.globals.update(signature=SIGNATURE, style=Markup(style), style_hash=style_hash)
-    return environment.get_template("page.html.jinja")
+    return environment
 
 
 def _spelled_out(value: Any) -> Any:
