@@ -128,9 +128,12 @@ def pytest_unconfigure():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache_and_locks(tmp_path_factory):
+def _own_cache_and_locks(tmp_path_factory, pytestconfig):
+    cache = tmp_path_factory.mktemp("cache")
+    # A build of the native kernels is named by a digest of its sources, so all workers and passes can share it.
+    (cache / "kernels").symlink_to(pytestconfig.cache.mkdir("kernels"), target_is_directory=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TUNEFORK_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TUNEFORK_CACHE", str(cache))
         patch.setenv("TUNEFORK_LOCKS", str(tmp_path_factory.mktemp("locks")))
         yield
 

@@ -70,6 +70,7 @@ def test_the_cpu_passes(cold_probes, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_sound_simulator_passes(monkeypatch):
     simulate(monkeypatch)
     done = subprocess.run([warm.python(), "-m", "tunefork", "doctor", "--json"], capture_output=True, text=True)

@@ -244,7 +244,7 @@ HYBRID_27B = {
     [(MOE_30B, 30.5, 32), ({"model_type": "qwen3_5", "text_config": HYBRID_27B}, 26.9, 80)],
     ids=["30B mixture of experts", "27B hybrid"],
 )
-@pytest.mark.sampled(every=2)
+@pytest.mark.exhaustive
 def test_a_full_size_config_is_planned_for_a_card_that_is_not_here(config, billions, card, records, tmp_path):
     AutoConfig.for_model(**config).save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)

@@ -332,6 +332,7 @@ def writers_of(name, world, run):
 
 
 @pytest.mark.parametrize("name", METHODS)
+@pytest.mark.sampled(every=2)
 def test_no_output_harms_an_input_or_what_that_was_made_from(name, trained, world):
     run, settings = trained(name), settings_of(name, world)
     targets = [world.model, world.full, world.full / "model", world.base, world.base / "config.json", world.first_data]
