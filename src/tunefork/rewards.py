@@ -1,12 +1,13 @@
 """The built-in rewards as plain functions, to build your own on.
 
-Each takes a list of `completions`, as text or as messages, and a list with the `answer` to each. It gives 1.0 or 0.0
+Each takes a list of `completions`, as text or as messages, and a list with the `answer` to each. It gives 0 to 1
 for each completion. Other keywords are ignored, so a reward function can pass on all that it was given. Only
 `parsed` says that a completion was cut off, so give that as the `completions` to score an unfinished one 0.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from json import dumps
 from typing import Any, Protocol
 
 from tunefork._core.errors import RefusedError
@@ -17,7 +18,7 @@ from tunefork._data.templates.responses import parse_response
 from tunefork._generation.rewards.base import Sample
 from tunefork._generation.rewards.built_in import open_built_in
 
-__all__ = ["Response", "exact", "math", "number", "parse", "tool_call"]
+__all__ = ["Response", "chrf", "exact", "f1", "json", "math", "number", "parse", "rouge_l", "tool_call"]
 
 _Text = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
@@ -43,6 +44,8 @@ def _built_in(name: str, summary: str) -> _BuiltIn:
     def reward(completions: Sequence[_Text | Response], answer: Sequence[Any], **others: Any) -> list[float | None]:
         if isinstance(completions, str) or isinstance(answer, str) or len(completions) != len(answer):
             raise RefusedError(f"{name} takes a list of completions, and a list with one answer for each.")
+        if name == "json":
+            answer = [dumps(each) if isinstance(each, dict | list) else each for each in answer]
         questions = [_question(each, f"answer {number}") for number, each in enumerate(answer, 1)]
         built_in = open_built_in(name)
         built_in.check(questions)
@@ -72,3 +75,7 @@ exact = _built_in(
 )
 math = _built_in("math", "Whether math-verify finds the same mathematics. An answer that it cannot read is refused.")
 tool_call = _built_in("tool_call", "Whether the calls have the answer's names and arguments, in any order.")
+f1 = _built_in("f1", "The F1 of the words that it shares with the answer, without case, punctuation and articles.")
+rouge_l = _built_in("rouge_l", "The F1 of the longest sequence of words that it shares with the answer.")
+chrf = _built_in("chrf", "sacrebleu's chrF against the answer, divided by 100.")
+json = _built_in("json", "The share of the answer's fields that are right. An answer is JSON text, a dict or a list.")

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from tunefork._config import Settings
 from tunefork._config.rewards import BUILT_IN_USAGE, RewardNames
-from tunefork._config.settings import ModelSettings, PrecisionName
+from tunefork._config.settings import JudgeSettings, ModelSettings, PrecisionName
 
 
 def _step_or_word(value: object) -> object:
@@ -27,7 +27,7 @@ class CheckpointSettings(ModelSettings):
     """best (by the held-out evaluations), last, or a step's number. Default: the finished run's model."""
 
 
-class MetricSettings(Settings):
+class MetricSettings(JudgeSettings):
     """Metrics"""
 
     metric: RewardNames | None = Field(

@@ -9,18 +9,27 @@ from pydantic import BeforeValidator, Field, PlainSerializer
 
 from tunefork._config.types import as_list, plain_if_single
 
-# Each name, and how it is written. `_generation/rewards/built_in.py` has the code.
-BUILT_IN_REWARDS = {name: name for name in ("number", "exact", "math", "tool_call")} | {"pattern": "pattern:REGEX"}
+# Each name, and how it is written. `_generation/rewards/` has the code.
+BUILT_IN_REWARDS = {name: name for name in ("number", "exact", "math", "tool_call", "f1", "rouge_l", "chrf", "json")}
+BUILT_IN_REWARDS |= {"pattern": "pattern:REGEX", "judge": "judge:RUBRIC.md"}
 BUILT_IN_USAGE = ", ".join(BUILT_IN_REWARDS.values())
 FUNCTION_IN_FILE = re.compile(r"(?P<file>.+\.py):(?P<function>[^/\\]+)")
 # Begins the name of a function that only the process which was given it can call.
 IN_THIS_PROCESS = "python:"
 
 
+def rubric_file(name: str) -> Path | None:
+    """The file of `judge:RUBRIC.md`."""
+    kind, _, file = name.partition(":")
+    return Path(file) if kind == "judge" and file else None
+
+
 def _absolute_reward(given: object) -> object:
     if not isinstance(given, str | os.PathLike):
         return given
     name = os.fspath(given)
+    if rubric := rubric_file(name):
+        return f"judge:{rubric.expanduser().absolute()}"
     if not name or name.partition(":")[0] in BUILT_IN_REWARDS or name.startswith(IN_THIS_PROCESS):
         return name
     if match := FUNCTION_IN_FILE.fullmatch(name):

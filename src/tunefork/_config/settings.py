@@ -1,17 +1,35 @@
 """The settings that all training methods share. A method's or a command's own are beside its code."""
 
+import os
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, ByteSize, Field, model_validator
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    Field,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from tunefork._config.adapters import ADAPTERS, AdapterSettings
-from tunefork._config.rewards import NO_TOOLS, FunctionNames, RewardNames, ToolNames, function_or, is_schema_file
+from tunefork._config.rewards import (
+    NO_TOOLS,
+    FunctionNames,
+    RewardNames,
+    ToolNames,
+    function_or,
+    is_schema_file,
+    rubric_file,
+)
 from tunefork._config.types import (
     AbsolutePath,
     Columns,
     DeviceIndices,
     Encodings,
+    EndpointUrl,
     Kernels,
     ModelName,
     PromptTemplates,
@@ -323,6 +341,30 @@ class KeepingSettings(Settings):
     """Replace the run that --out holds."""
 
 
+class JudgeSettings(Settings):
+    """The judge of judge:RUBRIC.md"""
+
+    judge_endpoint: EndpointUrl = None
+    """The URL of an OpenAI-compatible server that runs --judge. Give any key in OPENAI_API_KEY."""
+    judge: ModelName | None = None
+    """The model that scores replies by a rubric: a hub name or a folder, or its name on --judge-endpoint."""
+
+    @field_validator("judge", mode="wrap")
+    @classmethod
+    def _served_name_is_no_path(cls, name: Any, read: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+        as_local = read(name)
+        return os.fspath(name) if as_local and info.data.get("judge_endpoint") else as_local
+
+    @model_validator(mode="after")
+    def _judge_has_a_rubric(self) -> Self:
+        has_rubric = any(rubric_file(name) for _, name in named_functions(self))
+        if (has_rubric or self.judge_endpoint) and not self.judge:
+            raise ValueError(f"{'judge:RUBRIC.md' if has_rubric else '--judge-endpoint'} needs --judge MODEL")
+        if self.judge and not has_rubric:
+            raise ValueError("--judge needs a rubric: add judge:RUBRIC.md as a metric or a reward")
+        return self
+
+
 class TeacherModel(NamedTuple):
     name: str
     revision: str | None
@@ -330,7 +372,7 @@ class TeacherModel(NamedTuple):
 
 
 class TrainSettings(
-    KeepingSettings, ParallelSettings, HardwareSettings, AdapterSettings, LearningSettings, DataSettings
+    JudgeSettings, KeepingSettings, ParallelSettings, HardwareSettings, AdapterSettings, LearningSettings, DataSettings
 ):
     # With an adapter, and without.
     default_lrs: ClassVar[tuple[float, float]] = 2e-4, 2e-5

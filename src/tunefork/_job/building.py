@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from torch import nn
 
 from tunefork._core.errors import RefusedError
+from tunefork._core.files import json_digest
 from tunefork._core.phases import phase
 from tunefork._core.sequences import OutputKind
 from tunefork._devices import Device, Precision
@@ -17,9 +20,10 @@ from tunefork._distributed.mesh import Mesh
 from tunefork._distributed.parallel import Parallel
 from tunefork._distributed.ranks import Ranks
 from tunefork._generation.rewards import RewardSet
+from tunefork._generation.rewards.local_judge import VERDICT_TOKENS, LocalJudge
 from tunefork._generation.rewards.models import RewardModel
 from tunefork._generation.rollout_generator import RolloutGenerator, Sampling
-from tunefork._generation.sampling.sampler import DecodingPlan
+from tunefork._generation.sampling.sampler import DecodingPlan, Sampler
 from tunefork._job.hardware import Hardware
 from tunefork._job.job import Job, scoring_encoder
 from tunefork._job.plan import Plan, Planner
@@ -40,6 +44,9 @@ from tunefork._models.moving import move_to
 from tunefork._models.policy import Policy
 from tunefork._models.readers import Delivery, Readers
 from tunefork._models.source import ModelSource
+
+# `eval` has a job for each model that it compares, and one copy of the judge serves them all.
+_judges: WeakValueDictionary[tuple[int, str], Sampler] = WeakValueDictionary()
 
 
 @phase("loading the model")
@@ -95,7 +102,11 @@ def _load_sharded(
 def load_reward_models(
     job: Job[Any], hardware: Hardware, kernels: Mapping[str, str] | None = None, mesh: Mesh | None = None
 ) -> None:
-    """Gives the job's rewards and metrics their models. One that serves both is loaded once."""
+    """Gives the job's rewards and metrics their models. One that serves both is loaded once.
+
+    Training gives its `mesh`, and plans with the memory that is left. Otherwise a judge is loaded only when a verdict
+    is needed that has not been kept.
+    """
     loaded = {}
     for name, source in job.reward_models.items():
         # Its tokenizer may not be the policy's, so the data's tokens cannot serve for the checks.
@@ -104,6 +115,23 @@ def load_reward_models(
         loaded[name] = RewardModel(policy, scoring_encoder(source), source.context_length, hardware.ranks)
     for scorers in (job.rewards, job.eval_metrics):
         scorers.load_models(loaded.__getitem__)
+    if judge := job.local_judge:
+        sampler = cache(partial(_load_judge, judge, hardware, kernels))
+        judge.sample_with(sampler, hardware.ranks)
+        if mesh:
+            sampler()
+
+
+def _load_judge(judge: LocalJudge, hardware: Hardware, kernels: Mapping[str, str] | None) -> Sampler:
+    """Each rank holds the whole judge, and samples a share of the verdicts."""
+    key = id(hardware), json_digest(judge.identity())
+    if (sampler := _judges.get(key)) is None:
+        text = np.arange(40) % judge.source.vocabulary_size
+        policy, plan = load_frozen_policy(judge.source, hardware, text, VERDICT_TOKENS, kernels=kernels)
+        assert plan.decoding
+        parallel = Parallel(policy, hardware.ranks)
+        sampler = _judges[key] = Sampler(policy, parallel, judge.stop_ids, VERDICT_TOKENS, 0, plan.decoding)
+    return sampler
 
 
 def build_generator(

@@ -154,6 +154,11 @@ class Forecaster:
             (ModelFiles(each, torch.float32, device, score_head=True).load(empty=True), each.quantize == "nf4")
             for each in job.reward_models.values()
         ]
+        judge = job.local_judge and job.local_judge.source
+        self._judge = judge and (
+            ModelFiles(judge, torch.float32, device, False).load(empty=True),
+            judge.quantize == "nf4",
+        )
         self._teacher = job.teacher and ModelFiles(job.teacher, torch.float32, device, False).load(empty=True)
         self._fake_models: dict[tuple[str, str], FakeModel] = {}
         self._traced: dict[Hashable, Any] = {}
@@ -224,6 +229,7 @@ class Forecaster:
         state = estimator.state()
         frozen = self._frozen(precision)
         frozen_bytes = sum(each.whole for each in frozen) // (mesh.shards or 1)
+        frozen_bytes += _Frozen.of(*self._judge, precision).whole if self._judge else 0  # It is never sharded.
         gathered = max((each.gathered for each in frozen if mesh.is_sharded), default=0)
         teacher = TeacherCost.of(self._teacher, policy) if self._teacher else None
 

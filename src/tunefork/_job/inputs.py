@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict
 
 from tunefork._config import Settings, flag
-from tunefork._config.rewards import IN_THIS_PROCESS, code_file, is_schema_file
+from tunefork._config.rewards import IN_THIS_PROCESS, code_file, is_schema_file, rubric_file
 from tunefork._config.settings import named_functions
 from tunefork._core.files import file_digest, json_digest
 from tunefork._data.sources import DataSource
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from tunefork._models.source import ModelSource
 
 # `base` is the `weights` without any adapter. An `origin` is not read: a model was made from it.
-Kind = Literal["weights", "base", "tokenizer", "template", "records", "images", "schemas", "code", "origin"]
-_MODEL_NAMES = {"model": "base model", "teacher": "teacher"}
+Kind = Literal["weights", "base", "tokenizer", "template", "records", "images", "schemas", "code", "rubric", "origin"]
+_MODEL_NAMES = {"model": "base model", "teacher": "teacher", "judge": "judge"}
 
 
 class Input(BaseModel):
@@ -51,6 +51,7 @@ class Input(BaseModel):
             "records": f"The {'held-out ' * (self.setting == 'eval_data')}data in {self.location}",
             "images": f"An image of {self.location}",
             "schemas": f"A name, an argument or a description in --tools {self.location}",
+            "rubric": f"The rubric {self.location}",
             "code": f"The code of {flag(self.setting)} {self.location}",
         }
         return descriptions.get(self.kind, f"The {model}")
@@ -112,18 +113,25 @@ def of_model(setting: str, name: str, source: "ModelSource", tokenizer: str | No
     )
 
 
+def of_served_model(setting: str, name: str) -> Input:
+    """Of a model on a server, only the name can be known. The server may move."""
+    return Input(setting=setting, kind="weights", location=name, digest=json_digest(name))
+
+
 def of_records(setting: str, source: DataSource) -> Input:
     files = tuple(source.paths)
     return Input(setting=setting, kind="records", location=source.name, digest=source.fingerprint(), files=files)
 
 
 def of_named_files(settings: Settings, schemas: list[dict[str, Any]] | None) -> Iterator[Input]:
-    """The chat template, the user's functions, and the `schemas` of --tools."""
+    """The chat template, the user's functions and rubrics, and the `schemas` of --tools."""
     if template := getattr(settings, "chat_template", None):
         yield Input(setting="chat_template", kind="template", location=str(template), digest=file_digest(template))
     for setting, name in named_functions(settings):
         if name.startswith(IN_THIS_PROCESS):  # Such a name holds a digest of the function's code.
             yield Input(setting=setting, kind="code", location=name, digest=name.split(":")[1])
+        elif rubric := rubric_file(name):
+            yield Input(setting=setting, kind="rubric", location=str(rubric), digest=file_digest(rubric))
         elif (file := code_file(name)) and file.is_file():
             modules = _with_imported_neighbours(file, file.parent, {})
             digest = json_digest(list(modules.values()))

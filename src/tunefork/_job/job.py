@@ -4,12 +4,12 @@ Every command that takes a model begins here, so all of them prompt it in the sa
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from tunefork._config import flag
 from tunefork._config.functions import Importer
-from tunefork._config.settings import PromptSettings, RecordSettings
+from tunefork._config.settings import JudgeSettings, PromptSettings, RecordSettings
 from tunefork._core.errors import RefusedError
 from tunefork._core.phases import phase
 from tunefork._core.process import import_transformers_without_torch, importing
@@ -20,13 +20,15 @@ from tunefork._data.templates.encoding import ScoringEncoder
 from tunefork._data.templates.tool_turns import ToolTurns
 from tunefork._generation.rewards import RewardSet, open_rewards
 from tunefork._generation.rewards.built_in import refuse_unreadable_calls
+from tunefork._generation.rewards.judge import JudgeModel, ServedJudge
 from tunefork._generation.toolbox import Toolbox, open_toolbox, read_schemas
-from tunefork._job.inputs import Input, Inputs, of_model, of_named_files, of_records
+from tunefork._job.inputs import Input, Inputs, of_model, of_named_files, of_records, of_served_model
 from tunefork._job.prompt_format import PromptFormat
 from tunefork._job.sources import check_first_record, inherited_reading, open_sources
 from tunefork._models.location import locate_model
 
 if TYPE_CHECKING:
+    from tunefork._generation.rewards.local_judge import LocalJudge
     from tunefork._models.source import ModelSource
 
 S = TypeVar("S", bound=PromptSettings)
@@ -48,6 +50,8 @@ class Job(Generic[S]):
     eval_metrics: RewardSet
     # For both of those, by name.
     reward_models: Mapping[str, "ModelSource"]
+    # --judge, unless a server runs it.
+    local_judge: "LocalJudge | None" = field(default=None, kw_only=True)
 
     @phase("reading the input files")
     def inputs(self) -> Inputs:
@@ -57,6 +61,9 @@ class Job(Generic[S]):
         for scorers in (self.rewards, self.eval_metrics):
             for name in scorers.models:
                 items += of_model(scorers.option[2:].replace("-", "_"), name, self.reward_models[name])
+        if isinstance(settings, JudgeSettings) and (judge := settings.judge):
+            local = self.local_judge
+            items += of_model("judge", judge, local.source) if local else [of_served_model("judge", judge)]
         trained = len(settings.data) if isinstance(settings, RecordSettings) else 0
         items += [of_records("data" if n < trained else "eval_data", each) for n, each in enumerate(self.data_sources)]
         return Inputs([*items, *of_named_files(settings, self.prompt_format.tools)])
@@ -83,6 +90,8 @@ class Job(Generic[S]):
     def check_questions(self, scorers: RewardSet, questions: Sequence[Question]) -> None:
         """Refuses records that could not be scored."""
         scorers.check(questions)
+        if scorers.has_judge:
+            self.refuse_images_for("A judge")
         for name in scorers.models:
             self.refuse_images_for("A reward model")
             scoring_encoder(self.reward_models[name]).check(questions)
@@ -144,7 +153,28 @@ def open_job(
             from tunefork._generation.rewards.models import open_reward_model
 
             reward_models[name] = open_reward_model(name, scorers.option, settings.trust_remote_code)
-    return Job(settings, source, prompt_format, data_sources, toolbox, rewards, eval_metrics, reward_models)
+    judge = open_judge(settings, [rewards, eval_metrics], settings.trust_remote_code)
+    return Job(
+        settings, source, prompt_format, data_sources, toolbox, rewards, eval_metrics, reward_models, local_judge=judge
+    )
+
+
+def open_judge(settings: object, scorers: Sequence[RewardSet], trust_remote_code: bool) -> "LocalJudge | None":
+    """Gives the rubrics their judge. A local one is returned, since it still needs hardware."""
+    if not (isinstance(settings, JudgeSettings) and settings.judge):
+        return None
+    local = None
+    if settings.judge_endpoint:
+        judge: JudgeModel = ServedJudge(settings.judge_endpoint, settings.judge)
+    else:
+        from tunefork._generation.rewards.local_judge import LocalJudge, open_judge_source
+
+        source = open_judge_source(settings.judge, trust_remote_code)
+        own = PromptFormat.saved_with(source)
+        judge = local = LocalJudge(source, own.system_message, own.template_args)
+    for each in scorers:
+        each.use_judge(judge)
+    return local
 
 
 def _with_inherited(settings: S, takes: Takes | None, trained: PromptFormat) -> S:

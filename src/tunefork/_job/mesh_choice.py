@@ -131,6 +131,9 @@ def _rough_bytes(job: TokenisedJob[TrainSettings], device: Device, precision: Pr
     sources = [job.source, *filter(None, [job.teacher]), *job.reward_models.values()]
     longest = max(int(data.column("tokens").max()) for data in job.datasets) + settings.new_tokens
     tokens, total = max(longest, settings.micro_tokens or 0), 0.0
+    if job.local_judge:  # Each rank holds all of it.
+        judge = ModelFiles(job.local_judge.source, torch.float32, device, False).load(empty=True)
+        total += size * sum(each.numel() for each in judge.parameters())
     for source in sources:
         model = ModelFiles(source, torch.float32, device, source.is_reward_model).load(empty=True)
         widths, layers = widths_of(source.config), decoder_layers(model)

@@ -9,8 +9,9 @@ from pydantic import Field
 
 from tunefork._config import HardwareSettings, Settings, TrainSettings, flag
 from tunefork._config.reading import read_settings, refuse_unknown
-from tunefork._config.settings import ParallelSettings
-from tunefork._config.types import AbsolutePath, ModelName, Sources
+from tunefork._config.rewards import rubric_file
+from tunefork._config.settings import REWARD_SETTINGS, JudgeSettings, ParallelSettings
+from tunefork._config.types import AbsolutePath, ModelName, Sources, as_list
 from tunefork._core.errors import RefusedError
 from tunefork._core.streams import forgiving
 from tunefork._core.terminal import say
@@ -52,6 +53,10 @@ class MovedFiles(Settings):
     """Where the tools now are, or fixed ones with the same schemas."""
     teacher: ModelName | None = None
     """Where the teacher now is."""
+    judge: str | None = None
+    """Where the judge now is."""
+    judge_endpoint: str | None = None
+    """Where the judge's server now is."""
     sampler: str | None = None
     """Where the vLLM server now is."""
     sampler_folder: AbsolutePath | None = None
@@ -115,6 +120,9 @@ def _forgotten(stored: Mapping[str, Any], given: Mapping[str, Any], has_ranks: b
     if "nproc" in given:
         # A scheduler's script repeats it at every start.
         forgotten.update(["devices"] if ranks(given) == ranks(stored) else _FORGOTTEN_WITH["nproc"])
+    scorers: list[Any] = [as_list({**stored, **given}.get(name)) or () for name in REWARD_SETTINGS]
+    if not any(rubric_file(str(name)) for names in scorers for name in names):
+        forgotten.update(JudgeSettings.model_fields)
     if has_ranks:
         forgotten |= {"nproc", "devices"}
     elif not (stored.get("nproc") or stored.get("devices") or ranks(given) == ranks(stored) != ranks({})):

@@ -23,7 +23,7 @@ from tunefork._objectives.methods import METHODS
 
 _RECORDS_TRIED = 100
 _ANSWER_ROLES = ("completion", "chosen", "rejected", "label", "margin")
-_METRICS_WITH_ANSWERS = {"number", "exact", "math"}
+_METRICS_WITH_ANSWERS = {"number", "exact", "math", "f1", "rouge_l", "chrf", "json"}
 
 
 def open_sources(settings: RecordSettings, takes: Takes | None, prompt_format: PromptFormat) -> list[DataSource]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tunefork._config import ModelSettings, TrainSettings
 from tunefork._config.reading import read_settings, read_yaml
-from tunefork._config.rewards import FUNCTION_IN_FILE
+from tunefork._config.rewards import FUNCTION_IN_FILE, rubric_file
 from tunefork._config.settings import FUNCTION_SETTINGS, SOURCE_SETTINGS
 from tunefork._core.errors import RefusedError, first_line
 from tunefork._data.splitting import Keys
@@ -77,6 +77,8 @@ def stored_settings(run: Run, base: str | None = None) -> dict[str, Any]:
     inputs = Inputs.from_json(run.info["inputs"])
 
     def found(setting: str, name: str) -> str:
+        if rubric := rubric_file(name):
+            return f"judge:{relocated(str(rubric), run)}"
         if match := FUNCTION_IN_FILE.fullmatch(name):
             return f"{relocated(match['file'], run)}:{match['function']}"
         digests = {each.digest for each in inputs.of(setting, "weights")}
@@ -93,7 +95,7 @@ def stored_settings(run: Run, base: str | None = None) -> dict[str, Any]:
         return name
 
     stored = migration.upgrade_run_config(read_yaml(run.path / CONFIG), run.path)
-    for name in _FILE_SETTINGS:
+    for name in _FILE_SETTINGS if stored.get("judge_endpoint") else (*_FILE_SETTINGS, "judge"):
         if value := stored.get(name):
             stored[name] = [found(name, each) for each in value] if isinstance(value, list) else found(name, value)
     if base and base != stored.get("model"):

@@ -1,4 +1,4 @@
-"""What scores a completion: built-in checks, users' functions and reward models."""
+"""What scores a completion: built-in checks, users' functions, reward models and a judge."""
 
 from tunefork._generation.rewards.reward_set import RewardSet, Scorer, open_rewards
 

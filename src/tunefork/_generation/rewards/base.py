@@ -40,6 +40,16 @@ class Reward(ABC):
     def part_of(self, question: Question) -> str | None:
         return None
 
+    def details(self, question: Question, score: float | None) -> dict[str, float | None]:
+        """What is reported beside a score, as `LABEL/NAME`. None of it enters the weighted reward."""
+        own_part = self.part_of(question) if self.sees(question) else None
+        return {part: score if part == own_part else None for part in self.parts}
+
+    @property
+    def needs_all_ranks(self) -> bool:
+        """Whether every rank must call `scores`, to get through its collectives. Otherwise rank 0 does alone."""
+        return False
+
     def sees(self, question: Question) -> bool:
         return self.scores_earlier_turns or not question.is_earlier_turn
 

@@ -1,4 +1,4 @@
-"""Rewards that need no code: 1 for a completion that passes, and 0 for one that does not.
+"""Rewards that need no code. Those here give 1 to a completion that passes, and 0 to one that does not.
 
 They read what follows the reasoning, in the completion and in the record's own answer.
 """
@@ -7,7 +7,7 @@ import re
 import unicodedata
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,43 +18,31 @@ from tunefork._data.problems import BadRecordError, Place
 from tunefork._data.schema.records import Conversation
 from tunefork._data.templates.responses import ResponseParser, comparable_text, names_reasoning, parse_response
 from tunefork._data.templates.turns import TurnWriter
+from tunefork._generation.rewards.answers import AgainstAnswer, comparable_json
 from tunefork._generation.rewards.base import Reward, Sample
 from tunefork._generation.rewards.marks import marked_answer
 from tunefork._generation.rewards.math_checker import is_readable, refuse_without_library, same_mathematics
 from tunefork._generation.rewards.numbers import final_number
+from tunefork._generation.rewards.overlap import F1, Chrf, JsonFields, RougeL
 
 
-class AgainstAnswer(Reward):
-    """Compares a completion with the record's own reply. A completion that was cut off gave no answer, and scores 0."""
-
-    needs = "an answer"
-    way_out = "Add it, or name its column with --columns completion=NAME."
-
-    def expected(self, question: Question) -> Any:
-        """None where the record lacks it."""
-        return comparable_text(parse_response(question.answer or "").final) or None
+class _RightOrWrong(AgainstAnswer):
+    """A completion that was cut off gave no answer, and scores 0."""
 
     @abstractmethod
     def passes(self, response: Response, question: Question) -> bool: ...
 
-    def check(self, questions: Sequence[Question]) -> None:
-        if lacking := [question.place for question in questions if self.expected(question) is None]:
-            raise RefusedError(
-                f"{self.option} {self.name} needs {self.needs} in each record, and {len(lacking)} of {len(questions)} "
-                f"have none; the first is {lacking[0]}. {self.way_out}"
-            )
-
-    def scores(self, samples: Sequence[Sample]) -> list[float | None]:
-        return [float(not each.response.is_cut_off and self.passes(each.response, each.question)) for each in samples]
+    def score(self, response: Response, question: Question) -> float:
+        return float(not response.is_cut_off and self.passes(response, question))
 
 
-class Exact(AgainstAnswer):
+class Exact(_RightOrWrong):
     def passes(self, response: Response, question: Question) -> bool:
         # The whole answer is right too, since a marker of reasoning in it may be a mere mention.
         return comparable_text(response.final) in (self.expected(question), comparable_text(question.answer or ""))
 
 
-class Number(AgainstAnswer):
+class Number(_RightOrWrong):
     needs = "an answer with one plain number"
     way_out = f"{AgainstAnswer.way_out} For expressions, lists and ranges, use math."
 
@@ -65,7 +53,7 @@ class Number(AgainstAnswer):
         return final_number(comparable_text(response.final)) == self.expected(question)
 
 
-class Math(AgainstAnswer):
+class Math(_RightOrWrong):
     needs = "an answer that math-verify can read"
     way_out = f"{AgainstAnswer.way_out} Write mathematics in $...$ or \\boxed{{}}. For words, use exact."
 
@@ -86,7 +74,7 @@ def _marked_part(text: str) -> str:
     return text if (marked := marked_answer(text)) is None else marked
 
 
-class ToolCall(AgainstAnswer):
+class ToolCall(_RightOrWrong):
     """The same calls, in any order. Where the record replies in words, any words without a call are right."""
 
     needs = "a reply"
@@ -141,16 +129,7 @@ def refuse_unreadable_calls(tokenizer: Any, stop_ids: Collection[int], questions
 
 
 def same_calls(one: list[dict[str, Any]], other: list[dict[str, Any]]) -> bool:
-    return Counter(map(_comparable, one)) == Counter(map(_comparable, other))
-
-
-def _comparable(value: Any) -> Hashable:
-    """As JSON values are equal: keys in any order, 1 as 1.0, and true as no number. Text is compared in NFC."""
-    if isinstance(value, str):
-        return unicodedata.normalize("NFC", value)
-    if isinstance(value, dict):
-        return frozenset((_comparable(key), _comparable(item)) for key, item in value.items())
-    return tuple(map(_comparable, value)) if isinstance(value, list) else (isinstance(value, bool), value)
+    return Counter(map(comparable_json, one)) == Counter(map(comparable_json, other))
 
 
 class Pattern(Reward):
@@ -172,6 +151,10 @@ _AGAINST_ANSWER: dict[str, type[AgainstAnswer]] = {
     "exact": Exact,
     "math": Math,
     "tool_call": ToolCall,
+    "f1": F1,
+    "rouge_l": RougeL,
+    "chrf": Chrf,
+    "json": JsonFields,
 }
 
 

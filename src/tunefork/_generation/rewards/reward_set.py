@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from tunefork._config.functions import Importer, function_in, given_function
-from tunefork._config.rewards import BUILT_IN_REWARDS, BUILT_IN_USAGE, FUNCTION_IN_FILE
+from tunefork._config.rewards import BUILT_IN_REWARDS, BUILT_IN_USAGE, FUNCTION_IN_FILE, rubric_file
 from tunefork._core.errors import RefusedError, did_you_mean
 from tunefork._core.sequences import Question, Response, Score, Transcript
 from tunefork._generation.first_rank import Peers, as_first_rank_has_it, on_first_rank
 from tunefork._generation.rewards.base import Reward, Sample, checked_scores
 from tunefork._generation.rewards.built_in import open_built_in
 from tunefork._generation.rewards.functions import Function
+from tunefork._generation.rewards.judge import Judge, JudgeModel
 
 # A reward model's score of each text as the reply to its question. Every rank must call it.
 Scorer = Callable[[Sequence[Question], Sequence[str]], list[float]]
@@ -20,6 +21,10 @@ Scorer = Callable[[Sequence[Question], Sequence[str]], list[float]]
 
 class Model(Reward):
     score: Scorer
+
+    @property
+    def needs_all_ranks(self) -> bool:
+        return True
 
     def scores(self, samples: Sequence[Sample]) -> list[float | None]:
         scores = self.score([sample.question for sample in samples], [sample.text for sample in samples])
@@ -44,6 +49,15 @@ class RewardSet:
         for reward in self._rewards.values():
             if isinstance(reward, Model):
                 reward.score = load(reward.name)
+
+    @property
+    def has_judge(self) -> bool:
+        return any(isinstance(reward, Judge) for reward in self._rewards.values())
+
+    def use_judge(self, model: JudgeModel) -> None:
+        for reward in self._rewards.values():
+            if isinstance(reward, Judge):
+                reward.model = model
 
     def check(self, questions: Iterable[Question]) -> None:
         """Refuse data that a reward cannot use. Call it for the training data and for the held-out data."""
@@ -77,9 +91,10 @@ class RewardSet:
         terms = [self._weights[label] * value for label, value in scores.items() if value is not None]
         by_reward: dict[str, float | None] = {}
         for label, reward in self._rewards.items():
-            own_part = reward.part_of(sample.question) if reward.sees(sample.question) else None
             by_reward[label] = scores[label]
-            by_reward |= {f"{label}/{part}": scores[label] if part == own_part else None for part in reward.parts}
+            by_reward |= {
+                f"{label}/{name}": each for name, each in reward.details(sample.question, scores[label]).items()
+            }
         return Score(sample.text, sum(terms) if terms else None, by_reward, sample.response)
 
 
@@ -89,12 +104,14 @@ def open_rewards(
     importer: Importer | None = None,
     option: str = "--reward",
 ) -> RewardSet:
-    """Imports users' files, each once. A reward model is only noted, until `load_models`."""
+    """Imports users' files, each once. A reward model waits for `load_models`, and a rubric for `use_judge`."""
     module_of = importer or Importer()
     return RewardSet([_open(name, module_of, option) for name in names], weights or [1.0] * len(names), option)
 
 
 def _open(name: str, module_of: Importer, option: str) -> Reward:
+    if rubric := rubric_file(name):
+        return Judge(name, rubric, option)
     if name.partition(":")[0] in BUILT_IN_REWARDS:
         return open_built_in(name, option)
     if (function := given_function(name, option[2:])) is not None:
@@ -119,7 +136,7 @@ def _shared_scores(reward: Reward, samples: Sequence[Sample], ranks: Peers) -> l
     seen = [sample for sample in samples if reward.sees(sample.question)]
     if not seen:
         return [None] * len(samples)
-    if isinstance(reward, Model):  # Its ranks must all get through its collectives.
+    if reward.needs_all_ranks:
         scores = as_first_rank_has_it(ranks, partial(reward.scores, seen))
     else:
         scores = on_first_rank(ranks, partial(reward.scores, seen), f"The reward {reward.label} had not answered.")
