@@ -10,7 +10,7 @@ import pytest
 import torch
 from endpoints import endpoint
 from families import save_family
-from gguf_checks import GGUF, WRITTEN, as_printed, needs_llama_cpp
+from gguf_checks import GGUF, WRITTEN, as_printed, needs_llama_cpp, with_random_adapter
 from tiny import save_tiny_model, tiny_model, tiny_tokenizer, uneven_records, write_jsonl
 from transformers import AutoModelForCausalLM
 
@@ -179,6 +179,7 @@ def local(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("judge"), max_position_embeddings=700)
 
 
+@pytest.mark.slow
 def test_a_local_judge_is_greedy_and_is_loaded_once_and_only_if_needed(local, llama, records, monkeypatch):
     loads, load = [], building.load_frozen_policy
     monkeypatch.setattr(building, "load_frozen_policy", lambda *a, **k: loads.append(a) or load(*a, **k))
@@ -215,17 +216,18 @@ def test_eval_shows_the_score_and_the_unread_share(llama):
     data = write_jsonl(Path("data.jsonl"), uneven_records(4))
     with endpoint(lambda body: "Hm." if "What is 0?" in str(body) else "Score: 0.5") as server:
         given = {"metric": RUBRIC, "judge": "big", "judge_endpoint": server.url, "max_new_tokens": 4, **CPU}
-        results = [tunefork.evaluate(llama, data=data, **given)["model"] for _ in range(2)]
+        results = [tunefork.eval(llama, data=data, **given)["model"] for _ in range(2)]
     assert [(each["metric/judge"], each["metric/judge/unread"]) for each in results] == [(0.5, 0.25)] * 2
     assert len(server.requests) == 4
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_run_saves_when_its_server_fails_and_resumes_with_another(llama, records, capsys):
     given = {"reward": RUBRIC, "judge": "big", "steps": 2, "batch_size": 1, "group_size": 2, "max_new_tokens": 4}
-    with endpoint(lambda body: 500 if len(server.requests) > 2 else by_length(body)) as server:
-        with pytest.raises(RunFailedError, match="gave no reply"):
-            tunefork.grpo(model=llama, data=records, out="run", judge_endpoint=server.url, **given, **CPU)
+    failing = endpoint(lambda body: 500 if len(server.requests) > 2 else by_length(body))
+    with failing as server, pytest.raises(RunFailedError, match="gave no reply"):
+        tunefork.grpo(model=llama, data=records, out="run", judge_endpoint=server.url, **given, **CPU)
     Path("rubric.md").rename("moved.md")
     Path("rubric.md").write_text("Be kind.")
     with endpoint(by_length) as server:
@@ -286,7 +288,8 @@ def test_sharded_ranks_share_a_local_judge(llama, records, lenient):
 @needs_llama_cpp
 def test_llama_cpp_serves_a_judge(monkeypatch, tmp_path):
     base = save_family(tmp_path / "base", "llama", **WRITTEN["llama"], max_position_embeddings=1024)
-    result = tunefork.export(base, out=tmp_path / "gguf", quantize="f16", **GGUF)
+    with_random_adapter("llama", base, tmp_path / "adapter")
+    result = tunefork.export(tmp_path / "adapter", out=tmp_path / "gguf", quantize="f16", **GGUF)
     # Random weights write no verdict of their own.
     grammar = json.dumps("Score: 0.75")
     result["serve"][0] += f" --ctx-size 1024 --grammar 'root ::= {grammar}'"

@@ -23,15 +23,14 @@ TEXT_METRICS = rewards.f1, rewards.rouge_l, rewards.chrf
 def test_english_scores_are_those_of_the_libraries():
     from rouge_score.rouge_scorer import RougeScorer
     from sacrebleu import sentence_chrf
-    from transformers.data.metrics.squad_metrics import compute_f1
 
     pairs, rouge = list(zip(ANSWERS, REPLIES, strict=True)), RougeScorer(["rougeL"])
-    assert rewards.f1(REPLIES, ANSWERS) == pytest.approx([compute_f1(*pair) for pair in pairs])
     assert rewards.rouge_l(REPLIES, ANSWERS) == [rouge.score(*pair)["rougeL"].fmeasure for pair in pairs]
     assert rewards.chrf(REPLIES, ANSWERS) == [sentence_chrf(reply, [answer]).score / 100 for answer, reply in pairs]
 
 
 def test_scores_by_hand():
+    assert rewards.f1(REPLIES, ANSWERS) == pytest.approx([3 / 4, 1, 3 / 4, 0, 2 / 7])
     assert rewards.f1(["кот, кот и пёс", "我爱猫"], ["Кот и мышь", "我爱小狗"]) == pytest.approx([4 / 7, 4 / 7])
     assert rewards.rouge_l(["три один два", "猫爱我"], ["один два три", "我爱猫"]) == pytest.approx([2 / 3, 1 / 3])
     # Two of three characters, one of two pairs, and no triple.

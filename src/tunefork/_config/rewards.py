@@ -11,8 +11,9 @@ from tunefork._config.types import as_list, plain_if_single
 
 # Each name, and how it is written. `_generation/rewards/` has the code.
 BUILT_IN_REWARDS = {name: name for name in ("number", "exact", "math", "tool_call", "f1", "rouge_l", "chrf", "json")}
-BUILT_IN_REWARDS |= {"pattern": "pattern:REGEX", "judge": "judge:RUBRIC.md"}
-BUILT_IN_USAGE = ", ".join(BUILT_IN_REWARDS.values())
+BUILT_IN_REWARDS |= {"pattern": "pattern:REGEX"}
+# `judge` alone is not taken, since it may be the folder of a reward model.
+BUILT_IN_USAGE = ", ".join([*BUILT_IN_REWARDS.values(), "judge:RUBRIC.md"])
 FUNCTION_IN_FILE = re.compile(r"(?P<file>.+\.py):(?P<function>[^/\\]+)")
 # Begins the name of a function that only the process which was given it can call.
 IN_THIS_PROCESS = "python:"
@@ -83,7 +84,7 @@ def _tool_name(given: object) -> object:
 
 def code_file(name: str) -> Path | None:
     """The Python file behind a reward, tool, loss, optimizer or callback, if its name has one."""
-    if name.partition(":")[0] in BUILT_IN_REWARDS:
+    if name.partition(":")[0] in BUILT_IN_REWARDS or rubric_file(name):
         return None
     if match := FUNCTION_IN_FILE.fullmatch(name):
         return Path(match["file"])
