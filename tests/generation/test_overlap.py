@@ -14,6 +14,8 @@ from tunefork._distributed.ranks import ALONE
 from tunefork._evaluation.settings import PredictSettings
 from tunefork._generation.rewards import open_rewards, overlap
 from tunefork._job.job import open_job
+from tunefork._job.tokenised import tokenise
+from tunefork._objectives.grpo import GrpoSettings
 
 REPLIES = ["The cat sat on a mat.", "on the mat, the CAT sat", "It's $4.50 - or so, so!", "dog", "a well-known fact"]
 ANSWERS = ["the cat is on the mat", "The cat sat on the mat", "It's 4.50, so", "cat", "A well known fact (an old one)"]
@@ -80,6 +82,15 @@ def test_json_goes_on_from_a_prefill():
     question = Question("", [], '"a": 1, "b": 2}', {}, "line 1", prefill="{")
     (score,) = open_rewards(["json"]).score([question], [rewards.parse('"a": 1}')], [[]], ALONE)
     assert score.reward == 0.5
+
+
+@pytest.mark.parametrize("column", ["answer", "completion"])
+def test_json_takes_an_answer_that_the_record_holds_as_an_object(column, llama, tmp_path):
+    data = write_jsonl(tmp_path / "data.jsonl", [{"prompt": "Why?", column: ORDER}])
+    job = open_job(read_settings(GrpoSettings, {"model": llama, "data": data, "reward": "json"}), "prompts")
+    question = tokenise(job, "prompts").data[0].question
+    job.check_questions(job.rewards, [question])
+    assert job.rewards.score([question], [rewards.parse('{"id": 1}')], [[]], ALONE)[0].reward == 1 / 7
 
 
 def test_what_cannot_be_scored_is_refused(monkeypatch, llama, tmp_path):

@@ -24,6 +24,7 @@ _UNSPACED = re.compile(
 )
 _ARTICLES = ("a", "an", "the")
 _FENCED = re.compile(r"```(?:json[a-z0-9]?)?(.*?)```(?=\s|\Z)", re.DOTALL | re.IGNORECASE)
+_ANSWER_COLUMNS = ("answer", "completion")
 _ABSENT = object()
 
 
@@ -91,9 +92,15 @@ class Chrf(_TextOverlap):
 
 class JsonFields(AgainstAnswer):
     needs = "an answer that is a JSON object or array"
+    way_out = "Give it as the record's reply in text, or as an object in a column named answer or completion."
 
     def expected(self, question: Question) -> Any:
+        if question.answer is None:  # Only text is read as a record's reply.
+            return next((each for each in map(question.columns.get, _ANSWER_COLUMNS) if isinstance(each, dict)), None)
         return _json_in(super().expected(question) or "", question.prefill)
+
+    def reads_column(self, name: str) -> bool:
+        return name in _ANSWER_COLUMNS
 
     def score(self, response: Response, question: Question) -> float:
         if response.is_cut_off or (given := _json_in(response.final, question.prefill)) is None:
