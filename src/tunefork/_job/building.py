@@ -4,13 +4,11 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 from torch import nn
 
 from tunefork._core.errors import RefusedError
-from tunefork._core.files import json_digest
 from tunefork._core.phases import phase
 from tunefork._core.sequences import OutputKind
 from tunefork._devices import Device, Precision
@@ -44,9 +42,6 @@ from tunefork._models.moving import move_to
 from tunefork._models.policy import Policy
 from tunefork._models.readers import Delivery, Readers
 from tunefork._models.source import ModelSource
-
-# `eval` has a job for each model that it compares, and one copy of the judge serves them all.
-_judges: WeakValueDictionary[tuple[int, str], Sampler] = WeakValueDictionary()
 
 
 @phase("loading the model")
@@ -124,14 +119,10 @@ def load_reward_models(
 
 def _load_judge(judge: LocalJudge, hardware: Hardware, kernels: Mapping[str, str] | None) -> Sampler:
     """Each rank holds the whole judge, and samples a share of the verdicts."""
-    key = id(hardware), json_digest(judge.identity())
-    if (sampler := _judges.get(key)) is None:
-        text = np.arange(40) % judge.source.vocabulary_size
-        policy, plan = load_frozen_policy(judge.source, hardware, text, VERDICT_TOKENS, kernels=kernels)
-        assert plan.decoding
-        parallel = Parallel(policy, hardware.ranks)
-        sampler = _judges[key] = Sampler(policy, parallel, judge.stop_ids, VERDICT_TOKENS, 0, plan.decoding)
-    return sampler
+    text = np.arange(40) % judge.source.vocabulary_size
+    policy, plan = load_frozen_policy(judge.source, hardware, text, VERDICT_TOKENS, kernels=kernels)
+    assert plan.decoding
+    return Sampler(policy, Parallel(policy, hardware.ranks), judge.stop_ids, VERDICT_TOKENS, 0, plan.decoding)
 
 
 def build_generator(

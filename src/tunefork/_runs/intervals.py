@@ -37,7 +37,8 @@ class Mean:
         """From a row, a sum and a count each. A row may come several times, and one with no count is left out."""
         table = np.array([each for each in observations if each[2]], np.float64).reshape(-1, 3)
         rows, which = np.unique(table[:, 0].astype(np.int64), return_inverse=True)
-        return cls(rows, *(np.bincount(which, table[:, column], len(rows)) for column in (1, 2)))
+        sums, counts = (np.bincount(which, table[:, column], len(rows)).astype(np.float64) for column in (1, 2))
+        return cls(rows, sums, counts)
 
     @property
     def value(self) -> float:

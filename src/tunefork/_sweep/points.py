@@ -33,6 +33,8 @@ _FIXED = {
     "eval_share",
     "eval_metric",
     "eval_max_new_tokens",
+    "judge",
+    "judge_endpoint",
     "device",
 }
 _FIXED |= LaunchSettings.model_fields.keys()
