@@ -1,0 +1,1 @@
+"""`eval --benchmark`: the tasks of lm-evaluation-harness, on our forest and our sampler."""
