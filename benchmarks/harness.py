@@ -82,7 +82,7 @@ def main(words: list[str]) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.harness", description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="banking77_test.csv")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--questions", type=int, default=16)
+    parser.add_argument("--questions", type=int, default=32)
     parser.add_argument("--replies", type=int, default=4)
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 4, 8])
     parser.add_argument(

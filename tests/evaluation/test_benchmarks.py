@@ -187,11 +187,11 @@ def test_an_adapter_equals_the_hf_model_on_peft(options, sft, llama, task, tmp_p
     files = [task(name) for name in ("choosing", "writing")[: 1 if "adapter" in options else 2]]
     benchmarks, base = load(*files), AutoModelForCausalLM.from_pretrained(llama)
     if "quantize" in options:
-        from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+        from nf4_oracle import bitsandbytes_rounding
 
         for layer in base.model.layers.modules():
             if isinstance(layer, torch.nn.Linear):
-                layer.weight.data = dequantize_4bit(*quantize_4bit(layer.weight.data, quant_type="nf4"))
+                layer.weight.data = bitsandbytes_rounding(layer.weight.data)
     model = HFLM(PeftModel.from_pretrained(base, tmp_path / "run/model").eval(), tokenizer=str(llama))
     with measuring(tmp_path / "run/model", tmp_path) as measure:
         assert_equal(benchmarks, measure(benchmarks), by_hf(model, files, tmp_path))
