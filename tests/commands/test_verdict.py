@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from html import unescape
+from html import escape, unescape
 
 import pytest
 import torch
@@ -14,6 +14,7 @@ from scipy import stats
 from tiny import save_tiny_model, uneven_records, write_jsonl
 
 import tunefork
+from tunefork._commands.eval import print_evaluation
 from tunefork._commands.sweep import print_sweep
 from tunefork._core.files import cache_folder
 from tunefork._evaluation import page
@@ -185,3 +186,19 @@ def test_the_page_filters_ten_thousand_records_in_chromium_and_keeps_text_as_tex
     assert shown(f"show={side}")[0] == f"{counts[side]},000"
     count, text = shown("search=1 </SCRIPT")
     assert (count, HOSTILE[:-1] + "\\u202e" in text) == ("1,000", True)
+
+
+@pytest.mark.slow
+def test_benchmarks_need_no_data_and_get_a_verdict_and_a_page(llama, train, tmp_path):
+    questions = [{"text": each["prompt"], "choices": CHOICES, "gold": row % 3} for row, each in enumerate(RECORDS)]
+    task = {"task": "own", "dataset_path": "json", "test_split": "test", "output_type": "multiple_choice"}
+    task |= {"doc_to_text": "text", "doc_to_choice": "choices", "doc_to_target": "gold"}
+    task["dataset_kwargs"] = {"data_files": {"test": str(write_jsonl(tmp_path / "own.jsonl", questions))}}
+    (tmp_path / "own.yaml").write_text(json.dumps(task))
+    asked = {"benchmark": tmp_path / "own.yaml", "against": llama, **CPU}
+    result = tunefork.eval(train("sft", RECORDS, eval_data=None), report=tmp_path / "eval.html", **asked)
+    assert (result["kind"], result["data"]) == ("benchmarks", None)
+    assert result["against"][0]["versus"] == result["base"]["versus"]
+    assert result["base"]["versus"]["benchmark/own/acc"]["records"] == 7
+    assert escape(result["verdicts"][0]["text"]) in (tmp_path / "eval.html").read_text()
+    print_evaluation(result)

@@ -184,14 +184,14 @@ def test_a_local_judge_is_greedy_and_is_loaded_once_and_only_if_needed(local, ll
     loads, load = [], building.load_frozen_policy
     monkeypatch.setattr(building, "load_frozen_policy", lambda *a, **k: loads.append(a) or load(*a, **k))
     given = {"model": llama, "data": records, "metric": RUBRIC, "judge": local, **CPU}
-    jobs = [open_job(read_settings(EvalSettings, given), "prompts") for _ in range(2)]
+    job = open_job(read_settings(EvalSettings, given), "prompts")
     texts = ["Red.", "Score: 1", "x" * 700]
-    with take_hardware(jobs[0].settings, jobs[0].source, alone=True) as hardware:
-        for job, some in zip(jobs, (texts[:1], texts), strict=True):
-            building.load_reward_models(job, hardware)
+    with take_hardware(job.settings, job.source, alone=True) as hardware:
+        building.load_reward_models(job, hardware)
+        for some in (texts[:1], texts):
             scores = scored(job.rewards, some)
         requests = [request_for("Be true.", QUESTION, each) for each in texts]
-        (verdicts,) = jobs[1].local_judge.verdicts(requests)
+        (verdicts,) = job.local_judge.verdicts(requests)
     assert (len(loads), scores[2].by_reward["judge/unread"], "at most 700" in verdicts[2].error) == (1, 1, True)
 
     model, tokenizer = AutoModelForCausalLM.from_pretrained(local), tiny_tokenizer()

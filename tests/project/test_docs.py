@@ -27,6 +27,8 @@ PAGES = ["README.md", "examples/README.md", *DOCS]
 
 # These start child processes or need more hardware, so they are parsed and validated. All else is run.
 NOT_RUN = {"doctor", "devices", "--nproc", "--devices", "--nodes", "torchrun", "srun", "--push"}
+# These need a server, or a data set from the hub.
+NOT_RUN |= {"--endpoint", "hellaswag"}
 # The manual mentions these flags of other programs.
 FOREIGN_FLAGS = {
     "--index-url",
@@ -53,6 +55,7 @@ DATA = {
     **dict.fromkeys(["pairs.jsonl", "politeness_preferences.json"], uneven_pairs(8)),
     **dict.fromkeys(["gsm8k_train.jsonl", "maths.jsonl", "questions.jsonl", "held-out.jsonl"], _SUMS),
     "labelled.jsonl": [record | {"label": row % 2 == 0} for row, record in enumerate(uneven_records(8))],
+    "intents.jsonl": [{"text": "Where is my card?", "choices": ["card", "loan"], "gold": 0}] * 2,
     "prompts.jsonl": [{"prompt": record["prompt"]} for record in uneven_records(8)],
 }
 # A page may use these without making them.
@@ -132,6 +135,7 @@ def stand_ins(tmp_path_factory):
         (folder / name).write_text("".join(f"Review {row}.\t{row % 2}\n" for row in range(10)))
     (folder / "other.py").write_text("def fixed(completions):\n    return [len(text) for text in completions]\n")
     (folder / "tools.py").write_text(re.search(r"```python\n(.*?)```", text_of("docs/guides/tools.md"), re.S)[1])
+    (folder / "task.yaml").write_text(re.search(r"```yaml\n(.*?)```", text_of("docs/reference/benchmarks.md"), re.S)[1])
     (folder / "run.yaml").write_text("model: MODEL\ndata: train.jsonl\n")
     shutil.copytree(ROOT / "examples", folder / "examples")
     with pytest.MonkeyPatch.context() as patch:

@@ -40,8 +40,9 @@ def evaluate_models(
     task: EvalTask, others: Sequence[EvalTask], benchmarks: "Benchmarks | None", report: Path | None
 ) -> dict[str, Any]:
     job, records = task.job, task.records
-    for each in (task, *others) if benchmarks else ():
-        each.job.refuse_reward_model("Leave out --benchmark.")
+    if benchmarks:
+        for each in (task, *others):
+            benchmarks.refuse_unfit(each.job.source)
     if report:
         paths = {path for each in (task, *others) for path in each.job.inputs().paths()}
         refuse_unfit_page(report, paths | (benchmarks.paths if benchmarks else set()))
