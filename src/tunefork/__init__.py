@@ -15,6 +15,7 @@ from tunefork._commands.predict import predict
 from tunefork._commands.preview import preview
 from tunefork._commands.report import report
 from tunefork._commands.resume import resume
+from tunefork._commands.split import split
 from tunefork._commands.sweep import sweep
 from tunefork._commands.train import distill, dpo, grpo, kto, ppo, reward, sft
 from tunefork._core.errors import RefusedError, RunFailedError, RunStoppedError, TuneforkError
@@ -53,6 +54,7 @@ __all__ = [
     "reward",
     "rewards",
     "sft",
+    "split",
     "sweep",
     "visibility_mask",
 ]

@@ -17,6 +17,7 @@ from tunefork._commands import (
     preview,
     report,
     resume,
+    split,
     sweep,
     train,
 )
@@ -26,6 +27,7 @@ from tunefork._evaluation.settings import ChatSettings, EvalSettings, PredictSet
 from tunefork._export.settings import ExportSettings
 from tunefork._job.resuming import ResumeSettings
 from tunefork._objectives.methods import METHODS
+from tunefork._split.settings import SplitSettings
 
 _Arguments = dict[str, dict[str, Any]]
 _JSON: _Arguments = {"--json": {"dest": "as_json", "action": "store_true", "help": "Print JSON."}}
@@ -61,6 +63,7 @@ COMMANDS = {
         settings_after={name: method.settings for name, method in METHODS.items()},
     ),
     "preview": Command(preview.main, _MODEL_AND_DATA, PreviewSettings, _CONFIG | _METHOD | _JSON | _ROWS),
+    "split": Command(split.main, "--data DATA --out DIR", SplitSettings, _JSON),
     "eval": Command(eval.main, "MODEL --data DATA", EvalSettings, _MODEL | _JSON),
     "predict": Command(predict.main, "MODEL --data DATA --out FILE", PredictSettings, _MODEL | _JSON),
     "chat": Command(chat.main, "MODEL", ChatSettings, _MODEL | _PROMPT),

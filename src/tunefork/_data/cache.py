@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 from pydantic import ByteSize, TypeAdapter, ValidationError
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 _LIMIT_VARIABLE, _USUAL_LIMIT = "TUNEFORK_CACHE_LIMIT", "20GB"
 # In an entry of records: the folders of the runs that read them.
 _RUNS = ".runs"
+_VALUE = "value.json"
 # The entries that the current command has opened, which it never drops.
 _in_use: set[Path] = set()
 
@@ -43,6 +44,32 @@ def cached_store(identity: object, fill: Callable[[Path], None]) -> Store:
     """The store for `identity`, which is JSON. Where there is none yet, `fill` writes it into an empty folder."""
     key = json_digest([identity, _code_version()])[:32]
     return Store(kept_under("tokens", lambda folder: _entry(folder / key, fill)))
+
+
+def cached_value(identity: object, compute: Callable[[], object]) -> Any:
+    """What `compute` gives, as JSON. One rank computes it, and the others and later runs read it."""
+    key = json_digest([identity, _code_version()])[:32]
+
+    def entry(parent: Path) -> Path:
+        folder = parent / key
+        if not _holds_value(folder):
+            with FileLock(folder.with_suffix(".lock")):
+                if not _holds_value(folder):
+                    with atomic_write(folder) as new:
+                        new.mkdir()
+                        (new / _VALUE).write_text(json.dumps(compute()))
+                        make_private(new)
+        return folder
+
+    return json.loads((kept_under("tokens", entry) / _VALUE).read_bytes())
+
+
+def _holds_value(folder: Path) -> bool:
+    try:
+        json.loads((folder / _VALUE).read_bytes())
+    except (OSError, ValueError):
+        return False
+    return True
 
 
 def keep_for_run(source: Path, run: Path) -> None:

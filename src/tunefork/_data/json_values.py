@@ -1,8 +1,10 @@
-"""One JSON value, decoded without silent changes."""
+"""One JSON value, decoded and encoded without silent changes."""
 
 import json
+import math
 import re
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from tunefork._data.problems import BadRecordError
@@ -36,6 +38,7 @@ _DECODER = json.JSONDecoder(
     object_pairs_hook=_without_repeats, parse_float=_SpelledFloat, parse_constant=lambda _: None
 )
 _LENIENT_DECODER = json.JSONDecoder(parse_int=str)
+_ENCODERS = {ascii_only: json.JSONEncoder(ensure_ascii=ascii_only) for ascii_only in (False, True)}
 
 
 def decode(text: str, start: int) -> tuple[Any, int]:
@@ -56,6 +59,24 @@ def decode(text: str, start: int) -> tuple[Any, int]:
     except ValueError:  # Python's limit on the digits of an integer.
         raise BadRecordError("a number has too many digits. Put it in quotes.") from None
     return value, end
+
+
+def encode(value: object, as_text: Callable[[object], str], ascii_only: bool = False) -> str:
+    """One line, with each number as its file spelled it. `as_text` is for the types that JSON lacks."""
+    plain = _ENCODERS[ascii_only].encode
+
+    def text(item: object) -> str:
+        if isinstance(item, str | int | None):
+            return plain(item)
+        if isinstance(item, dict):
+            return "{" + ", ".join([f"{plain(str(key))}: {text(each)}" for key, each in item.items()]) + "}"
+        if isinstance(item, list | tuple):
+            return "[" + ", ".join(map(text, item)) + "]"
+        if isinstance(item, float):
+            return "null" if math.isnan(item) else str(item).replace("inf", "1e999")
+        return plain(as_text(item))
+
+    return text(value)
 
 
 def end_of(text: str, start: int) -> int:

@@ -31,6 +31,7 @@ from tunefork._data.readers.files import (
 from tunefork._data.readers.streams import Row, refusing_unreadable
 from tunefork._data.schema.columns import Layout, columns_option, listed
 from tunefork._data.schema.images import IMAGE_SUFFIXES
+from tunefork._data.schema.nesting import Values
 from tunefork._data.schema.reading import EVERY_NAME, Reading
 from tunefork._data.schema.records import Conversation, Document, Pair, Prompt, Record
 from tunefork._data.schema.rows import RowReader
@@ -60,6 +61,10 @@ class DataSource(ABC):
 
     def records(self, as_prompts: bool = False) -> Iterator[Record | BadRow]:
         """One item for each record, as it is read. `as_prompts` makes a prompt of every record but a document."""
+        return (record for _, record in self.rows_and_records(as_prompts))
+
+    def rows_and_records(self, as_prompts: bool = False) -> Iterator[tuple[Values, Record | BadRow]]:
+        """Each record after its columns, as JSON Lines would have to hold them. A row that is unreadable has none."""
         row = 0
         first: tuple[Path, Layout] | None = None
         for path, kind, rows in self._parts():
@@ -68,17 +73,20 @@ class DataSource(ABC):
                 place, is_first = Place(path, line, row), reader.layout is None
                 row += 1
                 record: Record | BadRow
+                given = dict(values) if isinstance(values, dict) else {}
                 try:
                     if isinstance(values, BadRecordError):
                         raise values
                     record = reader.record(place, values)
+                    if kind in TABLES:
+                        given |= reader.parsed_only_in_tables(given, values)
                 except BadRecordError as error:
                     record = BadRow(place, str(error), values)
                 if is_first and reader.layout:
                     first = first or (path, reader.layout)
                     self.layout = first[1]
                     self._check_layout(path, reader.layout, *first)
-                yield record
+                yield given, record
             self.unused_columns |= reader.unused
             self.margin_columns |= {reader.margin_column: None} if reader.margin_column else {}
             if reader.lacks_named_images:

@@ -29,7 +29,7 @@ def hold_out(dataset: Dataset, share: float, seed: int, trained: Keys = _NO_KEYS
 
     What an earlier stage has `trained` is held out only if there is nothing else.
     """
-    groups = np.split(_groups(dataset.column("keys"), KEYS.names), np.cumsum([len(p.taken) for p in dataset.parts]))
+    groups = np.split(group_keys(dataset.column("keys"), KEYS.names), np.cumsum([len(p.taken) for p in dataset.parts]))
     seen = np.concatenate([own[mask] for own, mask in zip(groups, are_among(dataset, trained), strict=False)])
     for excluded in (seen, seen[:0]):
         parts = zip(dataset.parts, groups, strict=False)
@@ -68,7 +68,7 @@ def split_by_trained(dataset: Dataset, trained: Keys) -> tuple[Dataset, Dataset 
 def are_among(dataset: Dataset, others: Keys) -> list[NDArray[np.bool_]]:
     """For each part, which of its examples have the prompt of one of the `others`, as their first or their last."""
     own = dataset.column("keys")
-    groups = _groups(np.concatenate([own, others]), ("prompt", "whole"))
+    groups = group_keys(np.concatenate([own, others]), ("prompt", "whole"))
     ours, theirs = groups[: len(own)], groups[len(own) :]
     found = np.isin(ours, theirs) | np.isin(ours, others["opening"]) | np.isin(own["opening"], theirs)
     return np.split(found, np.cumsum([len(part.taken) for part in dataset.parts]))[:-1]
@@ -79,7 +79,7 @@ def keys_of_records(dataset: Dataset) -> Keys:
     return np.concatenate([part.column("keys")[own] for part, own in zip(dataset.parts, firsts, strict=True)])
 
 
-def _groups(keys: Keys, names: Sequence[str] | None) -> NDArray[np.uint64]:
+def group_keys(keys: Keys, names: Sequence[str] | None) -> NDArray[np.uint64]:
     """Each record's first key among `names` that tells it apart, or else its last."""
     assert names
     groups = keys[names[0]].copy()

@@ -5,7 +5,7 @@ import json
 import os
 import weakref
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -21,6 +21,7 @@ _NO_LABEL = -1
 # Digests of a record's words and images, without case and white space: of its messages before the first reply, of those
 # before the last reply, and of all of it. They do not depend on the tokenizer or the method.
 KEYS = np.dtype([(name, "<u8") for name in ("opening", "prompt", "whole")])
+_PROMPT = np.dtype([("start", "<i8"), ("length", "<i4"), ("image_key", "<u4")])
 # Whatever is summed over a data set has a column here, so that a start needs no loop over the records.
 _EXAMPLE = np.dtype(
     [
@@ -29,6 +30,7 @@ _EXAMPLE = np.dtype(
         *[(name, "i1") for name in ("is_cut", "has_good", "has_bad")],
         ("digest", "<u8"),
         ("keys", KEYS),
+        ("prompt", _PROMPT),
         ("margin", "<f8"),
     ]
 )
@@ -39,6 +41,7 @@ _ARRAYS: dict[str, np.dtype[Any]] = {
     "sequences": _SEQUENCE,
     "examples": _EXAMPLE,
     "questions": np.dtype("u1"),  # JSON
+    "prompts": np.dtype("u1"),  # UTF-8
 }
 _ACCOUNT, _SKIPPED, _CHECKSUMS = "account.json", "skipped.txt", "checksums.json"
 # The table of images; each image's bytes or its path; and each image file that a record names, with its state.
@@ -52,12 +55,14 @@ class Entry(NamedTuple):
     keys: tuple[int, int, int] = (0, 0, 0)
     answer_tokens: int = 0
     """For a prompt, the length of the record's own reply."""
+    prompt: tuple[str, int] = ("", 0)
+    """The text and the key of the images by which near-duplicates are found. Only a record's first example has it."""
 
 
 class StoreWriter:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._tokens = self._sequences = self._question_bytes = 0
+        self._tokens = self._sequences = self._question_bytes = self._prompt_bytes = 0
         self.used_ids: set[int] = set()
         self.trained_ids: set[int] = set()
         self.images = ImageTableWriter(folder)
@@ -67,8 +72,8 @@ class StoreWriter:
     def add(self, entries: Sequence[Entry], images: Mapping[int, Image]) -> None:
         if not entries:
             return
-        example_rows, sequence_rows, questions = [], [], bytearray()
-        for example, is_cut, keys, answer_tokens in entries:
+        example_rows, sequence_rows, questions, prompts = [], [], bytearray(), bytearray()
+        for example, is_cut, keys, answer_tokens, (text, image_key) in entries:
             lengths = [len(sequence) for sequence in example.sequences]
             trained = sum(np.count_nonzero(sequence.trained) for sequence in example.sequences)
             sizes = (
@@ -81,7 +86,9 @@ class StoreWriter:
             question = _json(vars(example.question)) if example.question else b""
             starts = self._sequences, self._question_bytes + len(questions)
             flags = is_cut, True in example.labels, False in example.labels
-            digests = _digest_of(example), keys
+            prompt = text.encode(errors="replace")
+            digests = _digest_of(example), keys, (self._prompt_bytes + len(prompts), len(prompt), image_key)
+            prompts += prompt
             example_rows.append((example.row, *starts, len(question), *sizes, *flags, *digests, example.margin))
             questions += question
             for length, label in zip(lengths, example.labels or [_NO_LABEL] * len(lengths), strict=True):
@@ -89,13 +96,14 @@ class StoreWriter:
                 self._tokens += length
             self._sequences += len(lengths)
         self._question_bytes += len(questions)
+        self._prompt_bytes += len(prompts)
         sequences = [sequence for entry in entries for sequence in entry.example.sequences]
         ids = np.concatenate([sequence.ids for sequence in sequences])
         ids = self.images.numbered(ids, images) if images else ids
         self.used_ids.update(np.flatnonzero(np.bincount(ids[ids >= 0])).tolist())
         masks = np.concatenate([sequence.trained for sequence in sequences])
         self.trained_ids.update(np.flatnonzero(np.bincount(ids[masks])).tolist())
-        columns = ids, masks, sequence_rows, example_rows, questions
+        columns = ids, masks, sequence_rows, example_rows, questions, prompts
         for (name, dtype), values in zip(_ARRAYS.items(), columns, strict=True):
             self._append(name, np.asarray(values, dtype).tobytes())
 
@@ -116,7 +124,7 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.account = Account.model_validate(json.loads((folder / _ACCOUNT).read_bytes()))
         self.skipped_list = folder / _SKIPPED
-        self._ids, self._trained, self._sequences, self.examples, self._questions = (
+        self._ids, self._trained, self._sequences, self.examples, self._questions, self._prompts = (
             _mapped(folder / name, dtype) for name, dtype in _ARRAYS.items()
         )
         table, sources, _ = (folder / name for name in _IMAGE_FILES)
@@ -133,6 +141,13 @@ class Store:
         labels = tuple(bool(label) for *_, label in spans if label != _NO_LABEL)
         written = self._questions[question_start : question_start + question_length].tobytes()
         return Example(first_row + row, sequences, labels, _question(written, source_name) if written else None, margin)
+
+    def prompts(self, indices: NDArray[np.int64]) -> Iterator[tuple[str, int]]:
+        """See `Entry.prompt`."""
+        texts = self._prompts.data
+        for some in np.array_split(indices, len(indices) // 4096 + 1):
+            for start, length, image_key in self.examples["prompt"][some].tolist():
+                yield str(texts[start : start + length], "utf-8"), image_key
 
     def first_skipped(self, count: int) -> list[str]:
         with self.skipped_list.open(encoding="utf-8") as file:

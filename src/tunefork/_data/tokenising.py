@@ -1,10 +1,8 @@
 """One pass over a source: render, tokenise, cut or split, and store, with an account of each loss."""
 
-import unicodedata
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,14 +13,16 @@ from tunefork._data.cache import cached_store, tokenizer_digest
 from tunefork._data.forms import FORMS, Options, Written
 from tunefork._data.images.decoding import ImageSource
 from tunefork._data.images.processor import ImageProcessor, content_id
+from tunefork._data.keys import wording_of
 from tunefork._data.problems import BadRecordError, BadRow, PassingError, Place
 from tunefork._data.schema.images import says_something, sources_of
-from tunefork._data.schema.messages import SYSTEM_ROLES, Message
-from tunefork._data.schema.records import Conversation, Document, Pair, Prompt, Record, sides_of
+from tunefork._data.schema.messages import SYSTEM_ROLES
+from tunefork._data.schema.records import Conversation, Document, Record, sides_of
 from tunefork._data.sources import DataSource
-from tunefork._data.store import Store, StoreWriter, short_digest
+from tunefork._data.store import Store, StoreWriter
 from tunefork._data.templates.rendering import ChatTemplateError
 from tunefork._data.templates.turns import Turn
+from tunefork._data.words import clipped
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -31,8 +31,6 @@ _RECORDS_PER_BATCH = 256
 # Ends a batch of long records early: the tokenizer holds over 100 bytes for each token.
 _CHARACTERS_PER_BATCH = 1 << 20
 _BYTES_LIKE_A_CHARACTER = 32
-# Characters. A longer system message may hold the document that is asked about, and so tells prompts apart.
-_INSTRUCTION = 200
 
 
 class Tokeniser:
@@ -105,9 +103,11 @@ class _Pass:
             for record, turns in batch:
                 sides = [[next(encoded) if isinstance(each, Turn) else each for each in side] for side in turns]
                 place = self._where(record.place)
-                keys = _keys_of(record, list(map(content_id, getattr((turns[0] or [None])[-1], "images", ()))))
+                wording = wording_of(record, list(map(content_id, getattr((turns[0] or [None])[-1], "images", ()))))
                 found = self._form.entries(record, place, sides, partial(account.note, place=place))
-                entries += [entry._replace(keys=keys) for entry in found]
+                keys, prompt = wording.keys(), (clipped("\n".join(wording.prompt)), wording.image_key)
+                entries += [entry._replace(keys=keys, prompt=prompt) for entry in found[:1]]
+                entries += [entry._replace(keys=keys) for entry in found[1:]]
             self._store.add(entries, {image.id: image for turn in texts for image in turn.images})
         account.highest_id = max(self._store.used_ids, default=0)
         account.added_ids = self._store.used_ids & self._added_ids
@@ -157,31 +157,6 @@ class _Pass:
         """Names the file only in a source of several, so that the account still holds for a renamed one."""
         file = place.path.name
         return str(place) if file == self._file_name else f"{file}, {place}"
-
-
-def _keys_of(record: Record, image_ids: list[int]) -> tuple[int, int, int]:
-    """See `KEYS`."""
-
-    def key(texts: Iterable[str]) -> int:
-        words = "\0".join("".join(unicodedata.normalize("NFC", text).casefold().split()) for text in texts)
-        return short_digest(f"{image_ids}{words}".encode(errors="replace"))
-
-    def said(messages: Iterable[Message]) -> list[str]:
-        return [each["content"] + str(each.get("tool_calls") or "") for each in messages]
-
-    side = sides_of(record)[0][0]
-    if isinstance(side, Document):
-        return (key([side.text]),) * 3
-    if isinstance(record, Prompt):
-        end, answers = len(side.messages), [record.answer or ""]
-    else:
-        end = side.replies[0 if isinstance(record, Pair) else -1] if side.replies else len(side.messages)
-        answers = [text for each, _ in sides_of(record) for text in said(getattr(each, "messages", [])[end:])]
-    prompt = [
-        each for each in side.messages[:end] if each["role"] not in SYSTEM_ROLES or len(each["content"]) > _INSTRUCTION
-    ]
-    opening = takewhile(lambda each: each["role"] != "assistant", prompt)
-    return key(said(opening)), key(said(prompt)), key([*said(side.messages[:end]), *answers])
 
 
 def _context_of(side: Conversation) -> dict[str, Any]:

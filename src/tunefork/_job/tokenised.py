@@ -13,6 +13,7 @@ from tunefork._core.sequences import Takes
 from tunefork._core.terminal import say, warn
 from tunefork._data import Dataset, Options, Tokeniser, hold_out, load_sources, weigh
 from tunefork._data.account import counted
+from tunefork._data.overlap import near_duplicates
 from tunefork._data.schema.columns import listed
 from tunefork._data.schema.records import Document
 from tunefork._data.splitting import (
@@ -166,6 +167,8 @@ def tokenise_for_training(opened: Job[T], takes: Takes, split: StoredSplit | Non
     if takes != "whole_pairs":
         job.refuse_reward_model("Give it as --reward instead.")
     job.check_rewards()
+    if job.eval_data is not None:
+        _report_near_duplicates(job.data, job.eval_data)
     if settings.eval_metric:
         prompts = _held_out_prompts(opened, job)
         job.check_questions(job.eval_metrics, [each.question for each in prompts if each.question])
@@ -187,6 +190,15 @@ def tokenise_for_training(opened: Job[T], takes: Takes, split: StoredSplit | Non
         if not settings.dry_run:
             refuse_absent_server(settings, max(data.longest for data in job.datasets) + settings.new_tokens)
     return job
+
+
+def _report_near_duplicates(data: Dataset, held_out: Dataset) -> None:
+    if (found := near_duplicates(data, held_out)).held_out:
+        warn(
+            f"Near-duplicates of {counted(found.training, 'training record')} make up {found.held_out:,} of "
+            f"{counted(held_out.counts.kept, 'held-out record')}, so the held-out scores may be too good. "
+            f"`tunefork split` keeps them on one side.\n  held out: {found.example[0]}\n  trained:  {found.example[1]}"
+        )
 
 
 def _held_out_prompts(opened: Job[T], job: TokenisedJob[T]) -> Dataset:

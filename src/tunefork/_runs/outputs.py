@@ -37,8 +37,8 @@ LISTING = ".tunefork-files.json"
 # Where --overwrite keeps the old output until the new one is whole.
 REPLACED = "replaced"
 
-Kind = Literal["run", "sweep", "export"]
-# The names that each kind may write. An export may write any.
+Kind = Literal["run", "sweep", "export", "split"]
+# The names that each kind may write. The others replace their whole folder, so any name is theirs.
 _RESERVED: dict[Kind, Collection[str]] = {"run": (*ENTRIES, REPLACED), "sweep": (SWEEP, REPORT, REPLACED)}
 _TEMPORARY = re.compile(r"(^|/)\.[^/]*\.partial-[0-9a-f]{8}($|/)")
 
@@ -85,7 +85,7 @@ def read_listing(folder: Path) -> Listing | None:
 
 
 class OutputFolder:
-    """The folder of a run, a sweep or an export. Hold the folder's lock before changing it."""
+    """The folder of a run, a sweep, an export or a split. Hold the folder's lock before changing it."""
 
     def __init__(self, path: Path, kind: Kind) -> None:
         self.path, self.kind = path, kind
@@ -117,7 +117,7 @@ class OutputFolder:
         if (listing := read_listing(self.path)) is None:
             return False
         of_a_run = RECORD, MODEL_FOLDER, EARLIER_MODELS, CHECKPOINTS, FINAL_CHECKPOINT
-        names = {"run": of_a_run, "sweep": (SWEEP, *{*listing.parts} - {REPLACED}), "export": ("",)}[self.kind]
+        names = {"run": of_a_run, "sweep": (SWEEP, *{*listing.parts} - {REPLACED})}.get(self.kind, ("",))
         return any((self.path / name).exists() for name in names)
 
     def refuse_foreign_files(self, new_parts: Collection[str] = (), in_parts: bool = True) -> None:
@@ -125,7 +125,7 @@ class OutputFolder:
         listing = self._listing()
         reserved = {*_RESERVED.get(self.kind, ()), *listing.entries, *new_parts} - {*listing.parts}
         for entry in sorted(self.path.iterdir()) if self.path.is_dir() else ():
-            is_reserved = entry.name in reserved or (self.kind == "export" and entry.name != LISTING)
+            is_reserved = entry.name in reserved or (self.kind not in _RESERVED and entry.name != LISTING)
             if is_reserved and (foreign := next(self._unlisted(entry, listing), None)):
                 origin = "did not write" if listing.files else f"did not write or has no {LISTING} for"
                 raise RefusedError(

@@ -134,6 +134,14 @@ class RowReader:
         system = {"role": reading.system_role, "content": reading.system} if reading.system is not None else None
         return with_context(record, system, self._template_args(values), reading.tools, reading.default_tools)
 
+    def parsed_only_in_tables(self, given: Values, read: Values) -> Values:
+        """The cells of messages that `record` has parsed in `read`, and that would stay text in another format."""
+        parsed = (name for name, cell in given.items() if isinstance(cell, str) and not isinstance(read[name], str))
+        verbatim = self._reading.verbatim
+        return {
+            name: read[name] for name in parsed if name in verbatim or not spells_messages(given[name], "completion")
+        }
+
     def _refuse_unread(
         self, record: Record, values: Values, names: tuple[str, ...], layout: Layout, has_images: bool
     ) -> None:

@@ -1,0 +1,134 @@
+"""Reading records as training does, each with the row of JSON Lines that gives the same record from another folder."""
+
+import base64
+import codecs
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from tunefork._core.errors import RefusedError
+from tunefork._core.files import file_digest
+from tunefork._data.images.decoding import ImageSource, as_png
+from tunefork._data.json_values import encode
+from tunefork._data.problems import BadRecordError, BadRow
+from tunefork._data.schema.columns import IMAGE_NAMES, image_names_in, plain_name
+from tunefork._data.schema.images import WRITTEN_SUFFIX, is_pillow_image, looks_like_images, sources_in, sources_of
+from tunefork._data.schema.messages import parsed_if_json
+from tunefork._data.schema.nesting import Values
+from tunefork._data.schema.reading import Reading
+from tunefork._data.schema.records import Document, Record, sides_of
+from tunefork._data.sources import open_data_source
+from tunefork._data.store import short_digest
+
+_RECORDS_TRIED = 100
+# Rows that differ only in one of these are the same record under two numbers.
+_ROW_NUMBER = re.compile(r"_?(id|idx|index|uid|uuid|guid|row_id)|unnamed: \d+|__index_level_\d+__")
+_TEXT_KEYS = ("content", "value", "text")
+
+
+def fitting_reading(name: str, given: Reading) -> tuple[Reading, bool]:
+    """The reading, and whether records are read as prompts. No method or model says so, so the first records do."""
+    as_replies, as_prompts = (given, False), (replace(given, passes_columns_on=True), True)
+    for reading, is_prompts in (as_replies, as_prompts):
+        seeing = _first_records(name, with_images := replace(reading, model_takes_images=True), is_prompts)
+        if any(map(images_of, seeing)):
+            return with_images, is_prompts
+        first = _first_records(name, reading, is_prompts)
+        if first and not (is_prompts and isinstance(first[0], Document)):
+            return reading, is_prompts
+    return as_replies
+
+
+def _first_records(name: str, reading: Reading, as_prompts: bool) -> list[Record]:
+    try:
+        records = list(islice(open_data_source(name, reading).records(as_prompts), _RECORDS_TRIED))
+    except RefusedError:
+        return []  # If no reading fits, the usual one gives the refusal.
+    return [record for record in records if not isinstance(record, BadRow)]
+
+
+def images_of(record: Record) -> tuple[ImageSource, ...]:
+    return sources_of(getattr(sides_of(record)[0][0], "messages", ()))
+
+
+def image_ids(record: Record) -> list[int]:
+    """By their contents. A URL stands for its image, which is not downloaded."""
+    return [short_digest(each) if isinstance(each, bytes) else _id_at(each) for each in images_of(record)]
+
+
+def _id_at(source: Path | str) -> int:
+    if isinstance(source, str):
+        return short_digest(source.encode())
+    if not os.path.isfile(source):  # noqa: PTH113 (it takes any length)
+        raise BadRecordError(f"the image {source} is no file.")
+    return _id_of_file(source, source.stat().st_ctime_ns)
+
+
+@lru_cache(256)
+def _id_of_file(path: Path, _changed_at: int) -> int:
+    return short_digest(file_digest(path).encode())
+
+
+def moved(row: Values, record: Record, reading: Reading, out: Path) -> Values:
+    """The row with its images' relative paths as they are from `out`."""
+    if not (paths := {each for each in images_of(record) if isinstance(each, Path)}):
+        return row
+    folder = record.place.path.absolute().parent
+
+    def changed(value: Any, key: str) -> Any:
+        if isinstance(value, dict):
+            return {name: changed(item, name) for name, item in value.items()}
+        if isinstance(value, list):
+            return [changed(item, key) for item in value]
+        if not isinstance(value, str) or key in _TEXT_KEYS:
+            return value
+        with suppress(BadRecordError):  # Other text need be neither JSON nor a path.
+            if (inner := parsed_if_json(value, key)) is not value:
+                return value if (new := changed(inner, key)) == inner else encode(new, _as_text)
+            for source in sources_in(value, key):
+                if not isinstance(source, Path) or (path := folder / source) not in paths:
+                    continue
+                if path.suffix == WRITTEN_SUFFIX:  # It was given in Python, and the cache may drop its file.
+                    return path.read_bytes()
+                if not source.is_absolute():
+                    return Path(os.path.relpath(path.parent.resolve() / path.name, out)).as_posix()
+        return value
+
+    row = changed(row, "")
+    # Only in a file named metadata does `file_name` mean an image.
+    special = [name for name in row if plain_name(name) in image_names_in(record.place.path) - IMAGE_NAMES]
+    return {"image": row[special[0]]} | row if special and not reading.image_column else row
+
+
+def line_of(row: Mapping[str, Any], reading: Reading) -> str:
+    """Under another --encoding it is ASCII, which most encodings read as UTF-8 does."""
+    return encode(row, _as_text, ascii_only=codecs.lookup(reading.encoding or "utf-8").name != "utf-8")
+
+
+def identity_of(row: Values, reading: Reading) -> bytes:
+    """Equal for exact duplicates."""
+    asked = {plain_name(name) for name in reading.asked}
+    own = (name for name in row if plain_name(name) in asked or not _ROW_NUMBER.fullmatch(plain_name(name)))
+    text = encode({name: row[name] for name in sorted(own)}, _as_text)
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).digest()
+
+
+def _as_text(value: object) -> str:
+    """For what Arrow can hold and JSON cannot."""
+    value = as_png(value) if is_pillow_image(value) else value
+    if not isinstance(value, bytes):
+        return str(value)
+    kind = "image/*" if looks_like_images(value) else "application/octet-stream"
+    return f"data:{kind};base64,{base64.b64encode(value).decode()}"
+
+
+def lines_in(path: Path) -> Iterator[str]:
+    with path.open(encoding="utf-8", newline="\n") as file:
+        yield from file
