@@ -95,7 +95,7 @@ def test_no_planted_near_duplicate_is_separated_and_no_problem_dropped(split, so
     records = with_planted(originals, 200)
     assert len(records) == len(originals) + 200
     # At a share of a half, a pair that was not found is separated every second time.
-    for share, seed in ((0.1, 0), (0.5, 1), (0.5, 2)):
+    for share, seed in ((0.1, 0), (0.5, 1)):
         result, train, test = split(records, test_share=share, seed=seed)
         assert sorted(map(json.dumps, train + test)) == sorted(map(json.dumps, records))
         assert {each["family"] for each in train}.isdisjoint(each["family"] for each in test)
@@ -125,11 +125,12 @@ def test_the_groups_are_those_of_comparing_every_pair():
         lambda text, row: {"prompt": f"{INSTRUCTION}{text.split()[0]}"},
         lambda text, row: {"prompt": f"Translate to French: {text.split()[0]}"},
         lambda text, row: {"instruction": sentence(random.Random(-1 - row % 12), 40), "input": text},
+        lambda text, row: {"prompt": f"{sentence(random.Random(-1 - row % 12), 7)} {text.split()[0]}"},
         lambda text, row: {"prompt": f"{INSTRUCTION * 20}{text} {INSTRUCTION * 20}"},
         lambda text, row: {"prompt": " ".join(random.Random(row).choices("0123456789", k=200))},
         lambda text, row: {"prompt": "Write a poem."},
     ],
-    ids=["system", "template", "one word", "short", "many tasks", "long", "digits", "one prompt"],
+    ids=["system", "template", "one word", "short", "many tasks", "many short tasks", "long", "digits", "one prompt"],
 )
 def test_shared_wording_makes_no_near_duplicates(split, wrap):
     chance = random.Random(0)

@@ -26,7 +26,9 @@ class Overlap(NamedTuple):
 
 def near_duplicates(data: Dataset, held_out: Dataset) -> Overlap:
     """Equal prompts do not count: they are kept apart already, or else they name a task and no record."""
-    identity = [(each.fingerprint, hashlib.sha256(each.column("keys")).hexdigest()) for each in (data, held_out)]
+    identity = [
+        (each.fingerprint, hashlib.sha256(each.column("keys").tobytes()).hexdigest()) for each in (data, held_out)
+    ]
     return Overlap(*cached_value(["near-duplicates", identity], lambda: _compare(data, held_out)))
 
 

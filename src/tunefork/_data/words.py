@@ -31,6 +31,8 @@ _MANY = 20
 # A template leaves room for more words in a row than this. Texts with only shorter gaps in their shared wording are
 # variants of one text, as with other names and numbers, unless over a tenth of all texts have that wording.
 _FEW_WORDS = 3
+# In a shorter text, as in "Give a synonym of X", even one word is the whole question.
+_SHORTEST_VARIANT = 20
 
 
 def clipped(text: str) -> str:
@@ -134,6 +136,7 @@ def without_templates(texts: Words) -> Words:
         seen = counts[(runs >> shift).astype(np.int64)] * (reach >= _RUN - 2)
         is_own = ~_covered(seen > many, positions, reach)
         is_variant = _longest_stretch(is_own, owners, positions, len(own)) <= _FEW_WORDS
+        is_variant &= own.lengths >= _SHORTEST_VARIANT
         is_own |= is_variant[owners] & ~_covered(seen > max(many, len(texts) / 10), positions, reach)
         lengths[part] = np.bincount(owners[is_own], minlength=len(own))
         hashes.frombytes(words[is_own].astype(np.uint32).tobytes())

@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -60,20 +59,18 @@ def images_of(record: Record) -> tuple[ImageSource, ...]:
 
 def image_ids(record: Record) -> list[int]:
     """By their contents. A URL stands for its image, which is not downloaded."""
-    return [short_digest(each) if isinstance(each, bytes) else _id_at(each) for each in images_of(record)]
+    return [short_digest(_digest_of(each).encode()) for each in images_of(record)]
 
 
-def _id_at(source: Path | str) -> int:
-    if isinstance(source, str):
-        return short_digest(source.encode())
+def _digest_of(source: ImageSource) -> str:
+    if not isinstance(source, Path):
+        return source if isinstance(source, str) else hashlib.sha256(source).hexdigest()
     if not os.path.isfile(source):  # noqa: PTH113 (it takes any length)
         raise BadRecordError(f"the image {source} is no file.")
-    return _id_of_file(source, source.stat().st_ctime_ns)
-
-
-@lru_cache(256)
-def _id_of_file(path: Path, _changed_at: int) -> int:
-    return short_digest(file_digest(path).encode())
+    try:
+        return file_digest(source)
+    except OSError as error:
+        raise BadRecordError(f"the image {source} cannot be read: {error.strerror}.") from None
 
 
 def moved(row: Values, record: Record, reading: Reading, out: Path) -> Values:
