@@ -18,8 +18,11 @@ from tunefork._commands.eval import print_evaluation
 from tunefork._commands.sweep import print_sweep
 from tunefork._core.files import cache_folder
 from tunefork._evaluation import page
+from tunefork._evaluation.measuring import Findings
+from tunefork._evaluation.verdict import Evaluated, result_of
 from tunefork._generation.rollout_generator import RolloutGenerator
 from tunefork._runs.held_out import held_out_scores
+from tunefork._runs.intervals import Mean
 
 HOSTILE = '</script><img src=x onerror="document.title=1"><!-- \u202e'
 CHOICES = ["no", "not now", "yes"]
@@ -62,6 +65,22 @@ def test_a_plain_model_is_asked_as_the_run_is_and_another_run_as_it_was_trained(
     assert result["against"][0]["samples"] == result["base"]["samples"]
     assert result["against"][1]["samples"] == tunefork.eval(second, **asked)["model"]["samples"]
     assert result["against"][1]["is_all_trained"]
+
+
+def test_a_verdict_names_what_may_have_flattered_the_winner():
+    def evaluated(name, right, is_all_trained=False):
+        values = {"metric/exact": right, "cut_off": 1 - right}
+        means = {key: Mean.of((row, value, 1) for row in range(20)) for key, value in values.items()}
+        return Evaluated(name, Findings(means), None, is_all_trained)
+
+    def texts(model, base, *against):
+        return [each["text"] for each in result_of("rewards", model, base, against, bool)["verdicts"]]
+
+    won, tied = texts(evaluated("run", 1, is_all_trained=True), evaluated("base", 0), evaluated("other", 1))
+    assert "The model has trained on all these records. But 100% of the replies of the base were cut off" in won
+    assert "cut off" not in tied
+    (lost,) = texts(evaluated("run", 0), evaluated("base", 1))
+    assert ("replies of the model were cut off" in lost, "has trained" in lost) == (True, False)
 
 
 def test_losses_on_other_tokens_are_not_compared(tuned, tmp_path):

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 # Of a metric that has no direction, such as a length, the higher value counts as `better`.
 _LOWER_IS_BETTER = {"loss", "chosen_loss", "calibration_error", "cut_off", "no_reward", "failed_calls", "off_center"}
 _LOWER_IS_BETTER |= {"bradley_terry"}
+_CUT_OFF_TO_NAME = 0.05
 _PER_TOKEN = {
     "replies": ("loss",),
     "pairs": ("chosen_loss", "rejected_loss"),
@@ -92,7 +93,7 @@ def result_of(
         "base": base and compared(base),
         "against": [compared(each) | {"is_all_trained": each.is_all_trained} for each in against],
     }
-    return result | {"verdicts": _verdicts(kind, result, is_lower_in_benchmark)}
+    return result | {"verdicts": _verdicts(kind, result, model.is_all_trained, is_lower_in_benchmark)}
 
 
 def _is_lower(name: str, is_lower_in_benchmark: Callable[[str], bool]) -> bool:
@@ -160,7 +161,7 @@ def other_models(result: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]
 
 
 def _verdicts(
-    kind: str, result: Mapping[str, Any], is_lower_in_benchmark: Callable[[str], bool]
+    kind: str, result: Mapping[str, Any], is_all_trained: bool, is_lower_in_benchmark: Callable[[str], bool]
 ) -> list[dict[str, Any]]:
     verdicts = []
     for called, other in other_models(result):
@@ -176,10 +177,20 @@ def _verdicts(
                 is_measured = other[name] is not None and result["model"][name] is not None
                 cause = "their tokens differ. Give a --metric" if is_measured else "one of them has no figure"
                 outcome, text = "unknown", f"The model and {called} cannot be compared by {label}: {cause}."
-            if other.get("is_all_trained") and not name.startswith("benchmark/"):
-                text += f" {called} has trained on all these records."
+            if not name.startswith("benchmark/"):
+                text += " The model has trained on all these records." * is_all_trained
+                text += f" {called} has trained on all these records." * other.get("is_all_trained", False)
+                text += _on_cut_off(outcome, called, other.get("cut_off") or 0, result["model"].get("cut_off") or 0)
             verdicts.append({"metric": name, "other": other["name"], "outcome": outcome, "text": text})
     return verdicts
+
+
+def _on_cut_off(outcome: str, other: str, theirs: float, own: float) -> str:
+    """The default limit suits the run's replies, so a wordier model can lose by that alone."""
+    loser, share, winners = (other, theirs, own) if outcome == "better" else ("the model", own, theirs)
+    if outcome not in ("better", "worse") or share - winners < _CUT_OFF_TO_NAME:
+        return ""
+    return f" But {share:.0%} of the replies of {loser} were cut off: a higher --max-new-tokens may change this."
 
 
 def _sentence(other: str, label: str, comparison: Mapping[str, Any], outcome: str) -> str:
