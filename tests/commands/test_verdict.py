@@ -128,6 +128,13 @@ def test_a_runs_scores_by_record_add_up_to_its_held_out_figure(llama, train, met
     assert (scores.rows.tolist(), scores.value) == ([*range(7)], pytest.approx(column(run, name, "eval")[-1], rel=1e-4))
 
 
+def test_a_run_that_learned_from_rewards_is_judged_by_those_but_runs_no_code_unasked(train):
+    sampling = {"steps": 1, "group_size": 2, "max_new_tokens": 2}
+    assert "metric/pattern" in tunefork.eval(train("grpo", RECORDS[:1], reward="pattern:e", **sampling), **CPU)["model"]
+    with pytest.raises(tunefork.RefusedError, match="Name that again with --metric"):
+        tunefork.eval(train("grpo", RECORDS[:1], reward=length, **sampling), **CPU)
+
+
 def test_a_sweep_says_which_points_are_within_noise_of_its_winner(llama, tmp_path, capsys):
     same = [{"prompt": each["prompt"], "completion": "yes"} for each in uneven_records(24)]
     result = tunefork.sweep(

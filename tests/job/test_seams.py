@@ -324,6 +324,10 @@ def writers_of(name, world, run):
         "sweep": lambda out: tunefork.sweep(name, grid={"lr": [0]}, **settings, out=out),
         "export": lambda out: tunefork.export(run, out=out, overwrite=True, device="cpu"),
         "report": lambda out: tunefork.report(run, out=out),
+        "split": lambda out: tunefork.split(data=world.replies, out=out, overwrite=True),
+        "eval": lambda out: tunefork.eval(
+            run, data=world.replies if name in WRITES_TEXT else PAIR, report=out, device="cpu"
+        ),
         "compare": lambda out: tunefork.compare(run, run, report=out),
     }
     if name in WRITES_TEXT:

@@ -56,6 +56,7 @@ DATA = {
     **dict.fromkeys(["gsm8k_train.jsonl", "maths.jsonl", "questions.jsonl", "held-out.jsonl"], _SUMS),
     "labelled.jsonl": [record | {"label": row % 2 == 0} for row, record in enumerate(uneven_records(8))],
     "intents.jsonl": [{"text": "Where is my card?", "choices": ["card", "loan"], "gold": 0}] * 2,
+    **{name: [{"text": f"{name} {row}."} for row in range(12)] for name in ("corpus.jsonl", "general.jsonl")},
     "prompts.jsonl": [{"prompt": record["prompt"]} for record in uneven_records(8)],
 }
 # A page may use these without making them.

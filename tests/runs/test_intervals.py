@@ -123,8 +123,10 @@ def test_rounding_and_a_few_wins_are_noise_and_only_common_records_are_compared(
     base = losses(np.random.RandomState(0), 200)
     rounded = versus(mean(base.scores * (1 - 1e-6), base.counts), base, lower_is_better=True)
     assert (is_beyond_noise(rounded), rounded["better"]) == (False, 0)
-    found = [is_beyond_noise(versus(mean(np.arange(20) < wins), mean(np.zeros(20)))) for wins in (0, 1, 4, 6)]
+    found = [is_beyond_noise(versus(mean(np.arange(20) < wins), mean(np.zeros(20)))) for wins in (0, 1, 5, 6)]
     assert found == [False, False, False, True]
+    assert not is_beyond_noise(versus(mean(np.ones(3)), mean(np.zeros(3))))
+    assert interval(mean(np.full(4, 0.5)), is_unbounded=True) == [0.5, 0.5]
     assert versus(mean([1, 1, 0]), Mean.of([(1, 0, 1), (2, 0, 1), (0, 0, 0)]))["difference"] == 0.5
 
 

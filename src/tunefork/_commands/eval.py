@@ -30,6 +30,7 @@ def eval(model: FilePath, **settings: Any) -> dict[str, Any]:
     given = {name: value for name, value in settings.items() if value is not None or name not in ("data", "against")}
     parsed = read_settings(EvalSettings, with_objects_named({**given, "model": model}))
     held_out, benchmarks = None if parsed.data else find_held_out(parsed), None
+    parsed = held_out.settings_for(parsed) if held_out else parsed
     with ExitStack() as stack:
         asked = stack.enter_context(at_checkpoint(parsed))
         step = "" if parsed.checkpoint is None else f" (checkpoint {parsed.checkpoint})"

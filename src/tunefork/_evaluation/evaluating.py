@@ -50,13 +50,12 @@ def evaluate_models(
         evaluator = _Evaluator(hardware, benchmarks)
         base, model = evaluator.evaluate_with_base(task)
         against = [evaluator.evaluate_alone(each, like=task) for each in others]
-    directions = benchmarks.lower_is_better if benchmarks else lambda _: False
     result = {
         "kind": records.kind if records else "benchmarks",
         "data": records and _describe(records),
         "device": str(hardware.device),
         "precision": hardware.precision.name,
-        **result_of(records.kind if records else "benchmarks", model, base, against, directions),
+        **result_of(records.kind if records else "benchmarks", model, base, against, benchmarks),
     }
     if report:
         write_page(report, result, records, model, [*filter(None, [base]), *against])

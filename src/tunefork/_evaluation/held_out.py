@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tunefork._config.rewards import BUILT_IN_REWARDS
 from tunefork._core.errors import RefusedError
 from tunefork._core.terminal import warn
 from tunefork._data import Dataset
@@ -25,12 +26,26 @@ class HeldOut:
     run: Run
     training: Training
 
-    @property
-    def sources(self) -> list[str]:
-        return self.training.settings.eval_data or self.training.settings.data
+    def settings_for(self, asked: EvalSettings) -> EvalSettings:
+        """With the files that hold the records. A run that learned from rewards is judged by those."""
+        trained = self.training.settings
+        found: dict[str, Any] = {"data": trained.eval_data or trained.data}
+        if (rewards := getattr(trained, "reward", None)) and not (asked.metric or asked.choices):
+            # A run's folder may come from someone else, and must not make its user run code or ask a server.
+            if (
+                trained.tool_functions
+                or trained.judge
+                or any(each.partition(":")[0] not in BUILT_IN_REWARDS for each in rewards)
+            ):
+                raise RefusedError(
+                    f"The run learned from {', '.join(rewards)}. Name that again with --metric, with any --tools or "
+                    "--judge, since eval runs nothing that you do not name."
+                )
+            found |= {"metric": rewards, "reward_weights": getattr(trained, "reward_weights", None)}
+        return asked.model_copy(update=found)
 
     def among(self, data: Dataset, job: Job[Any]) -> Dataset:
-        """`data` is all the records of the `sources`, as the `job` has read them."""
+        """`data` is all the records of those files, as the `job` has read them."""
         setting = "eval_data" if self.training.settings.eval_data else "data"
         now = Inputs([of_records(setting, each) for each in job.data_sources])
         if changes := now.changed_since(self.training.inputs):

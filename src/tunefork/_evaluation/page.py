@@ -6,6 +6,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +87,8 @@ def _records(
     """Each has, for every model, its `replies` and its `scores`; and for every other model its `outcomes`: for each
     metric, 1 where the model does better than that one, and -1 where it does worse.
     """
-    shown = {example.row: _texts(example, records) for example in records.data}
+    by_row = groupby(records.data, key=lambda example: example.row)
+    shown = {row: _joined([_texts(each, records) for each in examples]) for row, examples in by_row}
     for each in (model, *others):
         replies, measures = defaultdict(list), each.findings.measures
         for reply in each.findings.replies:
@@ -117,13 +119,19 @@ def _by_row(rows: np.ndarray, values: np.ndarray) -> dict[int, float]:
     }
 
 
+def _joined(parts: Sequence[Mapping[str, str]]) -> dict[str, Any]:
+    """Of a record's windows or turns. The last turn's prompt holds the earlier ones."""
+    answer = "\n\n".join(each["answer"] for each in parts)
+    return {"place": printable(parts[-1]["place"]), "prompt": _fitted(parts[-1]["prompt"]), "answer": _fitted(answer)}
+
+
 def _texts(example: Example, records: Records) -> dict[str, Any]:
     if question := example.question:
         prompt = question.prompt
         if not isinstance(prompt, str):
             prompt = "\n\n".join(f"{each['role']}: {each.get('content') or each.get('tool_calls')}" for each in prompt)
         answer = (question.answer or "") + (json.dumps(question.tool_calls) if question.tool_calls else "")
-        return {"place": printable(question.place), "prompt": _fitted(prompt), "answer": _fitted(answer)}
+        return {"place": question.place, "prompt": prompt, "answer": answer}
     decode, first = records.job.source.tokenizer.decode, example.sequences[0]
     start = min(int(each.trained.argmax()) for each in example.sequences)
     if len(example.sequences) > 1:  # A reward model's only target is the last token.
@@ -133,7 +141,7 @@ def _texts(example: Example, records: Records) -> dict[str, Any]:
         word + decode(without_images(each.ids[start:])) for word, each in zip(verdicts, example.sequences, strict=True)
     )
     prompt = decode(without_images(first.ids[:start]))
-    return {"place": f"record {example.row + 1}", "prompt": _fitted(prompt), "answer": _fitted("\n\n".join(answers))}
+    return {"place": f"record {example.row + 1}", "prompt": prompt, "answer": "\n\n".join(answers)}
 
 
 def _likeliest(reply: Mapping[str, Any], choices: Sequence[str] | None) -> str:

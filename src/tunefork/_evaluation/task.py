@@ -73,14 +73,15 @@ class EvalTask:
 
 def read_task(name: str, asked: EvalSettings, held_out: HeldOut | None) -> EvalTask:
     training = training_of(asked.model, asked.base)
-    if held_out:
-        asked = asked.model_copy(update={"data": held_out.sources})
     if not asked.data:
         given = asked.model_dump(include={*_ModelOnly.model_fields}, exclude_unset=True)
         return EvalTask(name, open_job(read_settings(_ModelOnly, given), None), training, None)
     kind, job = _read_job(asked, _given(asked, training))
     data = held_out.among(job.data, job) if held_out else job.data
-    return EvalTask(name, job, training, _records(asked, kind, job, data))
+    records = _records(asked, kind, job, data)
+    if held_out and held_out.training.settings.eval_share:
+        records = replace(records, trained_count=records.trained_count or 0)
+    return EvalTask(name, job, training, records)
 
 
 def read_other_task(name: str, other: CheckpointSettings, asked: EvalSettings, first: EvalTask) -> EvalTask:

@@ -1,7 +1,7 @@
 """From each model's findings to `eval`'s result: the figures, their intervals, and how the models compare."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -10,12 +10,14 @@ from tunefork._data.account import counted
 from tunefork._runs.intervals import Mean, Measure, interval, is_beyond_noise, versus
 
 if TYPE_CHECKING:
+    from tunefork._evaluation.benchmarks.running import Benchmarks
     from tunefork._evaluation.measuring import Findings
 
 # Of a metric that has no direction, such as a length, the higher value counts as `better`.
 _LOWER_IS_BETTER = {"loss", "chosen_loss", "calibration_error", "cut_off", "no_reward", "failed_calls", "off_center"}
 _LOWER_IS_BETTER |= {"bradley_terry"}
 _CUT_OFF_TO_NAME = 0.05
+_UNBOUNDED = {"loss", "chosen_loss", "rejected_loss", "margin", "chosen_reward", "rejected_reward", "bradley_terry"}
 _PER_TOKEN = {
     "replies": ("loss",),
     "pairs": ("chosen_loss", "rejected_loss"),
@@ -71,7 +73,7 @@ def result_of(
     model: Evaluated,
     base: Evaluated | None,
     against: Sequence[Evaluated],
-    is_lower_in_benchmark: Callable[[str], bool],
+    benchmarks: "Benchmarks | None",
 ) -> dict[str, Any]:
     def figures(each: Evaluated) -> dict[str, Any]:
         apart = {"trained_on": _figures(kind, each.trained_on)} if each.trained_on else {}
@@ -80,7 +82,7 @@ def result_of(
     def compared(other: Evaluated) -> dict[str, Any]:
         own, theirs = model.findings.measures, other.findings.measures
         found = {
-            name: versus(own[name], theirs[name], _is_lower(name, is_lower_in_benchmark))
+            name: versus(own[name], theirs[name], _is_lower(name, benchmarks), name in _UNBOUNDED)
             for name in own
             if name in theirs and are_comparable(kind, name, own[name], theirs[name])
         }
@@ -93,11 +95,11 @@ def result_of(
         "base": base and compared(base),
         "against": [compared(each) | {"is_all_trained": each.is_all_trained} for each in against],
     }
-    return result | {"verdicts": _verdicts(kind, result, model.is_all_trained, is_lower_in_benchmark)}
+    return result | {"verdicts": _verdicts(kind, result, model.is_all_trained, benchmarks)}
 
 
-def _is_lower(name: str, is_lower_in_benchmark: Callable[[str], bool]) -> bool:
-    return is_lower_in_benchmark(name) if name.startswith("benchmark/") else is_lower_better(name)
+def _is_lower(name: str, benchmarks: "Benchmarks | None") -> bool:
+    return benchmarks.lower_is_better(name) if benchmarks and name.startswith("benchmark/") else is_lower_better(name)
 
 
 def is_lower_better(name: str) -> bool:
@@ -107,7 +109,7 @@ def is_lower_better(name: str) -> bool:
 
 def _figures(kind: str, findings: "Findings") -> dict[str, Any]:
     values = {name: each.value for name, each in findings.measures.items()}
-    intervals = {name: interval(each) for name, each in findings.measures.items()}
+    intervals = {name: interval(each, name in _UNBOUNDED) for name, each in findings.measures.items()}
     if kind == "replies":
         values = {"loss": values["loss"], "perplexity": _exp(values["loss"])} | values
         intervals["perplexity"] = intervals["loss"] and _finite(list(map(_exp, intervals["loss"])))
@@ -161,16 +163,17 @@ def other_models(result: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]
 
 
 def _verdicts(
-    kind: str, result: Mapping[str, Any], is_all_trained: bool, is_lower_in_benchmark: Callable[[str], bool]
+    kind: str, result: Mapping[str, Any], is_all_trained: bool, benchmarks: "Benchmarks | None"
 ) -> list[dict[str, Any]]:
     verdicts = []
     for called, other in other_models(result):
         for name in headline_names(kind, result["model"]):
-            if name not in other:
+            # Among a group's many members, some would be beyond noise by chance alone.
+            if name not in other or (benchmarks and name.startswith("benchmark/") and benchmarks.is_part(name)):
                 continue
             label, comparison = label_of(kind, name), other["versus"].get(name)
             if comparison:
-                is_gain = (comparison["difference"] < 0) == _is_lower(name, is_lower_in_benchmark)
+                is_gain = (comparison["difference"] < 0) == _is_lower(name, benchmarks)
                 outcome = ("better" if is_gain else "worse") if is_beyond_noise(comparison) else "within noise"
                 text = _sentence(called, label, comparison, outcome)
             else:

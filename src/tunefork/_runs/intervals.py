@@ -21,6 +21,8 @@ _Z = 1.959963984540054
 _RESAMPLES = 400
 # Relative to a record's score. The same weights differ by less when they are merged, or read in other micro-batches.
 _ROUNDING = 1e-4
+# With fewer records that differ, equal models have all of them on one side more than 5% of the time.
+_FEWEST_GAPS = 6
 
 
 @dataclass(frozen=True)
@@ -95,12 +97,15 @@ def means_of(observations: Iterable[Observation]) -> dict[str, Mean]:
     return {name: Mean.of(each) for name, each in by_name.items()}
 
 
-def interval(measure: Measure) -> list[float] | None:
-    """None where the value is not finite, or one record's value has no bounds."""
+def interval(measure: Measure, is_unbounded: bool = False) -> list[float] | None:
+    """None where the value is not finite, or one record's value has no bounds.
+
+    Scores that all lie from 0 to 1 are taken for shares, unless the metric `is_unbounded`, as a loss is.
+    """
     count, value, scores = len(measure.rows), measure.value, measure.scores
     if not math.isfinite(value):
         return None
-    is_share = _is_share(measure)
+    is_share = not is_unbounded and _is_share(measure)
     if count == 1 and not is_share:
         return None
     if isinstance(measure, Statistic):
@@ -122,14 +127,16 @@ def interval(measure: Measure) -> list[float] | None:
     return [value - margin, value + margin]
 
 
-def versus(model: Measure, other: Measure, lower_is_better: bool = False) -> dict[str, Any] | None:
+def versus(
+    model: Measure, other: Measure, lower_is_better: bool = False, is_unbounded: bool = False
+) -> dict[str, Any] | None:
     """The `model` less the `other`, on the records that both have scored. None if there are none."""
     rows = np.intersect1d(model.rows, other.rows)
     model, other, count = model.on(rows), other.on(rows), len(rows)
     if not count or not math.isfinite(difference := model.value - other.value):
         return None
     gaps = gaps_between(model, other)
-    is_share = _is_share(model) and _is_share(other)
+    is_share = not is_unbounded and _is_share(model) and _is_share(other)
     if isinstance(model, Mean) and isinstance(other, Mean):
         variance = float(np.square(model.influences - other.influences).sum()) / count**2
     else:
@@ -145,7 +152,8 @@ def versus(model: Measure, other: Measure, lower_is_better: bool = False) -> dic
         centre = difference * count / total
         squares = count * (count * variance + difference**2) + widest**2
         margin = (_Z if widest == 1 else _t(total - 1)) * math.sqrt(max(squares / total - centre**2, 0) / total)
-        bounds = [max(min(centre - margin, difference), -1.0), min(max(centre + margin, difference), 1.0)]
+        inside = [centre - margin, centre + margin, difference, *[0.0] * (np.count_nonzero(gaps) < _FEWEST_GAPS)]
+        bounds = [max(min(inside), -1.0), min(max(inside), 1.0)]
     else:
         margin = _t(count - 1) * math.sqrt(variance * count / max(count - 1, 1))
         bounds = [difference - margin, difference + margin] if count > 1 else None

@@ -148,7 +148,7 @@ def with_noise(points: list[dict[str, Any]], best: str | None, folder: Path) -> 
     def compared(name: str) -> dict[str, Any]:
         if not best or name == best or name not in finished:
             return {}
-        own, other = scores[best], scores[name]
-        return {"versus": own and other and versus(own, other, lower_is_better=finished[best]["measure"] == "loss")}
+        own, other, is_loss = scores[best], scores[name], finished[best]["measure"] == "loss"
+        return {"versus": own and other and versus(own, other, lower_is_better=is_loss, is_unbounded=is_loss)}
 
     return [point | compared(point["name"]) for point in points]

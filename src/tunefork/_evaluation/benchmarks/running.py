@@ -32,6 +32,9 @@ class Benchmarks:
         # The local files that the tasks read.
         self.paths: set[Path] = self._harness.paths
         members = {name: group.get_all_tasks() for name, group in self._harness.groups.items()}
+        in_groups = {task.task_name for tasks in members.values() for task in tasks}
+        in_groups |= {each.name for group in self._harness.groups.values() for each in group.get_all_groups()}
+        self._parts = in_groups - {*(settings.benchmark or ())}
         members |= {name: [task] for name, task in self._harness.tasks.items()}
         self._lower_is_better = {
             f"benchmark/{name}/{metric}"
@@ -43,6 +46,10 @@ class Benchmarks:
 
     def lower_is_better(self, name: str) -> bool:
         return not self._lower_is_better.isdisjoint([name, name.rpartition("/")[0]])
+
+    def is_part(self, name: str) -> bool:
+        """Whether the score is that of a group's member, which the user did not name."""
+        return name.split("/")[1] in self._parts
 
     def refuse_unfit(self, source: ModelSource) -> None:
         """Needs no weights."""
