@@ -22,7 +22,8 @@ from tunefork._commands import (
 )
 from tunefork._commands.doctor import DoctorSettings
 from tunefork._commands.preview import PreviewSettings
-from tunefork._evaluation.settings import ChatSettings, EvalSettings, PredictSettings
+from tunefork._evaluation.predict_settings import PredictSettings
+from tunefork._evaluation.settings import ChatSettings, EvalSettings
 from tunefork._export.settings import ExportSettings
 from tunefork._job.resuming import ResumeSettings
 from tunefork._objectives.methods import METHODS

@@ -8,7 +8,7 @@ from tunefork._core.phases import phase
 from tunefork._core.process import importing
 from tunefork._core.terminal import printable, say, show, stdout
 from tunefork._distributed.launch import launch
-from tunefork._evaluation.settings import PredictSettings
+from tunefork._evaluation.predict_settings import PredictSettings
 from tunefork._job.checkpoints import at_checkpoint
 from tunefork._job.objects import with_objects_named
 
@@ -20,8 +20,10 @@ def predict(model: FilePath, **settings: Any) -> dict[str, Any]:
     parsed = read_settings(PredictSettings, with_objects_named({**settings, "model": model}))
 
     with importing():
-        from tunefork._evaluation.predicting import predict_rank
+        from tunefork._evaluation.predicting import predict_by_endpoint, predict_rank
 
+    if parsed.endpoint:
+        return predict_by_endpoint(parsed)
     with at_checkpoint(parsed) as asked:
         request = asked.model_dump(mode="json", exclude_unset=True)
         return launch(predict_rank, request, asked, asked.device)

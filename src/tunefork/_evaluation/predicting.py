@@ -1,93 +1,37 @@
 """`predict` on one rank. The data is streamed twice: once to refuse what is wrong with it, and once to answer it."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from tunefork._core.errors import RefusedError
 from tunefork._core.files import sole_writer
-from tunefork._core.sequences import Example, Image, without_images
+from tunefork._core.sequences import without_images
 from tunefork._core.streams import forgiving
 from tunefork._core.terminal import say, warn
 from tunefork._data import Options
-from tunefork._data.account import Event, counted
-from tunefork._data.forms import Prompts
-from tunefork._data.problems import BadRecordError, BadRow
-from tunefork._data.schema.images import without_bytes
-from tunefork._data.schema.records import Prompt, Record
-from tunefork._data.sources import DataSource, objection
-from tunefork._data.tokenising import refusal_of
+from tunefork._data.account import counted
+from tunefork._data.templates.turns import TurnWriter
 from tunefork._distributed.launch import is_first_rank
-from tunefork._distributed.parallel import Parallel
-from tunefork._distributed.ranks import world_size
-from tunefork._evaluation.prediction_file import Predictions, line_of
-from tunefork._evaluation.settings import PredictSettings
-from tunefork._generation.rollout_generator import SamplingOptions
-from tunefork._job.building import build_generator, load_frozen_policy, load_reward_models
-from tunefork._job.hardware import take_hardware
+from tunefork._evaluation.endpoint_replies import EndpointReplies, open_served_job, scoring_models
+from tunefork._evaluation.keeping import Keeper
+from tunefork._evaluation.kept_file import KeptRecords
+from tunefork._evaluation.predict_settings import PredictSettings
+from tunefork._evaluation.prediction_file import Predictions
+from tunefork._evaluation.prompt_rows import Answering, MessageReader, PromptReader, Rows
+from tunefork._generation.endpoint import Endpoint
 from tunefork._job.inputs import Input, Inputs
 from tunefork._job.job import Job, open_job
 from tunefork._job.prompt_format import reply_limit
-from tunefork._job.tokenised import longest_prompt
-from tunefork._models.source import ModelSource
 from tunefork._training.progress import RecordProgress
 
 _RECORDS_CHECKED_AT_ONCE = 256
 _PROBE_TOKENS = 320
-
-
-@dataclass(frozen=True)
-class Row:
-    columns: dict[str, Any]
-    examples: Sequence[Example] = ()
-    """The last asks for the record's reply, and any others for its earlier turns."""
-    problem: str = ""
-    """Why there is no example."""
-    images: tuple[Image, ...] = ()
-    """The processor finds an image only while something holds it."""
-    answer_tokens: int = 0
-
-
-class PromptReader:
-    def __init__(self, sources: Sequence[DataSource], model: ModelSource, options: Options) -> None:
-        self._sources, self._options = sources, options
-        self.form = Prompts(model.tokenizer, model.stop_ids, options, model.processor)
-        for source in sources:
-            source.read_for(model_takes_images=bool(model.processor))
-
-    def __iter__(self) -> Iterator[Row]:
-        """One for every record, also for those that cannot be answered."""
-        records = chain.from_iterable(source.records(as_prompts=True) for source in self._sources)
-        return (self._row(number, record) for number, record in enumerate(records))
-
-    def _row(self, number: int, record: Record | BadRow) -> Row:
-        if isinstance(record, BadRow):
-            if not self._options.skip_bad_rows:
-                raise refusal_of(record)
-            return Row(
-                without_bytes(record.values) if isinstance(record.values, dict) else {},
-                (),
-                f"{record.place}: {record.cause}",
-            )
-        if not isinstance(record, Prompt):
-            raise RefusedError(str(BadRow(record.place, objection(record, "prompts") or "")))
-        try:
-            if turns := self.form.write(record.conversation):
-                self.form.writer.refuse_losses(record.conversation)
-        except BadRecordError as error:
-            return self._row(number, BadRow(record.place, str(error), record.row))
-        events: list[Event] = []
-        place, columns = f"{record.place.path.name}, {record.place}", without_bytes(record.row or {})
-        if entries := self.form.entries(record, place, [self.form.encode(turns)], events.append):
-            examples = [replace(each.example, row=number) for each in entries]
-            return Row(columns, examples, "", turns[-1].images, max(each.answer_tokens for each in entries))
-        is_long = events == ["long_prompt"]
-        return Row(columns, (), f"the prompt is over {self._options.max_length} tokens." if is_long else "no prompt.")
 
 
 @dataclass
@@ -104,42 +48,65 @@ class _Survey:
 @forgiving("stderr")
 def predict_rank(request: dict[str, Any]) -> dict[str, Any]:
     job = open_job(PredictSettings.model_validate(request), "prompts", option="--metric")
+    # Late, since a server's replies need no torch.
+    from tunefork._distributed.ranks import world_size
+    from tunefork._evaluation.sampled_replies import SampledReplies
+    from tunefork._job.hardware import take_hardware
+    from tunefork._job.tokenised import longest_prompt
+
     settings, model = job.settings, job.source
     job.refuse_reward_model("Give it as --metric instead.")
-    options = Options(
-        longest_prompt(settings.max_length, model.context_length, 1),
-        skip_bad_rows=settings.skip_bad_rows,
-        form="prompts",
-        every_turn=job.scores_every_turn(job.rewards),
-    )
+    options = _options(job, longest_prompt(settings.max_length, model.context_length, 1))
     reader = PromptReader(job.data_sources, model, options)
-    said = {each for source in job.data_sources for each in source.warnings}
+    out = _output(job, reader.form.writer)
     survey = _survey(job, reader)
     job.check_tools()
-    for warning in (*(each for source in job.data_sources for each in source.warnings), *reader.form.writer.notes()):
-        if warning not in said:
-            warn(warning)
-
-    out = Predictions(settings.out)
-    with ExitStack() as stack:
-        if is_first_rank():
-            stack.enter_context(sole_writer(settings.out))
-            images = Input(setting="data", kind="images", location=settings.data[0], digest=survey.images.hexdigest())
-            inputs = Inputs([*job.inputs().items, *[images] * model.needs_tower])
-            out.open(job, inputs, (row.columns for row in reader))
-        if out.count:
-            say(f"{settings.out} already has {out.count:,} of the {counted(survey.records)}.")
+    images = Input(setting="data", kind="images", location=settings.data[0], digest=survey.images.hexdigest())
+    with _writing(out, job, reader, survey, [images] * model.needs_tower):
         if out.count < survey.records or world_size() > 1:
-            _predict(job, reader, survey, out)
-        out.finish()
-    if out.cut_off:
-        warn(f"{out.cut_off:,} of the replies were cut off by --max-new-tokens or the context. They say `cut_off`.")
-    counts = {"records": survey.records, "unanswered": survey.unanswerable, "cut_off": out.cut_off}
-    return {"out": str(out.path), **counts, "metrics": out.metrics}
+            with take_hardware(settings, model) as hardware:
+                done, text = hardware.ranks.broadcast_object(out.count), np.array(survey.text)
+                answering = SampledReplies(job, hardware, text, _reply_limit(job, survey), reader.form.stop_ids)
+                _answer(answering, reader, done, survey, out if hardware.ranks.is_first else None)
+    # Only rank 0 has counted the lines, and each host returns its own first rank's result.
+    return out.summary() | {"records": survey.records, "unanswered": survey.unanswerable}
 
 
-def _survey(job: Job[PredictSettings], reader: PromptReader) -> _Survey:
-    survey, rows, first_problem = _Survey(), iter(reader), ""
+@forgiving("stderr")
+def predict_by_endpoint(settings: PredictSettings) -> dict[str, Any]:
+    assert settings.endpoint
+    endpoint = Endpoint(settings.endpoint, settings.model, settings.concurrency, settings.request_timeout)
+    job = open_served_job(settings)
+    reader = MessageReader(job.data_sources, _options(job, None))
+    out = _output(job, None)
+    survey = _survey(job, reader)
+    with _writing(out, job, reader, survey, []):
+        if out.count < survey.records:
+            with scoring_models(job):
+                answering = EndpointReplies(job, endpoint, _reply_limit(job, survey), is_continued=bool(out.count))
+                _answer(answering, reader, out.count, survey, out)
+    return out.summary()
+
+
+def _options(job: Job[PredictSettings], max_length: int | None) -> Options:
+    # Only a record's last reply is kept, so its earlier turns would be asked in vain.
+    every_turn = job.scores_every_turn(job.rewards) and not job.settings.keep
+    return Options(max_length, skip_bad_rows=job.settings.skip_bad_rows, form="prompts", every_turn=every_turn)
+
+
+def _output(job: Job[PredictSettings], writer: TurnWriter | None) -> Predictions:
+    settings = job.settings
+    if settings.keep:
+        return KeptRecords(settings.out, Keeper(settings, job.rewards, writer))
+    return Predictions(settings.out, ["samples"] * (settings.samples > 1))
+
+
+def _reply_limit(job: Job[PredictSettings], survey: _Survey) -> int:
+    return job.settings.max_new_tokens or reply_limit(job.prompt_format, survey.longest_answer)
+
+
+def _survey(job: Job[PredictSettings], reader: Rows) -> _Survey:
+    survey, rows, first_problem, said = _Survey(), iter(reader), "", reader.warnings()
     while some := list(islice(rows, _RECORDS_CHECKED_AT_ONCE)):
         examples = [each for row in some for each in row.examples]
         survey.longest_answer = max(survey.longest_answer, *(row.answer_tokens for row in some))
@@ -155,51 +122,32 @@ def _survey(job: Job[PredictSettings], reader: PromptReader) -> _Survey:
     if survey.unanswerable == survey.records:
         raise RefusedError(f"No record can be answered. The first: {first_problem}")
     if survey.unanswerable:
-        warn(f"{counted(survey.unanswerable)} will get an `error` and no prediction. The first: {first_problem}")
+        outcome = "give nothing" if job.settings.keep else "get an `error` and no prediction"
+        warn(f"{counted(survey.unanswerable)} will {outcome}. The first: {first_problem}")
+    for warning in reader.warnings():
+        if warning not in said:
+            warn(warning)
     return survey
 
 
-def _predict(job: Job[PredictSettings], reader: PromptReader, survey: _Survey, out: Predictions) -> None:
-    settings = job.settings
-    with take_hardware(settings, job.source) as hardware:
-        ranks, text = hardware.ranks, np.array(survey.text)
-        done = ranks.broadcast_object(out.count)
-        limit = settings.max_new_tokens or reply_limit(job.prompt_format, survey.longest_answer)
-        limit = min(limit, job.source.context_length or limit)
-        load_reward_models(job, hardware)
-        policy, plan = load_frozen_policy(job.source, hardware, text, limit, bool(job.toolbox))
-        sampling = SamplingOptions(limit, settings.temperature, settings.seed)
-        generator = build_generator(job, policy, Parallel(policy, ranks), plan, sampling, reader.form.stop_ids)
-        with RecordProgress(done, survey.records) as progress:
-            for rows in _in_parts(islice(reader, done, None), generator.sampler.most_rows * ranks.size):
-                examples = [each for row in rows for each in row.examples]
-                completions = generator.sample(examples, step=0) if examples else []
-                scores = zip(completions, generator.score(examples, completions) if examples else [], strict=True)
-                lines = [_line(row, scores) for row in rows]
-                if ranks.is_first:
-                    out.append(lines)
-                progress.advance(len(rows))
+@contextmanager
+def _writing(
+    out: Predictions, job: Job[PredictSettings], reader: Rows, survey: _Survey, more_inputs: list[Input]
+) -> Iterator[None]:
+    with ExitStack() as stack:
+        if is_first_rank():
+            stack.enter_context(sole_writer(out.path))
+            out.open(job, Inputs([*job.inputs().items, *more_inputs]), (row.columns for row in reader))
+        if out.count:
+            say(f"{out.path} already has {out.count:,} of the {counted(survey.records)}.")
+        yield
+        out.finish()
+    out.report()
 
 
-def _in_parts(rows: Iterator[Row], decode_batch: int) -> Iterator[list[Row]]:
-    """The first lines come soon. Later parts are larger, so that new prompts take the slots of finished replies."""
-    size = decode_batch
-    while part := list(islice(rows, size)):
-        yield part
-        size = 3 * decode_batch
-
-
-def _line(row: Row, scores: Iterator[Any]) -> dict[str, Any]:
-    if not row.examples:
-        return line_of(row.columns, prediction=None, error=row.problem)
-    *earlier, last = (
-        {
-            "prediction": score.text,
-            "cut_off": not completion.has_stopped,
-            "tool_calls": score.response.tool_calls,
-            "episode": completion.transcript and completion.transcript.messages,
-            "scores": score.by_reward,
-        }
-        for (completion,), (score,) in islice(scores, len(row.examples))
-    )
-    return line_of(row.columns, **last, earlier_turns=[line_of({}, **each) for each in earlier])
+def _answer(answering: Answering, reader: Rows, done: int, survey: _Survey, out: Predictions | None) -> None:
+    with RecordProgress(done, survey.records) as progress:
+        for answers in answering(islice(reader, done, None)):
+            if out:
+                out.append(answers)
+            progress.advance(len(answers))

@@ -5,10 +5,10 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tunefork._config import LaunchSettings, flag
+from tunefork._config import flag
 from tunefork._config.inference import CheckpointSettings, InferenceSettings, MetricSettings, ReplySettings
 from tunefork._config.settings import PromptSettings, RecordSettings
-from tunefork._config.types import AbsolutePath, PromptTemplate, comma_separated
+from tunefork._config.types import PromptTemplate, comma_separated
 
 
 class EvalSettings(InferenceSettings, ReplySettings, MetricSettings, CheckpointSettings, RecordSettings):
@@ -33,19 +33,6 @@ class EvalSettings(InferenceSettings, ReplySettings, MetricSettings, CheckpointS
         if self.group_size > 1 and not self.temperature:
             raise ValueError("--group-size would repeat the likeliest reply: add a --temperature, such as 1")
         return self
-
-
-class PredictSettings(
-    LaunchSettings, InferenceSettings, ReplySettings, MetricSettings, CheckpointSettings, RecordSettings
-):
-    """Predictions"""
-
-    out: AbsolutePath
-    """The JSON Lines file to write. The same command goes on where it stopped."""
-    overwrite: bool = False
-    """Replace the predictions that --out holds, once the new ones are whole."""
-    max_length: int | None = Field(None, ge=2)
-    """A longer prompt gets no prediction. Default: the model's context length."""
 
 
 def _as_names(given: object) -> object:

@@ -41,6 +41,7 @@ class SamplingOptions(NamedTuple):
     temperature: float = 0
     seed: int = 0
     group_size: int = 1
+    top_p: float = 1
 
 
 class RolloutGenerator:
@@ -68,7 +69,9 @@ class RolloutGenerator:
             if options := vllm_context_options(source):
                 say(f"For the extended context, the server needs: {shlex.join(options)}")
             self._server = ServerSampler(policy, parallel, stops, settings.temperature, settings)
-        self.sampler = Sampler(policy, parallel, stops, settings.max_new_tokens, settings.temperature, decoding)
+        # A method that trains on its samples needs them from the whole distribution.
+        top_p = settings.top_p if isinstance(settings, SamplingOptions) else 1
+        self.sampler = Sampler(policy, parallel, stops, settings.max_new_tokens, settings.temperature, decoding, top_p)
         self._rewards, self._settings, self._context_length = rewards, settings, source.context_length
         self._parser, self._ranks = ResponseParser(source.tokenizer, source.stop_ids), parallel.ranks
 

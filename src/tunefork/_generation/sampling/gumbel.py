@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 _LOW_32 = 2**32 - 1
+# A nucleus is seldom larger.
+_LIKELIEST = 256
 
 
 def seed_of(key: Sequence[int], sample: int) -> tuple[int, int]:
@@ -17,10 +19,13 @@ def seed_of(key: Sequence[int], sample: int) -> tuple[int, int]:
     return divmod(int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), "big"), 2**32)
 
 
-def draw(logits: Tensor, temperature: float, seeds: Tensor, positions: Tensor | int) -> tuple[Tensor, Tensor]:
+def draw(
+    logits: Tensor, temperature: float, seeds: Tensor, positions: Tensor | int, top_p: float = 1
+) -> tuple[Tensor, Tensor]:
     """From fp32 logits of (rows, vocabulary) and seeds of (rows, 2), a token and its log-probability for each row.
 
-    `positions` is (rows, 1), or one for all. Greedy tokens are scored at temperature 1.
+    `positions` is (rows, 1), or one for all. Greedy tokens are scored at temperature 1, and with `top_p` a token is
+    scored within its nucleus.
 
     A block of the vocabulary is drawn by its total probability, then a token within it. That is exact, and takes
     about twice the square root of the noise that a single draw would.
@@ -31,6 +36,8 @@ def draw(logits: Tensor, temperature: float, seeds: Tensor, positions: Tensor | 
         return tokens, logits.log_softmax(dim=1).gather(1, tokens[:, None])[:, 0]
     if temperature != 1:
         logits = logits / temperature
+    if top_p < 1:
+        logits = nucleus(logits, top_p)
     rows, vocabulary = logits.shape
     width = 1 << math.isqrt(vocabulary - 1).bit_length()
     if spare := -vocabulary % width:
@@ -43,6 +50,20 @@ def draw(logits: Tensor, temperature: float, seeds: Tensor, positions: Tensor | 
     candidates = blocks.gather(1, block[:, :, None].expand(rows, 1, width))[:, 0]  # (rows, width)
     place = (candidates + noise[:, :width]).argmax(dim=1, keepdim=True)
     return (block * width + place)[:, 0], candidates.gather(1, place)[:, 0] - totals.logsumexp(dim=1)
+
+
+def nucleus(logits: Tensor, top_p: float) -> Tensor:
+    """Leaves each row the fewest tokens that hold `top_p` of its probability, and any that tie with the last."""
+    logits = logits.contiguous()
+    total, vocabulary = logits.logsumexp(dim=1, keepdim=True), logits.shape[1]
+    # On a CPU, a whole sort takes as long as a small model's forward. Elsewhere, asking who needs one costs a wait.
+    for count in (min(_LIKELIEST, vocabulary), vocabulary) if logits.is_cpu else (vocabulary,):
+        best = logits.topk(count, dim=1).values
+        is_short = (best - total).exp().cumsum(dim=1) < top_p
+        if count == vocabulary or not is_short[:, -1].any():
+            break
+    last = best.gather(1, is_short.sum(dim=1, keepdim=True).clamp(max=count - 1))
+    return logits.masked_fill(logits < last, -torch.inf)
 
 
 def _gumbel_noise(seeds: Tensor, positions: Tensor | int, count: int) -> Tensor:

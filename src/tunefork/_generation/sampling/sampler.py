@@ -80,12 +80,13 @@ class Sampler:
         max_new_tokens: int,
         temperature: float,
         plan: DecodingPlan,
+        top_p: float = 1,
     ) -> None:
         self._policy = policy
         self._parallel = parallel
         self.stop_ids = list(stop_ids)
         self._max_new_tokens = max_new_tokens
-        self._temperature = temperature
+        self._temperature, self._top_p = temperature, top_p
         self._kv_budget = KvBudget(policy, parallel.ranks, max_new_tokens)
         self._decoder = plan.decoder
         self.joins = plan.joins_weights.value and max_new_tokens >= MIN_TOKENS_TO_JOIN
@@ -273,7 +274,7 @@ class Sampler:
         seeds, lengths = rows.seeds_and_lengths(logits.device)
         found = []
         for step in range(steps):
-            tokens, logprobs = draw(logits, self._temperature, seeds, lengths + step)
+            tokens, logprobs = draw(logits, self._temperature, seeds, lengths + step, self._top_p)
             found += [tokens.float(), logprobs]
             if step + 1 < steps:
                 logits = decoder.advance(tokens)
