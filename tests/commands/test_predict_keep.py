@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 from endpoints import endpoint
 from inference_oracles import CPU, user
-from tiny import write_jsonl
+from tiny import save_tiny_model, write_jsonl
 from vision import prompts_with_images, save_seeing
 
 import tunefork
@@ -138,12 +138,12 @@ def test_training_reads_the_records_under_the_prompts_that_were_asked(keep, meth
     assert [side.replies for side in sides] == [[2], [4], [2], [2]]
     replies = [side.messages[-1] for side in sides]
     assert replies[0]["tool_calls"][0]["function"] == {"name": "f", "arguments": {}}
-    assert (replies[2]["content"][:9], replies[3]["reasoning_content"]) == ('[{"role":', "Hm.")
-    # The tiny model's template has no place for tools, and says so of any data that has them.
-    write_jsonl(out, lines_of(out)[1:3])
+    assert (replies[2]["content"][:9], replies[3]["content"]) == ('[{"role":', "<think>\nHm.\n</think>\n\nBlue")
     capsys.readouterr()
     getattr(tunefork, method)(model=llama, data=out, out=tmp_path / "run", steps=1, batch_size=2, **CPU)
-    assert "warning" not in capsys.readouterr().err
+    # The tiny model's template has no place for tools, which it says of any data that has some.
+    warnings = [line for line in capsys.readouterr().err.splitlines() if line.startswith("warning")]
+    assert ["tools" in line for line in warnings] == [True]
 
 
 @pytest.fixture(scope="module")
@@ -180,6 +180,24 @@ def test_a_plain_prompt_and_a_begun_reply_stay_as_they_were_asked(terse, tmp_pat
     tunefork.predict(base, out=tmp_path / "plain.jsonl", **job | {"data": [{"instruction": "assistant"}]})
     (side,) = open_data_source(str(tmp_path / "plain.jsonl")).records()
     assert side.plain_prompt == "assistant\n"
+
+
+@pytest.mark.slow
+def test_an_episode_is_kept_with_its_calls_and_their_results(llama, tmp_path):
+    def colour() -> str:
+        """The colour."""
+        return "red"
+
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "colour", "arguments": {}}]}
+    messages = [user("What?"), call, {"role": "tool", "content": "red"}, {"role": "assistant", "content": "Yes"}]
+    learning = {"adapter": "none", "epochs": 80, "lr": 0.01, "tools": colour, **CPU}
+    model = save_tiny_model(tmp_path / "model", max_position_embeddings=1024)
+    run = tunefork.sft(model=model, data=[{"messages": messages}], out=tmp_path / "run", **learning)
+    job = {"data": [{"prompt": "What?"}], "tools": colour, "metric": "pattern:Yes", "keep": "passing", **CPU}
+    tunefork.predict(run, out=tmp_path / "kept.jsonl", **job)
+    (side,) = open_data_source(str(tmp_path / "kept.jsonl")).records()
+    assert [(each["role"], each["content"]) for each in side.messages] == [(m["role"], m["content"]) for m in messages]
+    assert (side.replies, side.tools[0]["function"]["name"]) == ([1, 3], "colour")
 
 
 @pytest.mark.slow

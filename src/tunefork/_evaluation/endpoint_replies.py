@@ -171,7 +171,7 @@ def _as_sent(messages: Sequence[Message]) -> list[Message]:
     """The API wants a call's arguments as text, and an id that ties each result to its call."""
     sent, unanswered = [], deque[str]()
     for number, message in enumerate(messages):
-        own = {key: message[key] for key in ("role", "content", "name", "reasoning_content") if key in message}
+        own = {key: value for key, value in message.items() if key in ("role", "content", "name", "reasoning_content")}
         if calls := message.get("tool_calls"):
             ids = [str(call.get("id") or f"c{number:04}{index:04}") for index, call in enumerate(calls)]
             own["tool_calls"] = [_call_as_sent(call["function"], name) for call, name in zip(calls, ids, strict=True)]

@@ -17,6 +17,7 @@ from tunefork._data.schema.reading import Reading
 from tunefork._data.schema.records import Conversation, sides_of
 from tunefork._data.schema.rows import RowReader
 from tunefork._data.schema.unread import further_keys
+from tunefork._data.templates.rendering import think_block
 from tunefork._data.templates.responses import comparable_text
 from tunefork._data.templates.turns import TurnWriter
 from tunefork._evaluation.predict_settings import PredictSettings
@@ -112,6 +113,7 @@ class Keeper:
             parts = {"reasoning_content": response.reasoning, "tool_calls": calls}
             message = {"role": "assistant", "content": response.answer if calls else response.final}
             messages = [message | {name: value for name, value in parts.items() if value}]
+        messages = list(map(_with_think_block, messages))
         alone = replace(asked, messages=messages, replies=[], tools=None, prefill="")
         if response.is_malformed or (self._writer and self._writer.spells_marker(alone)):
             return "malformed"
@@ -124,8 +126,8 @@ class Keeper:
         """Texts where training reads them as the same messages, since those also suit a model with no chat template."""
         prompt = [_as_written(message, asked) for message in asked.messages]
         prompt += [{"role": "assistant", "content": asked.prefill}] if asked.prefill else []
-        context = {"tools": asked.tools} if asked.tools or asked.template_args else {}
-        context |= {TEMPLATE_ARGS: asked.template_args} if asked.template_args else {}  # type: ignore[dict-item]
+        context: dict[str, Any] = {"tools": asked.tools} if asked.tools or asked.template_args else {}
+        context |= {TEMPLATE_ARGS: asked.template_args} if asked.template_args else {}
         texts = {name: _as_text(messages, "assistant") for name, messages in replies.items()}
         if self._is_plain:
             plain = {"prompt": asked.plain_prompt, **texts}
@@ -134,6 +136,14 @@ class Keeper:
         whole, short = {"prompt": prompt, **replies} | context, {"prompt": _as_text(prompt, "user"), **texts} | context
         meant, read = ([side.messages for side in _read_back(each, asked)] for each in (whole, short))
         return (short if read == meant else whole) if meant else None
+
+
+def _with_think_block(message: Message) -> Message:
+    """Any template takes reasoning in this form, and many refuse it as a field."""
+    message = dict(message)
+    if reasoning := message.pop("reasoning_content", ""):
+        message["content"] = think_block(reasoning, is_opened=False) + message["content"]
+    return message
 
 
 def _identity(messages: Sequence[Message]) -> str:

@@ -45,7 +45,8 @@ class KeptRecords(Predictions):
             warn(f"For {counted(self._scored_zero, 'prompt')}, the best reply scored 0. --min-score leaves those out.")
 
     def _write(self, answers: Iterable[Answer]) -> None:
-        entries, lines = [], []
+        entries: list[bytes] = []
+        lines: list[bytes] = []
         for answer in answers:
             kept = self._keeper(answer)
             own = {digest_of(line): line for line in map(encoded, kept.records)}
@@ -54,7 +55,7 @@ class KeptRecords(Predictions):
             causes = kept.causes + ["duplicate"] * (len(kept.records) - len(new))
             replies = [{k: v for k, v in each.keys.items() if k in ("cut_off", "scores")} for each in answer.samples]
             entry = {"lines": list(new), "causes": causes, "replies": replies, "place": answer.row.place}
-            entry |= {"scored_zero": kept.scored_zero and bool(new)}  # type: ignore[dict-item]
+            entry |= {"scored_zero": kept.scored_zero and bool(new)}
             self._count_entry(entry)
             entries.append(encoded(entry))
             lines += new.values()
