@@ -51,6 +51,7 @@ __all__ = [
     "reward",
     "rewards",
     "sft",
+    "split",
     "sweep",
     "visibility_mask",
 ]
@@ -203,6 +204,8 @@ def distill(
     memory: int | str | None = None,
     profile: bool = False,
     overwrite: bool = False,
+    judge_endpoint: str | None = None,
+    judge: str | None = None,
     sampler: str | None = None,
     sampler_folder: str | os.PathLike[str] | None = None,
     sampler_timeout: float = 600,
@@ -341,6 +344,8 @@ def dpo(
     memory: int | str | None = None,
     profile: bool = False,
     overwrite: bool = False,
+    judge_endpoint: str | None = None,
+    judge: str | None = None,
     loss: str | Sequence[str] | Mapping[str, float] = "sigmoid",
     beta: float | None = None,
     label_smoothing: float | None = None,
@@ -370,23 +375,34 @@ def eval(
     max_turns: int = 8,
     tool_timeout: float = 30,
     system: str | None = None,
-    data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    data: str | os.PathLike[str] | Iterable[Any] | HasRows = [],
     columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
     prompt_template: str | str | Sequence[str | None] | None = None,
     encoding: str | str | Sequence[str | None] | None = None,
     skip_bad_rows: bool = False,
     checkpoint: int | str | None = None,
+    judge_endpoint: str | None = None,
+    judge: str | None = None,
     metric: str
     | os.PathLike[str]
     | Callable[..., Any]
     | Sequence[str | os.PathLike[str] | Callable[..., Any]]
     | None = None,
+    choices: str | Sequence[str | None] | None = None,
     max_new_tokens: int | None = None,
     temperature: float = 0,
     seed: int = 0,
+    benchmark: str | Sequence[str | None] | None = None,
+    benchmark_shots: int | None = None,
+    benchmark_limit: int | None = None,
+    benchmark_length: int | None = None,
+    benchmark_chat: bool = False,
+    benchmark_runs_code: bool = False,
     device: str = "auto",
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
     plain: bool = False,
+    against: str | Sequence[str | None] = [],
+    report: str | os.PathLike[str] | None = None,
     max_length: int | None = None,
     window: int | None = None,
     micro_tokens: int | None = None,
@@ -516,6 +532,8 @@ def grpo(
     memory: int | str | None = None,
     profile: bool = False,
     overwrite: bool = False,
+    judge_endpoint: str | None = None,
+    judge: str | None = None,
     reward: str
     | os.PathLike[str]
     | Callable[..., Any]
@@ -644,6 +662,8 @@ def kto(
     memory: int | str | None = None,
     profile: bool = False,
     overwrite: bool = False,
+    judge_endpoint: str | None = None,
+    judge: str | None = None,
     beta: float = 0.1,
     good_weight: float = 1,
     bad_weight: float = 1,
@@ -756,6 +776,8 @@ def ppo(
     memory: int | str | None = None,
     profile: bool = False,
     overwrite: bool = False,
+    judge_endpoint: str | None = None,
+    judge: str | None = None,
     reward: str
     | os.PathLike[str]
     | Callable[..., Any]
@@ -803,11 +825,14 @@ def predict(
     encoding: str | str | Sequence[str | None] | None = None,
     skip_bad_rows: bool = False,
     checkpoint: int | str | None = None,
+    judge_endpoint: str | None = None,
+    judge: str | None = None,
     metric: str
     | os.PathLike[str]
     | Callable[..., Any]
     | Sequence[str | os.PathLike[str] | Callable[..., Any]]
     | None = None,
+    choices: str | Sequence[str | None] | None = None,
     max_new_tokens: int | None = None,
     temperature: float = 0,
     seed: int = 0,
@@ -819,9 +844,16 @@ def predict(
     nodes: int = 1,
     node_rank: int | None = None,
     rendezvous: str | None = None,
+    endpoint: str | None = None,
+    concurrency: int = 8,
+    request_timeout: float = 600,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     max_length: int | None = None,
+    samples: int = 1,
+    top_p: float = 1,
+    keep: Literal["best", "passing", "pairs"] | None = None,
+    min_score: float | None = None,
 ) -> dict[str, Any]:
     """Write a model's or a run's reply to each record of `data` into the file `out`. Returns what `--json` prints."""
 
@@ -915,6 +947,8 @@ def resume(
     | Sequence[str | os.PathLike[str] | Callable[..., Any]]
     | None = None,
     teacher: str | os.PathLike[str] | None = None,
+    judge: str | None = None,
+    judge_endpoint: str | None = None,
     sampler: str | None = None,
     sampler_folder: str | os.PathLike[str] | None = None,
     sampler_timeout: float | None = None,
@@ -1026,6 +1060,8 @@ def reward(
     memory: int | str | None = None,
     profile: bool = False,
     overwrite: bool = False,
+    judge_endpoint: str | None = None,
+    judge: str | None = None,
     centering: float = 0,
 ) -> Run:
     """Train a model to score replies, from pairs. Returns the finished `Run`, or with `dry_run` the plan."""
@@ -1136,12 +1172,28 @@ def sft(
     memory: int | str | None = None,
     profile: bool = False,
     overwrite: bool = False,
+    judge_endpoint: str | None = None,
+    judge: str | None = None,
     loss: str | Callable[[torch.Tensor], torch.Tensor] = "nll",
 ) -> Run:
     """Fine-tune a model on example replies. Returns the finished `Run`, or with `dry_run` the plan."""
 
 @overload
 def sft(*, dry_run: Literal[True], **settings: Any) -> dict[str, Any]: ...
+def split(
+    *,
+    data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    out: str | os.PathLike[str] | None = None,
+    test_share: float = 0.1,
+    seed: int = 0,
+    columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
+    prompt_template: str | str | Sequence[str | None] | None = None,
+    encoding: str | str | Sequence[str | None] | None = None,
+    skip_bad_rows: bool = False,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Write `data` into the folder `out` as train.jsonl and test.jsonl. Returns what `--json` prints."""
+
 def sweep(
     method: str,
     *,
@@ -1247,6 +1299,8 @@ def sweep(
     memory: int | str | None = None,
     profile: bool = False,
     overwrite: bool = False,
+    judge_endpoint: str | None = None,
+    judge: str | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Train one run for each point of the `grid`, such as `{"lr": [1e-4, 3e-4]}`, in the folder `out`."""

@@ -165,6 +165,18 @@ def test_choices_are_scored_with_their_stop_token_as_transformers_scores_them(ll
         tunefork.eval(llama, data=ASKED, choices=CHOICES[:2], **CPU)
 
 
+@pytest.mark.parametrize("nproc", [None, pytest.param(2, marks=[pytest.mark.slow, pytest.mark.exhaustive])])
+def test_predict_gives_each_choices_share(llama, tmp_path, nproc, warm_ranks):
+    data, out = [*ASKED, {"prompt": " ", "completion": "no"}], tmp_path / "out.jsonl"
+    tunefork.predict(llama, data=data, choices=CHOICES, out=out, nproc=nproc, **CPU)
+    *lines, empty = map(json.loads, out.read_text().splitlines())
+    for line in lines:
+        shares = torch.tensor([logprobs(loaded(llama), line["prompt"], each).sum() for each in CHOICES]).softmax(0)
+        assert line["probabilities"] == pytest.approx(dict(zip(CHOICES, shares.tolist(), strict=True)), rel=1e-4)
+        assert line["prediction"] == CHOICES[shares.argmax()]
+    assert (len(lines), empty["prediction"]) == (7, None)
+
+
 def test_a_stopped_eval_goes_on_and_leaves_nothing_behind(tuned, monkeypatch):
     sample, calls = RolloutGenerator.sample, []
 

@@ -326,7 +326,7 @@ def writers_of(name, world, run):
         "report": lambda out: tunefork.report(run, out=out),
         "split": lambda out: tunefork.split(data=world.replies, out=out, overwrite=True),
         "eval": lambda out: tunefork.eval(
-            run, data=world.replies if name in WRITES_TEXT else PAIR, report=out, device="cpu"
+            run, data=world.replies if name in WRITES_TEXT else [PAIR], report=out, device="cpu"
         ),
         "compare": lambda out: tunefork.compare(run, run, report=out),
     }

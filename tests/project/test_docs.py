@@ -132,11 +132,14 @@ def stand_ins(tmp_path_factory):
         noise(0).save(split / "1796.png")
         (split / "metadata.csv").write_text("file_name,question,answer\n1796.png,Which?,8\n1796.png,What?,8\n")
     (folder / "faq.csv").write_text("title,body\n" + "".join(f"{row['question']},{row['answer']}\n" for row in _SUMS))
-    for name in ("reviews-train.tsv", "reviews-test.tsv"):
+    for name in ("reviews-train.tsv", "reviews-test.tsv", "sentiment_yelp.tsv"):
         (folder / name).write_text("".join(f"Review {row}.\t{row % 2}\n" for row in range(10)))
     (folder / "other.py").write_text("def fixed(completions):\n    return [len(text) for text in completions]\n")
     (folder / "tools.py").write_text(re.search(r"```python\n(.*?)```", text_of("docs/guides/tools.md"), re.S)[1])
     (folder / "task.yaml").write_text(re.search(r"```yaml\n(.*?)```", text_of("docs/reference/benchmarks.md"), re.S)[1])
+    (folder / "sentiment.py").write_text(
+        re.search(r"<<'END'\n(.*?)^END", text_of("docs/guides/make-data.md"), re.M | re.S)[1]
+    )
     (folder / "run.yaml").write_text("model: MODEL\ndata: train.jsonl\n")
     shutil.copytree(ROOT / "examples", folder / "examples")
     with pytest.MonkeyPatch.context() as patch:
@@ -165,6 +168,8 @@ def test_a_pages_commands_work_in_order(page, stand_ins, tmp_path, monkeypatch):
                 typed.write("Hello\n")
                 typed.seek(0)
                 assert main(shortened(arguments)) == 0, shlex.join(words)
+            if "--keep" in arguments:  # No reply of a random model passes.
+                write_jsonl(Path(arguments[arguments.index("--out") + 1]), uneven_records(12))
 
 
 def test_the_tutorial_shows_every_command_that_is_no_further_method():

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from tunefork._generation.rewards import RewardSet
 
 _MOST_CHOICES = 1000
+# So many are always in one micro-batch, and share their prompt however long that is.
+_CHOICES_TOGETHER = 32
 # How a reply is tokenised depends on the end of its prompt, and never on more tokens than these.
 _DECIDING_TOKENS = 4
 # The stop token, and what a template may write before a reply, such as an empty block of reasoning.
@@ -71,9 +73,9 @@ class Chooser:
 
         replies = [self.replies_to(example) for example in examples]
         items = [
-            BatchItem([_joined(example.sequences[0].ids, reply)])
+            BatchItem([_joined(example.sequences[0].ids, reply) for reply in own[start : start + _CHOICES_TOGETHER]])
             for example, own in zip(examples, replies, strict=True)
-            for reply in own
+            for start in range(0, len(own), _CHOICES_TOGETHER)
         ]
         read = context.forward_no_grad(items)
         logprobs = np.array([float(each.sum()) for each in read]).reshape(len(examples), len(self.choices))

@@ -1,7 +1,6 @@
 """`eval`: a model's metrics beside its base's and others'. They are loaded one after the other, the base first."""
 
 import gc
-import math
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,14 +19,11 @@ from tunefork._evaluation.page import refuse_unfit_page, write_page
 from tunefork._evaluation.task import EvalTask, Records
 from tunefork._evaluation.verdict import Evaluated, result_of
 from tunefork._generation.rollout_generator import Sampling
-from tunefork._job.building import build_generator, load_frozen_policy, load_reward_models
+from tunefork._job.building import build_generator, frozen_context, load_frozen_policy, load_reward_models
 from tunefork._job.hardware import Hardware, take_hardware
 from tunefork._models.location import UnreadableModelError
 from tunefork._models.memory.plan import choose_plan
-from tunefork._models.reference import Reference
 from tunefork._models.source import ModelSource, open_model_source, rows_in_adapter
-from tunefork._training.metrics import ThroughputMeter
-from tunefork._training.micro_batching import MicroBatchRunner, TokenBudget
 from tunefork._training.progress import headlines
 from tunefork._training.step_context import PolicyStepContext
 from tunefork._training.workload import Workload
@@ -160,9 +156,7 @@ class _Evaluator:
             parallel.forward = ReadOnce(policy, kept)
         # Without gradients a micro-batch keeps little, so it begins at full size and shrinks if it must.
         memory = choose_plan(settings, workload.demand(policy), lambda _: sys.maxsize, policy.device)
-        budget = TokenBudget(policy, ranks, memory.micro_tokens.value)
-        meter = ThroughputMeter(policy, ranks, peak_flops=math.inf)  # No utilisation is reported.
-        return PolicyStepContext(MicroBatchRunner(parallel, budget, meter), Reference([], on_host=False), generator)
+        return frozen_context(parallel, policy, memory.micro_tokens.value, generator)
 
 
 @phase("opening the base model")

@@ -9,6 +9,7 @@ from tunefork._config import LaunchSettings, Settings, flag
 from tunefork._config.inference import CheckpointSettings, InferenceSettings, MetricSettings, ReplySettings
 from tunefork._config.settings import RecordSettings
 from tunefork._config.types import AbsolutePath, EndpointUrl
+from tunefork._evaluation.choices import ChoiceSettings
 
 _OF_A_LOCAL_MODEL = (
     *("revision", "base", "checkpoint", "tokenizer", "chat_template", "context_length", "max_length"),
@@ -32,6 +33,7 @@ class PredictSettings(
     LaunchSettings,
     InferenceSettings,
     ReplySettings,
+    ChoiceSettings,
     MetricSettings,
     CheckpointSettings,
     RecordSettings,
@@ -79,6 +81,13 @@ class PredictSettings(
             raise ValueError("--keep pairs needs two replies to a prompt: add --samples, such as 4")
         if self.min_score is not None and not self.keep:
             raise ValueError("--min-score needs --keep")
+        return self
+
+    @model_validator(mode="after")
+    def _choices_are_not_generated(self) -> Self:
+        for name in ("samples", "top_p", "keep", "endpoint", *ReplySettings.model_fields) if self.choices else ():
+            if getattr(self, name) != PredictSettings.model_fields[name].default:
+                raise ValueError(f"{flag(name)} is for generated replies, and --choices generates none: leave one out")
         return self
 
     @model_validator(mode="after")

@@ -18,6 +18,7 @@ from tunefork._data import Options
 from tunefork._data.account import counted
 from tunefork._data.templates.turns import TurnWriter
 from tunefork._distributed.launch import is_first_rank
+from tunefork._evaluation.choices import room_for
 from tunefork._evaluation.endpoint_replies import EndpointReplies, open_served_job, scoring_models
 from tunefork._evaluation.keeping import Keeper
 from tunefork._evaluation.kept_file import KeptRecords
@@ -50,13 +51,14 @@ def predict_rank(request: dict[str, Any]) -> dict[str, Any]:
     job = open_job(PredictSettings.model_validate(request), "prompts", option="--metric")
     # Late, since a server's replies need no torch.
     from tunefork._distributed.ranks import world_size
-    from tunefork._evaluation.sampled_replies import SampledReplies
+    from tunefork._evaluation.sampled_replies import ChosenReplies, SampledReplies
     from tunefork._job.hardware import take_hardware
     from tunefork._job.tokenised import longest_prompt
 
     settings, model = job.settings, job.source
     job.refuse_reward_model("Give it as --metric instead.")
-    options = _options(job, longest_prompt(settings.max_length, model.context_length, 1))
+    room = room_for(settings.choices, model.tokenizer) if settings.choices else 1
+    options = _options(job, longest_prompt(settings.max_length, model.context_length, room))
     reader = PromptReader(job.data_sources, model, options)
     out = _output(job, reader.form.writer)
     survey = _survey(job, reader)
@@ -66,7 +68,11 @@ def predict_rank(request: dict[str, Any]) -> dict[str, Any]:
         if out.count < survey.records or world_size() > 1:
             with take_hardware(settings, model) as hardware:
                 done, text = hardware.ranks.broadcast_object(out.count), np.array(survey.text)
-                answering = SampledReplies(job, hardware, text, _reply_limit(job, survey), reader.form.stop_ids)
+                answering: Answering = (
+                    ChosenReplies(job, hardware, text)
+                    if settings.choices
+                    else SampledReplies(job, hardware, text, _reply_limit(job, survey), reader.form.stop_ids)
+                )
                 _answer(answering, reader, done, survey, out if hardware.ranks.is_first else None)
     # Only rank 0 has counted the lines, and each host returns its own first rank's result.
     return out.summary() | {"records": survey.records, "unanswered": survey.unanswerable}
@@ -90,7 +96,7 @@ def predict_by_endpoint(settings: PredictSettings) -> dict[str, Any]:
 
 def _options(job: Job[PredictSettings], max_length: int | None) -> Options:
     # Only a record's last reply is kept, so its earlier turns would be asked in vain.
-    every_turn = job.scores_every_turn(job.rewards) and not job.settings.keep
+    every_turn = job.scores_every_turn(job.rewards) and not (job.settings.keep or job.settings.choices)
     return Options(max_length, skip_bad_rows=job.settings.skip_bad_rows, form="prompts", every_turn=every_turn)
 
 
@@ -98,7 +104,7 @@ def _output(job: Job[PredictSettings], writer: TurnWriter | None) -> Predictions
     settings = job.settings
     if settings.keep:
         return KeptRecords(settings.out, Keeper(settings, job.rewards, writer))
-    return Predictions(settings.out, ["samples"] * (settings.samples > 1))
+    return Predictions(settings.out, ["samples"] * (settings.samples > 1) + ["probabilities"] * bool(settings.choices))
 
 
 def _reply_limit(job: Job[PredictSettings], survey: _Survey) -> int:

@@ -1,5 +1,6 @@
 """Building a job's models and its sampler. Training, `eval`, `predict` and `chat` all get theirs here."""
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cache, partial
@@ -41,7 +42,11 @@ from tunefork._models.expert_parallel import keep_own_experts, why_no_expert_par
 from tunefork._models.moving import move_to
 from tunefork._models.policy import Policy
 from tunefork._models.readers import Delivery, Readers
+from tunefork._models.reference import Reference
 from tunefork._models.source import ModelSource
+from tunefork._training.metrics import ThroughputMeter
+from tunefork._training.micro_batching import MicroBatchRunner, TokenBudget
+from tunefork._training.step_context import PolicyStepContext
 
 
 @phase("loading the model")
@@ -138,6 +143,15 @@ def build_generator(
     decoding = plan.decoding or DecodingPlan.reference("a server draws the samples")
     scorers = scorers or job.rewards
     return RolloutGenerator(policy, parallel, scorers, sampling, job.source, stop_ids, job.toolbox, decoding)
+
+
+def frozen_context(
+    parallel: Parallel, policy: Policy, micro_tokens: int, generator: RolloutGenerator | None = None
+) -> PolicyStepContext:
+    """For reading a model that does not train. Its micro-batches shrink if memory runs out."""
+    budget = TokenBudget(policy, parallel.ranks, micro_tokens)
+    meter = ThroughputMeter(policy, parallel.ranks, peak_flops=math.inf)  # No utilisation is reported.
+    return PolicyStepContext(MicroBatchRunner(parallel, budget, meter), Reference([], on_host=False), generator)
 
 
 @phase("loading the model")
