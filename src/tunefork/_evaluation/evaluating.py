@@ -80,7 +80,7 @@ class _Evaluator:
         source = task.job.source
         load_reward_models(task.job, self._hardware)
         end_open_phases()
-        measurer = task.records and Measurer(task.records, task.training)
+        measurer = Measurer(task.records, task.training) if task.records else None
         base_name = task.training.settings.model if task.training else source.adapter and source.base
         base = self._evaluate_base(base_name, task, measurer) if base_name else None
         say(f"Evaluating {task.name}")
@@ -89,9 +89,9 @@ class _Evaluator:
     def evaluate_alone(self, task: EvalTask, like: EvalTask) -> Evaluated:
         """It is scored by the metrics of the task that it is `like`, whose models are loaded already."""
         say(f"Evaluating {task.name}")
-        if task.records:
-            task = replace(task, records=replace(task.records, job=replace(task.records.job, rewards=like.job.rewards)))
-        return self._evaluate(task, task.job.source, task.records and Measurer(task.records, None), has_base=False)
+        records = task.records and replace(task.records, job=replace(task.records.job, rewards=like.job.rewards))
+        measurer = Measurer(records, None) if records else None
+        return self._evaluate(replace(task, records=records), task.job.source, measurer, has_base=False)
 
     def _evaluate_base(self, name: str, task: EvalTask, measurer: Measurer | None) -> Evaluated | None:
         try:

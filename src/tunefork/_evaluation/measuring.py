@@ -98,7 +98,7 @@ def _generate(data: Dataset, context: StepContext, kept: KeptAnswers) -> Finding
     def scored(examples: Sequence[Example]) -> dict[str, Any]:
         rollout = Rollout.generate(examples, context, step=0)
         groups = zip(examples, rollout.completions, rollout.scores, strict=True)
-        replies = [(example, *each) for example, *group in groups for each in zip(*group, strict=True)]
+        replies = [(example, *each) for example, own, scores in groups for each in zip(own, scores, strict=True)]
         batch = rollout.as_evaluation()
         return {
             "observations": [

@@ -152,7 +152,7 @@ def versus(
         centre = difference * count / total
         squares = count * (count * variance + difference**2) + widest**2
         margin = (_Z if widest == 1 else _t(total - 1)) * math.sqrt(max(squares / total - centre**2, 0) / total)
-        inside = [centre - margin, centre + margin, difference, *[0.0] * (np.count_nonzero(gaps) < _FEWEST_GAPS)]
+        inside = [centre - margin, centre + margin, difference, *[0.0] * bool(np.count_nonzero(gaps) < _FEWEST_GAPS)]
         bounds = [max(min(inside), -1.0), min(max(inside), 1.0)]
     else:
         margin = _t(count - 1) * math.sqrt(variance * count / max(count - 1, 1))
