@@ -49,7 +49,7 @@ def test_each_record_is_asked_once_under_its_prompt_and_scored(tmp_path, monkeyp
 
 def test_no_row_is_lost_or_doubled_by_a_server_in_trouble(tmp_path, command, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
-    troubles, tries = {0: [429, 429], 1: [500], 2: [3.0], 3: [""], 4: [400], 5: [401]}, Counter()
+    troubles, tries = {0: [429, 429], 1: [500], 2: [3.0], 3: [""], 4: [400, 400], 5: [401]}, Counter()
 
     def answer(body):
         tries[row := row_of(body)] += 1
@@ -59,13 +59,13 @@ def test_no_row_is_lost_or_doubled_by_a_server_in_trouble(tmp_path, command, mon
     with endpoint(answer) as server:
         words = "predict", "big", "--data", data, "--out", out, "--endpoint", server.url, "--request-timeout=1"
         status, _, err = command(*words)
-        assert (status, "refused the key" in err, len(lines_of(out))) == (1, True, 5)
+        assert (status, "refused the key" in err, len(lines_of(out))) == (1, True, 4)
         status, printed, later = command(*words, "--concurrency=2", "--json")
     lines = lines_of(out)
     assert [line["id"] for line in lines] == list(range(7))
     assert [line["prediction"] for line in lines] == ["0 is", "1 is", "2 is", "", None, "5 is", "6 is"]
     assert (status, json.loads(printed)["unanswered"], "status 400" in lines[4]["error"]) == (0, 1, True)
-    assert [tries[row] for row in range(6)] == [3, 2, 2, 1, 1, 2]
+    assert [tries[row] for row in range(6)] == [3, 2, 2, 1, 2, 2]
     assert "sk-secret" not in err + printed + later + "".join(each.read_text() for each in tmp_path.iterdir())
 
 
@@ -73,6 +73,26 @@ def test_a_server_that_refuses_every_request_leaves_no_file(tmp_path):
     with endpoint(lambda _: 400) as server, pytest.raises(tunefork.RunFailedError, match="refused every request"):
         tunefork.predict("big", data=RECORDS, out=tmp_path / "out.jsonl", endpoint=server.url)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("skips", [False, True])
+def test_records_that_are_refused_in_a_row_are_asked_again(tmp_path, skips):
+    out, refused = tmp_path / "out", set(range(2, 20))
+    with endpoint(lambda body: 400 if row_of(body) in refused else right(body)) as server:
+        job = {"data": [{"question": f"Is {row}?"} for row in range(21)], "out": out, "endpoint": server.url}
+        with pytest.raises(tunefork.RunFailedError, match="16 records in a row"):
+            tunefork.predict("big", **job)
+        assert len(lines_of(out)) == 2
+        refused = refused if skips else {5, 20}
+        tunefork.predict("big", **job, skip_bad_rows=skips)
+    assert [line["prediction"] for line in lines_of(out)] == [None if n in refused else f"{n} is" for n in range(21)]
+
+
+def test_a_reply_with_half_a_character_is_not_kept_for_training(tmp_path):
+    with endpoint(lambda body: "Yes \U0001f600" if row_of(body) else "Yes \ud83d") as server:
+        job = {"data": RECORDS[:2], "out": tmp_path / "out", "endpoint": server.url}
+        result = tunefork.predict("big", **job, keep="passing", metric="pattern:.")
+    assert (result["kept"], result["gave_nothing"]) == (1, {"malformed": 1})
 
 
 def test_each_sample_has_its_own_seed_and_its_place_in_the_line(tmp_path):

@@ -30,8 +30,8 @@ from tunefork._job.sources import check_first_record, open_sources
 
 T = TypeVar("T")
 
-# If a server refuses so many records before it answers one, the fault is not theirs.
-_REFUSALS_AT_THE_START = 16
+# If a server refuses so many records in a row, the fault is not theirs. Some do so once the credit is used up.
+_REFUSALS_IN_A_ROW = 16
 
 
 class ServedJob(Job[PredictSettings]):
@@ -96,7 +96,7 @@ class EndpointReplies:
         # OpenAI's newer models refuse the older name, and several other servers ignore the newer one.
         is_openai = (urlsplit(job.settings.endpoint or "").hostname or "").endswith((".openai.com", ".azure.com"))
         self._limit = {"max_completion_tokens" if is_openai else "max_tokens": limit}
-        self._is_proven = is_continued or job.settings.skip_bad_rows
+        self._is_proven = is_continued
         self._refusals: list[str] = []
 
     def __call__(self, rows: Iterator[Row]) -> Iterator[list[Answer]]:
@@ -104,33 +104,40 @@ class EndpointReplies:
         ahead, rows = tee(rows)
         replies = self._endpoint.replies(request for row in ahead for request in self._requests(row))
         part: list[tuple[Row, list[Reply]]] = []
+        # The records since the last reply. A written `error` is never asked again, so they wait for the next.
+        doubtful: list[tuple[Row, list[Reply]]] = []
+        before = 0
         for row in rows:
             try:
                 own = list(islice(replies, len(row.examples) * self._settings.samples))
             except PreparationError as error:
-                if part and self._is_proven:  # These have been paid for.
+                if part:  # These have been paid for.
                     yield self._answers(part)
                 raise RunFailedError(f"{error} That was for {row.place}. The same command goes on.") from None
-            part.append((row, own))
-            self._is_proven |= any(not each.error for each in own)
+            doubtful.append((row, own))
             self._refusals += [f"{row.place}: {each.error}" for each in own if each.error][:1]
-            if len(self._refusals) >= _REFUSALS_AT_THE_START:
-                self._fail_unless_proven()
-            if self._is_proven and len(part) * self._settings.samples >= self._settings.concurrency:
+            if self._settings.skip_bad_rows or any(not each.error for each in own):
+                part += doubtful
+                self._is_proven, doubtful, before = True, [], len(self._refusals)
+            is_failing = len(self._refusals) - before >= _REFUSALS_IN_A_ROW
+            if part and (is_failing or len(part) * self._settings.samples >= self._settings.concurrency):
                 yield self._answers(part)
                 part = []
-        self._fail_unless_proven()
-        if part:
+            if is_failing:
+                raise self._failure(self._refusals[before])
+        if not self._is_proven:
+            raise self._failure(self._refusals[0])
+        if part := part + doubtful:
             yield self._answers(part)
         if self._refusals:
             warn(f"The server refused requests for {len(self._refusals):,} of the records. First {self._refusals[0]}")
 
-    def _fail_unless_proven(self) -> None:
-        if not self._is_proven:
-            raise RunFailedError(
-                f"{self._settings.endpoint} refused every request so far, beginning with {self._refusals[0]}\n"
-                "Nothing was written. If those records are at fault, add --skip-bad-rows."
-            )
+    def _failure(self, first: str) -> RunFailedError:
+        what = f"{_REFUSALS_IN_A_ROW} records in a row" if self._is_proven else "every request so far"
+        return RunFailedError(
+            f"{self._settings.endpoint} refused {what}, beginning with {first}\n"
+            "Those were not written, and the same command goes on. If the records are at fault, add --skip-bad-rows."
+        )
 
     def _requests(self, row: Row) -> Iterator[dict[str, Any]]:
         """One for each sample, since many servers ignore or refuse `n`."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tunefork._core.errors import RefusedError
 from tunefork._data.images.decoding import ImageSource
+from tunefork._data.json_values import decode
 from tunefork._data.problems import BadRecordError
 from tunefork._data.schema.columns import TEMPLATE_ARGS
 from tunefork._data.schema.images import in_parts, sources_of
@@ -175,7 +176,7 @@ def _read_back(record: Mapping[str, Any], asked: Conversation) -> list[Conversat
     """As training will read it. Empty if that would refuse it."""
     reader = RowReader(Reading(), as_prompts=False, is_table=False, warn=lambda _: None)
     try:
-        read = reader.record(asked.place, json.loads(json.dumps(record, default=str)))
+        read = reader.record(asked.place, decode(json.dumps(record, default=str), 0)[0])
     except (BadRecordError, RefusedError):
         return []
     return [side for side, _ in sides_of(read) if isinstance(side, Conversation)]

@@ -82,8 +82,8 @@ class Predictions:
         """Keeps the whole lines that the same job has written. `columns` are those of each record."""
         settings = job.settings
         refuse_unfit_file(self.path, inputs.paths(), self._holds_predictions, "a file of tunefork's predictions")
-        # A server's model is known only by its name.
-        may_change = _MAY_CHANGE - {"model"} if settings.endpoint else _MAY_CHANGE
+        # A server's model is known only by its name. --skip-bad-rows is how to get past records that it refuses.
+        may_change = _MAY_CHANGE - {"model"} | {"skip_bad_rows"} if settings.endpoint else _MAY_CHANGE
         described = settings.model_dump(mode="json", exclude=may_change, exclude_defaults=True)
         record = {"format": migration.FORMAT, "settings": described, "inputs": inputs.to_json()}
         record["precision"] = settings.precision
