@@ -156,12 +156,14 @@ def test_a_reward_model_scores_a_servers_replies_as_it_does_a_local_models(llama
 
 
 @pytest.mark.slow
-def test_a_judge_scores_a_servers_replies(tmp_path):
+def test_a_judge_scores_a_servers_replies_and_never_gets_that_servers_key(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "of-the-writer")
     (tmp_path / "rubric.md").write_text("1 if right.")
     job = {"data": RECORDS[:2], "metric": f"judge:{tmp_path / 'rubric.md'}", "keep": "passing", **CPU}
     with endpoint(right) as server, endpoint(lambda _: "Score: 1") as judge:
         job["endpoint"] = server.url
         served = tunefork.predict("big", out=tmp_path / "served", judge="j", judge_endpoint=judge.url, **job)
+        assert [{"of-the-writer" in str(each) for each in own.requests} for own in (server, judge)] == [{True}, {False}]
         model = save_tiny_model(tmp_path / "judge", max_position_embeddings=2048)
         local = tunefork.predict("big", out=tmp_path / "local", judge=model, **job)
     # A random model writes no verdict that can be read.

@@ -45,15 +45,17 @@ _Task = tuple[Mapping[str, Any], Future[Reply]]
 
 
 class Endpoint:
-    def __init__(self, url: str, model: str, at_once: int = 8, timeout: float = 600) -> None:
+    def __init__(
+        self, url: str, model: str, at_once: int = 8, timeout: float = 600, key_variable: str = KEY_VARIABLE
+    ) -> None:
         if not find_spec("openai"):
             raise RefusedError("An endpoint needs the openai library: pip install 'tunefork[endpoint]'")
         import openai
 
         self._url, self._model, self._at_once = url, model, at_once
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        self._key_variable, self._key = key_variable, os.environ.get(key_variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):  # The library's own error would show it.
-            raise RefusedError(f"{KEY_VARIABLE} holds a character that no key has. Set it again.")
+            raise RefusedError(f"{key_variable} holds a character that no key has. Set it again.")
         http = openai.DefaultHttpxClient(
             # A redirect would send the user's text to a server that the user did not name.
             follow_redirects=False,
@@ -114,7 +116,7 @@ class Endpoint:
             answer = self._client.post("/chat/completions", body=body, cast_to=bytes).decode(errors="replace")
         except (openai.AuthenticationError, openai.PermissionDeniedError):
             cause = "refused the key" if self._key else "needs a key"
-            raise PreparationError(f"{self._url} {cause}. Give its key in {KEY_VARIABLE}.") from None
+            raise PreparationError(f"{self._url} {cause}. Give its key in {self._key_variable}.") from None
         except openai.APIStatusError as error:
             said = self._quoted(f"status {error.status_code}: {error.response.text}")
             if error.status_code in _BAD_REQUEST:

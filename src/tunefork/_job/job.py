@@ -165,7 +165,7 @@ def open_judge(settings: object, scorers: Sequence[RewardSet], trust_remote_code
         return None
     local = None
     if settings.judge_endpoint:
-        judge: JudgeModel = ServedJudge(settings.judge_endpoint, settings.judge)
+        judge: JudgeModel = ServedJudge(settings.judge_endpoint, settings.judge, getattr(settings, "endpoint", None))
     else:
         from tunefork._generation.rewards.local_judge import LocalJudge, open_judge_source
 

@@ -1,10 +1,12 @@
 """`judge:RUBRIC.md`: a language model scores each reply by a rubric, and its verdicts are kept."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from tunefork._core.errors import PreparationError, RefusedError
 from tunefork._core.files import json_digest
@@ -12,7 +14,7 @@ from tunefork._core.kept import KeptAnswers
 from tunefork._core.phases import phase
 from tunefork._core.sequences import Question
 from tunefork._core.terminal import say, warn
-from tunefork._generation.endpoint import Endpoint
+from tunefork._generation.endpoint import KEY_VARIABLE, Endpoint
 from tunefork._generation.first_rank import Peers
 from tunefork._generation.rewards.base import Reward, Sample
 from tunefork._generation.rewards.verdicts import Request, Verdict, request_for, score_in, shown_reply
@@ -20,6 +22,7 @@ from tunefork._generation.rewards.verdicts import Request, Verdict, request_for,
 _LONGEST_RUBRIC = 100_000
 _SHARE_TO_WARN = 0.1
 # A server's model may reason before it gives its verdict.
+_KEY_VARIABLE = "TUNEFORK_JUDGE_API_KEY"
 _SERVED_TOKENS = 2048
 
 
@@ -42,8 +45,11 @@ class JudgeModel(ABC):
 
 
 class ServedJudge(JudgeModel):
-    def __init__(self, url: str, name: str) -> None:
-        self._url, self._name, self._endpoint = url, name, Endpoint(url, name)
+    def __init__(self, url: str, name: str, other_url: str | None = None) -> None:
+        """The usual key belongs to the server at `other_url`, if the job also asks one."""
+        has_own_key = _KEY_VARIABLE in os.environ or urlsplit(other_url or url)[:2] != urlsplit(url)[:2]
+        self._url, self._name = url, name
+        self._endpoint = Endpoint(url, name, key_variable=_KEY_VARIABLE if has_own_key else KEY_VARIABLE)
         self._options: dict[str, Any] = {"temperature": 0, "max_completion_tokens": _SERVED_TOKENS}
 
     def identity(self) -> object:
