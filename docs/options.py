@@ -29,7 +29,7 @@ def _setting_row(name: str, field: FieldInfo) -> str:
         default = "required"
     elif isinstance(field.default, bool):
         default = default or ("on" if field.default else "off")
-    elif field.default not in (None, []) and not field.default_factory:
+    elif field.default not in (None, []):
         default = f"`{field.default}`"
     choices = " " + "|".join(get_args(field.annotation)) if get_origin(field.annotation) is Literal else ""
     return _row(f"`{flag(name)}{choices}`", default.rstrip("."), meaning)

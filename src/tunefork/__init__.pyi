@@ -375,7 +375,7 @@ def eval(
     max_turns: int = 8,
     tool_timeout: float = 30,
     system: str | None = None,
-    data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    data: str | os.PathLike[str] | Iterable[Any] | HasRows = [],
     columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
     prompt_template: str | str | Sequence[str | None] | None = None,
     encoding: str | str | Sequence[str | None] | None = None,

@@ -100,7 +100,7 @@ def _describe(info: FieldInfo) -> dict[str, Any]:
     text = (info.description or "").replace("%", "%%")
     if info.annotation in (bool, bool | None):
         return {"help": text, "action": argparse.BooleanOptionalAction}
-    if not (info.is_required() or info.default_factory) and info.default not in (None, []):
+    if not info.is_required() and info.default not in (None, []):
         text += f" Default: {info.default}."
     is_choice = get_origin(info.annotation) is Literal
     return {"help": text, "metavar": "|".join(get_args(info.annotation)) if is_choice else None}

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from tunefork._config.inference import CheckpointSettings
@@ -16,6 +17,7 @@ from tunefork._evaluation.task import read_other_task, read_task
 from tunefork._evaluation.verdict import describe_records, figure_names, label_of
 from tunefork._job.checkpoints import at_checkpoint
 from tunefork._job.objects import with_objects_named
+from tunefork._runs.folder import SWEEP
 
 _MOST_LABELS_ACROSS = 20
 
@@ -34,7 +36,8 @@ def eval(model: FilePath, **settings: Any) -> dict[str, Any]:
     with ExitStack() as stack:
         asked = stack.enter_context(at_checkpoint(parsed))
         step = "" if parsed.checkpoint is None else f" (checkpoint {parsed.checkpoint})"
-        task, others = read_task(parsed.model + step, asked, held_out), []
+        is_sweep = Path(parsed.model, SWEEP).is_file() and not step
+        task, others = read_task((asked.model if is_sweep else parsed.model) + step, asked, held_out), []
         for name in parsed.against:
             other = CheckpointSettings(model=name, trust_remote_code=parsed.trust_remote_code)
             others.append(read_other_task(name, stack.enter_context(at_checkpoint(other)), asked, task))

@@ -64,7 +64,7 @@ def with_keywords_of(kind: type[Settings], is_open: bool = False) -> Callable[[F
 
 def _default(field: FieldInfo) -> Any:
     """A required setting may come from `config`."""
-    return None if field.is_required() or field.default_factory else field.default
+    return None if field.is_required() else field.default
 
 
 def _type(name: str, field: FieldInfo) -> str:

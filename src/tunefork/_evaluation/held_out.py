@@ -8,8 +8,9 @@ import numpy as np
 
 from tunefork._config.rewards import BUILT_IN_REWARDS
 from tunefork._core.errors import RefusedError
-from tunefork._core.terminal import warn
+from tunefork._core.terminal import say, warn
 from tunefork._data import Dataset
+from tunefork._data.account import counted
 from tunefork._data.splitting import hold_out_ranks
 from tunefork._evaluation.settings import EvalSettings
 from tunefork._job.inputs import Inputs, of_records
@@ -60,6 +61,7 @@ class HeldOut:
             raise RefusedError(f"None of the run's held-out records can be evaluated in this way. {_WAY_OUT}")
         if (lost := self.run.info["eval_data"]["kept"] - held.counts.kept) > 0:
             warn(f"{lost:,} of the run's held-out records cannot be evaluated in this way, and are left out.")
+        say(f"Of those, the {counted(held.counts.kept)} that the run held out will be evaluated.")
         return held
 
     def _by_stored_split(self, data: Dataset) -> Dataset:

@@ -131,6 +131,8 @@ def _texts(example: Example, records: Records) -> dict[str, Any]:
         if not isinstance(prompt, str):
             prompt = "\n\n".join(f"{each['role']}: {each.get('content') or each.get('tool_calls')}" for each in prompt)
         answer = (question.answer or "") + (json.dumps(question.tool_calls) if question.tool_calls else "")
+        # A metric may read its answer from another column.
+        answer = answer or "\n".join(f"{name}: {value}" for name, value in question.columns.items())
         return {"place": question.place, "prompt": prompt, "answer": answer}
     decode, first = records.job.source.tokenizer.decode, example.sequences[0]
     start = min(int(each.trained.argmax()) for each in example.sequences)

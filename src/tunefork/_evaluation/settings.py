@@ -24,7 +24,7 @@ class EvalSettings(
 ):
     """Data and metrics"""
 
-    data: Sources = Field(default_factory=list)
+    data: Sources = Field([])
     """One or more files, folders, globs or hub data sets. Default: the records that the run held out."""
     against: Annotated[list[ModelName], BeforeValidator(as_list)] = Field([])
     """More models or runs to score on the same records, and to compare the model with."""
