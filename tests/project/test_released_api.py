@@ -28,7 +28,8 @@ CURVES = {
 # By command. The changelog has the upgrade step of each.
 REMOVED = {"eval": {"reward"}, "predict": {"reward"}}
 REMOVED_EVERYWHERE = {"data_rules"}
-NEW_DEFAULTS = {"eval": {"data": []}, command: {"max_new_tokens": None} for command in ("eval", "predict", "chat")}
+NEW_DEFAULTS = {command: {"max_new_tokens": None} for command in ("eval", "predict", "chat")}
+NEW_DEFAULTS["eval"] |= {"data": []}
 
 
 def options_of(release, command):
