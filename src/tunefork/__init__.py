@@ -17,7 +17,7 @@ from tunefork._commands.report import report
 from tunefork._commands.resume import resume
 from tunefork._commands.split import split
 from tunefork._commands.sweep import sweep
-from tunefork._commands.train import distill, dpo, grpo, kto, ppo, reward, sft
+from tunefork._commands.train import classify, distill, dpo, embed, grpo, kto, ppo, rerank, reward, sft
 from tunefork._core.errors import RefusedError, RunFailedError, RunStoppedError, TuneforkError
 from tunefork._core.files import ensure_home
 from tunefork._distributed.launch import reserve_devices, visibility_mask
@@ -35,11 +35,13 @@ __all__ = [
     "TuneforkError",
     "audit",
     "chat",
+    "classify",
     "compare",
     "devices",
     "distill",
     "doctor",
     "dpo",
+    "embed",
     "eval",
     "export",
     "grpo",
@@ -49,6 +51,7 @@ __all__ = [
     "predict",
     "preview",
     "report",
+    "rerank",
     "reserve_devices",
     "resume",
     "reward",

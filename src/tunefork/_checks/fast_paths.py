@@ -206,7 +206,10 @@ def make_probe(text: np.ndarray, policy: Policy) -> list[TokenSequence]:
     image = policy.vision.processor.probe[1] if policy.vision else ids[:0]
     branch = np.concatenate([ids[:_SHARED_PREFIX], image, ids[20:32]])
     apart = np.concatenate([ids[27:29], image, ids[29:]])
-    return [TokenSequence(each, (np.arange(len(each)) > 0) & (each >= 0)) for each in (ids[:18], branch, apart)]
+    sequences = ids[:18], branch, apart
+    if policy.reads_whole_sequences:
+        return [TokenSequence(each, np.arange(len(each)) == len(each) - 1) for each in sequences]
+    return [TokenSequence(each, (np.arange(len(each)) > 0) & (each >= 0)) for each in sequences]
 
 
 def _run(policy: Policy, probe: list[TokenSequence]) -> _Outcome:
@@ -217,11 +220,18 @@ def _run(policy: Policy, probe: list[TokenSequence]) -> _Outcome:
         for together in [probe] if FastPath.FOREST in policy.fast_paths else [[sequence] for sequence in probe]:
             logprobs.append(policy(together))
             if logprobs[-1].requires_grad:
-                (logprobs[-1].sum() * scale).backward()
+                (_weighted(logprobs[-1], policy).sum() * scale).backward()
         gradients = [_sample_of_gradient(weight) for weight in policy.trainable().values()]
         return _Outcome(torch.cat(logprobs).detach().cpu(), torch.cat(gradients or [torch.zeros(1)]).cpu())
     finally:
         policy.zero_grad()
+
+
+def _weighted(outputs: Tensor, policy: Policy) -> Tensor:
+    """After a layer norm, the plain sum of an embedding may be constant, and have no gradient to compare."""
+    if not policy.reads_whole_sequences or outputs.ndim == 1:
+        return outputs
+    return outputs * torch.arange(outputs.shape[1], device=outputs.device).float().cos()
 
 
 def _sample_of_gradient(weight: Tensor) -> Tensor:
@@ -275,6 +285,8 @@ def _refuse_if_unsound(policy: Policy, plain: _Outcome, probe: list[TokenSequenc
         raise RefusedError(
             f"This model's own forward is not finite in {policy.precision} on {policy.device}. {way_out}"
         )
+    if policy.reads_whole_sequences:
+        return
     first, second, _ = plain.logprobs.split([sequence.target_count for sequence in probe])
     if relative_gap(first[: _SHARED_PREFIX - 1], second[: _SHARED_PREFIX - 1]) > TOLERANCES[policy.precision.name][0]:
         raise RefusedError(

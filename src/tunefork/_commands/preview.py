@@ -18,7 +18,7 @@ from tunefork._config.signatures import FilePath, with_keywords_of
 from tunefork._core.errors import RefusedError
 from tunefork._core.forest import count_nodes
 from tunefork._core.phases import phase
-from tunefork._core.sequences import Example, Image, Question, Takes, TokenSequence
+from tunefork._core.sequences import TEXT_TAKES, Example, Image, Question, Takes, TokenSequence
 from tunefork._core.terminal import fit_for_stdout, say, stdout, warn
 from tunefork._data import Dataset
 from tunefork._data.account import counted
@@ -93,7 +93,7 @@ def print_preview(
     # Not every encoding that a pipe may have can write the brackets.
     marks = (_OPEN, _CLOSE) if stdout.encoding.startswith("utf") else ("[[", "]]")
     subject = "The score is read at tokens that" if dataset.form == "whole_pairs" else "Trained tokens"
-    if dataset.form != "prompts":
+    if dataset.form not in ("prompts", *TEXT_TAKES):
         say(f"{subject} are green." if has_colour else f"{subject} stand between {marks[0]} and {marks[1]}.")
     for example in islice(dataset, min(rows, len(dataset))):
         for number, sequence in enumerate(example.sequences, 1):
@@ -111,12 +111,17 @@ def print_preview(
             shown = Text()
             for text, is_trained in _stretches(sequence, tokenizer):
                 text = fit_for_stdout(text)
-                if is_trained:
+                if dataset.form in TEXT_TAKES:
+                    shown.append(text)
+                elif is_trained:
                     shown.append(text if has_colour else text.join(marks), style="green")
                 else:
                     shown.append(text, style="dim")
             stdout.print(shown, end="\n\n")
-        if example.question:
+        if example.question and dataset.form in TEXT_TAKES:
+            label = example.question.columns["label"]
+            stdout.print(Text(fit_for_stdout("" if label is None else f"The label is {label!r}\n")))
+        elif example.question:
             stdout.print(Text(fit_for_stdout(_for_rewards(example.question))), end="\n\n")
 
 

@@ -57,6 +57,7 @@ def trainer(method: str) -> Trainer:
 
 
 sft, dpo, kto, reward, grpo, ppo, distill = map(trainer, ("sft", "dpo", "kto", "reward", "grpo", "ppo", "distill"))
+classify, embed, rerank = map(trainer, ("classify", "embed", "rerank"))
 
 
 @forgiving("stdout")
@@ -81,7 +82,8 @@ def say_what_changed(run: Run, node_rank: int | None = None) -> Run:
     said += _changes("training", steps[:1], steps[-math.ceil(_LATEST_SHARE * len(steps)) :]) if steps else []
     kind = "held-out" if run.info.get("is_held_out", True) else "training-data"
     said += _changes(kind, [held_out[0]], [held_out[step]]) if {0, step} <= held_out.keys() else []
-    commands = [f"chat {folder}"] if METHODS[run.info["method"]].head is not OutputKind.SCORE else []
+    uses = {OutputKind.SCORE: [], OutputKind.HEAD: [f"predict {folder} --data FILE --out predictions.jsonl"]}
+    commands = uses.get(METHODS[run.info["method"]].head, [f"chat {folder}"])
     commands += [f"eval {folder}{' --data FILE' * (not held_out)}"]
     commands += [f"export {folder} --out merged"] if ADAPTERS[run.config["adapter"]].is_mergeable else []
     say("\n".join([*said, f"Open {run.path / REPORT}, or try:", *(f"  tunefork {each}" for each in commands)]))

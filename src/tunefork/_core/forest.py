@@ -140,3 +140,12 @@ def _shared_length(one: TokenSequence, other: TokenSequence) -> int:
     length = min(len(one), len(other))
     differences = np.flatnonzero(one.ids[:length] != other.ids[:length])
     return int(differences[0]) if len(differences) else length
+
+
+def side_by_side(sequences: Sequence[TokenSequence]) -> Forest:
+    """A forest with no shared nodes, for an encoder, in which a token's states depend on those after it too."""
+    lengths = list(map(len, sequences))
+    runs = list(pairwise([0, *np.cumsum(lengths).tolist()]))
+    tokens, positions = np.concatenate([each.ids for each in sequences]), np.concatenate(list(map(np.arange, lengths)))
+    end = np.repeat([stop for _, stop in runs], lengths)
+    return Forest(tokens.astype(np.int64), positions, end, runs, [np.arange(*run) for run in runs])

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 
 # What a method needs of each record. `labels` takes pairs too. `whole_pairs` are for a model that scores a finished
 # conversation: each side is one sequence, whose only target is its last token.
-Takes = Literal["replies", "pairs", "labels", "whole_pairs", "prompts"]
+Takes = Literal["replies", "pairs", "labels", "whole_pairs", "prompts", "classes", "queries", "relevance"]
+# These are for a model with a `Head`: texts with their labels, queries with their documents, and pairs to score.
+TEXT_TAKES = ("classes", "queries", "relevance")
 
 
 class OutputKind(StrEnum):
@@ -19,6 +21,7 @@ class OutputKind(StrEnum):
 
     TOKENS = "its log-probability"
     SCORE = "a reward model's score of the sequence up to and with it"
+    HEAD = "what the model's `Head` makes of the whole sequence, whose only target is its last token"
     TOKENS_AND_VALUES = "two columns: its log-probability, and the value of the state before it"
 
 

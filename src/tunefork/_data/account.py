@@ -9,6 +9,7 @@ Drop = Literal["empty", "out_of_reach", "alike", "alike_once_cut", "no_prompt", 
 Event = Literal[Drop, "cut", "partly_empty", "empty_prompt", "windowed", "spells_marker"]
 
 _PLACES_SHOWN = 5
+MOST_LABELS = 20_000
 
 
 class CauseCount(BaseModel):
@@ -38,6 +39,10 @@ class Account(BaseModel):
     unused_columns: list[str] = []
     contexts: dict[str, list[Any]] = {}
     """For the system message, the tools and the like: the first two distinct values among the records."""
+    labels: dict[str, int] = {}
+    """For `classify`, how many records have each label, as far as `MOST_LABELS` go."""
+    label_traits: set[Literal["list", "word", "fraction", "pair", "single", "too_many"]] = set()
+    """What some record's label or texts are."""
     may_differ_next_time: bool = False
     """A record was skipped for a cause that may pass, so the cache must not serve these records again."""
 

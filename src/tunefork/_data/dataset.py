@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunefork._core.errors import RefusedError
-from tunefork._core.sequences import Example
+from tunefork._core.sequences import TEXT_TAKES, Example
 from tunefork._data.account import counted
 from tunefork._data.sources import DataSource
 from tunefork._data.store import Store
@@ -159,6 +159,8 @@ class Dataset:
 
     def _use_of_tokens(self) -> str:
         trained = f", {self.counts.trained_tokens:,} of them trained"
+        if self.form in TEXT_TAKES:
+            return ""
         return {"prompts": " in prompts", "whole_pairs": " in conversations to score"}.get(self.form, trained)
 
     def warnings(self) -> list[str]:

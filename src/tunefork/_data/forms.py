@@ -5,12 +5,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tunefork._core.errors import RefusedError
-from tunefork._core.sequences import Example, Question, TokenSequence
+from tunefork._core.sequences import Example, Question, Takes, TokenSequence
 from tunefork._data.account import Event
 from tunefork._data.images.processor import ImageProcessor
 from tunefork._data.problems import BadRecordError
@@ -36,10 +36,14 @@ class Options:
     window: int | None = None
     """The length of the pieces that long plain text is split into."""
     skip_bad_rows: bool = False
-    form: Literal["replies", "whole_pairs", "prompts"] = "replies"
+    form: Takes = "replies"
     """Replies may be labelled or paired, so preview, sft, dpo and kto share their entries in the cache."""
     every_turn: bool = False
     """A conversation gives a prompt for each of its assistant's turns, and not only for the last."""
+    prompts: tuple[str, str] = ("", "")
+    """What an embedding model has before a query, and before a document."""
+    random_negatives: tuple[int, int] = (0, 0)
+    """For a reranker: how many a record without any negatives is given, and the seed of that draw."""
 
 
 class Form(ABC):

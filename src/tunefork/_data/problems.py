@@ -63,3 +63,7 @@ def kind_of(value: object) -> str:
     if isinstance(value, int | float):
         return "a number"
     return kinds.get(type(value), f"a value of type {type(value).__name__}")
+
+
+def refusal_of(bad: BadRow) -> RefusedError:
+    return RefusedError(f"{str(bad).removesuffix('.')}. To go on without such rows, add --skip-bad-rows.")

@@ -35,6 +35,7 @@ from tunefork._data.schema.nesting import Values
 from tunefork._data.schema.reading import EVERY_NAME, Reading
 from tunefork._data.schema.records import Conversation, Document, Pair, Prompt, Record
 from tunefork._data.schema.rows import RowReader
+from tunefork._data.schema.texts import TextReader, Texts
 
 
 class DataSource(ABC):
@@ -93,6 +94,25 @@ class DataSource(ABC):
                 raise RefusedError(f"--columns names {self.reading.image_column!r}, and no record of {path} has it.")
             if row == first_row:
                 self._warn(f"{path} holds no records.")
+        if not row:
+            raise RefusedError(f"{self.name} holds no records.")
+
+    def texts(self) -> Iterator[Texts | BadRow]:
+        """In place of `records`, for a source that is read as `Reading.texts`."""
+        row = 0
+        for path, kind, rows in self._parts():
+            reader, splitter = TextReader(self.reading), RowReader(Reading(), False, kind in TABLES, self._warn)
+            for line, values in ((line, each) for line, whole in rows for each in splitter.split(whole)):
+                place, row = Place(path, line, row), row + 1
+                record: Texts | BadRow
+                try:
+                    if isinstance(values, BadRecordError):
+                        raise values
+                    record = reader.record(place, values)
+                except BadRecordError as error:
+                    record = BadRow(place, str(error), values)
+                yield record
+            self.unused_columns |= reader.unused
         if not row:
             raise RefusedError(f"{self.name} holds no records.")
 

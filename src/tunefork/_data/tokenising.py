@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tunefork._core.errors import RefusedError
 from tunefork._core.phases import phase
+from tunefork._core.sequences import TEXT_TAKES
 from tunefork._data.account import Account
 from tunefork._data.cache import cached_store, tokenizer_digest
 from tunefork._data.forms import FORMS, Options, Written
 from tunefork._data.images.decoding import ImageSource
 from tunefork._data.images.processor import ImageProcessor, content_id
 from tunefork._data.keys import wording_of
-from tunefork._data.problems import BadRecordError, BadRow, PassingError, Place
+from tunefork._data.problems import BadRecordError, BadRow, PassingError, Place, refusal_of
 from tunefork._data.schema.images import says_something, sources_of
 from tunefork._data.schema.messages import SYSTEM_ROLES
 from tunefork._data.schema.records import Conversation, Document, Record, sides_of
@@ -22,6 +23,7 @@ from tunefork._data.sources import DataSource
 from tunefork._data.store import Store, StoreWriter
 from tunefork._data.templates.rendering import ChatTemplateError
 from tunefork._data.templates.turns import Turn
+from tunefork._data.text_examples import TextPass
 from tunefork._data.words import clipped
 
 if TYPE_CHECKING:
@@ -58,13 +60,13 @@ class Tokeniser:
         return store
 
     def _fill(self, source: DataSource, folder: Path) -> None:
-        one_pass = _Pass(source, StoreWriter(folder), *self._arguments)
+        store, (tokenizer, _, options, _) = StoreWriter(folder), self._arguments
+        is_for_a_head = options.form in TEXT_TAKES
+        one_pass = (
+            TextPass(source, store, tokenizer, options) if is_for_a_head else _Pass(source, store, *self._arguments)
+        )
         with phase(f"tokenising {short_name(source)}, record", count_done=lambda: one_pass.account.rows):
             one_pass.run()
-
-
-def refusal_of(bad: BadRow) -> RefusedError:
-    return RefusedError(f"{str(bad).removesuffix('.')}. To go on without such rows, add --skip-bad-rows.")
 
 
 def short_name(source: DataSource) -> str:

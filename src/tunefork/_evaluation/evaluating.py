@@ -96,7 +96,13 @@ class _Evaluator:
     def _evaluate_base(self, name: str, task: EvalTask, measurer: Measurer | None) -> Evaluated | None:
         try:
             source = _open_base(name, task)
-            if source.is_reward_model != task.job.source.is_reward_model:
+            if head := task.job.source.head:
+                # Any model can be pooled, but only one with the same head has scores or labels.
+                if head.kind != "vector" and not head.has_outputs_of(source.saved_head):
+                    say(f"The base, {name}, is not {head.name} with the same outputs, so it has no figures.")
+                    return None
+                source = replace(source, head=head)
+            elif source.is_reward_model != task.job.source.is_reward_model:
                 say(f"The base, {name}, is no reward model, so it has no figures.")
                 return None
             say(f"Evaluating the base, {name}")

@@ -13,11 +13,14 @@ import torch
 from torch import Tensor
 
 from tunefork._config import TrainSettings
+from tunefork._core.heads import Head
 from tunefork._core.kept import KeptAnswers
-from tunefork._core.sequences import Completion, Example, Score, TokenSequence
+from tunefork._core.sequences import TEXT_TAKES, Completion, Example, Score, TokenSequence
 from tunefork._data import Dataset
 from tunefork._data.templates.responses import comparable_text
 from tunefork._evaluation.choices import Chooser
+from tunefork._evaluation.head_metrics import classifier_metrics, prediction_of, reranking_metrics, retrieval_metrics
+from tunefork._evaluation.head_outputs import outputs_of
 from tunefork._evaluation.labels import are_labels, label_metrics, probability_metrics
 from tunefork._evaluation.task import Records, answer_of
 from tunefork._job.stored import Training
@@ -33,6 +36,7 @@ from tunefork._training.step_context import PolicyStepContext
 
 # For each kind of judged data, what a method must take for its own loss to be defined on that data.
 _JUDGED = {"pairs": ("pairs", "labels"), "labels": ("labels",)}
+_TEXTS_AT_ONCE = 512
 
 
 @dataclass
@@ -68,6 +72,8 @@ class Measurer:
             return _generate(data, context, kept)
         if self._records.kind == "choices":
             return self._choose(data, context)
+        if (head := self._records.job.source.head) and head.takes in TEXT_TAKES:
+            return _read_by_head(head, data, context)
         means = evaluate(self._objective, context, context.runner, data)["by_record"]
         if self._own and (has_base or not self._own.needs_reference):
             means["loss"] = evaluate(self._own, context, context.runner, data)["by_record"]["loss"]
@@ -92,6 +98,24 @@ class Measurer:
         found.add(probability_metrics(rows, np.array(list(map(choices.index, answers))), np.array(log_shares)))
         found.add(means_of(observations) | label_metrics(rows, answers, labels, choices))
         return found
+
+
+def _read_by_head(head: Head, data: Dataset, context: StepContext) -> Findings:
+    examples, outputs, found = list[Example](), list[np.ndarray](), Findings()
+    with closing(in_parts(data, _TEXTS_AT_ONCE)) as parts:
+        for part in parts:
+            examples += part
+            outputs += outputs_of(part, context)
+    if head.takes != "classes":
+        found.add((retrieval_metrics if head.kind == "vector" else reranking_metrics)(examples, outputs))
+        return found
+    found.add(classifier_metrics(head, examples, np.concatenate(outputs).astype(np.float64)))
+    for example, (output,) in zip(examples, outputs, strict=True):
+        said = prediction_of(head, output)["prediction"]
+        text = ", ".join(said) if isinstance(said, list) else str(said)
+        shares = {"log_shares": (output - np.logaddexp.reduce(output)).tolist()} if head.kind == "label" else {}
+        found.replies.append({"row": example.row, "text": text, "cut_off": False, **shares})
+    return found
 
 
 def _generate(data: Dataset, context: StepContext, kept: KeptAnswers) -> Findings:
@@ -196,4 +220,5 @@ class ReadOnce:
 
         keys = [hashlib.blake2b(each.ids.tobytes() + each.trained.tobytes()).hexdigest()[:32] for each in sequences]
         found = bytearray().join(map(base64.b64decode, self._kept.answers(keys, read_new)))
-        return torch.frombuffer(found, dtype=torch.float32)
+        outputs = torch.frombuffer(found, dtype=torch.float32)
+        return outputs.view(sum(each.target_count for each in sequences), -1).squeeze(1)

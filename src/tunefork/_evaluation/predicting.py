@@ -3,19 +3,24 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from tunefork._config import flag
+from tunefork._config.inference import ReplySettings
 from tunefork._core.errors import RefusedError
 from tunefork._core.files import sole_writer
-from tunefork._core.sequences import without_images
+from tunefork._core.heads import Head
+from tunefork._core.sequences import TEXT_TAKES, without_images
 from tunefork._core.streams import forgiving
 from tunefork._core.terminal import say, warn
 from tunefork._data import Options
 from tunefork._data.account import counted
+from tunefork._data.schema.texts import Texts
 from tunefork._data.templates.turns import TurnWriter
 from tunefork._distributed.launch import is_first_rank
 from tunefork._evaluation.choices import room_for
@@ -24,11 +29,14 @@ from tunefork._evaluation.keeping import Keeper
 from tunefork._evaluation.kept_file import KeptRecords
 from tunefork._evaluation.predict_settings import PredictSettings
 from tunefork._evaluation.prediction_file import Predictions
-from tunefork._evaluation.prompt_rows import Answering, MessageReader, PromptReader, Rows
+from tunefork._evaluation.prompt_rows import Answering, MessageReader, PromptReader, RowSource
 from tunefork._generation.endpoint import Endpoint
+from tunefork._job.heads import options_for
 from tunefork._job.inputs import Input, Inputs
 from tunefork._job.job import Job, open_job
 from tunefork._job.prompt_format import reply_limit
+from tunefork._models.head_files import saved_head
+from tunefork._models.location import locate_model
 from tunefork._training.progress import RecordProgress
 
 _RECORDS_CHECKED_AT_ONCE = 256
@@ -48,7 +56,10 @@ class _Survey:
 
 @forgiving("stderr")
 def predict_rank(request: dict[str, Any]) -> dict[str, Any]:
-    job = open_job(PredictSettings.model_validate(request), "prompts", option="--metric")
+    asked = PredictSettings.model_validate(request)
+    if (head := saved_head(locate_model(asked))) and head.takes in TEXT_TAKES:
+        return _predict_by_head(asked, head)
+    job = open_job(asked, "prompts", option="--metric")
     # Late, since a server's replies need no torch.
     from tunefork._distributed.ranks import world_size
     from tunefork._evaluation.sampled_replies import ChosenReplies, SampledReplies
@@ -75,6 +86,37 @@ def predict_rank(request: dict[str, Any]) -> dict[str, Any]:
                 )
                 _answer(answering, reader, done, survey, out if hardware.ranks.is_first else None)
     # Only rank 0 has counted the lines, and each host returns its own first rank's result.
+    return out.summary() | {"records": survey.records, "unanswered": survey.unanswerable}
+
+
+def _predict_by_head(asked: PredictSettings, head: Head) -> dict[str, Any]:
+    for name in ("metric", "choices", "samples", "top_p", "system", "tools", *ReplySettings.model_fields):
+        if getattr(asked, name) != PredictSettings.model_fields[name].default:
+            raise RefusedError(f"{asked.model} is {head.name}, which writes no text. Leave out {flag(name)}.")
+    job = open_job(asked, head.takes)
+    from tunefork._distributed.parallel import Parallel
+    from tunefork._distributed.ranks import world_size
+    from tunefork._evaluation.head_outputs import TextRows, answers_by_head
+    from tunefork._job.building import frozen_context, load_frozen_policy
+    from tunefork._job.hardware import take_hardware
+
+    # A published classifier does not say whether it takes pairs, so the data does.
+    takes_pairs = head.takes_pairs if job.source.record and head.takes == "classes" else None
+    if takes_pairs is None and head.takes == "classes":
+        first = next((each for each in job.data_sources[0].texts() if isinstance(each, Texts)), None)
+        head = head.model_copy(update={"takes_pairs": (takes_pairs := bool(first and first.pair))})
+    limits = asked.max_length or head.max_length, job.source.context_length
+    head = head.model_copy(update={"max_length": min(filter(None, limits), default=None)})
+    reader = TextRows(job.data_sources, job.source.tokenizer, options_for(head, job.settings), takes_pairs)
+    out = Predictions(job.settings.out, ["probabilities", "negative_scores"])
+    survey = _survey(job, reader)
+    with _writing(out, job, reader, survey, []):
+        if out.count < survey.records or world_size() > 1:
+            with take_hardware(job.settings, job.source) as hardware:
+                ranks, done = hardware.ranks, hardware.ranks.broadcast_object(out.count)
+                policy, _ = load_frozen_policy(replace(job.source, head=head), hardware, np.array(survey.text))
+                context = frozen_context(Parallel(policy, ranks), policy, policy.device.saturating_tokens)
+                _answer(partial(answers_by_head, head, context), reader, done, survey, out if ranks.is_first else None)
     return out.summary() | {"records": survey.records, "unanswered": survey.unanswerable}
 
 
@@ -111,7 +153,7 @@ def _reply_limit(job: Job[PredictSettings], survey: _Survey) -> int:
     return job.settings.max_new_tokens or reply_limit(job.prompt_format, survey.longest_answer)
 
 
-def _survey(job: Job[PredictSettings], reader: Rows) -> _Survey:
+def _survey(job: Job[PredictSettings], reader: RowSource) -> _Survey:
     survey, rows, first_problem, said = _Survey(), iter(reader), "", reader.warnings()
     while some := list(islice(rows, _RECORDS_CHECKED_AT_ONCE)):
         examples = [each for row in some for each in row.examples]
@@ -138,7 +180,7 @@ def _survey(job: Job[PredictSettings], reader: Rows) -> _Survey:
 
 @contextmanager
 def _writing(
-    out: Predictions, job: Job[PredictSettings], reader: Rows, survey: _Survey, more_inputs: list[Input]
+    out: Predictions, job: Job[PredictSettings], reader: RowSource, survey: _Survey, more_inputs: list[Input]
 ) -> Iterator[None]:
     with ExitStack() as stack:
         if is_first_rank():
@@ -151,7 +193,7 @@ def _writing(
     out.report()
 
 
-def _answer(answering: Answering, reader: Rows, done: int, survey: _Survey, out: Predictions | None) -> None:
+def _answer(answering: Answering, reader: RowSource, done: int, survey: _Survey, out: Predictions | None) -> None:
     with RecordProgress(done, survey.records) as progress:
         for answers in answering(islice(reader, done, None)):
             if out:

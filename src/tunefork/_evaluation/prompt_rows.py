@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,12 +13,11 @@ from tunefork._core.sequences import Example, Image, Score, TokenSequence, Trans
 from tunefork._data import Options
 from tunefork._data.account import Event
 from tunefork._data.forms import Prompts
-from tunefork._data.problems import BadRecordError, BadRow
+from tunefork._data.problems import BadRecordError, BadRow, refusal_of
 from tunefork._data.schema.images import says_something, sources_of, without_bytes
 from tunefork._data.schema.records import Conversation, Prompt, Record
 from tunefork._data.sources import DataSource, objection
 from tunefork._data.store import Entry
-from tunefork._data.tokenising import refusal_of
 
 if TYPE_CHECKING:
     from tunefork._models.source import ModelSource
@@ -83,6 +82,12 @@ def answer_of(row: Row, groups: Sequence[Sequence[Sample]]) -> Answer:
         group[0].keys | ({"samples": [each.keys for each in group]} if len(group) > 1 else {}) for group in groups
     )
     return Answer(row, last | {"earlier_turns": earlier}, groups[-1])
+
+
+class RowSource(Protocol):
+    def __iter__(self) -> Iterator[Row]: ...
+
+    def warnings(self) -> list[str]: ...
 
 
 class Rows(ABC):

@@ -5,21 +5,20 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from tunefork._config import TrainSettings
+from tunefork._config import ModelSettings, Settings, TrainSettings
 from tunefork._config.inference import CheckpointSettings, InferenceSettings
 from tunefork._config.reading import read_settings
 from tunefork._config.settings import PER_SOURCE_SETTINGS, PromptSettings
 from tunefork._core.errors import RefusedError
-from tunefork._core.sequences import Question
+from tunefork._core.sequences import TEXT_TAKES, Question
 from tunefork._core.terminal import warn
 from tunefork._data import Dataset
 from tunefork._data.account import counted
-from tunefork._data.problems import BadRow
+from tunefork._data.problems import BadRow, refusal_of
 from tunefork._data.schema.records import Conversation, Pair
 from tunefork._data.sources import DataSource, lacks_reply
 from tunefork._data.splitting import are_among, split_by_trained
 from tunefork._data.templates.responses import comparable_text, parse_response
-from tunefork._data.tokenising import refusal_of
 from tunefork._evaluation.benchmarks.settings import BenchmarkSettings
 from tunefork._evaluation.choices import room_for
 from tunefork._evaluation.held_out import HeldOut, rows_of, with_rows
@@ -30,9 +29,29 @@ from tunefork._job.job import Job, open_job
 from tunefork._job.prompt_format import PromptFormat, reply_limit
 from tunefork._job.stored import Training, trained_records, training_of
 from tunefork._job.tokenised import TokenisedJob, tokenise
+from tunefork._models.head_files import saved_head
 from tunefork._models.location import locate_model
 
-Kind = Literal["replies", "pairs", "labels", "scores", "rewards", "choices"]
+Kind = Literal[
+    "replies",
+    "pairs",
+    "labels",
+    "scores",
+    "rewards",
+    "choices",
+    "classes",
+    "label_sets",
+    "numbers",
+    "retrieval",
+    "reranking",
+]
+_KINDS: dict[str, Kind] = {
+    "label": "classes",
+    "labels": "label_sets",
+    "number": "numbers",
+    "vector": "retrieval",
+    "relevance": "reranking",
+}
 # These say where the first model is, or how that one is built.
 _OF_ONE_MODEL = {"revision", "base", "tokenizer", "chat_template", "context_length"}
 _HOLDS = {"replies": "replies or text", "pairs": "pairs", "labels": "labelled replies"}
@@ -103,7 +122,7 @@ def read_other_task(name: str, other: CheckpointSettings, asked: EvalSettings, f
         given |= own.model_dump(include={*PER_SOURCE_SETTINGS, "system", "template_args"}, exclude_none=True)
     kind, job = _read_job(asked, given, prompt_format)
     if kind != records.kind:
-        raise RefusedError(f"Of {first.name} and {name}, one is a reward model and the other is not. Leave one out.")
+        raise RefusedError(f"{first.name} and {name} are models of different kinds, and cannot be compared.")
     data = with_rows(job.data, wanted := rows_of(records.data))
     if not len(data):
         raise RefusedError(f"{name} can use none of the records that {first.name} is evaluated on.")
@@ -120,7 +139,8 @@ def _records(asked: EvalSettings, kind: Kind, job: TokenisedJob[TrainSettings], 
     is_all_trained = not trained_on and any(each.any() for each in are_among(data, trained))
     count = trained_on.counts.kept if trained_on else data.counts.kept * is_all_trained
     is_unknown = job.source.record and not len(trained)  # An export, or a run that did not store its records.
-    return Records(kind, job, data, trained_on, None if is_unknown else count, asked.choices)
+    choices = job.source.head.labels if job.source.head and kind == "classes" else asked.choices
+    return Records(kind, job, data, trained_on, None if is_unknown else count, choices)
 
 
 def answer_of(question: Question) -> str:
@@ -147,11 +167,19 @@ def _given(asked: EvalSettings, training: Training | None) -> dict[str, Any]:
 def _read_job(
     asked: EvalSettings, given: dict[str, Any], prompt_format: PromptFormat | None = None
 ) -> tuple[Kind, TokenisedJob[TrainSettings]]:
+    head = saved_head(locate_model(read_settings(ModelSettings, _of(ModelSettings, given))))
+    if head and head.takes in TEXT_TAKES:
+        if asked.metric or asked.choices:
+            raise RefusedError(
+                f"{given['model']} is {head.name}, which has metrics of its own. Leave out --metric and --choices."
+            )
+        opened = open_job(read_settings(TrainSettings, _of(TrainSettings, given)), head.takes)
+        return _KINDS[head.kind], tokenise(opened, head.takes)
     if (metrics := given.pop("metric", None)) or asked.choices:
         # With choices and no metric, `exact` has the answers read, and is the accuracy.
         given |= {"reward": metrics or "exact", "group_size": asked.group_size, "temperature": asked.temperature}
         sampling: TrainSettings = read_settings(_SamplingSettings, given)
-        opened: Job[TrainSettings] = open_job(sampling, "prompts", prompt_format, option="--metric")
+        opened = open_job(sampling, "prompts", prompt_format, option="--metric")
         opened.refuse_reward_model("Give it as --metric instead.")
         if asked.choices:
             job = tokenise(opened, "prompts", room_for(asked.choices, opened.source.tokenizer))
@@ -167,7 +195,7 @@ def _read_job(
         limit = min(limit, job.source.context_length or limit)
         return "rewards", replace(job, settings=job.settings.model_copy(update={"max_new_tokens": limit}))
 
-    settings = read_settings(TrainSettings, {name: given[name] for name in given.keys() & TrainSettings.model_fields})
+    settings = read_settings(TrainSettings, _of(TrainSettings, given))
     opened = open_job(settings, None, prompt_format)
     kinds = {source.name: _kind_of(source, settings) for source in opened.data_sources}
     if len(set(kinds.values())) > 1:
@@ -182,6 +210,10 @@ def _read_job(
             "Give pairs, or name their columns with --columns chosen=NAME,rejected=NAME."
         )
     return "scores", tokenise(opened, "whole_pairs")
+
+
+def _of(kind: type[Settings], given: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if name in kind.model_fields}
 
 
 def _inherited(asked: EvalSettings, training: Training | None) -> dict[str, Any]:

@@ -15,9 +15,10 @@ if TYPE_CHECKING:
 
 # Of a metric that has no direction, such as a length, the higher value counts as `better`.
 _LOWER_IS_BETTER = {"loss", "chosen_loss", "calibration_error", "cut_off", "no_reward", "failed_calls", "off_center"}
-_LOWER_IS_BETTER |= {"bradley_terry"}
+_LOWER_IS_BETTER |= {"bradley_terry", "absolute_error"}
 _CUT_OFF_TO_NAME = 0.05
 _UNBOUNDED = {"loss", "chosen_loss", "rejected_loss", "margin", "chosen_reward", "rejected_reward", "bradley_terry"}
+_UNBOUNDED |= {"absolute_error"}
 _PER_TOKEN = {
     "replies": ("loss",),
     "pairs": ("chosen_loss", "rejected_loss"),
@@ -28,10 +29,14 @@ _HEADLINES = {
     "pairs": ["accuracy", "loss"],
     "labels": ["loss", "chosen_loss"],
     "scores": ["accuracy"],
-    "choices": ["accuracy"],
+    **{kind: ["accuracy"] for kind in ("choices", "classes")},
+    "label_sets": ["micro_f1"],
+    "numbers": ["absolute_error"],
+    "retrieval": ["ndcg@10"],
+    "reranking": ["ndcg@10", "loss"],
 }
 _NO_FIGURES = {"name", "samples", "labels", "label_intervals", "confusion", "trained_on", "is_all_trained"}
-_NO_FIGURES |= {"intervals", "versus"}
+_NO_FIGURES |= {"intervals", "versus", "documents"}
 _LABELS = {
     "pairs": {
         "accuracy": "accuracy by likelihood",

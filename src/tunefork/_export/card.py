@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from tunefork._config import flag
+from tunefork._core.heads import Head
 from tunefork._core.terminal import printable
 from tunefork._export.trained import Trained
 from tunefork._job.prompt_format import PromptFormat
@@ -15,6 +16,7 @@ from tunefork._models.source import notes_on_context, published_auto_class
 from tunefork._models.structure import has_score_head
 from tunefork._runs.folder import Run
 
+_TASKS = {"vector": "sentence-similarity", "relevance": "text-ranking"}
 _COUNTS = ("rows", "kept", "cut", "dropped", "skipped", "held_out", "tokens", "trained_tokens")
 _NOT_METRICS = re.compile(r"step|lr|grad_norm|seconds|records|utilisation|.*(tokens|_bytes|_per_second)")
 
@@ -40,9 +42,11 @@ def describe_model(trained: Trained, run: Run | None) -> dict[str, Any]:
         }
         adapter = ", ".join(trait for trait, holds in traits.items() if holds)
     prompts = trained.prompt_format
-    auto_class = published_auto_class(trained.source.config).__name__
+    head = trained.source.head
+    auto_class = "" if head else published_auto_class(trained.source.config).__name__
     return {
         "auto_class": auto_class,
+        "head": head,
         "base": base if is_on_hub else Path(base).name,
         "is_on_hub": is_on_hub,
         "adapter": adapter,
@@ -57,6 +61,14 @@ def describe_model(trained: Trained, run: Run | None) -> dict[str, Any]:
     }
 
 
+def loader_of(head: Head) -> str:
+    loaders = {
+        "vector": "sentence-transformers' `SentenceTransformer`",
+        "relevance": "sentence-transformers' `CrossEncoder`",
+    }
+    return loaders.get(head.kind, "transformers' `AutoModelForSequenceClassification`")
+
+
 def write_card(folder: Path, model: dict[str, Any], run: Run | None, result: dict[str, Any]) -> None:
     is_reward_model = result["compared"] == "scores"
     header = {
@@ -65,8 +77,11 @@ def write_card(folder: Path, model: dict[str, Any], run: Run | None, result: dic
         **({"base_model": model["base"]} if model["is_on_hub"] else {}),
         "tags": ["tunefork"],
     }
-    kind = "reward" if is_reward_model else "language"
-    loader = "AutoModelForSequenceClassification" if is_reward_model else model["auto_class"]
+    kind = "A reward model" if is_reward_model else "A language model"
+    loader = f"transformers' `{'AutoModelForSequenceClassification' if is_reward_model else model['auto_class']}`"
+    if head := model["head"]:
+        kind, loader = head.name.capitalize(), loader_of(head)
+        header["pipeline_tag"] = _TASKS.get(head.kind, "text-classification")
     loading = {"gguf": "llama.cpp and Ollama load it", "adapter": "peft loads it on its base model"}
     if (folder / BASE_FOLDER).is_dir():
         loading["adapter"] = f"Load the model in `{BASE_FOLDER}/`, and give it to `PeftModel.from_pretrained`"
@@ -76,9 +91,7 @@ def write_card(folder: Path, model: dict[str, Any], run: Run | None, result: dic
     sections = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# {_code(Path(result['out']).name)}",
-        f"A {kind} model exported by tunefork. "
-        + loading.get(result["format"], f"transformers' `{loader}` loads it")
-        + ".",
+        f"{kind} exported by tunefork. " + loading.get(result["format"], f"{loader} loads it") + ".",
         _list(facts),
         *(["## Training", _list(_training(run, result["step"], model["prompt_format"]))] if run else []),
         "## Agreement with the trained model",

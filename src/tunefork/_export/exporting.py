@@ -20,7 +20,7 @@ from tunefork._core.sequences import OutputKind
 from tunefork._core.terminal import say
 from tunefork._devices import Device, Precision, choose_device, return_freed_memory
 from tunefork._export.base import settle_base
-from tunefork._export.card import describe_model, write_card
+from tunefork._export.card import describe_model, loader_of, write_card
 from tunefork._export.merging import FP32, Start, Storage, cost_of, judge, measure, merge
 from tunefork._export.serving import adapter_serving, merged_serving, show_in_replies
 from tunefork._export.settings import ExportSettings
@@ -54,6 +54,10 @@ def write_export(origin: Path, settings: ExportSettings) -> dict[str, Any]:
     made_from = origins_of([str(origin), *filter(None, [settings.base])])
     training, device = training_of(str(origin), settings.base), choose_device(settings.device).value
 
+    if settings.format == "gguf" and training and training.method.head is OutputKind.HEAD:
+        raise RefusedError(
+            "A classifier, an embedding model or a reranker has no GGUF export. Leave out --format gguf."
+        )
     description: dict[str, Any] = {}
 
     @phase("loading the model")
@@ -116,6 +120,8 @@ def _as_transformers(job: _Job) -> dict[str, Any]:
     del trained, model
     _free_model()
     measured = judge(reload_model(job.folder, source, is_reward_model, job.settings), expected)
+    if source.head:
+        return measured | {"serve": [], "notes": [f"{loader_of(source.head)} loads it."]}
     return measured | merged_serving(job.settings.out, expected.precision.value, usage, is_reward_model)
 
 
@@ -173,7 +179,8 @@ def _as_gguf(job: _Job) -> dict[str, Any]:
 
 def _measure_start(job: _Job) -> tuple[Start | None, Storage | None]:
     """The outputs of the model that the run began with, or else the storage that is safe without them."""
-    if not (job.training and needs_start(job.training)):
+    # A run may have begun with another head, or with none.
+    if not (job.training and needs_start(job.training)) or job.training.method.head is OutputKind.HEAD:
         return None, None
     say("Loading the model that the run began with, to measure the run's own effect.")
     model = load_start(job.training, job.settings)

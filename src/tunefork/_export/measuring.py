@@ -15,9 +15,10 @@ from torch.overrides import TorchFunctionMode
 
 from tunefork._devices import Device, return_freed_memory
 from tunefork._models.adapters.lora import merge_layers, merged
+from tunefork._models.head_files import is_encoder
 from tunefork._models.paging import is_mapped, page_out
 from tunefork._models.source import ModelSource
-from tunefork._models.structure import has_score_head
+from tunefork._models.structure import has_score_head, language_model_of, reader_of
 
 # From a weight to the fp32 values that it stands for.
 Upcast = Callable[[Tensor], Tensor]
@@ -155,6 +156,10 @@ def outputs(model: Any, tokens: Tensor, upcast: Upcast = Tensor.float) -> Tensor
     with computing_in_fp32(model, upcast):
         if not has_score_head(model):
             return model(input_ids=tokens, use_cache=False).logits
+        if (reader := reader_of(model)) and reader.head.kind == "vector":
+            return language_model_of(model)(input_ids=tokens).last_hidden_state
+        if is_encoder(model.config):
+            return language_model_of(model)(input_ids=tokens).logits
         scores = []
         with model.score.register_forward_hook(lambda _layer, _inputs, output: scores.append(output)):
             model(input_ids=tokens, use_cache=False)

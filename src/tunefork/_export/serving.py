@@ -73,8 +73,8 @@ def _notes_on_tools(usage: Usage) -> list[str]:
 
 
 def _adapter_problem(config: dict[str, Any], rank: int) -> str | None:
-    if config.get("task_type") == "SEQ_CLS":
-        return "it is a reward model's"
+    if config.get("task_type") in ("SEQ_CLS", "FEATURE_EXTRACTION"):
+        return "it is a reward model's, or that of another model that writes no text"
     if config.get("bias", "none") != "none":
         return _NOT_IN_VLLM["lora_bias"]
     if rank > _LORA_RANKS[-1]:

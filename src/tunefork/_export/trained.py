@@ -120,7 +120,14 @@ def load_checkpoint(run: Run, step: int, settings: ExportSettings, device: Devic
 def reload_model(folder: Path, source: ModelSource, is_reward_model: bool, settings: ExportSettings) -> Any:
     """From the export's own config and files, which transformers reads as it would for a user, a part at a time."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
-    written = replace(source, base_files=Repository(str(folder)), adapter_files=None, adapter_config={}, config=config)
+    written = replace(
+        source,
+        base_files=Repository(str(folder)),
+        adapter_files=None,
+        adapter_config={},
+        config=config,
+        saved_head=source.head,
+    )
     files = ModelFiles(written, config.dtype, Cpu(), is_reward_model)
     model = _mapped(files, _scratch(settings))
     files.read_towers(model)  # No text reaches them, but they too must load.

@@ -200,6 +200,8 @@ def refuse_unfit_mesh(policy: Policy, mesh: Mesh, is_quantised: bool) -> None:
     if not policy.layers:
         raise RefusedError("This model marks no layers for FSDP to gather one at a time. Use --parallel ddp.")
     backbone, name = policy.backbone, f"This {policy.backbone.config.model_type} model"
+    if mesh.context > 1 and policy.reads_whole_sequences:
+        raise RefusedError("A classifier, an embedding model or a reranker cannot take --context-parallel.")
     if mesh.context > 1 and (
         why := why_no_context_parallel(backbone, policy.device, mesh.context, bool(policy.vision))
     ):

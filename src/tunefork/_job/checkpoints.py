@@ -106,7 +106,9 @@ def rebuild(
     if changes := Inputs([*of_model("model", settings.model, source)]).changed_since(Inputs.from_json(info["inputs"])):
         raise RefusedError(f"{changes[0]} is not what this run began with. Put the original back.")
 
-    source = replace(source, quantize=settings.quantize, unquantised=info["adapter"].get("unquantised", ()))
+    source = replace(
+        source, head=prompt_format.head, quantize=settings.quantize, unquantised=info["adapter"].get("unquantised", ())
+    )
     precision = precision_for(source)
     precision = Precision("fp32") if settings.adapter == "none" else precision
     whole = settings.model_copy(update={"quantize": "none"})

@@ -13,7 +13,7 @@ from tunefork._config.settings import JudgeSettings, PromptSettings, RecordSetti
 from tunefork._core.errors import RefusedError
 from tunefork._core.phases import phase
 from tunefork._core.process import import_transformers_without_torch, importing
-from tunefork._core.sequences import Question, Takes
+from tunefork._core.sequences import TEXT_TAKES, Question, Takes
 from tunefork._core.terminal import say
 from tunefork._data.sources import DataSource
 from tunefork._data.templates.encoding import ScoringEncoder
@@ -22,6 +22,7 @@ from tunefork._generation.rewards import RewardSet, open_rewards
 from tunefork._generation.rewards.built_in import refuse_unreadable_calls
 from tunefork._generation.rewards.judge import JudgeModel, ServedJudge
 from tunefork._generation.toolbox import Toolbox, open_toolbox, read_schemas
+from tunefork._job.heads import refuse_unfit_model
 from tunefork._job.inputs import Input, Inputs, of_model, of_named_files, of_records, of_served_model
 from tunefork._job.prompt_format import PromptFormat
 from tunefork._job.sources import check_first_record, inherited_reading, open_sources
@@ -119,6 +120,8 @@ def open_job(
 
     location = locate_model(settings)
     trained = stored or PromptFormat.saved_with(location)
+    if takes in TEXT_TAKES and not trained.head:  # How a language model was prompted says nothing of a head.
+        trained = PromptFormat()
     settings = settings if stored else _with_inherited(settings, takes, trained)
     named_tools = toolbox.schemas if toolbox else read_schemas(settings)
     prompt_format = PromptFormat(
@@ -147,6 +150,7 @@ def open_job(
         from tunefork._models.source import open_model_source
 
         source = open_model_source(settings, location)
+    refuse_unfit_model(settings.model, source, takes)
     reward_models = {}
     for scorers in (rewards, eval_metrics):
         for name in scorers.models:

@@ -21,6 +21,8 @@ from tunefork._job.prompt_format import reply_limit
 from tunefork._job.recovery import Recovery, complete, refuse_a_restart_by_torchrun, resumption_of
 from tunefork._job.stored import Resumption
 from tunefork._job.tokenised import TokenisedJob, tokenise_for_training
+from tunefork._models.head_files import is_encoder
+from tunefork._objectives.head_settings import HeadSettings
 from tunefork._objectives.methods import METHODS, refuse_incompatible
 from tunefork._runs.folder import Run
 from tunefork._runs.outputs import OutputFolder
@@ -97,6 +99,13 @@ def _choose_defaults(job: TokenisedJob[TrainSettings]) -> Choices:
         "warmup": Choice(schedule.warmup, f"3% of {schedule.steps:,} steps"),
         "max_length": Choice(source.context_length, "the model's context length"),
     }
+    if source.head:
+        defaults["max_length"] = Choice(source.head.max_length, "the most that the model reads")
+    if isinstance(settings, HeadSettings) and is_encoder(source.config):
+        lr = settings.encoder_lr(source.config.hidden_size)
+        defaults["lr"] = Choice(
+            lr, f"the method's default for an encoder of this width and --adapter {settings.adapter}"
+        )
     if job.metric_prompts and not settings.new_tokens:
         limit = reply_limit(job.prompt_format, int(job.metric_prompts.column("longest_reply").max()))
         defaults["eval_max_new_tokens"] = Choice(limit, "room for the longest reply of the data")

@@ -6,6 +6,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict
 
 from tunefork._config.types import template_parts
+from tunefork._core.heads import Head
 from tunefork._data import Dataset
 from tunefork._data.schema.images import in_parts
 from tunefork._data.schema.messages import Message
@@ -53,6 +54,8 @@ class PromptFormat(BaseModel):
     chat_template: str | None = None
     # The rows of the embedding, where the data needed more than the model had.
     vocabulary_size: int | None = None
+    # Of a classifier, an embedding model, a reranker or an encoder's reward model.
+    head: Head | None = None
 
     @classmethod
     def saved_with(cls, model: ModelLocation) -> Self:

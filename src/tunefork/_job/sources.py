@@ -9,14 +9,14 @@ from tunefork._config import DataSettings, TrainSettings
 from tunefork._config.rewards import IN_THIS_PROCESS, code_file
 from tunefork._config.settings import PER_SOURCE_SETTINGS, REWARD_SETTINGS, RecordSettings, named_functions
 from tunefork._core.errors import RefusedError
-from tunefork._core.sequences import Takes
+from tunefork._core.sequences import TEXT_TAKES, Takes
 from tunefork._core.terminal import warn
-from tunefork._data.problems import BadRow
+from tunefork._data.problems import BadRow, refusal_of
 from tunefork._data.schema.columns import FILE_OPTIONS
 from tunefork._data.schema.reading import Reading
-from tunefork._data.schema.records import sides_of
+from tunefork._data.schema.records import Record, sides_of
+from tunefork._data.schema.texts import Texts
 from tunefork._data.sources import DataSource, objection, open_data_source
-from tunefork._data.tokenising import refusal_of
 from tunefork._job.prompt_format import PromptFormat
 from tunefork._job.stored import training_of
 from tunefork._objectives.methods import METHODS
@@ -48,15 +48,23 @@ def with_trained_defaults(source: DataSource, trained: PromptFormat) -> DataSour
 
 def check_first_record(source: DataSource, settings: RecordSettings, takes: Takes | None) -> None:
     """The first record shows most mistakes, such as columns that are not recognised, and the kind of all the others."""
-    for record in source.records(as_prompts=takes == "prompts"):
+    for record in _records(source, takes):
         if not isinstance(record, BadRow):
-            if takes and (cause := objection(record, takes)):
+            if cause := _objection(record, takes):
                 raise RefusedError(str(BadRow(record.place, cause)))
             break
         if not settings.skip_bad_rows:
             raise refusal_of(record)
     for warning in source.warnings:
         warn(warning)
+
+
+def _records(source: DataSource, takes: Takes | None) -> Iterator[Record | Texts | BadRow]:
+    return source.texts() if takes in TEXT_TAKES else source.records(as_prompts=takes == "prompts")
+
+
+def _objection(record: Record | Texts, takes: Takes | None) -> str | None:
+    return objection(record, takes) if takes and not isinstance(record, Texts) else None
 
 
 def inherited_reading(settings: RecordSettings, takes: Takes | None, trained: PromptFormat) -> dict[str, Any]:
@@ -79,7 +87,8 @@ def inherited_reading(settings: RecordSettings, takes: Takes | None, trained: Pr
         candidates = plain + inherited if is_positional and not is_known else inherited + plain
         has_choice = any(each != own for each in candidates)
         reading = (_first_that_fits(source, candidates, takes) if has_choice else None) or own
-        if "prompt_template" in unset and trained.around_prompt and not (is_known or reading.prompt_template):
+        may_wrap = "prompt_template" in unset and not (is_known or reading.prompt_template or reading.texts)
+        if may_wrap and trained.around_prompt:
             reading = _wrapping_prompts(source, reading, takes, *trained.around_prompt)
         readings.append(reading)
     found = {
@@ -136,6 +145,8 @@ def _candidates(settings: RecordSettings, index: int, takes: Takes | None) -> li
         passes_columns_on=_has_functions(settings) or (takes == "prompts" and not (scorers or _trains(settings))),
         split="held_out" if index >= len(settings.data) else "training" if _is_for_training(settings) else "all",
     )
+    if takes in TEXT_TAKES:  # Only `predict` has no use for labels.
+        common = replace(common, texts=takes, needs_answer=isinstance(settings, DataSettings))
     candidates: list[Reading] = []
     for like in range(len(settings.data)):
         reading = replace(common, **{name: value(name, like) for name in PER_SOURCE_SETTINGS})
@@ -162,10 +173,10 @@ def _is_for_training(settings: RecordSettings) -> bool:
 def _first_that_fits(source: str, readings: Iterable[Reading], takes: Takes | None) -> Reading | None:
     for reading in readings:
         try:
-            records = islice(open_data_source(source, reading).records(takes == "prompts"), _RECORDS_TRIED)
+            records = islice(_records(open_data_source(source, reading), takes), _RECORDS_TRIED)
             first = next((record for record in records if not isinstance(record, BadRow)), None)
         except RefusedError:
             continue  # If none fits, the job's own reading gives the refusal.
-        if first is not None and not (takes and objection(first, takes)):
+        if first is not None and not _objection(first, takes):
             return reading
     return None

@@ -9,7 +9,7 @@ import numpy as np
 from tunefork._config import ADAPTERS, DataSettings, TrainSettings
 from tunefork._core.errors import RefusedError
 from tunefork._core.phases import phase
-from tunefork._core.sequences import Takes
+from tunefork._core.sequences import TEXT_TAKES, Takes
 from tunefork._core.terminal import say, warn
 from tunefork._data import Dataset, Options, Tokeniser, hold_out, load_sources, weigh
 from tunefork._data.account import counted
@@ -26,10 +26,12 @@ from tunefork._data.splitting import (
 )
 from tunefork._data.templates.markers import free_special_ids, spelled_out_markers
 from tunefork._generation.settings import ServerSettings
+from tunefork._job.heads import options_for, with_head, with_labels
 from tunefork._job.inputs import Input, Inputs, of_model
 from tunefork._job.job import Job
 from tunefork._job.sources import open_sources, with_trained_defaults
 from tunefork._job.stored import StoredSplit, trained_records
+from tunefork._models.head_files import is_encoder
 
 if TYPE_CHECKING:
     from tunefork._models.source import ModelSource
@@ -92,17 +94,23 @@ def tokenise(
     settings, model = job.settings, job.source
     added = add_named_tokens(model, settings)
     options = _options(settings, model.context_length)
-    if takes == "whole_pairs":
+    if takes and (takes in TEXT_TAKES or (takes == "whole_pairs" and is_encoder(model.config))):
+        model = with_head(model, settings, takes)
+        assert model.head
+        options = options_for(model.head, settings)
+    elif takes == "whole_pairs":
         options = replace(options, form=takes)
     elif takes == "prompts":
         longest = longest_prompt(settings.max_length, model.context_length, new_tokens)
         options = replace(options, form=takes, max_length=longest, every_turn=job.scores_every_turn(job.rewards))
-    tokeniser = Tokeniser(model.tokenizer, model.stop_ids, options, model.processor)
+    tokeniser = Tokeniser(model.tokenizer, model.stop_ids, options, None if model.head else model.processor)
     sources, eval_sources = job.data_sources[: len(settings.data)], job.data_sources[len(settings.data) :]
     data = load_sources(sources, tokeniser)
     prompt_format = job.prompt_format.trained_on(data, [each.reading for each in job.data_sources], new_tokens)
     eval_sources = [with_trained_defaults(each, prompt_format) for each in eval_sources]
     eval_data = load_sources(eval_sources, tokeniser) if eval_sources else None
+    if model.head:
+        model = with_labels(model, settings, data, eval_data)
     data, eval_data = _kept_apart(data, eval_data, settings, split)
     if settings.weights:
         data = weigh(data, settings.weights, settings.seed)
@@ -129,7 +137,7 @@ def tokenise(
 
     rows = model.vocabulary_size if model.vocabulary_size > job.source.vocabulary_size else None
     written = sorted({*prompt_format.written_ids, *(free_special_ids(model.tokenizer) if new_tokens else ())})
-    found = {"chat_template": template, "vocabulary_size": rows, "written_ids": written}
+    found = {"chat_template": template, "vocabulary_size": rows, "written_ids": written, "head": model.head}
     prompt_format = prompt_format.model_copy(update=found)
     opened: dict[str, Any] = vars(job) | {"source": model, "prompt_format": prompt_format}
     return TokenisedJob(**opened, takes=takes, data=data, eval_data=eval_data, unused_columns=unused)
@@ -164,7 +172,7 @@ def tokenise_for_training(opened: Job[T], takes: Takes, split: StoredSplit | Non
     """Also checks the rewards, the tools, the teacher and the sampling server against the data."""
     settings = opened.settings
     job = tokenise(opened, takes, settings.new_tokens, split)
-    if takes != "whole_pairs":
+    if takes not in ("whole_pairs", *TEXT_TAKES):
         job.refuse_reward_model("Give it as --reward instead.")
     job.check_rewards()
     if job.eval_data is not None:

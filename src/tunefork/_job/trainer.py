@@ -88,6 +88,7 @@ def train(
         if ranks.size > 1:
             say(f"mesh: {mesh.value} ({mesh.reason})")
         objective, callbacks = method.objective(settings), Callbacks(settings.callbacks or [], ranks)
+        objective.take_data(job.source.head, job.datasets)
         # Rank 0 reads a resumed run's checkpoint and the choices that it keeps. A new run's history has neither.
         history = cast(History, ranks.broadcast_object(start and read_history(name, job, start, hardware)))
         job = replace(job, source=replace(job.source, unquantised=history.adapter.get("unquantised", ())))

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
-from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModel, AutoModelForSequenceClassification
 from transformers.utils import logging
 
 from tunefork._core.errors import RefusedError
@@ -22,11 +22,12 @@ from tunefork._core.phases import counting
 from tunefork._core.private_api import skip_initialisation
 from tunefork._core.terminal import stderr
 from tunefork._devices import Capability, Device, return_freed_memory
+from tunefork._models.head_files import describe_in_config
 from tunefork._models.location import refusing_unreadable
 from tunefork._models.moving import is_placeholder, replace_weights
 from tunefork._models.prequantized import keep_unpacked, refuse_packed_experts, unpack, unpacking_of
 from tunefork._models.source import ModelSource, is_multimodal, published_auto_class
-from tunefork._models.structure import decoder_layers, tower_names
+from tunefork._models.structure import Reader, decoder_layers, tower_names
 
 # Deferred layers are read in about this many parts. Each costs a fixed time, so a small model takes fewer.
 # A part ends with the layer that brings it to its size, in weights.
@@ -60,15 +61,23 @@ class ModelFiles:
     def __init__(self, source: ModelSource, dtype: torch.dtype, device: Device, score_head: bool = False) -> None:
         self._source, self._dtype = source, dtype
         self._config = deepcopy(source.config)
+        embeds = bool(source.head and source.head.kind == "vector")
+        score_head = not embeds and (score_head or bool(source.head))
         if score_head:
             if type(source.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not source.trust_remote_code:
                 raise RefusedError(
-                    f"{source.base} cannot be a reward model, since transformers has no sequence classifier for "
+                    f"{source.base} cannot be {source.head.name if source.head else 'a reward model'}, since "
+                    f" transformers has no sequence classifier for "
                     f"{source.config.model_type}. Use a model of another family."
                 )
             self._config.num_labels = 1
             keep_unpacked(self._config, "score")
-        self._auto_class = AutoModelForSequenceClassification if score_head else published_auto_class(source.config)
+        if source.head:
+            describe_in_config(source.head, self._config)
+        auto_class = AutoModelForSequenceClassification if score_head else published_auto_class(source.config)
+        self._auto_class = AutoModel if embeds else auto_class
+        # The weights of a head that the files lack, which hold no values of use.
+        self.new_weights: set[str] = set()
         self._options = {
             "dtype": dtype,
             "attn_implementation": own_attention(source.config, device),
@@ -83,7 +92,7 @@ class ModelFiles:
         With `defers_layers`, a decoder layer's weights have a shape and no memory until `read_layer`.
         """
         if not (empty or defers_layers or is_multimodal(self._config)):
-            return self._read(None)
+            return self._with_reader(self._read(None))
         model = self._outline()
         towers = [] if self._source.needs_tower else tower_names(model)
         towers = [name for name in towers if not _is_adapted(self._source, name)]
@@ -97,6 +106,14 @@ class ModelFiles:
             self._unread = [{name: _give_placeholder(model, name) for name in names} for names in deferred]
         for name in towers:
             model.set_submodule(name, nn.Identity())
+        return self._with_reader(model)
+
+    def _with_reader(self, model: Any) -> Any:
+        if head := self._source.head:
+            tokenizer = self._source.tokenizer
+            has_types = head.takes_pairs and any(tokenizer("a", "b").get("token_type_ids", ()))
+            has_types = has_types and getattr(self._config, "type_vocab_size", 0) > 1
+            model.tunefork_reader = Reader(head, tokenizer.sep_token_id if has_types else None)
         return model
 
     def keep_to(self, layers: slice, model: nn.Module) -> None:
@@ -174,7 +191,17 @@ class ModelFiles:
             model.__class__ = self._model_class
         unpack(model, self._dtype)
         is_new = {"score.weight", "score.bias"} if source.adapter or not source.is_reward_model else set()
-        if missing := sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])} - is_new):
+        lacking = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+        if head := source.head:
+            may_lack_head = bool(source.adapter) or not head.has_outputs_of(source.saved_head)
+            of_head = {
+                name
+                for name in lacking
+                if not name.startswith(model.base_model_prefix) and model.base_model is not model
+            }
+            is_new = (of_head if may_lack_head else set()) | {name for name in lacking if "pooler." in name}
+            self.new_weights |= is_new
+        if missing := sorted(lacking - is_new):
             refuse_packed_experts(self._config, source.base, missing)
             raise RefusedError(
                 f"{source.base} lacks {len(missing)} of the weights that its config.json describes, such as "

@@ -43,6 +43,10 @@ Readout = Callable[[Sequence[TokenSequence], Callable[[], Tensor], Tensor], Tens
 class Policy(nn.Module):
     """The one root module. Only it is called, so that whatever wraps it sees every pass."""
 
+    # For a model with a `Head`, which gives one output for a sequence, whatever its targets.
+    reads_whole_sequences = False
+    shares_prefixes = True
+
     def __init__(self, model: Any, device: Device, precision: Precision, value_head: nn.Linear | None = None) -> None:
         """`model` is a causal language model, or a classifier with one label, which gives `OutputKind.SCORE`."""
         super().__init__()
@@ -118,11 +122,17 @@ class Policy(nn.Module):
         return tuple(length > threshold for threshold in self._rope_thresholds)
 
     def computed_tokens(self, sequences: Sequence[TokenSequence]) -> int:
+        if not self.shares_prefixes:
+            return sum(map(len, sequences))
         return sum(count_nodes([sequences[index] for index in call]) for call in self._calls(sequences))
+
+    @property
+    def holds_every_token(self) -> bool:
+        return self.patches.folds or not self.shares_prefixes
 
     def held_tokens(self, sequences: Sequence[TokenSequence]) -> int:
         """What counts against the token budget. Folded, the mixers keep activations for every copy of a node."""
-        return sum(map(len, sequences)) if self.patches.folds else count_nodes(sequences)
+        return sum(map(len, sequences)) if self.holds_every_token else count_nodes(sequences)
 
     def forward(
         self, sequences: Sequence[TokenSequence], temperature: float = 1.0, read: Readout | None = None

@@ -17,9 +17,11 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from tunefork._core.errors import RunFailedError
+from tunefork._core.heads import Head
 from tunefork._data.templates.defaults import ChatTemplates
 from tunefork._devices import Cpu
 from tunefork._models.adapters.whole_modules import add_to_saved_adapter
+from tunefork._models.head_files import is_encoder, write_modules
 from tunefork._models.loading import ModelFiles
 from tunefork._models.location import MODEL_RECORD, QUANTISATION_FILE
 from tunefork._models.prequantized import scheme_of
@@ -52,7 +54,9 @@ def save_model(
 ) -> None:
     """An adapter's weights are on the host. A whole model's are too, unless `weights` gives them part by part."""
     is_reward_model, stop_ids = has_score_head(model), prompt_format.stop_ids
-    if is_reward_model:
+    if head := source.head:
+        _prepare_for_peers(head, source.tokenizer, model.config)
+    elif is_reward_model:
         _pad_apart_from(stop_ids={*source.stop_ids, *stop_ids}, tokenizer=source.tokenizer, config=model.config)
     else:
         _end_with_reply_token(source, stop_ids)
@@ -67,7 +71,10 @@ def save_model(
                 _name_stop_tokens(model.config, source, stop_ids)
             model.save_pretrained(folder, state_dict={})  # The config, and any remote code.
             _write_weights(_as_published(model, source, weights or weights_by_layer(model)), folder, file_size)
-        _save_tokenizer(source.tokenizer, prompt_format.served_template(source.tokenizer), folder)
+        # sentence-transformers would put every text into a chat template, if there were one.
+        _save_tokenizer(source.tokenizer, None if head else prompt_format.served_template(source.tokenizer), folder)
+        if head and head.kind == "vector":
+            write_modules(head, model.config.get_text_config().hidden_size, folder)
         record = {"format": FORMAT, "prompt_format": prompt_format.model_dump(mode="json")}
         record |= {CONFIG_CHANGES: source.config_changes} if is_adapter and source.config_changes else {}
         _write_json(folder / MODEL_RECORD, record | ({"base_digest": source.base_digest()} if is_adapter else {}))
@@ -80,7 +87,8 @@ def save_model(
                 shutil.copyfile(path, folder / name)
         # Written as plain JSON: transformers refuses to save many a published config once anything in it changes.
         generation = {**source.generation_config, "eos_token_id": sorted({*source.stop_ids, *stop_ids})}
-        _write_json(folder / "generation_config.json", generation)
+        if not head:
+            _write_json(folder / "generation_config.json", generation)
     except (OSError, SafetensorError) as error:
         raise RunFailedError(f"Cannot save the model in {folder.parent}: {error}") from None
 
@@ -201,6 +209,18 @@ def _name_stop_tokens(config: Any, source: ModelSource, stop_ids: Collection[int
             each.eos_token_id = stops if len(stops) > 1 else stops[0]
         except StrictDataclassError:  # This family has room for one.
             each.eos_token_id = min(stop_ids or stops)
+
+
+def _prepare_for_peers(head: Head, tokenizer: Any, config: Any) -> None:
+    """So that transformers and sentence-transformers cut and pad a text as `predict` does."""
+    tokenizer.model_max_length, tokenizer.padding_side = head.max_length or tokenizer.model_max_length, "right"
+    if not is_encoder(config):
+        # A text is read at its last token that is not padding, so padding must be none that the tokenizer appends.
+        ending = tokenizer.encode("a")[-1]
+        candidates = tokenizer.pad_token_id, tokenizer.eos_token_id, *tokenizer.added_tokens_decoder
+        pad = next((token for token in candidates if token not in (None, ending)), None)
+        tokenizer.pad_token = None if pad is None else tokenizer.convert_ids_to_tokens(pad)
+        config.pad_token_id = config.get_text_config().pad_token_id = pad
 
 
 def _pad_apart_from(stop_ids: Collection[int], tokenizer: Any, config: Any) -> None:

@@ -19,10 +19,12 @@ from transformers.models.auto.modeling_auto import (
 
 from tunefork._config import ModelSettings
 from tunefork._core.errors import RefusedError
+from tunefork._core.heads import Head
 from tunefork._data.images.families import FAMILIES, FAMILY_NAMES
 from tunefork._data.images.processor import IMAGE_SETTINGS, SETTINGS, ImageProcessor
 from tunefork._data.templates.defaults import without_defaults
 from tunefork._models.context_length import apply_changes, extend_context
+from tunefork._models.head_files import ENCODERS, is_encoder, saved_head
 from tunefork._models.location import (
     MODEL_RECORD,
     QUANTISATION_FILE,
@@ -73,6 +75,9 @@ class ModelSource(ModelLocation):
     processor: ImageProcessor | None = None
     # How --context-length has made `config` differ from the base's file, as keywords for `from_pretrained`.
     config_changes: Mapping[str, Any] = field(default_factory=dict)
+    # For a model that writes no text, but for a decoder's reward model: the head that the job wants, and the files'.
+    head: Head | None = None
+    saved_head: Head | None = None
 
     @property
     def needs_tower(self) -> bool:
@@ -81,13 +86,25 @@ class ModelSource(ModelLocation):
 
     @property
     def context_length(self) -> int | None:
-        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        return positions and positions - first_position(self.config)
 
     @property
     def is_reward_model(self) -> bool:
+        if self.head:
+            return self.head.kind == "reward"
         if self.adapter:
             return self.adapter_config.get("task_type") == "SEQ_CLS"
         return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or [])
+
+
+def first_position(config: Any) -> int:
+    """These families count positions from past their padding token's id."""
+    return (
+        config.pad_token_id + 1
+        if config.model_type in ("roberta", "xlm-roberta", "mpnet") and is_encoder(config)
+        else 0
+    )
 
 
 def is_multimodal(config: Any) -> bool:
@@ -143,10 +160,10 @@ def open_model_source(settings: ModelSettings, location: ModelLocation | None = 
     quantize = quantisation.get("quantize", "none")
     if quantize not in ("none", "nf4"):
         raise RefusedError(f"{QUANTISATION_FILE} in {name} names {quantize!r}, and this tunefork knows only nf4.")
-    if published_auto_class(config) is None:
+    if published_auto_class(config) is None and not is_encoder(config):
         raise RefusedError(
             f"{name} is a {config.model_type} model, which transformers cannot load as a decoder alone. "
-            "Use a causal language model."
+            f"Use a causal language model, or for classify, embed and rerank one of {', '.join(ENCODERS)}."
         )
     unpacking_of(config, location.base)  # Refuses a scheme that cannot be unpacked, before the data is read.
     changes = location.record.get(CONFIG_CHANGES, {}) if location.adapter else {}
@@ -162,7 +179,7 @@ def open_model_source(settings: ModelSettings, location: ModelLocation | None = 
         tokenizer.chat_template = without_defaults(tokenizer.chat_template)
     if settings.chat_template:
         tokenizer.chat_template = _read_template(settings.chat_template)
-    stop = generation.get("eos_token_id")
+    stop, head = generation.get("eos_token_id"), saved_head(location)
     if stop is None:
         stop = getattr(config.get_text_config(), "eos_token_id", None)
     return ModelSource(
@@ -178,6 +195,8 @@ def open_model_source(settings: ModelSettings, location: ModelLocation | None = 
         unquantised=quantisation.get("unquantised", []),
         processor=processor,
         config_changes=changes,
+        head=head,
+        saved_head=head,
     )
 
 

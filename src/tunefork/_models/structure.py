@@ -1,6 +1,6 @@
 """Finding the parts of a transformers model, with or without a peft model around it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from peft import PeftModel
 from peft.tuners.lora import ParamWrapper
@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
+from tunefork._core.heads import Head
 from tunefork._models.source import is_multimodal
 
 
@@ -69,8 +70,31 @@ def text_only_name(name: str) -> str:
 
 
 def has_score_head(model: Any) -> bool:
-    """A reward model has a `score` layer in place of a language model's head."""
+    """A reward model has a `score` layer in place of a language model's head. True also of a model with a `Head`."""
     return model.get_output_embeddings() is None
+
+
+class Reader(NamedTuple):
+    """What loading leaves on a model with a `Head`, as its attribute `tunefork_reader`."""
+
+    head: Head
+    # The token after which a pair's second text has a type of its own. None where all tokens have one type.
+    separator: int | None
+
+
+def reader_of(model: Any) -> Reader | None:
+    return getattr(language_model_of(model), "tunefork_reader", None)
+
+
+def head_modules(model: Any) -> dict[str, nn.Module]:
+    """By name, what a classifier has after its last layer, which always trains whole and in fp32."""
+    model, reader = language_model_of(model), reader_of(model)
+    if not reader or reader.head.kind == "vector":
+        return {}
+    pooler = getattr(model.base_model, "pooler", None)
+    found = {f"{model.base_model_prefix}.pooler": pooler} if pooler is not None else {}
+    own = ((name, each) for name, each in model.named_children() if each is not model.base_model)
+    return found | {name: each for name, each in own if any(True for _ in each.parameters())}
 
 
 def decoder_layers(model: Any) -> list[nn.Module]:
@@ -83,6 +107,7 @@ def linear_layers(model: Any) -> list[str]:
     # A state-space mixer's kernels read its output weight directly, past any adapter.
     unreachable = {getattr(each, "out_proj", None) for each in _mixers(model) if "DeltaNet" not in type(each).__name__}
     heads = {model.get_output_embeddings(), getattr(model, "score", None)}
+    heads |= {each for name, each in model.named_modules() if "pooler" in name.split(".") and reader_of(model)}
     wanted = set(backbone_of(model).modules()) - unreachable - heads
     return [name for name, module in model.named_modules() if module in wanted and _is_linear(module)]
 

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor
 
+    from tunefork._core.heads import Head
+    from tunefork._data import Dataset
     from tunefork._models.policy import Readout
     from tunefork._models.teacher import Teacher
     from tunefork._runs.intervals import Observation
@@ -79,6 +81,9 @@ class StepContext(Protocol):
     def reference_forward(self, items: Sequence[BatchItem], temperature: float = 1.0) -> list[Tensor]:
         """The same from the model that the run began with."""
 
+    def fits_one_micro_batch(self, items: Sequence[BatchItem]) -> bool:
+        """Whether a training pass over the items would be a single forward on a single rank."""
+
     def sample(self, examples: Sequence[Example], step: int) -> list[list[Completion]]:
         """Each prompt's completions. With the seed, `step` decides the noise."""
 
@@ -107,6 +112,9 @@ class Objective(ABC, Generic[S, Item]):
     @property
     def needs_reference(self) -> bool:
         return False
+
+    def take_data(self, head: Head | None, datasets: Sequence[Dataset]) -> None:
+        """Before the first step: the model's head, and the run's data with any held-out data."""
 
     @abstractmethod
     def prepare(self, examples: Sequence[Example], context: StepContext, step: int) -> Batch[Item]:

@@ -4,7 +4,7 @@ from tunefork._config import ADAPTERS, TrainSettings
 from tunefork._config.adapters import why_incompatible
 from tunefork._core.errors import RefusedError
 from tunefork._core.sequences import OutputKind
-from tunefork._objectives import distill, dpo, grpo, kto, ppo, reward, sft
+from tunefork._objectives import classify, distill, dpo, embed, grpo, kto, ppo, rerank, reward, sft
 from tunefork._objectives.base import Method
 
 METHODS = {
@@ -15,6 +15,9 @@ METHODS = {
     "grpo": grpo.METHOD,
     "ppo": ppo.METHOD,
     "distill": distill.METHOD,
+    "classify": classify.METHOD,
+    "embed": embed.METHOD,
+    "rerank": rerank.METHOD,
 }
 
 

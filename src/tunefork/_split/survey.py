@@ -10,14 +10,13 @@ import numpy as np
 
 from tunefork._core.phases import phase
 from tunefork._data.keys import Wording, wording_of
-from tunefork._data.problems import BadRecordError, BadRow, Place
+from tunefork._data.problems import BadRecordError, BadRow, Place, refusal_of
 from tunefork._data.schema.nesting import Values
 from tunefork._data.schema.records import Conversation, Pair, Record
 from tunefork._data.similarity import joined, similar_pairs
 from tunefork._data.sources import DataSource
 from tunefork._data.splitting import group_keys
 from tunefork._data.store import KEYS
-from tunefork._data.tokenising import refusal_of
 from tunefork._data.words import Indices, Words, clipped
 from tunefork._split.rows import identity_of, image_ids, line_of, moved
 

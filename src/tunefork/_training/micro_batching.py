@@ -111,7 +111,7 @@ class TokenBudget:
         """The micro-batches of every rank, or group that shares them. Each rank works out the same answer."""
         # Without the forest each sequence goes through the model alone, and holding several only costs memory.
         budget = self.micro_tokens if FastPath.FOREST in self.policy.fast_paths else 0
-        size = self.policy.held_tokens if budget and self.policy.patches.folds else None
+        size = self.policy.held_tokens if budget and self.policy.holds_every_token else None
 
         def micro_batches_of(share: list[Item]) -> list[list[Item]]:
             cuts = cut_micro_batches([item.sequences for item in share], budget, self.policy.rope_regime, size)

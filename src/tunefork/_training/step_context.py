@@ -33,6 +33,10 @@ class PolicyStepContext:
         with self.runner.meter.phase("reference"), self.reference.in_place():
             return self._forward(items, temperature)
 
+    def fits_one_micro_batch(self, items: Sequence[BatchItem]) -> bool:
+        first, *others = self.runner.budget.cut(items)
+        return len(first) == 1 and not others
+
     def sample(self, examples: Sequence[Example], step: int) -> list[list[Completion]]:
         assert self.generator is not None
         with self.runner.meter.phase("sampling"):

@@ -19,6 +19,8 @@ from tunefork._training.schedule import Schedule
 _SAMPLED_RECORDS, _LARGE_RECORDS = 8, 32
 # Of a node, in a folded micro-batch.
 _MAX_COPIES = 8
+# Of the average step's tokens, and of those that keep the device busy.
+_LONG_STEP, _MOST_FOR_ONE_STEP = 1.25, 3
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,13 @@ class Workload:
             shared_lengths([item.sequences[0] for item in items]) or [0]
         )
         sample = sequences_of(items)
-        return Demand(longest, round(busy * min(_MAX_COPIES, policy.held_tokens(sample) / count_nodes(sample))))
+        if not policy.shares_prefixes:
+            busy = policy.device.saturating_tokens
+        if self.takes == "queries":  # A step that is one micro-batch is embedded only once.
+            step = round(_LONG_STEP * self.data.column("tokens").mean() * self.settings.batch_size)
+            return Demand(longest, max(busy, min(step, _MOST_FOR_ONE_STEP * busy)))
+        copies = policy.held_tokens(sample) / count_nodes(sample) if policy.shares_prefixes else 1
+        return Demand(longest, round(busy * min(_MAX_COPIES, copies)))
 
     def rough_flops(self, widths: Widths, layers: int) -> float:
         """Of the whole run, from the model's shape alone. It only tells a long run from a short one."""

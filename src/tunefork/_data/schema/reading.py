@@ -43,6 +43,8 @@ class Reading:
     """The columns without a role go to a user's function, or into the output."""
     split: Literal["training", "held_out", "all"] = "training"
     """Which of a folder's files are read."""
+    texts: str | None = None
+    """For a model with a head, which of `TEXT_TAKES` the rows are read as. They have labels if it `needs_answer`."""
     model_takes_images: bool | None = None
     """None until the model has been opened."""
 

@@ -92,3 +92,15 @@ def _blocks_of(states: Tensor, nodes: Tensor | None, counts: list[int]) -> list[
     if nodes is not None:
         states = states.index_select(0, nodes)
     return [block[None].transpose(1, 2) for block in (states.split(counts) if len(counts) > 1 else [states])]
+
+
+class BidirectionalAttention(SdpaAttention):
+    """For an encoder, whose forest has one run for each sequence. A node sees its whole sequence, or a window of it."""
+
+    def _cut_blocks(self, window: int | None) -> Iterator[tuple[int, int, bool]]:
+        return ((start, stop, False) for start, stop, _ in self._merged_runs(self._span))
+
+    def _visible(self, queries: Indices, keys: Indices, window: int | None) -> Tensor:
+        forest = self._forest
+        visible = self._upload(forest.end[queries])[:, None] == self._upload(forest.end[keys])
+        return visible & ((self._upload(queries)[:, None] - self._upload(keys)).abs() < window) if window else visible

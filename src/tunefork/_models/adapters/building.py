@@ -1,6 +1,6 @@
 """From a model's files to the model that trains, or to the one that was trained."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -25,17 +25,27 @@ from tunefork._models.adapters.lora import (
 from tunefork._models.adapters.saved import changes_its_base, with_saved_adapter
 from tunefork._models.adapters.spec import ModelSpec
 from tunefork._models.adapters.tokens import make_room_for_tokens, trainable_tokens
-from tunefork._models.adapters.whole_modules import ends_with, unfreeze, untie_if_trained, unwrap, whole_modules
+from tunefork._models.adapters.whole_modules import (
+    SAVED_BY_PEFT,
+    ends_with,
+    unfreeze,
+    untie_if_trained,
+    unwrap,
+    whole_modules,
+)
+from tunefork._models.head_files import is_encoder
+from tunefork._models.head_policy import EncoderPolicy, HeadPolicy
 from tunefork._models.loading import ModelFiles
 from tunefork._models.nf4 import quantise
 from tunefork._models.paging import page_out
 from tunefork._models.policy import Policy
 from tunefork._models.source import ModelSource
-from tunefork._models.structure import backbone_of, decoder_layers
+from tunefork._models.structure import backbone_of, decoder_layers, head_modules, reader_of
 
 # It must be called for each decoder layer in turn, and last for the root. It reads the layer, if that was deferred, and
 # quantises it. So the host never holds all layers at full size.
 Finish = Callable[[nn.Module], None]
+_HEAD_SCALE = 0.02
 
 
 def load_trainable_model(spec: ModelSpec, scratch: Path | None = None) -> Any:
@@ -64,7 +74,9 @@ def begin_trainable_model(spec: ModelSpec, own_layers: slice | None) -> tuple[An
     files = ModelFiles(source, torch.float32 if is_full else spec.precision.dtype, device, spec.score_head)
     model = files.load(spec.empty, own_layers is not None and not needs_all and not changes_its_base(source))
     make_room_for_tokens(model, source)
-    if spec.score_head:
+    if source.head:
+        _prepare_head(model, source, files.new_weights, settings.seed)
+    elif spec.score_head:
         prepare_score_layer(model, source, settings.seed)
     if is_full:
         if source.adapter and not spec.empty:
@@ -72,7 +84,12 @@ def begin_trainable_model(spec: ModelSpec, own_layers: slice | None) -> tuple[An
         # A tower and its projector stay frozen.
         model.requires_grad_(False)
         backbone_of(model).requires_grad_()
-        (model.score if spec.score_head else model.get_output_embeddings()).requires_grad_()
+        if source.head:
+            # An embedding model may carry a pooler that nothing reads.
+            nn.ModuleList([getattr(model, "pooler", None) or nn.Identity()]).requires_grad_(False)
+            nn.ModuleList(head_modules(model).values()).requires_grad_()
+        else:
+            (model.score if spec.score_head else model.get_output_embeddings()).requires_grad_()
     elif source.adapter:
         model = with_saved_adapter(model, source.adapter_folder, device, spec.empty, trains=True)
         unwrap(model)
@@ -100,7 +117,7 @@ def _with_new_adapter(model: Any, spec: ModelSpec) -> Any:
     settings = spec.settings
     if settings.adapter == "cpt":
         return with_cpt(model, spec)
-    endings = settings.modules_to_save or []
+    endings = [*(settings.modules_to_save or ()), *(name for name in head_modules(model) if name not in SAVED_BY_PEFT)]
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     unties_head = head in whole_modules(model, endings).values() and head.weight is embedding.weight
     trains_an_end = untie_if_trained(model, endings, is_quantised=settings.quantize == "nf4")
@@ -134,8 +151,9 @@ def begin_frozen_model(
     files = ModelFiles(source, precision.dtype, device, source.is_reward_model)
     model = files.load(empty, own_layers is not None and not changes_its_base(source))
     make_room_for_tokens(model, source)
+    nn.ModuleList(head_modules(model).values()).float()
     if source.adapter:
-        if source.is_reward_model:
+        if source.is_reward_model and not source.head:
             model.score.float()
         model = with_saved_adapter(model, source.adapter_folder, device, empty)
     if own_layers is not None:
@@ -153,6 +171,8 @@ def policy_of(model: Any, device: Device, precision: Precision, value_head: nn.L
     """The policy for any model. That of a CPT model puts the context before all that it reads or samples."""
     if isinstance(model, PeftModel) and isinstance(model.active_peft_config, CPTConfig):
         return CptPolicy(model, device, precision)
+    if reader := reader_of(model):
+        return (EncoderPolicy if is_encoder(model.config) else HeadPolicy)(model, device, precision, reader)
     return Policy(model, device, precision, value_head)
 
 
@@ -178,6 +198,30 @@ def prepare_score_layer(model: Any, source: ModelSource, seed: int) -> None:
     model.score.float()
     if not source.is_reward_model and not model.score.weight.is_meta:
         _draw(model.score, seed)
+
+
+def _prepare_head(model: Any, source: ModelSource, lacking: Collection[str], seed: int) -> None:
+    """Draws the layers that the files lack as transformers would, but from the seed. Other labels need a new last one."""
+    assert source.head
+    if (
+        source.head.kind != "vector"
+        and not is_encoder(model.config)
+        and not isinstance(getattr(model, "score", None), nn.Linear)
+    ):
+        raise RefusedError(f"A {model.config.model_type} model cannot be {source.head.name}: it has no `score` layer.")
+    head = nn.ModuleList(head_modules(model).values()).float()
+    layers = [
+        each for name, each in model.named_modules() if isinstance(each, nn.Linear) and f"{name}.weight" in lacking
+    ]
+    if not source.head.has_outputs_of(source.saved_head):
+        layers += [each for each in head.modules() if isinstance(each, nn.Linear)][-1:]
+    generator = torch.Generator().manual_seed(seed)
+    for layer in (each for each in dict.fromkeys(layers) if not each.weight.is_meta):
+        if is_encoder(model.config):
+            layer.weight.data.copy_(torch.randn(layer.weight.shape, generator=generator) * _HEAD_SCALE)
+            nn.init.zeros_(layer.bias if layer.bias is not None else torch.empty(0))
+        else:
+            _draw(layer, seed)
 
 
 def _draw(layer: nn.Linear, seed: int) -> None:

@@ -29,6 +29,7 @@ from tunefork._models.structure import (
     has_score_head,
     language_model_of,
     linear_layers,
+    reader_of,
     text_only_name,
     vision_layers,
 )
@@ -174,6 +175,8 @@ def _add_magnitudes(model: Any, device: Device) -> None:
 
 
 def task_of(model: Any) -> str:
+    if (reader := reader_of(model)) and reader.head.kind == "vector":
+        return "FEATURE_EXTRACTION"
     return "SEQ_CLS" if has_score_head(model) else "CAUSAL_LM"
 
 

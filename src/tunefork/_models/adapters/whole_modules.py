@@ -16,6 +16,8 @@ from tunefork._core.errors import RefusedError, did_you_mean
 from tunefork._models.structure import decoder_layers, language_model_of
 
 _ATTRIBUTE = "tunefork_whole_modules"
+# peft trains and saves a copy of these, unasked, in any model that gives scores.
+SAVED_BY_PEFT = ("score", "classifier")
 
 
 def ends_with(name: str, endings: list[str]) -> bool:
@@ -31,7 +33,7 @@ def whole_modules(model: Any, endings: list[str]) -> dict[str, nn.Module]:
             known = {name.rpartition(".")[2] for name in modules}
             raise RefusedError(f"--modules-to-save {ending} names no module with weights.{did_you_mean(ending, known)}")
     # A reward model's score layer is saved in any case.
-    return {name: each for name, each in modules.items() if ends_with(name, endings) and name != "score"}
+    return {name: each for name, each in modules.items() if ends_with(name, endings) and name not in SAVED_BY_PEFT}
 
 
 def untie_if_trained(model: Any, endings: list[str], is_quantised: bool) -> bool:
@@ -62,7 +64,9 @@ def unfreeze(model: Any, endings: list[str]) -> None:
 def saved_copies(model: Any) -> dict[str, nn.Module]:
     """By name, the copies in peft's wrappers. A reward model's score layer stays as peft has it."""
     modules = language_model_of(model).named_modules()
-    wrappers = ((name, each) for name, each in modules if isinstance(each, ModulesToSaveWrapper) and name != "score")
+    wrappers = (
+        (name, each) for name, each in modules if isinstance(each, ModulesToSaveWrapper) and name not in SAVED_BY_PEFT
+    )
     return {name: each.modules_to_save[model.active_adapter] for name, each in wrappers}
 
 
@@ -76,7 +80,7 @@ def unwrap(model: Any) -> None:
     if {base.get_input_embeddings(), base.get_output_embeddings()} & set(copies.values()):
         base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False
     config = model.active_peft_config
-    config.modules_to_save = [each for each in config.modules_to_save if each in ("score", "classifier")] or None
+    config.modules_to_save = [each for each in config.modules_to_save if each in SAVED_BY_PEFT] or None
     unfreeze(model, list(copies))
 
 

@@ -10,6 +10,7 @@ from transformers import AttentionInterface
 from tunefork._core.private_api import has_pluggable_attention
 from tunefork._devices import Capability, Device
 from tunefork._kernels.attention import ForestAttention
+from tunefork._models.head_files import is_encoder
 
 FOREST_ATTENTION = "tunefork_forest"
 # The keyword that tells a fused last layer to give only these nodes' hidden states.
@@ -73,6 +74,8 @@ def why_not_layout(backbone: Any, layout: ForestLayout, device: Device) -> str |
     """What the model's class and config tell before anything is run."""
     if layout is ForestLayout.FOLDED_OWN_ATTENTION:
         return None
+    if layout is ForestLayout.FOLDED and is_encoder(backbone.config):
+        return "an encoder shares no prefixes"
     if reason := device.lacks(Capability.SDPA):
         return f"the forest's attention needs SDPA: {reason}"
     if not has_pluggable_attention(backbone):

@@ -22,7 +22,7 @@ from tunefork._models.fast.experts import grouped_experts
 from tunefork._models.fast.families import Family
 from tunefork._models.fast.projections import Norm, OperandCache, Projections
 from tunefork._models.fast.savings import Tiles
-from tunefork._models.structure import backbone_of, decoder_layers, vision_modules
+from tunefork._models.structure import backbone_of, decoder_layers, head_modules, vision_modules
 
 _Project = Callable[..., Projections]
 
@@ -35,9 +35,10 @@ class FusedModel:
         self.parts: dict[nn.Module, Callable[..., Tensor]] = grouped_experts(backbone, device, dtype)
         self._kinds = ["experts"] if self.parts else []
         # An image's features are kept, so they must not depend on the path that was on when they were made.
-        for_images = set(vision_modules(model).values())
+        # A classifier's head computes in fp32.
+        apart = {*vision_modules(model).values(), *nn.ModuleList(head_modules(model).values()).modules()}
         for module in model.modules():
-            if families.is_projection(module) and module not in for_images:
+            if families.is_projection(module) and module not in apart:
                 self._add("linear layers", module, partial(_project, project([module])))
         for module in backbone.modules():
             if norm := families.norm_of(family, module):
