@@ -32,11 +32,13 @@ __all__ = [
     "TuneforkError",
     "audit",
     "chat",
+    "classify",
     "compare",
     "devices",
     "distill",
     "doctor",
     "dpo",
+    "embed",
     "eval",
     "export",
     "grpo",
@@ -46,6 +48,7 @@ __all__ = [
     "predict",
     "preview",
     "report",
+    "rerank",
     "reserve_devices",
     "resume",
     "reward",
@@ -100,6 +103,118 @@ def chat(
 ) -> str:
     """A model's or a run's reply to a text or to a list of messages. Takes the options of `tunefork chat`."""
 
+@overload
+def classify(
+    *,
+    config: str | os.PathLike[str] | None = None,
+    model: str | os.PathLike[str] | torch.nn.Module | None = None,
+    revision: str | None = None,
+    base: str | os.PathLike[str] | None = None,
+    tokenizer: str | os.PathLike[str] | SavesItself | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    context_length: int | None = None,
+    image_size: int | None = None,
+    fetch_images: bool = False,
+    trust_remote_code: bool = False,
+    tools: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    max_turns: int = 8,
+    tool_timeout: float = 30,
+    system: str | None = None,
+    data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
+    prompt_template: str | str | Sequence[str | None] | None = None,
+    encoding: str | str | Sequence[str | None] | None = None,
+    skip_bad_rows: bool = False,
+    weights: str | float | Sequence[float | None] | None = None,
+    eval_data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    eval_share: float | None = None,
+    max_length: int | None = None,
+    window: int | None = None,
+    batch_size: int = 32,
+    seed: int = 0,
+    shuffle: bool = True,
+    epochs: float = 1,
+    steps: int | None = None,
+    lr: float | None = None,
+    schedule: Literal["cosine", "linear", "constant"] = "cosine",
+    warmup: int | float | None = None,
+    lr_floor: float = 0,
+    optimizer: str | Callable[[list[torch.nn.Parameter], float], torch.optim.Optimizer] = "adamw",
+    adam_beta1: float = 0.9,
+    adam_beta2: float = 0.999,
+    adam_epsilon: float = 1e-08,
+    weight_decay: float = 0,
+    max_grad_norm: float = 1,
+    router_loss: float | None = None,
+    adapter: Literal["lora", "dora", "eva", "cpt", "none"] | SavesItself = "lora",
+    rank: int = 16,
+    alpha: float = 32,
+    rslora: bool = False,
+    targets: str | Sequence[str | None] | None = None,
+    lora_dropout: float = 0,
+    rank_pattern: str | Sequence[str] | Mapping[str, int] | None = None,
+    alpha_pattern: str | Sequence[str] | Mapping[str, float] | None = None,
+    modules_to_save: str | Sequence[str | None] | None = None,
+    train_tokens: str | Sequence[str | None] | None = None,
+    quantize: Literal["none", "nf4"] = "none",
+    eva_batches: int = 16,
+    shots: int = 4,
+    device: str = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
+    micro_tokens: int | None = None,
+    recompute: bool | None = None,
+    tile_mlps: bool | None = None,
+    offload_activations: bool | None = None,
+    kernels: str | Mapping[str, str] = "auto",
+    plain: bool = False,
+    nproc: int | None = None,
+    devices: str | int | Sequence[int | None] | None = None,
+    nodes: int = 1,
+    node_rank: int | None = None,
+    rendezvous: str | None = None,
+    parallel: Literal["auto", "ddp", "fsdp"] = "auto",
+    context_parallel: int | None = None,
+    expert_parallel: int | None = None,
+    shard_size: int | None = None,
+    offload: bool = False,
+    reduce_precision: Literal["fp32", "bf16"] = "fp32",
+    max_restarts: int = 3,
+    eval_every: int | None = None,
+    eval_metric: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    eval_max_new_tokens: int | None = None,
+    patience: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    save_every: int | None = None,
+    save_minutes: float = 15,
+    keep_last: int = 2,
+    track: str
+    | Literal["wandb", "tensorboard", "mlflow"]
+    | Sequence[Literal["wandb", "tensorboard", "mlflow"] | None] = [],
+    callbacks: str
+    | Callable[[dict[str, Any]], object]
+    | Sequence[str | Callable[[dict[str, Any]], object]]
+    | None = None,
+    dry_run: Literal[False] = False,
+    memory: int | str | None = None,
+    profile: bool = False,
+    overwrite: bool = False,
+    judge_endpoint: str | None = None,
+    judge: str | None = None,
+    problem: Literal["auto", "label", "labels", "number"] = "auto",
+) -> Run:
+    """Train a model to label texts, or to give them a number. Returns the finished `Run`, or with `dry_run` the plan."""
+
+@overload
+def classify(*, dry_run: Literal[True], **settings: Any) -> dict[str, Any]: ...
 @overload
 def distill(
     *,
@@ -355,6 +470,122 @@ def dpo(
 
 @overload
 def dpo(*, dry_run: Literal[True], **settings: Any) -> dict[str, Any]: ...
+@overload
+def embed(
+    *,
+    config: str | os.PathLike[str] | None = None,
+    model: str | os.PathLike[str] | torch.nn.Module | None = None,
+    revision: str | None = None,
+    base: str | os.PathLike[str] | None = None,
+    tokenizer: str | os.PathLike[str] | SavesItself | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    context_length: int | None = None,
+    image_size: int | None = None,
+    fetch_images: bool = False,
+    trust_remote_code: bool = False,
+    tools: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    max_turns: int = 8,
+    tool_timeout: float = 30,
+    system: str | None = None,
+    data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
+    prompt_template: str | str | Sequence[str | None] | None = None,
+    encoding: str | str | Sequence[str | None] | None = None,
+    skip_bad_rows: bool = False,
+    weights: str | float | Sequence[float | None] | None = None,
+    eval_data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    eval_share: float | None = None,
+    max_length: int | None = None,
+    window: int | None = None,
+    batch_size: int = 64,
+    seed: int = 0,
+    shuffle: bool = True,
+    epochs: float = 1,
+    steps: int | None = None,
+    lr: float | None = None,
+    schedule: Literal["cosine", "linear", "constant"] = "cosine",
+    warmup: int | float | None = None,
+    lr_floor: float = 0,
+    optimizer: str | Callable[[list[torch.nn.Parameter], float], torch.optim.Optimizer] = "adamw",
+    adam_beta1: float = 0.9,
+    adam_beta2: float = 0.999,
+    adam_epsilon: float = 1e-08,
+    weight_decay: float = 0,
+    max_grad_norm: float = 1,
+    router_loss: float | None = None,
+    adapter: Literal["lora", "dora", "eva", "cpt", "none"] | SavesItself = "lora",
+    rank: int = 16,
+    alpha: float = 32,
+    rslora: bool = False,
+    targets: str | Sequence[str | None] | None = None,
+    lora_dropout: float = 0,
+    rank_pattern: str | Sequence[str] | Mapping[str, int] | None = None,
+    alpha_pattern: str | Sequence[str] | Mapping[str, float] | None = None,
+    modules_to_save: str | Sequence[str | None] | None = None,
+    train_tokens: str | Sequence[str | None] | None = None,
+    quantize: Literal["none", "nf4"] = "none",
+    eva_batches: int = 16,
+    shots: int = 4,
+    device: str = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
+    micro_tokens: int | None = None,
+    recompute: bool | None = None,
+    tile_mlps: bool | None = None,
+    offload_activations: bool | None = None,
+    kernels: str | Mapping[str, str] = "auto",
+    plain: bool = False,
+    nproc: int | None = None,
+    devices: str | int | Sequence[int | None] | None = None,
+    nodes: int = 1,
+    node_rank: int | None = None,
+    rendezvous: str | None = None,
+    parallel: Literal["auto", "ddp", "fsdp"] = "auto",
+    context_parallel: int | None = None,
+    expert_parallel: int | None = None,
+    shard_size: int | None = None,
+    offload: bool = False,
+    reduce_precision: Literal["fp32", "bf16"] = "fp32",
+    max_restarts: int = 3,
+    eval_every: int | None = None,
+    eval_metric: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    eval_max_new_tokens: int | None = None,
+    patience: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    save_every: int | None = None,
+    save_minutes: float = 15,
+    keep_last: int = 2,
+    track: str
+    | Literal["wandb", "tensorboard", "mlflow"]
+    | Sequence[Literal["wandb", "tensorboard", "mlflow"] | None] = [],
+    callbacks: str
+    | Callable[[dict[str, Any]], object]
+    | Sequence[str | Callable[[dict[str, Any]], object]]
+    | None = None,
+    dry_run: Literal[False] = False,
+    memory: int | str | None = None,
+    profile: bool = False,
+    overwrite: bool = False,
+    judge_endpoint: str | None = None,
+    judge: str | None = None,
+    scale: float = 20,
+    matryoshka: str | int | Sequence[int | None] | None = None,
+    pooling: Literal["auto", "cls", "mean", "lasttoken"] = "auto",
+    query_prompt: str | None = None,
+    document_prompt: str | None = None,
+) -> Run:
+    """Train an embedding model, from queries and their documents. Returns the finished `Run`, or with `dry_run` the plan."""
+
+@overload
+def embed(*, dry_run: Literal[True], **settings: Any) -> dict[str, Any]: ...
 def eval(
     model: str | os.PathLike[str] | torch.nn.Module,
     *,
@@ -853,6 +1084,7 @@ def predict(
     samples: int = 1,
     top_p: float = 1,
     keep: Literal["best", "passing", "pairs"] | None = None,
+    hard_negatives: int | None = None,
     min_score: float | None = None,
 ) -> dict[str, Any]:
     """Write a model's or a run's reply to each record of `data` into the file `out`. Returns what `--json` prints."""
@@ -896,6 +1128,118 @@ def preview(
 ) -> list[dict[str, Any]]:
     """Show what would be trained, by `method` if one is named."""
 
+@overload
+def rerank(
+    *,
+    config: str | os.PathLike[str] | None = None,
+    model: str | os.PathLike[str] | torch.nn.Module | None = None,
+    revision: str | None = None,
+    base: str | os.PathLike[str] | None = None,
+    tokenizer: str | os.PathLike[str] | SavesItself | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    template_args: str | Sequence[str] | Mapping[str, Any] | None = None,
+    context_length: int | None = None,
+    image_size: int | None = None,
+    fetch_images: bool = False,
+    trust_remote_code: bool = False,
+    tools: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    max_turns: int = 8,
+    tool_timeout: float = 30,
+    system: str | None = None,
+    data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    columns: str | Mapping[str, str] | Sequence[str | Mapping[str, str] | None] | None = None,
+    prompt_template: str | str | Sequence[str | None] | None = None,
+    encoding: str | str | Sequence[str | None] | None = None,
+    skip_bad_rows: bool = False,
+    weights: str | float | Sequence[float | None] | None = None,
+    eval_data: str | os.PathLike[str] | Iterable[Any] | HasRows | None = None,
+    eval_share: float | None = None,
+    max_length: int | None = None,
+    window: int | None = None,
+    batch_size: int = 32,
+    seed: int = 0,
+    shuffle: bool = True,
+    epochs: float = 1,
+    steps: int | None = None,
+    lr: float | None = None,
+    schedule: Literal["cosine", "linear", "constant"] = "cosine",
+    warmup: int | float | None = None,
+    lr_floor: float = 0,
+    optimizer: str | Callable[[list[torch.nn.Parameter], float], torch.optim.Optimizer] = "adamw",
+    adam_beta1: float = 0.9,
+    adam_beta2: float = 0.999,
+    adam_epsilon: float = 1e-08,
+    weight_decay: float = 0,
+    max_grad_norm: float = 1,
+    router_loss: float | None = None,
+    adapter: Literal["lora", "dora", "eva", "cpt", "none"] | SavesItself = "lora",
+    rank: int = 16,
+    alpha: float = 32,
+    rslora: bool = False,
+    targets: str | Sequence[str | None] | None = None,
+    lora_dropout: float = 0,
+    rank_pattern: str | Sequence[str] | Mapping[str, int] | None = None,
+    alpha_pattern: str | Sequence[str] | Mapping[str, float] | None = None,
+    modules_to_save: str | Sequence[str | None] | None = None,
+    train_tokens: str | Sequence[str | None] | None = None,
+    quantize: Literal["none", "nf4"] = "none",
+    eva_batches: int = 16,
+    shots: int = 4,
+    device: str = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
+    micro_tokens: int | None = None,
+    recompute: bool | None = None,
+    tile_mlps: bool | None = None,
+    offload_activations: bool | None = None,
+    kernels: str | Mapping[str, str] = "auto",
+    plain: bool = False,
+    nproc: int | None = None,
+    devices: str | int | Sequence[int | None] | None = None,
+    nodes: int = 1,
+    node_rank: int | None = None,
+    rendezvous: str | None = None,
+    parallel: Literal["auto", "ddp", "fsdp"] = "auto",
+    context_parallel: int | None = None,
+    expert_parallel: int | None = None,
+    shard_size: int | None = None,
+    offload: bool = False,
+    reduce_precision: Literal["fp32", "bf16"] = "fp32",
+    max_restarts: int = 3,
+    eval_every: int | None = None,
+    eval_metric: str
+    | os.PathLike[str]
+    | Callable[..., Any]
+    | Sequence[str | os.PathLike[str] | Callable[..., Any]]
+    | None = None,
+    eval_max_new_tokens: int | None = None,
+    patience: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    save_every: int | None = None,
+    save_minutes: float = 15,
+    keep_last: int = 2,
+    track: str
+    | Literal["wandb", "tensorboard", "mlflow"]
+    | Sequence[Literal["wandb", "tensorboard", "mlflow"] | None] = [],
+    callbacks: str
+    | Callable[[dict[str, Any]], object]
+    | Sequence[str | Callable[[dict[str, Any]], object]]
+    | None = None,
+    dry_run: Literal[False] = False,
+    memory: int | str | None = None,
+    profile: bool = False,
+    overwrite: bool = False,
+    judge_endpoint: str | None = None,
+    judge: str | None = None,
+    random_negatives: int = 4,
+) -> Run:
+    """Train a model to score a query with a document. Returns the finished `Run`, or with `dry_run` the plan."""
+
+@overload
+def rerank(*, dry_run: Literal[True], **settings: Any) -> dict[str, Any]: ...
 def resume(
     run: str | os.PathLike[str],
     *,

@@ -18,7 +18,16 @@ from tunefork._data.schema.images import says_something, sources_of, text_only
 from tunefork._data.schema.messages import plain_calls
 from tunefork._data.schema.records import Conversation, Document, Pair, Prompt, Record, sides_of
 from tunefork._data.store import Entry
-from tunefork._data.templates.encoding import Encoder, cut, cut_scored, is_long, long_sequences, merge, scored_sequences
+from tunefork._data.templates.encoding import (
+    Encoder,
+    PairEncoder,
+    cut,
+    cut_scored,
+    is_long,
+    long_sequences,
+    merge,
+    scored_sequences,
+)
 from tunefork._data.templates.turns import Turn, TurnWriter, answered
 
 if TYPE_CHECKING:
@@ -40,6 +49,8 @@ class Options:
     """Replies may be labelled or paired, so preview, sft, dpo and kto share their entries in the cache."""
     every_turn: bool = False
     """A conversation gives a prompt for each of its assistant's turns, and not only for the last."""
+    has_head: bool = False
+    """The model reads a text or a pair of texts, with no chat template."""
     prompts: tuple[str, str] = ("", "")
     """What an embedding model has before a query, and before a document."""
     random_negatives: tuple[int, int] = (0, 0)
@@ -109,7 +120,7 @@ class Replies(Form):
 
 
 class WholePairs(Form):
-    def write(self, side: Document | Conversation) -> list[Turn]:
+    def write(self, side: Document | Conversation) -> Written:
         assert isinstance(side, Conversation)
         if sources_of(side.messages):
             raise RefusedError("A reward model cannot be trained on images. Use dpo, or add --columns images=none.")
@@ -133,6 +144,14 @@ class WholePairs(Form):
             Entry(replace(entry.example, margin=_margin_of(record)), entry.is_cut)
             for entry in _unless_alike(record, sides, kept, note)
         ]
+
+
+class EncoderPairs(WholePairs):
+    def write(self, side: Document | Conversation) -> Written:
+        assert isinstance(side, Conversation)
+        if sources_of(side.messages):
+            raise RefusedError("An encoder cannot be trained on images. Add --columns images=none.")
+        return [PairEncoder(self._tokenizer).of(side.messages)] if answered(side) else []
 
 
 def _margin_of(record: Record) -> float:

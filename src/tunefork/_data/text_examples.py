@@ -1,4 +1,4 @@
-"""Tokenising the records of `classify`, `embed` and `rerank`, as transformers' pipeline and sentence-transformers do."""
+"""Tokenising the records of `classify`, `embed` and `rerank`, as their peers would."""
 
 import math
 from collections import defaultdict

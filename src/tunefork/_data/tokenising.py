@@ -11,7 +11,7 @@ from tunefork._core.phases import phase
 from tunefork._core.sequences import TEXT_TAKES
 from tunefork._data.account import Account
 from tunefork._data.cache import cached_store, tokenizer_digest
-from tunefork._data.forms import FORMS, Options, Written
+from tunefork._data.forms import FORMS, EncoderPairs, Options, Written
 from tunefork._data.images.decoding import ImageSource
 from tunefork._data.images.processor import ImageProcessor, content_id
 from tunefork._data.keys import wording_of
@@ -90,7 +90,9 @@ class _Pass:
         processor: ImageProcessor | None,
     ) -> None:
         self._source, self._store, self._options = source, store, options
-        self._form = FORMS[options.form](tokenizer, stop_ids, options, processor)
+        self._form = (EncoderPairs if options.has_head else FORMS[options.form])(
+            tokenizer, stop_ids, options, processor
+        )
         self._added_ids = set(tokenizer.added_tokens_decoder)
         self._file_name = Path(source.name).name
         self.account = Account(form=options.form, max_length=options.max_length, window=options.window)

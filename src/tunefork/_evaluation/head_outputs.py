@@ -1,6 +1,7 @@
 """Reading records through a model with a head, for `eval` and `predict`."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -9,7 +10,8 @@ import torch
 
 from tunefork._core.errors import RefusedError, RunFailedError
 from tunefork._core.heads import Head
-from tunefork._core.sequences import Example
+from tunefork._core.phases import phase
+from tunefork._core.sequences import Example, TokenSequence
 from tunefork._data import Options
 from tunefork._data.account import counted
 from tunefork._data.problems import BadRow, refusal_of
@@ -17,11 +19,13 @@ from tunefork._data.schema.images import without_bytes
 from tunefork._data.schema.texts import Texts
 from tunefork._data.sources import DataSource
 from tunefork._data.text_examples import entries_of
-from tunefork._evaluation.head_metrics import prediction_of
+from tunefork._evaluation.head_metrics import prediction_of, unit
 from tunefork._evaluation.prompt_rows import Answer, Row, answer_of
 from tunefork._objectives.base import BatchItem, StepContext
 
 _ROWS_AT_ONCE = 512
+# A document that is within this share of the positive's cosine, or above it, may well be another positive.
+_MARGIN = 0.05
 
 
 @torch.no_grad()
@@ -68,7 +72,8 @@ class TextRows:
                 yield Row(without_bytes(record.row), _place(record), [entry.example])
 
     def warnings(self) -> list[str]:
-        cut = f"{counted(len(self._cut))} cut at {self._options.max_length} tokens. The first is {next(iter(self._cut), '')}."
+        first = next(iter(self._cut), "")
+        cut = f"{counted(len(self._cut))} cut at {self._options.max_length} tokens. The first is {first}."
         return [*(each for source in self._sources for each in source.warnings), *[cut] * bool(self._cut)]
 
 
@@ -87,3 +92,34 @@ def answers_by_head(head: Head, context: StepContext, rows: Iterator[Row]) -> It
         examples = [each for row in part for each in row.examples]
         outputs = iter(outputs_of(examples, context) if examples else ())
         yield [answer(row, next(outputs)) if row.examples else answer_of(row, []) for row in part]
+
+
+def hard_negatives(
+    count: int, every_row: Iterable[Row], context: StepContext, rows: Iterator[Row]
+) -> Iterator[list[Answer]]:
+    """Of all records' positives, those nearest to each query that are clearly further than its own."""
+    documents: dict[int, tuple[str, TokenSequence]] = {}
+    taken: defaultdict[int, set[int]] = defaultdict(set)
+    for example in (each for row in every_row for each in row.examples):
+        assert example.question
+        query, positive, *_ = example.question.columns["keys"]
+        documents[positive] = example.question.answer or "", example.sequences[1]
+        taken[query] |= {query, positive}
+    number_of, (texts, sequences) = {key: n for n, key in enumerate(documents)}, zip(*documents.values(), strict=True)
+    with phase("embedding the documents"):
+        corpus = unit(outputs_of([Example(0, sequences)], context)[0])
+
+    def answer(row: Row, scores: np.ndarray) -> Answer:
+        assert row.examples[0].question
+        query, positive, *_ = row.examples[0].question.columns["keys"]
+        own = scores[number_of[positive]]
+        scores[scores > own - _MARGIN * abs(own)] = -np.inf
+        scores[[number_of[key] for key in taken[query] if key in number_of]] = -np.inf
+        nearest = np.argpartition(-scores, min(count, len(scores)) - 1)[:count]
+        nearest = nearest[np.argsort(-scores[nearest])]
+        return Answer(row, {"prediction": [texts[index] for index in nearest if scores[index] > -np.inf]})
+
+    while part := list(islice(rows, _ROWS_AT_ONCE)):
+        queries = [Example(0, each.sequences[:1]) for row in part for each in row.examples]
+        scores = iter(unit(np.concatenate(outputs_of(queries, context))) @ corpus.T if queries else ())
+        yield [answer(row, next(scores)) if row.examples else answer_of(row, []) for row in part]

@@ -13,7 +13,7 @@ from tunefork._evaluation.choices import ChoiceSettings
 
 _OF_A_LOCAL_MODEL = (
     *("revision", "base", "checkpoint", "tokenizer", "chat_template", "context_length", "max_length"),
-    *("image_size", "fetch_images", *LaunchSettings.model_fields),
+    *("image_size", "fetch_images", "hard_negatives", *LaunchSettings.model_fields),
 )
 
 
@@ -52,6 +52,8 @@ class PredictSettings(
     """Draw each token from the likeliest ones that together hold this share of the probability."""
     keep: Literal["best", "passing", "pairs"] | None = None
     """Write training records, chosen by --metric: for sft the best reply or all that pass, or for dpo a pair."""
+    hard_negatives: int | None = Field(None, ge=1, le=100)
+    """With an embedding model: each query's prediction is so many other records' positives that are nearly right."""
     min_score: float | None = None
     """A reply that --keep takes as good has at least this from every metric. Default: 1 for passing, else no limit."""
 

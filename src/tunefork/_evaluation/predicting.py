@@ -57,7 +57,10 @@ class _Survey:
 @forgiving("stderr")
 def predict_rank(request: dict[str, Any]) -> dict[str, Any]:
     asked = PredictSettings.model_validate(request)
-    if (head := saved_head(locate_model(asked))) and head.takes in TEXT_TAKES:
+    head = saved_head(locate_model(asked))
+    if asked.hard_negatives and not (head and head.kind == "vector"):
+        raise RefusedError(f"--hard-negatives needs an embedding model, and {asked.model} is none.")
+    if head and head.takes in TEXT_TAKES:
         return _predict_by_head(asked, head)
     job = open_job(asked, "prompts", option="--metric")
     # Late, since a server's replies need no torch.
@@ -96,7 +99,7 @@ def _predict_by_head(asked: PredictSettings, head: Head) -> dict[str, Any]:
     job = open_job(asked, head.takes)
     from tunefork._distributed.parallel import Parallel
     from tunefork._distributed.ranks import world_size
-    from tunefork._evaluation.head_outputs import TextRows, answers_by_head
+    from tunefork._evaluation.head_outputs import TextRows, answers_by_head, hard_negatives
     from tunefork._job.building import frozen_context, load_frozen_policy
     from tunefork._job.hardware import take_hardware
 
@@ -116,7 +119,10 @@ def _predict_by_head(asked: PredictSettings, head: Head) -> dict[str, Any]:
                 ranks, done = hardware.ranks, hardware.ranks.broadcast_object(out.count)
                 policy, _ = load_frozen_policy(replace(job.source, head=head), hardware, np.array(survey.text))
                 context = frozen_context(Parallel(policy, ranks), policy, policy.device.saturating_tokens)
-                _answer(partial(answers_by_head, head, context), reader, done, survey, out if ranks.is_first else None)
+                answering = partial(answers_by_head, head, context)
+                if count := asked.hard_negatives:
+                    answering = partial(hard_negatives, count, reader, context)
+                _answer(answering, reader, done, survey, out if ranks.is_first else None)
     return out.summary() | {"records": survey.records, "unanswered": survey.unanswerable}
 
 

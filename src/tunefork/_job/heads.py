@@ -32,7 +32,8 @@ def refuse_unfit_model(name: str, source: "ModelSource", takes: Takes | None) ->
         return
     if head := source.head:
         raise RefusedError(
-            f"{name} is {head.name}, which writes no text. Use it with eval or predict, or train it with {_FITTING[head.takes]}."
+            f"{name} is {head.name}, which writes no text. "
+            f"Use it with eval or predict, or train it with {_FITTING[head.takes]}."
         )
     if is_encoder(source.config):
         raise RefusedError(
@@ -66,6 +67,7 @@ def options_for(head: Head, settings: Any) -> Options:
         head.max_length,
         skip_bad_rows=settings.skip_bad_rows,
         form=head.takes,
+        has_head=True,
         prompts=(head.prompt_for("query"), head.prompt_for("document")),
         # Not the run's seed, so that the points of a sweep and a later eval all rank the same candidates.
         random_negatives=(negatives, 0) if head.kind == "relevance" else (0, 0),
@@ -75,7 +77,7 @@ def options_for(head: Head, settings: Any) -> Options:
 def with_labels(
     source: "ModelSource", settings: DataSettings, data: Dataset, held_out: Dataset | None
 ) -> "ModelSource":
-    """A classifier keeps its labels if the data has no others. Only training, which has a `problem`, may change them."""
+    """A classifier keeps its labels if the data has no others. Only training, with its `problem`, changes them."""
     head, problem = source.head, getattr(settings, "problem", None)
     assert head
     if head.takes == "classes":
@@ -92,7 +94,8 @@ def with_labels(
             _refuse_other_labels(head, each)
     if source.adapter and source.saved_head and not head.has_outputs_of(source.saved_head):
         raise RefusedError(
-            f"The adapter in {source.adapter} has another head or other labels. Begin a new run on its `tunefork export`."
+            f"The adapter in {source.adapter} has another head or other labels. "
+            "Begin a new run on its `tunefork export`."
         )
     return replace(source, head=head)
 
@@ -119,7 +122,7 @@ def _problem_with(head: Head, data: Dataset) -> str | None:
         words = [name for name in names if math.isnan(number_in(name))]
         return f"The model gives a number, and the data has {listed(words)}." if "word" in traits else None
     if "too_many" in traits:
-        return f"The data has over {MOST_LABELS:,} different labels. Is --columns label=NAME right, or is it --problem number?"
+        return f"The data has over {MOST_LABELS:,} labels. Check --columns label=NAME, or give --problem number."
     if others := sorted(names.keys() - {*head.labels}):
         hint = did_you_mean(others[0], head.labels)
         return f"The data has labels that the model does not learn or know: {listed(others)}.{hint}"

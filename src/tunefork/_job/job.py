@@ -16,7 +16,7 @@ from tunefork._core.process import import_transformers_without_torch, importing
 from tunefork._core.sequences import TEXT_TAKES, Question, Takes
 from tunefork._core.terminal import say
 from tunefork._data.sources import DataSource
-from tunefork._data.templates.encoding import ScoringEncoder
+from tunefork._data.templates.encoding import PairEncoder, ScoringEncoder
 from tunefork._data.templates.tool_turns import ToolTurns
 from tunefork._generation.rewards import RewardSet, open_rewards
 from tunefork._generation.rewards.built_in import refuse_unreadable_calls
@@ -197,7 +197,9 @@ def _with_inherited(settings: S, takes: Takes | None, trained: PromptFormat) -> 
     return settings.model_copy(update=found)
 
 
-def scoring_encoder(reward_model: "ModelSource") -> ScoringEncoder:
+def scoring_encoder(reward_model: "ModelSource") -> ScoringEncoder | PairEncoder:
+    if reward_model.head:
+        return PairEncoder(reward_model.tokenizer)
     own = PromptFormat.saved_with(reward_model)
     return ScoringEncoder(
         reward_model.tokenizer, reward_model.stop_ids, own.system_message, own.tools, own.template_args

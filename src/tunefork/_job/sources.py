@@ -145,8 +145,9 @@ def _candidates(settings: RecordSettings, index: int, takes: Takes | None) -> li
         passes_columns_on=_has_functions(settings) or (takes == "prompts" and not (scorers or _trains(settings))),
         split="held_out" if index >= len(settings.data) else "training" if _is_for_training(settings) else "all",
     )
-    if takes in TEXT_TAKES:  # Only `predict` has no use for labels.
-        common = replace(common, texts=takes, needs_answer=isinstance(settings, DataSettings))
+    if takes in TEXT_TAKES:  # `predict` has no use for labels, and needs positives only to find negatives.
+        needs_answer = isinstance(settings, DataSettings) or bool(getattr(settings, "hard_negatives", None))
+        common = replace(common, texts=takes, needs_answer=needs_answer)
     candidates: list[Reading] = []
     for like in range(len(settings.data)):
         reading = replace(common, **{name: value(name, like) for name in PER_SOURCE_SETTINGS})

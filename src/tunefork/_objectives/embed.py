@@ -32,7 +32,7 @@ class EmbedSettings(HeadSettings):
     encoder_lrs: ClassVar[tuple[float, float]] = 5e-4, 1e-4
 
     batch_size: int = Field(64, ge=1)
-    """Records in one step, over all devices. Their documents are each other's negatives, and more need no more memory."""
+    """Records in one step, over all devices. Their documents are each other's negatives, in bounded memory."""
     scale: float = Field(20, gt=0)
     """Cosines are multiplied by this before the softmax."""
     matryoshka: Annotated[list[Annotated[int, Field(ge=1)]] | None, BeforeValidator(comma_separated)] = None

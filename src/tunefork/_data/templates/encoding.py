@@ -226,6 +226,23 @@ class ScoringEncoder:
             raise RefusedError(f"The reward model cannot read {question.place}: {cause}") from None
 
 
+class PairEncoder:
+    """For a reward model that reads a pair of texts, as an encoder does: all that was said, and the reply."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self._tokenizer = tokenizer
+
+    def __call__(self, question: Question, completion: str) -> TokenSequence:
+        return self.of([*question.messages, {"content": question.prefill + completion}])
+
+    def of(self, messages: Sequence[Message]) -> TokenSequence:
+        *said, reply = (f"{each['content']}{each.get('tool_calls') or ''}" for each in messages)
+        return _scored(self._tokenizer([("\n".join(said), reply)], verbose=False)["input_ids"][0])
+
+    def check(self, questions: Sequence[Question]) -> None:
+        """It can read any."""
+
+
 def scored_sequences(encoder: Encoder, finished: Sequence[Turn]) -> list[TokenSequence]:
     # A template has written its own ending.
     endings = [[] if turn.is_templated else [turn.stop_id] for turn in finished]

@@ -10,7 +10,7 @@ from tunefork._config import ModelSettings
 from tunefork._core.errors import PreparationError, RefusedError
 from tunefork._core.forest import cut_micro_batches
 from tunefork._core.sequences import Question, TokenSequence
-from tunefork._data.templates.encoding import ScoringEncoder
+from tunefork._data.templates.encoding import PairEncoder, ScoringEncoder
 from tunefork._distributed.ranks import Ranks
 from tunefork._models.policy import Policy
 from tunefork._models.source import ModelSource, open_other_model
@@ -21,17 +21,19 @@ _FILLER = TokenSequence(np.zeros(2, np.int32), np.array([False, True]))
 
 def open_reward_model(name: str, option: str, trust_remote_code: bool) -> ModelSource:
     source = open_other_model(option, ModelSettings(model=name, trust_remote_code=trust_remote_code))
-    if not source.is_reward_model:
+    if not (source.is_reward_model or (source.head and source.head.kind == "relevance")):
         raise RefusedError(f"{option} {name} is not a reward model. Train one with `tunefork reward`.")
-    if type(source.config) in MODEL_FOR_MASKED_LM_MAPPING:
-        raise RefusedError(f"{option} {name} is an encoder. Call it from a function: {option} FILE.py:FUNCTION.")
+    if type(source.config) in MODEL_FOR_MASKED_LM_MAPPING and not source.head:
+        raise RefusedError(f"{option} {name} is an encoder of another family. Call it from {option} FILE.py:FUNCTION.")
     return source
 
 
 class RewardModel:
     """Each rank scores a share. It reads text, so its tokenizer need not be the policy's."""
 
-    def __init__(self, policy: Policy, encode: ScoringEncoder, context_length: int | None, ranks: Ranks) -> None:
+    def __init__(
+        self, policy: Policy, encode: ScoringEncoder | PairEncoder, context_length: int | None, ranks: Ranks
+    ) -> None:
         self._policy, self._encode, self._context, self._ranks = policy, encode, context_length, ranks
 
     @torch.no_grad()
@@ -48,7 +50,8 @@ class RewardModel:
             raise PreparationError(failure)
         scores = [0.0] * len(sequences)
         policy = self._policy
-        cuts = cut_micro_batches([[each] for each in sequences], policy.device.saturating_tokens, policy.rope_regime)
+        items, size_of = [[each] for each in sequences], None if policy.shares_prefixes else policy.held_tokens
+        cuts = cut_micro_batches(items, policy.device.saturating_tokens, policy.rope_regime, size_of)
         fillers = policy.max_calls_over_ranks(len(cuts)) - len(cuts)
         for cut in cuts:
             for index, score in zip(cut, policy([sequences[index] for index in cut]).tolist(), strict=True):

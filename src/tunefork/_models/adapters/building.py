@@ -201,7 +201,7 @@ def prepare_score_layer(model: Any, source: ModelSource, seed: int) -> None:
 
 
 def _prepare_head(model: Any, source: ModelSource, lacking: Collection[str], seed: int) -> None:
-    """Draws the layers that the files lack as transformers would, but from the seed. Other labels need a new last one."""
+    """Draws the layers that the files lack as transformers would, from the seed. Other labels need a new last one."""
     assert source.head
     if (
         source.head.kind != "vector"

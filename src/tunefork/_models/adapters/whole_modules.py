@@ -17,7 +17,7 @@ from tunefork._models.structure import decoder_layers, language_model_of
 
 _ATTRIBUTE = "tunefork_whole_modules"
 # peft trains and saves a copy of these, unasked, in any model that gives scores.
-SAVED_BY_PEFT = ("score", "classifier")
+SAVED_BY_PEFT = ("score", "classifier", "pre_classifier")
 
 
 def ends_with(name: str, endings: list[str]) -> bool:
