@@ -15,7 +15,7 @@ from benchmarks.trl_settings import TrlSettings
 
 _LEARNING_RATES = {"lora": 2e-4, "none": 2e-5}
 # On a CPU, tunefork tells glibc to keep freed memory, and oneDNN to keep few plans. These do so for another program.
-_AS_TUNEFORK_ON_A_CPU = {
+AS_TUNEFORK_ON_A_CPU = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**62),
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128",
@@ -86,7 +86,7 @@ class Workload:
             from tunefork._devices.nvidia import Nvidia, allocator_settings
 
             return allocator_settings() if vendor_of("cuda") is Nvidia else {}
-        return _AS_TUNEFORK_ON_A_CPU if self.tunes_trl_allocator and self.device_type == "cpu" else {}
+        return AS_TUNEFORK_ON_A_CPU if self.tunes_trl_allocator and self.device_type == "cpu" else {}
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), default=str)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from tunefork._core.forest import side_by_side
+from tunefork._core.forest import Forest, side_by_side
 from tunefork._core.sequences import TokenSequence
 from tunefork._devices import Device, Precision
 from tunefork._kernels.attention.sdpa import BidirectionalAttention
@@ -20,6 +20,9 @@ from tunefork._models.fast.patches import FastPath
 from tunefork._models.policy import Policy, Readout
 from tunefork._models.source import first_position
 from tunefork._models.structure import Reader
+
+# Their layers have `attention.output`, and their classifiers read the first token.
+_BERT_LAYERS = ("bert", "roberta", "xlm-roberta")
 
 
 class HeadPolicy(Policy):
@@ -104,10 +107,28 @@ class EncoderPolicy(HeadPolicy):
             types = np.concatenate(list(map(self._types, sequences)))
             inputs["token_type_ids"] = np.pad(types, (0, len(forest) - len(types)))
         uploaded = {name: self._upload(each[None]) for name, each in inputs.items()}
-        states = self.backbone(**uploaded, forest_attention=attention).last_hidden_state
+        with self._only_first_tokens(forest) as paths:
+            states = self.backbone(**uploaded, forest_attention=attention).last_hidden_state
         if has_window(self.backbone.config) and not attention.has_seen_window:
             raise UnsupportedAttentionError("it does not tell its attention of its sliding window")
-        return states[0], forest.paths
+        return states[0], paths
+
+    @contextmanager
+    def _only_first_tokens(self, forest: Forest) -> Iterator[list[np.ndarray]]:
+        """Where the head reads only each text's first token, the last layer drops the others after its attention."""
+        reads_first = self._reader.head.pooling == "cls" if self._is_vector else True
+        is_known = self.backbone.config.model_type in _BERT_LAYERS and len(self.layers) > 1
+        # A layer that is recomputed would run again without the hook.
+        if not (reads_first and is_known and FastPath.LAYERS in self.fast_paths) or self.patches.savings.recompute:
+            yield forest.paths
+            return
+        firsts = self._upload(np.array([path[0] for path in forest.paths]))
+        with (
+            self.layers[-1]
+            .get_submodule("attention.output")
+            .register_forward_pre_hook(lambda _, inputs: tuple(each.index_select(1, firsts) for each in inputs))
+        ):
+            yield list(np.arange(len(firsts))[:, None])
 
     def _padded_inputs(self, sequences: Sequence[TokenSequence]) -> dict[str, Tensor]:
         ids, is_token = _padded([each.ids for each in sequences], self.backbone.config.pad_token_id or 0)
