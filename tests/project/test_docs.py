@@ -1,5 +1,6 @@
 """The manual's commands run, its links lead somewhere, and its options are the code's."""
 
+import csv
 import json
 import re
 import runpy
@@ -9,8 +10,10 @@ from pathlib import Path
 
 import nbformat
 import pytest
+from encoders import QUERIES, TEXTS, save_reader
 from nbclient import NotebookClient
 from tiny import save_tiny_model, tiny_tokenizer, uneven_pairs, uneven_records, write_jsonl
+from transformers import AutoModelForSequenceClassification
 from vision import noise, save_seeing
 
 from tunefork._cli import main
@@ -59,6 +62,19 @@ DATA = {
     **{name: [{"text": f"{name} {row}."} for row in range(12)] for name in ("corpus.jsonl", "general.jsonl")},
     "prompts.jsonl": [{"prompt": record["prompt"]} for record in uneven_records(8)],
 }
+TABLES = {
+    **{
+        f"banking77_{part}.csv": [("text", "category"), *((each["text"], each["label"]) for each in TEXTS)]
+        for part in ("train", "test")
+    },
+    **{
+        f"search-{part}.csv": [("query", "positive"), *((each["query"], each["positive"]) for each in records)]
+        for part, records in (("train", QUERIES[:4]), ("test", QUERIES[4:]))
+    },
+}
+RUNS_THAT_WRITE_NO_TEXT = {"runs/intents", "runs/search", "runs/reranker"}
+# Their Python blocks use what their commands have written, and are run after those.
+PAGES_WITH_PROGRAMS = [f"docs/guides/{method}.md" for method in ("classify", "embed", "rerank")]
 # A page may use these without making them.
 EARLIER_RUNS = {
     "runs/first": "sft --model MODEL --data train.jsonl",
@@ -98,13 +114,16 @@ def shortened(arguments):
     if name in METHODS:
         caps += ["--steps", "2", "--batch-size", "2"]
     if (
-        name in ("grpo", "ppo", "chat", "predict")
+        name in ("grpo", "ppo", "chat")
+        or (name == "predict" and arguments[1] not in RUNS_THAT_WRITE_NO_TEXT)
         or (name == "eval" and "--metric" in arguments)
         or "--on-policy" in arguments
     ):
         caps += ["--max-new-tokens", "4"]
     if "nf4" in arguments:
         caps += ["--plain"]  # Spares the child process that probes bitsandbytes.
+    if "--matryoshka" in arguments:
+        caps += ["--matryoshka", "8,16"]  # The stand-in has 32 dimensions.
     return arguments + caps
 
 
@@ -131,6 +150,12 @@ def stand_ins(tmp_path_factory):
         split.mkdir(parents=True)
         noise(0).save(split / "1796.png")
         (split / "metadata.csv").write_text("file_name,question,answer\n1796.png,Which?,8\n1796.png,What?,8\n")
+    save_reader(folder / "sentence-transformers/all-MiniLM-L6-v2")
+    reranker = save_reader(folder / "cross-encoder/ms-marco-MiniLM-L6-v2")
+    AutoModelForSequenceClassification.from_pretrained(reranker, num_labels=1).save_pretrained(reranker)
+    for name, rows in TABLES.items():
+        with (folder / name).open("w", newline="") as table:
+            csv.writer(table).writerows(rows)
     (folder / "faq.csv").write_text("title,body\n" + "".join(f"{row['question']},{row['answer']}\n" for row in _SUMS))
     for name in ("reviews-train.tsv", "reviews-test.tsv", "sentiment_yelp.tsv"):
         (folder / name).write_text("".join(f"Review {row}.\t{row % 2}\n" for row in range(10)))
@@ -170,6 +195,9 @@ def test_a_pages_commands_work_in_order(page, stand_ins, tmp_path, monkeypatch):
                 assert main(shortened(arguments)) == 0, shlex.join(words)
             if "--keep" in arguments:  # No reply of a random model passes.
                 write_jsonl(Path(arguments[arguments.index("--out") + 1]), uneven_records(12))
+    if page in PAGES_WITH_PROGRAMS:
+        (program,) = re.findall(r"^```python\n(.*?)^```", text_of(page), re.M | re.S)
+        exec(compile(program, page, "exec"), {})
 
 
 def test_the_tutorial_shows_every_command_that_is_no_further_method():
