@@ -238,6 +238,9 @@ def test_a_table_as_people_save_it_and_texts_that_are_too_long(train, tmp_path, 
         ("classify", TEXTS, {"eval_data": [{"text": "z", "label": "hott"}]}, "Did you mean hot"),
         ("classify", TEXTS, {"system": "Be brief"}, "writes text"),
         ("rerank", [{"query": "a", "document": "b", "score": 3}], {}, "from 0 to 1"),
+        ("classify", [{"text": "a", "labels": [0, 1, 0]}], {}, "names of the labels that apply"),
+        ("classify", TEXTS, {"eval_data": [{"text": "z", "text_pair": "y", "label": "hot"}]}, "Give one kind"),
+        ("embed", [{"query": "a", "document": "b", "label": 0}], {}, "counts as a match.*unused=label"),
         ("embed", QUERIES, {"matryoshka": [64]}, "32 dimensions"),
     ],
 )
@@ -246,6 +249,31 @@ def test_what_cannot_be_trained_is_refused(train, method, data, settings, cause)
         train(method, "bert", data, **settings)
 
 
-def test_a_classifier_does_not_chat(train):
+@pytest.mark.parametrize(
+    ("method", "labels", "warning"),
+    [
+        ("classify", [-1, 0, 1], "-1 is trained as a label"),
+        ("classify", ["a", "b", "a, b"], "--problem labels"),
+        ("rerank", [1, 1], "Every pair has the score 1"),
+    ],
+)
+def test_labels_that_may_mean_something_else_are_pointed_out(model_of, method, labels, warning, capsys):
+    data = [{"sentence1": f"q{row}", "sentence2": f"d{row}", "label": each} for row, each in enumerate(labels)]
+    tunefork.preview(method=method, model=model_of("bert"), data=data)
+    assert warning in " ".join(capsys.readouterr().err.split())
+
+
+def test_a_classifier_does_not_chat_or_take_pairs_in_place_of_texts(train):
+    run = train("classify", "bert", TEXTS)
     with pytest.raises(tunefork.RefusedError, match="is a classifier, which writes no text"):
-        tunefork.chat(train("classify", "bert", TEXTS), "Hello", **CPU)
+        tunefork.chat(run, "Hello", **CPU)
+    with pytest.raises(tunefork.RefusedError, match="trained on single texts"):
+        tunefork.eval(run, data=[each | {"text_pair": "b"} for each in TEXTS], **CPU)
+
+
+def test_a_published_embedding_models_pooling_is_its_own_and_an_input(train, model_of, tmp_path):
+    SentenceTransformer(str(model_of("bert")), device="cpu").save(str(base := tmp_path / "base"))
+    run = train("embed", base, QUERIES, pooling="cls")
+    as_base, alone = (tunefork.eval(model, data=QUERIES, **CPU)[key] for model, key in ((run, "base"), (base, "model")))
+    assert as_base["ndcg@10"] == pytest.approx(alone["ndcg@10"])
+    assert any(name.endswith("1_Pooling/config.json") for each in run.info["inputs"] for name in each.get("files", ()))

@@ -159,5 +159,10 @@ def _with_negatives(records: list[Texts], count: int, seed: int, account: Accoun
             drawn = (records[index].pair or "" for index in chance.randint(len(records), size=_DRAWS * count))
             negatives = list(dict.fromkeys(islice((each for each in drawn if text_key(each) not in taken), count)))
         yield replace(record, negatives=negatives)
+    if records and all(not each.negatives and number_in(each.label or "") == 1 for each in records):
+        account.notes.append(
+            "Every pair has the score 1, so none is ranked below another. To have negatives drawn, add --columns "
+            "unused=NAME for the scores' column."
+        )
     if removed:
         account.notes.append(f"{removed:,} negatives are left out, since each is also a positive of its query.")

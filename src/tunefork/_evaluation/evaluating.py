@@ -101,6 +101,8 @@ class _Evaluator:
                 if head.kind != "vector" and not head.has_outputs_of(source.saved_head):
                     say(f"The base, {name}, is not {head.name} with the same outputs, so it has no figures.")
                     return None
+                if head.kind == "vector" and (own := source.saved_head) and own.kind == "vector":
+                    head = head.model_copy(update={"pooling": own.pooling})
                 source = replace(source, head=head)
             elif source.is_reward_model != task.job.source.is_reward_model:
                 say(f"The base, {name}, is no reward model, so it has no figures.")

@@ -133,7 +133,9 @@ def reranking_metrics(examples: Sequence[Example], logits: Sequence[Floats]) -> 
     for query, found in candidates.items():
         scores, gains = np.array([*found.values()]).T
         observations += _ranking(rows[query], scores, gains) if np.ptp(gains) else ()
-    return means_of(observations)
+    # Among so few candidates, any model would find them all.
+    has_few = all(len(found) <= _TOP for found in candidates.values())
+    return means_of(each for each in observations if not (has_few and each[0] == f"recall@{_TOP}"))
 
 
 def _ranking(row: int, scores: Floats, gains: Floats) -> Iterator[Observation]:

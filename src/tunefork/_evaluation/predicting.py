@@ -36,7 +36,7 @@ from tunefork._job.inputs import Input, Inputs
 from tunefork._job.job import Job, open_job
 from tunefork._job.prompt_format import reply_limit
 from tunefork._models.head_files import saved_head
-from tunefork._models.location import locate_model
+from tunefork._models.location import ModelLocation, locate_model
 from tunefork._training.progress import RecordProgress
 
 _RECORDS_CHECKED_AT_ONCE = 256
@@ -57,12 +57,12 @@ class _Survey:
 @forgiving("stderr")
 def predict_rank(request: dict[str, Any]) -> dict[str, Any]:
     asked = PredictSettings.model_validate(request)
-    head = saved_head(locate_model(asked))
+    head = saved_head(location := locate_model(asked))
     if asked.hard_negatives and not (head and head.kind == "vector"):
         raise RefusedError(f"--hard-negatives needs an embedding model, and {asked.model} is none.")
     if head and head.takes in TEXT_TAKES:
-        return _predict_by_head(asked, head)
-    job = open_job(asked, "prompts", option="--metric")
+        return _predict_by_head(asked, head, location)
+    job = open_job(asked, "prompts", option="--metric", location=location)
     # Late, since a server's replies need no torch.
     from tunefork._distributed.ranks import world_size
     from tunefork._evaluation.sampled_replies import ChosenReplies, SampledReplies
@@ -92,11 +92,11 @@ def predict_rank(request: dict[str, Any]) -> dict[str, Any]:
     return out.summary() | {"records": survey.records, "unanswered": survey.unanswerable}
 
 
-def _predict_by_head(asked: PredictSettings, head: Head) -> dict[str, Any]:
+def _predict_by_head(asked: PredictSettings, head: Head, location: ModelLocation) -> dict[str, Any]:
     for name in ("metric", "choices", "samples", "top_p", "system", "tools", *ReplySettings.model_fields):
         if getattr(asked, name) != PredictSettings.model_fields[name].default:
             raise RefusedError(f"{asked.model} is {head.name}, which writes no text. Leave out {flag(name)}.")
-    job = open_job(asked, head.takes)
+    job = open_job(asked, head.takes, location=location)
     from tunefork._distributed.parallel import Parallel
     from tunefork._distributed.ranks import world_size
     from tunefork._evaluation.head_outputs import TextRows, answers_by_head, hard_negatives

@@ -167,19 +167,19 @@ def _given(asked: EvalSettings, training: Training | None) -> dict[str, Any]:
 def _read_job(
     asked: EvalSettings, given: dict[str, Any], prompt_format: PromptFormat | None = None
 ) -> tuple[Kind, TokenisedJob[TrainSettings]]:
-    head = saved_head(locate_model(read_settings(ModelSettings, _of(ModelSettings, given))))
+    head = saved_head(location := locate_model(read_settings(ModelSettings, _of(ModelSettings, given))))
     if head and head.takes in TEXT_TAKES:
         if asked.metric or asked.choices:
             raise RefusedError(
                 f"{given['model']} is {head.name}, which has metrics of its own. Leave out --metric and --choices."
             )
-        opened = open_job(read_settings(TrainSettings, _of(TrainSettings, given)), head.takes)
+        opened = open_job(read_settings(TrainSettings, _of(TrainSettings, given)), head.takes, location=location)
         return _KINDS[head.kind], tokenise(opened, head.takes)
     if (metrics := given.pop("metric", None)) or asked.choices:
         # With choices and no metric, `exact` has the answers read, and is the accuracy.
         given |= {"reward": metrics or "exact", "group_size": asked.group_size, "temperature": asked.temperature}
         sampling: TrainSettings = read_settings(_SamplingSettings, given)
-        opened = open_job(sampling, "prompts", prompt_format, option="--metric")
+        opened = open_job(sampling, "prompts", prompt_format, option="--metric", location=location)
         opened.refuse_reward_model("Give it as --metric instead.")
         if asked.choices:
             job = tokenise(opened, "prompts", room_for(asked.choices, opened.source.tokenizer))
@@ -196,7 +196,7 @@ def _read_job(
         return "rewards", replace(job, settings=job.settings.model_copy(update={"max_new_tokens": limit}))
 
     settings = read_settings(TrainSettings, _of(TrainSettings, given))
-    opened = open_job(settings, None, prompt_format)
+    opened = open_job(settings, None, prompt_format, location=location)
     kinds = {source.name: _kind_of(source, settings) for source in opened.data_sources}
     if len(set(kinds.values())) > 1:
         holdings = ", and ".join(f"{name} holds {_HOLDS[kind]}" for name, kind in kinds.items())

@@ -82,9 +82,15 @@ def with_labels(
     assert head
     if head.takes == "classes":
         traits = {each for part in data.parts for each in part.store.account.label_traits}
-        if {"pair", "single"} <= traits:
+        shapes = {each for part in (held_out.parts if held_out else ()) for each in part.store.account.label_traits}
+        if {"pair", "single"} <= traits | shapes:
             raise RefusedError("Some of the data has pairs of texts, and some single texts. Give one kind.")
         is_own = bool(source.saved_head and source.saved_head.takes == "classes")
+        if is_own and source.record and not problem and head.takes_pairs != ("pair" in traits):
+            raise RefusedError(
+                f"The model was trained on {'pairs of' if head.takes_pairs else 'single'} texts, and the data has the "
+                "other kind. Check --columns."
+            )
         kind = head.kind if is_own and problem in (None, "auto") and (not problem or _fits(head, data)) else None
         kind = kind or (_kind_of(traits) if problem in (None, "auto") else problem)
         head = head.model_copy(update={"kind": kind, "takes_pairs": "pair" in traits})
@@ -151,6 +157,11 @@ def _new_labels(head: Head, data: Dataset) -> list[str]:
             f"The data has the labels {listed(twins)}, which look like one. Spell each label in one way."
         )
     say(f"{counted(len(labels), 'label')}: {listed(labels)}.")
+    if {"-1", "0", "1"} <= counts.keys() and "-2" not in counts:
+        warn(f"-1 is trained as a label, in {counted(counts['-1'])}. If it stands for no label, remove those.")
+    joined = (name for name in labels if len(parts := labels_in(name)) > 1 and counts.keys() >= {*parts})
+    if head.kind == "label" and (name := next(joined, None)):
+        warn(f"{name!r} is trained as one label. If it lists several, give --problem labels.")
     if rare := [name for name in labels if counts[name] == 1]:
         warn(f"Only one record has each of the labels {listed(rare)}.")
     return labels

@@ -26,7 +26,7 @@ from tunefork._job.heads import refuse_unfit_model
 from tunefork._job.inputs import Input, Inputs, of_model, of_named_files, of_records, of_served_model
 from tunefork._job.prompt_format import PromptFormat
 from tunefork._job.sources import check_first_record, inherited_reading, open_sources
-from tunefork._models.location import locate_model
+from tunefork._models.location import ModelLocation, locate_model
 
 if TYPE_CHECKING:
     from tunefork._generation.rewards.local_judge import LocalJudge
@@ -107,10 +107,12 @@ def open_job(
     stored: PromptFormat | None = None,
     option: str = "--reward",
     loads_weights: bool = True,
+    location: ModelLocation | None = None,
 ) -> Job[S]:
     """Data of another kind than the job `takes` is refused, and None takes any kind.
 
     A resumed run gives its `stored` format, and inherits nothing more. `option` is the flag that named the rewards.
+    A caller that has the model's `location` spares the hub a second round of requests.
     """
     importer = Importer()  # One for all, so that tools and rewards from the same file share their state.
     toolbox = open_toolbox(settings, importer)
@@ -118,7 +120,7 @@ def open_job(
     rewards = open_rewards(names, getattr(settings, "reward_weights", None), importer, option)
     eval_metrics = open_rewards(getattr(settings, "eval_metric", None) or [], None, importer, "--eval-metric")
 
-    location = locate_model(settings)
+    location = location or locate_model(settings)
     trained = stored or PromptFormat.saved_with(location)
     if takes in TEXT_TAKES and not trained.head:  # How a language model was prompted says nothing of a head.
         trained = PromptFormat()

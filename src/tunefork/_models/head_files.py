@@ -65,7 +65,7 @@ def _of_modules(files: Repository) -> Head | None:
         next((mode for mode, own in _POOLING_KEYS.items() if own == key), key)
         for key, is_on in pooling.items()
         if key.startswith("pooling_mode_") and is_on
-    ] or [pooling.get("pooling_mode")]
+    ] or [str(pooling.get("pooling_mode"))]
     transformer, prompting = read_json(files, _TRANSFORMER), read_json(files, _PROMPTS)
     prompts = {name: text for name, text in (prompting.get("prompts") or {}).items() if text}
     unsupported = {
@@ -91,6 +91,12 @@ def _of_modules(files: Repository) -> Head | None:
             "max_length": transformer.get("max_seq_length"),
         }
     )
+
+
+def module_files(files: Repository) -> list[Path | None]:
+    """What an embedding model's pooling, prompts and length are read from."""
+    modules: Any = read_json(files, _MODULES)
+    return files.files([_MODULES, _TRANSFORMER, _PROMPTS, f"{modules[1]['path']}/config.json"])
 
 
 def describe_in_config(head: Head, config: Any) -> None:

@@ -24,7 +24,7 @@ from tunefork._data.images.families import FAMILIES, FAMILY_NAMES
 from tunefork._data.images.processor import IMAGE_SETTINGS, SETTINGS, ImageProcessor
 from tunefork._data.templates.defaults import without_defaults
 from tunefork._models.context_length import apply_changes, extend_context
-from tunefork._models.head_files import ENCODERS, is_encoder, saved_head
+from tunefork._models.head_files import ENCODERS, is_encoder, module_files, saved_head
 from tunefork._models.location import (
     MODEL_RECORD,
     QUANTISATION_FILE,
@@ -180,6 +180,8 @@ def open_model_source(settings: ModelSettings, location: ModelLocation | None = 
     if settings.chat_template:
         tokenizer.chat_template = _read_template(settings.chat_template)
     stop, head = generation.get("eos_token_id"), saved_head(location)
+    if head and head.kind == "vector" and not location.record:
+        fetched += module_files(base_files)
     if stop is None:
         stop = getattr(config.get_text_config(), "eos_token_id", None)
     return ModelSource(

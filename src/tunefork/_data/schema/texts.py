@@ -36,6 +36,7 @@ _NAMES = {
     },
 }
 TEXT_NAMES = sorted({name for roles in _NAMES.values() for names in roles.values() for name in names})
+_NO = ("0", "0.0", "false")
 _NUMBERED_NEGATIVE = re.compile(r"negative[ _]?\d+")
 
 
@@ -83,6 +84,12 @@ class TextReader:
         label = _label(value(columns["label"][0]), columns["label"][0]) if has_label else None
         if reading.texts == "relevance" and label is not None and not 0 <= number_in(label) <= 1:
             raise BadRecordError(f"its score is {label!r:.40}, but must be a number from 0 to 1. Scale the scores.")
+        for name in self.unused if reading.texts == "queries" and reading.needs_answer else ():
+            if plain_name(name) in _NAMES["relevance"]["label"] and str(values.get(name)).strip().lower() in _NO:
+                raise BadRecordError(
+                    f"{name!r} is {values[name]}, but every pair here counts as a match. If the column means something "
+                    f"else, add {reading.option_with('unused', name)}"
+                )
         pair = text("text_pair") or text("positive") if reading.needs_answer or reading.texts != "queries" else None
         return Texts(place, first or "", pair, negatives, label, is_query, dict(values))
 
@@ -110,7 +117,7 @@ class TextReader:
         return columns
 
     def _named(self, values: Values) -> dict[str, list[str]]:
-        columns = {}
+        columns: dict[str, list[str]] = {}
         for name, column in self._reading.text_columns.items():
             if not (role := next((role for role, usual in self._names.items() if plain_name(name) in usual), None)):
                 raise RefusedError(f"--columns has no role {name!r} here. The roles are {', '.join(self._names)}.")
@@ -165,7 +172,12 @@ def _label(value: object, column: str) -> Label:
             return json.dumps(each if isinstance(each, bool) else int(each))
         return unicodedata.normalize("NFC", _text(each, column)).strip()
 
-    return list(map(name, several)) if isinstance(several := _as_list(value), list) else name(value)
+    if not isinstance(several := _as_list(value), list):
+        return name(value)
+    names = list(map(name, several))
+    if len(set(names)) < len(names) and set(names) <= {*_NO, "1", "1.0", "true"}:
+        raise BadRecordError(f"{column!r} has a 0 or 1 for each label. List the names of the labels that apply.")
+    return names
 
 
 def number_in(label: Label) -> float:
