@@ -69,6 +69,8 @@ def _command_section(name: str, command: Command, described_in: dict[str, str]) 
         parts.append(
             f"It takes all [training options](#training). `--lr` is {with_adapter} with LoRA, "
             f"and {without} with `--adapter none`."
+            + " An encoder has [other rates](reference/heads.md)."
+            * hasattr(command.settings, "encoder_lrs")
         )
     own, named = [], {}
     for option, row in _rows(command).items():

@@ -241,6 +241,7 @@ def test_a_table_as_people_save_it_and_texts_that_are_too_long(train, tmp_path, 
         ("classify", [{"text": "a", "labels": [0, 1, 0]}], {}, "names of the labels that apply"),
         ("classify", TEXTS, {"eval_data": [{"text": "z", "text_pair": "y", "label": "hot"}]}, "Give one kind"),
         ("embed", [{"query": "a", "document": "b", "label": 0}], {}, "counts as a match.*unused=label"),
+        ("classify", TEXTS, {"max_length": 100}, "66 tokens"),
         ("embed", QUERIES, {"matryoshka": [64]}, "32 dimensions"),
     ],
 )

@@ -146,7 +146,7 @@ def fixed_tokens(model: Any, source: ModelSource) -> Tensor:
         if isinstance(layer, BaseTunerLayer)
         for token in tokens
     }
-    ids = source.tokenizer.encode(_TEXT) + sorted(trained)[:_MAX_MARKERS]
+    ids = source.tokenizer.encode(_TEXT, verbose=False) + sorted(trained)[:_MAX_MARKERS]
     rows = model.config.get_text_config().vocab_size
     return torch.tensor([[token for token in ids if token < rows][-(source.context_length or len(ids)) :]])
 

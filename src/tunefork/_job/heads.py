@@ -15,7 +15,7 @@ from tunefork._data import Dataset, Options
 from tunefork._data.account import MOST_LABELS, counted
 from tunefork._data.schema.columns import listed
 from tunefork._data.schema.texts import number_in
-from tunefork._models.head_files import is_encoder
+from tunefork._models.head_files import ENCODERS, is_encoder
 from tunefork._objectives.rerank import RerankSettings
 
 if TYPE_CHECKING:
@@ -26,6 +26,12 @@ _FITTING = {"classes": "classify", "queries": "embed", "relevance": "rerank", "w
 
 def refuse_unfit_model(name: str, source: "ModelSource", takes: Takes | None) -> None:
     """For a job that needs a language model, or a decoder's reward model."""
+    if takes in TEXT_TAKES:
+        from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+        family, is_decoder = source.config.model_type, getattr(source.config, "is_decoder", False)
+        if family in MODEL_FOR_MASKED_LM_MAPPING_NAMES and family not in ENCODERS and not is_decoder:
+            raise RefusedError(f"{name} is a {family} encoder. Use a decoder, or one of {', '.join(ENCODERS)}.")
     if takes in TEXT_TAKES or (takes in ("whole_pairs", None) and source.is_reward_model):
         return
     if takes == "whole_pairs" and is_encoder(source.config):
@@ -44,6 +50,8 @@ def refuse_unfit_model(name: str, source: "ModelSource", takes: Takes | None) ->
 
 def with_head(source: "ModelSource", settings: DataSettings, takes: Takes) -> "ModelSource":
     """With all of the head that is known before the data has been read."""
+    if (settings.max_length or 0) > (source.context_length or math.inf):
+        raise RefusedError(f"--max-length cannot be over the {source.context_length:,} tokens that the model takes.")
     saved = source.saved_head if source.saved_head and source.saved_head.takes == takes else None
     found: dict[str, Any] = {"max_length": settings.max_length or (saved and saved.max_length) or source.context_length}
     if takes == "queries":

@@ -84,7 +84,8 @@ def inherited_reading(settings: RecordSettings, takes: Takes | None, trained: Pr
         plain = [replace(own, encoding=each.encoding) for each in inherited]
         # Columns that are given by position fit any table, so a new file's own header comes first.
         is_positional = any(column.isdecimal() for each in inherited for column in each.asked)
-        candidates = plain + inherited if is_positional and not is_known else inherited + plain
+        # So does an embedding model's `text`, which is a document even if the run's queries were in such a column.
+        candidates = plain + inherited if (is_positional or takes == "queries") and not is_known else inherited + plain
         has_choice = any(each != own for each in candidates)
         reading = (_first_that_fits(source, candidates, takes) if has_choice else None) or own
         may_wrap = "prompt_template" in unset and not (is_known or reading.prompt_template or reading.texts)
