@@ -11,6 +11,7 @@ from functools import cache
 from types import SimpleNamespace
 
 import pytest
+from encoders import QUERIES, TEXTS
 from oracles import stopping_after
 from safetensors.torch import load_file, save_file
 from tiny import CHATML, save_tiny_model, tiny_tokenizer, uneven_pairs, uneven_records, write_jsonl
@@ -20,7 +21,7 @@ import tunefork
 from tunefork import RefusedError
 from tunefork._cli.commands import COMMANDS
 from tunefork._commands.train import trainer
-from tunefork._core.sequences import OutputKind
+from tunefork._core.sequences import TEXT_TAKES, OutputKind
 from tunefork._generation.sampling import Sampler
 from tunefork._models.policy import Policy
 from tunefork._objectives.methods import METHODS
@@ -31,7 +32,10 @@ SYSTEM, ARGUMENTS = 'Say "red"\nor {{ blue }}.', {"mood": "kind"}
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "É", "parameters": {"type": "object"}}}]
 SCORER = "def length(completions):\n    return [len(each) for each in completions]\n"
 QUESTION = "Why?"
-WRITES_TEXT = [name for name, method in METHODS.items() if method.head is not OutputKind.SCORE]
+# These read texts as they are, and the others read conversations through a chat template.
+READS_TEXTS = [name for name, method in METHODS.items() if method.takes in TEXT_TAKES]
+READS_CHATS = [name for name in METHODS if name not in READS_TEXTS]
+WRITES_TEXT = [name for name in READS_CHATS if METHODS[name].head is not OutputKind.SCORE]
 
 
 def takes_pairs(name):
@@ -50,6 +54,14 @@ def world(tmp_path_factory):
     found.pairs = write_jsonl(root / "pairs.jsonl", uneven_pairs(4))
     found.held_out = {False: write_jsonl(root / "held.jsonl", uneven_records(6)[4:])}
     found.held_out[True] = write_jsonl(root / "held-pairs.jsonl", uneven_pairs(6)[4:])
+    found.texts = {}
+    for name in READS_TEXTS:
+        records, column = (TEXTS, "text") if METHODS[name].takes == "classes" else (QUERIES, "query")
+        records = [each | {column: f"What {each[column]}"} for each in records]
+        found.texts[name] = {
+            "data": write_jsonl(root / f"{name}.jsonl", records[:4]),
+            "eval_data": write_jsonl(root / f"held-{name}.jsonl", records[4:]),
+        }
     found.template, found.tools, found.scorer = root / "chat.jinja", root / "tools.json", root / "scorer.py"
     found.template.write_text(TEMPLATE)
     found.tools.write_text(json.dumps(TOOLS))
@@ -63,6 +75,9 @@ def world(tmp_path_factory):
 
 def settings_of(name, world):
     """Every kind of input that the method can have."""
+    if name in READS_TEXTS:
+        own = {"query_prompt": SYSTEM} if name == "embed" else {}
+        return {"model": world.model, **world.texts[name], "steps": 2, "batch_size": 2, **own, **CPU}
     optional = {"reward": [world.judge, f"{world.scorer}:length"], "teacher": world.teacher}
     optional |= (
         {"max_new_tokens": 2, "group_size": 2, "updates_per_rollout": 1} if METHODS[name].takes == "prompts" else {}
@@ -189,18 +204,20 @@ def uses_of(name):
     return ON_ANY_MODEL | (ON_A_WRITER if name in WRITES_TEXT else {})
 
 
-@pytest.mark.parametrize(("name", "use"), [(name, use) for name in METHODS for use in uses_of(name) | AS_A_LATER_STAGE])
+@pytest.mark.parametrize(
+    ("name", "use"), [(name, use) for name in READS_CHATS for use in uses_of(name) | AS_A_LATER_STAGE]
+)
 def test_a_command_sees_the_trained_prompt(name, use, trained, tmp_path):
     assert_has_the_trained_prompt((uses_of(name) | AS_A_LATER_STAGE)[use](trained(name), tmp_path, PAIR))
 
 
-@pytest.mark.parametrize(("name", "use"), [(name, use) for name in METHODS for use in uses_of(name)])
+@pytest.mark.parametrize(("name", "use"), [(name, use) for name in READS_CHATS for use in uses_of(name)])
 @pytest.mark.sampled(every=3)
 def test_a_checkpoint_has_the_prompt_that_all_records_shared_and_needs_no_data(name, use, trained, tmp_path):
     assert_has_the_trained_prompt(uses_of(name)[use](trained(name, "from-records"), tmp_path, PAIR, checkpoint=1))
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", READS_CHATS)
 def test_a_later_stage_sees_the_trained_prompt(name, trained, world, tmp_path):
     inherited = ("system", "tools", "template_args", "chat_template", "eval_data")
     record = PAIR if takes_pairs(name) else {"prompt": QUESTION, "completion": "Yes"}
@@ -208,6 +225,29 @@ def test_a_later_stage_sees_the_trained_prompt(name, trained, world, tmp_path):
     with watching_ids() as seen:
         trainer(name)(**settings, out=tmp_path)
     assert_has_the_trained_prompt(seen)
+
+
+ON_A_READER = {
+    "eval": lambda run, _, data: tunefork.eval(run, data=data, **CPU),
+    "predict": lambda run, folder, data: tunefork.predict(run, data=data, out=folder / "out.jsonl", **CPU),
+}
+
+
+@pytest.mark.parametrize("use", [*ON_A_READER, "preview", "embed"])
+@pytest.mark.parametrize("is_exported", [False, True], ids=["run", "export"])
+@pytest.mark.sampled(every=3)
+def test_a_command_sees_an_embedding_models_query_prompt(use, is_exported, trained, tmp_path):
+    model, data = trained("embed"), [each | {"query": QUESTION} for each in QUERIES[:2]]
+    if is_exported:
+        tunefork.export(model, out=(model := tmp_path / "export"), device="cpu")
+    with watching_ids() as seen:
+        if use == "preview":
+            seen += [row["ids"] for row in tunefork.preview(method="embed", model=model, data=data)]
+        elif use == "embed":
+            tunefork.embed(model=model, data=data, steps=1, out=tmp_path / "later", **CPU)
+        else:
+            ON_A_READER[use](model, tmp_path, data)
+    assert any(tiny_tokenizer().decode(row).startswith(SYSTEM + QUESTION) for row in seen)
 
 
 def test_a_reward_model_scores_under_its_own_prompt(trained, llama):
@@ -245,10 +285,10 @@ def inputs_of(settings, world):
         "weights": (world.model / "model.safetensors", "base model"),
         "config": (world.model / "config.json", "base model"),
         "stop tokens": (world.model / "generation_config.json", "generation config"),
-        "template": (world.template, "chat template"),
-        "schemas": (world.tools, "tools"),
         "data": (settings["data"], "data"),
     }
+    if "chat_template" in settings:
+        found |= {"template": (world.template, "chat template"), "schemas": (world.tools, "tools")}
     found |= {"held-out data": (settings["eval_data"], "held-out")} if settings.get("eval_data") else {}
     found |= {"teacher": (world.teacher / "model" / "model.safetensors", "teacher")} if "teacher" in settings else {}
     if {"reward", "metric"} & settings.keys():
@@ -291,7 +331,37 @@ def test_a_continued_predict_notices_each_changed_input(world, tmp_path):
     assert tunefork.predict(world.model, **settings) == first
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", READS_TEXTS)
+@pytest.mark.sampled(every=3)
+def test_a_continued_predict_by_a_head_notices_each_changed_input(name, trained, world, tmp_path):
+    run, data = trained(name), world.texts[name]["data"]
+    first = ON_A_READER["predict"](run, tmp_path, data)
+    for file, word in ((data, "data"), (run / "model" / "adapter_model.safetensors", "model|adapter")):
+        with changed(file), pytest.raises(RefusedError, match=word):
+            ON_A_READER["predict"](run, tmp_path, data)
+    assert ON_A_READER["predict"](run, tmp_path, data) == first
+
+
+@pytest.mark.parametrize("name", READS_TEXTS)
+def test_every_command_refuses_a_head_whose_base_has_changed(name, trained, world, tmp_path):
+    run, data = trained(name), world.texts[name]["data"]
+    later = settings_of(name, world) | {"model": run, "out": tmp_path / "out"}
+    works = [lambda use=use: use(run, tmp_path, data) for use in ON_A_READER.values()]
+    works += [lambda use=use: ON_ANY_MODEL[use](run, tmp_path, None) for use in ON_ANY_MODEL if "export" in use]
+    works += [
+        lambda: tunefork.eval(run, data=data, checkpoint=2, **CPU),
+        lambda: tunefork.preview(method=name, model=run, data=data),
+        lambda: trainer(name)(**later),
+        lambda: tunefork.sweep(name, grid={"lr": [0]}, **later),
+        tunefork.Run(run).load_model,
+    ]
+    with changed(world.model / "model.safetensors"):
+        for work in works:
+            with pytest.raises(RefusedError, match="base model"):
+                work()
+
+
+@pytest.mark.parametrize("name", READS_CHATS)
 def test_every_command_refuses_an_adapter_whose_base_has_changed(name, trained, world, tmp_path):
     run, later = trained(name), settings_of("sft", world) | {"out": tmp_path / "later"}
     other_roles = (
@@ -319,19 +389,20 @@ def contents(folder):
 def writers_of(name, world, run):
     """Each command that writes, as a function of --out. All but training read the method's run."""
     settings = settings_of(name, world) | {"overwrite": True}
+    data = settings["data"] if name in READS_TEXTS else world.replies if name in WRITES_TEXT else [PAIR]
     found = {
         name: lambda out: trainer(name)(**settings, out=out),
         "sweep": lambda out: tunefork.sweep(name, grid={"lr": [0]}, **settings, out=out),
         "export": lambda out: tunefork.export(run, out=out, overwrite=True, device="cpu"),
         "report": lambda out: tunefork.report(run, out=out),
         "split": lambda out: tunefork.split(data=world.replies, out=out, overwrite=True),
-        "eval": lambda out: tunefork.eval(
-            run, data=world.replies if name in WRITES_TEXT else [PAIR], report=out, device="cpu"
-        ),
+        "eval": lambda out: tunefork.eval(run, data=data, report=out, device="cpu"),
         "compare": lambda out: tunefork.compare(run, run, report=out),
     }
     if name in WRITES_TEXT:
         found["predict"] = lambda out: tunefork.predict(run, data=world.replies, out=out, overwrite=True, **SHORT)
+    elif name in READS_TEXTS:
+        found["predict"] = lambda out: tunefork.predict(run, data=data, out=out, overwrite=True, **CPU)
     return found
 
 
