@@ -47,6 +47,7 @@ class Image:
 class TokenSequence:
     """Tokens as the model sees them. `trained` is the loss mask: it marks the targets, so `trained[0]` is never set.
 
+    For a model with a head it marks the last token instead, which may also be the first.
     With an image the ids have 64 bits, and its tokens have `Image.id`. So two images never look like a shared prefix.
     """
 

@@ -190,8 +190,8 @@ def _question(written: bytes, source_name: str) -> Question:
 
 def _longest_reply(sequence: TokenSequence) -> int:
     """The longest run of targets that follows a prompt. Plain text, which is trained from its start, has none."""
-    edges = np.flatnonzero(np.diff(sequence.trained, append=False))
-    return int((edges[1::2] - edges[::2])[edges[::2] > 0].max(initial=0))
+    edges = np.flatnonzero(np.diff(sequence.trained, prepend=False, append=False))
+    return int((edges[1::2] - edges[::2])[edges[::2] > 1].max(initial=0))
 
 
 def _digest_of(example: Example) -> int:
