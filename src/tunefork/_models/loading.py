@@ -67,7 +67,7 @@ class ModelFiles:
             if type(source.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not source.trust_remote_code:
                 raise RefusedError(
                     f"{source.base} cannot be {source.head.name if source.head else 'a reward model'}, since "
-                    f" transformers has no sequence classifier for "
+                    "transformers has no sequence classifier for "
                     f"{source.config.model_type}. Use a model of another family."
                 )
             self._config.num_labels = 1
