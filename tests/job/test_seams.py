@@ -36,6 +36,10 @@ QUESTION = "Why?"
 READS_TEXTS = [name for name, method in METHODS.items() if method.takes in TEXT_TAKES]
 READS_CHATS = [name for name in METHODS if name not in READS_TEXTS]
 WRITES_TEXT = [name for name in READS_CHATS if METHODS[name].head is not OutputKind.SCORE]
+# For the slowest seams, where by default `embed` stands for all that read texts.
+MOST_METHODS = [
+    pytest.param(name, marks=[pytest.mark.exhaustive] * (name in ("classify", "rerank"))) for name in METHODS
+]
 
 
 def takes_pairs(name):
@@ -311,7 +315,7 @@ def test_resume_notices_each_changed_input(name, trained, world, capsys):
     assert tunefork.resume(run).info["status"] == "finished"
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", MOST_METHODS)
 def test_a_continued_sweep_notices_each_changed_input(name, world, tmp_path):
     settings = settings_of(name, world) | {"out": tmp_path / "sweep"}
     best = tunefork.sweep(name, grid={"lr": [1e-4]}, **settings)["best"]
@@ -423,7 +427,7 @@ def test_no_output_harms_an_input_or_what_that_was_made_from(name, trained, worl
     assert contents(world.root) == before
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", MOST_METHODS)
 def test_no_output_harms_a_file_that_tunefork_did_not_write(name, trained, world, tmp_path):
     for file in ("run.json", "sweep.json", "model/net.py", "tokenizer.py", "README.md"):
         (tmp_path / "other" / file).parent.mkdir(exist_ok=True)

@@ -53,6 +53,11 @@ PLACES = ("alone", "ddp", "fsdp")
 NOT_COMPARED = {"split", "seconds", "phases", "computed_tokens", "flops_per_second", "utilisation"}
 
 
+def learned(run):
+    """Softmax ignores the bias of an encoder's keys. Its gradient is only rounding, which Adam makes a whole step."""
+    return flat({name: each for name, each in saved_weights(run).items() if not name.endswith("self.key.bias")})
+
+
 def command_of(method):
     return method.partition("-")[0]
 
@@ -127,7 +132,7 @@ def on_cpu(tmp_path_factory):
                 assert set(ran) - {DECODING} == ALL_OF_A_FORWARD - ({HEAD} if has_own_head else set())
             assert (DECODING in ran) == ("temperature" in job)
             start = function(**job | {"lr": 0, "steps": 1, "eval_data": None, "eval_every": None}, out=folder / "start")
-            done[key] = job, unbroken, flat(saved_weights(start))
+            done[key] = job, unbroken, learned(start)
         trained, unbroken, origin = done[key]
         assert trained == job
         return unbroken, origin
@@ -140,7 +145,7 @@ def assert_is_the_same_run(run, unbroken, origin):
     for found, expected in zip(run.metrics, unbroken.metrics, strict=True):
         metrics = {name: value for name, value in expected.items() if name not in NOT_COMPARED and "memory" not in name}
         assert {name: found[name] for name in metrics} == pytest.approx(metrics, rel=1e-4, abs=2e-5)
-    assert relative_gap(flat(saved_weights(run)) - origin, flat(saved_weights(unbroken)) - origin) < 1e-3
+    assert relative_gap(learned(run) - origin, learned(unbroken) - origin) < 1e-3
 
 
 @pytest.mark.parametrize("place", PLACES)
