@@ -264,6 +264,15 @@ def test_labels_that_may_mean_something_else_are_pointed_out(model_of, method, l
     assert warning in " ".join(capsys.readouterr().err.split())
 
 
+def test_a_table_without_a_header_is_refused_with_its_positions(train, tmp_path):
+    (tmp_path / "data.tsv").write_text("Wow... Loved it.\t1\nx\t0\n")
+    with pytest.raises(tunefork.RefusedError, match="--columns text=0,label=1"):
+        train("classify", "llama", tmp_path / "data.tsv")
+    run = train("classify", "llama", tmp_path / "data.tsv", columns="text=0,label=1")
+    samples = [json.loads(line) for line in (run.path / "samples.jsonl").read_text().splitlines()]
+    assert [(each["prompt"], each["completion"]) for each in samples] == [("Wow... Loved it.", "1"), ("x", "0")]
+
+
 def test_a_classifier_does_not_chat_or_take_pairs_in_place_of_texts(train):
     run = train("classify", "bert", TEXTS)
     with pytest.raises(tunefork.RefusedError, match="is a classifier, which writes no text"):

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 class EmbedSettings(HeadSettings):
     """Embeddings"""
 
-    encoder_lrs: ClassVar[tuple[float, float]] = 5e-4, 1e-4
+    encoder_lrs: ClassVar[tuple[float, float]] = 1e-3, 3e-4
 
     batch_size: int = Field(64, ge=1)
     """Records in one step, over all devices. Their documents are each other's negatives, in bounded memory."""

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from textwrap import shorten
 from time import monotonic
 from typing import Any
 from uuid import uuid4
@@ -26,7 +27,7 @@ from tunefork._training.progress import ProgressDisplay
 from tunefork._training.trackers import Trackers
 
 _SECONDS_BETWEEN_REPORTS = 20
-_SAMPLES = 3
+_SAMPLES, _SAMPLE_CHARACTERS = 3, 2000
 _SAMPLE_TOKENS = 400
 _PROFILED_STEPS = 3
 
@@ -97,6 +98,12 @@ def _samples(data: Dataset, tokenizer: Any) -> Iterator[dict[str, Any]]:
     """The first records as the model sees them, each split where training begins."""
     decode = tokenizer.decode
     for index in range(min(_SAMPLES, len(data))):
+        if question := data[index].question:  # A model with a head learns a label or a document, and no tokens.
+            texts = {"prompt": str(question.prompt), "completion": question.answer or ""}
+            yield {"step": 0} | {
+                name: shorten(text, _SAMPLE_CHARACTERS, placeholder="…") for name, text in texts.items()
+            }
+            continue
         sequence = data[index].sequences[0]
         first = int(sequence.trained.argmax())
         prompt, completion = sequence.ids[:first][-_SAMPLE_TOKENS:], sequence.ids[first:][:_SAMPLE_TOKENS]

@@ -15,7 +15,6 @@ from tunefork._data.readers.streams import Row, is_gzip, read_lines, read_pieces
 from tunefork._data.readers.tables import read_table
 from tunefork._data.readers.workbooks import sheet_lines
 from tunefork._data.schema.reading import Reading
-from tunefork._data.schema.texts import TEXT_NAMES
 
 _FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "JSON"),
@@ -85,7 +84,7 @@ def _records_in_text(path: Path, reading: Reading) -> str | None:
 def read_rows(path: Path, kind: str, reading: Reading, warn: Callable[[str], None]) -> Iterator[Row]:
     if kind in TABLES:
         lines = sheet_lines(path, reading, warn) if kind == "workbook" else read_lines(path, reading.encoding)
-        return read_table(path, lines, kind, reading.asked or (TEXT_NAMES if reading.texts else []), warn)
+        return read_table(path, lines, kind, reading.asked, warn, reading.texts)
     if kind in ("Parquet", "Arrow"):
         return read_columnar(path, kind, reading.verbatim)
     return (read_whole_text if kind == "text" else read_json)(path, reading.encoding)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tunefork._core.errors import RefusedError
 from tunefork._data.schema.columns import KNOWN_NAMES, columns_option, image_names_in, listed, plain_name
+from tunefork._data.schema.texts import TEXT_NAMES
 
 _DELIMITERS = ",\t;|"
 _DECLARATION = re.compile(r'"?sep=(.)"?[,;\t]*$', re.IGNORECASE)
@@ -56,9 +57,14 @@ def looks_like_table(lines: Sequence[str]) -> bool:
 
 
 def find_header(
-    path: Path, lines: Sequence[str], usual_delimiter: str, asked: Collection[str], is_certain: bool = False
+    path: Path,
+    lines: Sequence[str],
+    usual_delimiter: str,
+    asked: Collection[str],
+    is_certain: bool = False,
+    texts: str | None = None,
 ) -> Header:
-    """`asked` are the columns in --columns: names, or positions where there is no header."""
+    """`asked` are the columns in --columns: names, or positions where there is no header. See `Reading.texts`."""
     declared = _DECLARATION.match(lines[0])
     if declared:
         lines = ["", *lines[1:]]
@@ -68,6 +74,7 @@ def find_header(
         return _by_position(lines, readings, usual_delimiter)
 
     wanted = KNOWN_NAMES | {plain_name(name) for path in asked for name in (path, path.partition(".")[0])}
+    wanted |= {*TEXT_NAMES} if texts else set()
     scores = {
         (delimiter, at): _score(rows, at, wanted) for delimiter, rows in readings.items() for at in range(len(rows))
     }
@@ -77,7 +84,7 @@ def find_header(
         rows = readings[delimiter]
         at = next((at for at, row in enumerate(rows) if len(_filled(row)) >= min(2, _width(rows))), 0)
         if not asked and image_names_in(path).isdisjoint(map(plain_name, rows[at])):
-            raise _no_header(path, at + 1, rows[at])
+            raise _no_header(path, at + 1, rows[at], texts)
     cells = readings[delimiter][at]
     while cells and not cells[-1].strip():
         cells = cells[:-1]
@@ -134,8 +141,9 @@ def _filled(row: Sequence[str]) -> list[str]:
     return [cell for cell in row if cell.strip()]
 
 
-def _no_header(path: Path, line: int, cells: Sequence[str]) -> RefusedError:
-    roles = ("prompt", "completion") if len(cells) > 1 else ("text",)
+def _no_header(path: Path, line: int, cells: Sequence[str], texts: str | None) -> RefusedError:
+    usual = ("text", "label") if texts == "classes" else ("query", "positive") if texts else ("prompt", "completion")
+    roles = usual if len(cells) > 1 else ("text",)
 
     def option(columns: Sequence[str]) -> str:
         return columns_option(dict(zip(roles, columns, strict=False)))

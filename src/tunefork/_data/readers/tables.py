@@ -15,7 +15,12 @@ _LINES_JUDGED = 30
 
 
 def read_table(
-    path: Path, lines: Iterator[tuple[int, str]], kind: str, asked: Collection[str], warn: Callable[[str], None]
+    path: Path,
+    lines: Iterator[tuple[int, str]],
+    kind: str,
+    asked: Collection[str],
+    warn: Callable[[str], None],
+    texts: str | None = None,
 ) -> Iterator[Row]:
     """`kind` is CSV or TSV, as the file's name suggests, or else a workbook, whose `lines` are certainly CSV."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_CHARACTERS))
@@ -23,7 +28,7 @@ def read_table(
     if not any(text.strip() for _, text in first):
         return
     is_sheet = kind == "workbook"
-    header = find_header(path, [text for _, text in first], "\t" if kind == "TSV" else ",", asked, is_sheet)
+    header = find_header(path, [text for _, text in first], "\t" if kind == "TSV" else ",", asked, is_sheet, texts)
     if header.unread:
         warn(f"{path}: taken for a title or header, and not read as data: {listed(header.unread)}.")
     if header.cells is None:
