@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class ClassifySettings(HeadSettings):
     """Classifier"""
 
-    encoder_lrs: ClassVar[tuple[float, float]] = 1e-3, 3e-4
+    encoder_lrs: ClassVar[tuple[float, float]] = 3e-3, 3e-4
 
     problem: Literal["auto", "label", "labels", "number"] = "auto"
     """What a record has. auto takes lists for several labels, and numbers for a number if any has a fraction."""

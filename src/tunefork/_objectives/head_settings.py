@@ -22,8 +22,8 @@ class HeadSettings(TrainSettings):
 
     def encoder_lr(self, width: int) -> float:
         """A wider encoder is also deeper, and diverges at a rate that suits a small one."""
-        is_whole = self.adapter == "none"
-        return float(f"{self.encoder_lrs[is_whole] * min(1, _NARROW / width) ** (1 + is_whole):.2g}")
+        lr = self.encoder_lrs[self.adapter == "none"] * min(1, _NARROW / width) ** 2
+        return float(f"{lr:.2g}")
 
     @model_validator(mode="after")
     def _nothing_is_for_a_language_model(self) -> Self:
