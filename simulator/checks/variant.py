@@ -7,6 +7,8 @@ import torch
 import torch_sim
 
 torch.manual_seed(0)
+# This script ends just after a backward pass. A thread of autograd's that is still freeing it would abort the exit.
+torch.autograd.set_multithreading_enabled(False)
 for mask, count in (("", 0), ("1,0", 0), ("0,0", 0), ("0, 1", 1), ("0,1,9", 2), ("1,3", 2)):
     os.environ["ASCEND_RT_VISIBLE_DEVICES"] = mask
     assert torch.accelerator.device_count() == count, mask

@@ -11,7 +11,7 @@ from tunefork._config.reading import read_settings
 from tunefork._core.errors import RefusedError
 from tunefork._core.sequences import Question
 from tunefork._distributed.ranks import ALONE
-from tunefork._evaluation.settings import PredictSettings
+from tunefork._evaluation.predict_settings import PredictSettings
 from tunefork._generation.rewards import open_rewards, overlap
 from tunefork._job.job import open_job
 from tunefork._job.tokenised import tokenise
