@@ -10,6 +10,14 @@ from tunefork._config.rewards import BUILT_IN_USAGE, RewardNames
 from tunefork._config.types import AbsolutePath, comma_separated
 
 
+class LagSettings(TrainSettings):
+    """Overlapping rollouts"""
+
+    rollout_lag: int = Field(0, ge=0, le=1)
+    """With 1, a rollout is drawn before the update on the one before it. Tools, rewards and --sampler then work during
+    that update."""
+
+
 class RolloutSettings(TrainSettings):
     """Sampling and rewards"""
 
@@ -18,6 +26,8 @@ class RolloutSettings(TrainSettings):
     )
     reward_weights: Annotated[list[float] | None, BeforeValidator(comma_separated)] = None
     """What each reward is multiplied by, as in 1,0.5. Default: 1 each."""
+    reward_timeout: float | None = Field(None, gt=0, le=86400)
+    """Seconds after which a reward function from a file is ended, and the run saves and stops. Default: no limit."""
     group_size: int = Field(8, ge=1)
     """Completions for each prompt."""
     max_new_tokens: int = Field(256, ge=1)
@@ -28,6 +38,8 @@ class RolloutSettings(TrainSettings):
     """Steps that learn from the same completions."""
     clip: float = Field(0.2, gt=0, lt=1)
     """A probability is not pushed further than this share from what it was at sampling."""
+    mask_cut_off: bool = False
+    """Leave completions that were cut off out of the loss. They still count in the metrics, and in GRPO's baseline."""
 
     @property
     def steps_per_batch(self) -> int:
@@ -53,7 +65,7 @@ class RolloutSettings(TrainSettings):
         return self
 
 
-class ServerSettings(TrainSettings):
+class ServerSettings(LagSettings):
     """Sampling on a vLLM server"""
 
     sampler: str | None = None
@@ -62,6 +74,11 @@ class ServerSettings(TrainSettings):
     """Where the adapter is put for the server, which must see it under the same path. Default: a temporary folder."""
     sampler_timeout: float = Field(600, gt=0, le=86400)
     """A request is tried again after half of these seconds. With no answer in all of them, the run saves and stops."""
+
+    @property
+    def is_off_policy(self) -> bool:
+        """Whether another engine or older weights draw the rollouts, so that the loss needs importance weights."""
+        return bool(self.sampler or self.rollout_lag)
 
     @field_validator("sampler")
     @classmethod
