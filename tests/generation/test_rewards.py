@@ -156,11 +156,11 @@ def test_rewards_that_cannot_serve_are_refused(name, message):
         rewards_of(name).check([question(level=1)])
 
 
-def test_a_file_runs_once_and_finds_its_neighbours(capsys):
+def test_a_file_runs_once_and_finds_its_neighbours(capfd):
     Path("tunefork_test_neighbour.py").write_text("WORTH = 3")
     Path("own.py").write_text("from tunefork_test_neighbour import WORTH\nprint('ran')\na = b = lambda: [WORTH]")
     assert scores(["own.py:a", "own.py:b"], ["a"]) == [6]
-    assert capsys.readouterr().out == "ran\n"
+    assert capfd.readouterr().out == "ran\n"
 
 
 @pytest.mark.parametrize("has_guard", [True, False])

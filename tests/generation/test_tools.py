@@ -29,6 +29,7 @@ from tunefork._data.templates.tool_turns import ToolTurns
 from tunefork._devices import choose_device
 from tunefork._distributed.ranks import ALONE
 from tunefork._generation.episodes import EpisodeRunner
+from tunefork._generation.hosts import Hosts
 from tunefork._generation.rollout_generator import RolloutGenerator
 from tunefork._generation.sampling import SamplingRequest
 from tunefork._generation.toolbox import open_toolbox
@@ -226,9 +227,8 @@ def test_an_environment_keeps_to_one_thread():
 
     toolbox = toolbox_of(Database)
     environments, _ = toolbox.begin([Question("", [], None, {}, "test")] * 3)
-    assert (
-        toolbox.run([(each, [{"name": "ask", "arguments": {}}]) for each in environments]) == [[("[[1]]", False)]] * 3
-    )
+    answers = toolbox.submit([(each, [{"name": "ask", "arguments": {}}]) for each in environments])
+    assert [each.result() for each in answers] == [[("[[1]]", False)]] * 3
 
 
 def test_an_environment_that_cannot_begin_stops_the_run(grpo):
@@ -252,7 +252,7 @@ def tool_of(action, is_async=False):
 
 def results_of(toolbox, *turns):
     calls = [(None, [{"name": "act", "arguments": {"number": number}} for number in turn]) for turn in turns]
-    return [[each.text for each in own] for own in toolbox.run(calls)]
+    return [[each.text for each in own.result()] for own in toolbox.submit(calls)]
 
 
 @pytest.mark.parametrize("is_async", [False, True])
@@ -340,11 +340,12 @@ def test_an_earlier_turn_is_one_reply_whose_calls_are_not_run(is_earlier_turn, t
     tokenizer, toolbox = tiny_tokenizer(), toolbox_of(Tally, max_turns=2)
     ids = np.array([*tokenizer.encode(CALLS["good"]), 2], np.int32)
     question = Question("", [{"role": "user", "content": "Add."}], None, {"answer": 3}, "test", toolbox.schemas)
-    ((completion,),) = EpisodeRunner(toolbox, ToolTurns(tokenizer, []), ALONE)(
+    completion = EpisodeRunner(toolbox, ToolTurns(tokenizer, []), Hosts(ALONE)).in_chat(
         lambda requests: [[Completion(ids, np.zeros(len(ids)), has_stopped=True)]],
-        [SamplingRequest(TEXT[:5], (0,), 1)],
-        [replace(question, is_earlier_turn=is_earlier_turn)],
+        SamplingRequest(TEXT[:5], (0,), 1),
+        replace(question, is_earlier_turn=is_earlier_turn),
         2000,
+        None,
     )
     episode = completion.transcript
     assert (len(episode.response.tool_calls), episode.counts["tool_calls"]) == (turns, turns - 1)

@@ -42,14 +42,12 @@ class Script:
     def __init__(self, rewards, completions, old=None, reference=None):
         self.rewards, self.completions, self.old, self.reference = rewards, completions, old, reference
 
-    def sample(self, examples, step):
-        return [
-            [Completion(np.array(ids, np.int32), np.zeros(len(ids), np.float32), ids[-1] == 2) for ids in group]
+    def rollout(self, examples, step):
+        completions = [
+            [Completion(np.array(ids, np.int32), np.full(len(ids), -0.5, np.float32), ids[-1] == 2) for ids in group]
             for group in self.completions
         ]
-
-    def score(self, examples, completions):
-        return [[Score("text", reward, {"only": reward}) for reward in group] for group in self.rewards]
+        return examples, completions, [[Score("text", each, {"only": each}) for each in row] for row in self.rewards]
 
     def forward_no_grad(self, groups, temperature):
         return [self.old([each], temperature).detach() for each in sequences_of(groups)]
@@ -148,6 +146,8 @@ def trl_loss(settings, model, prompts, completions, rewards, old=None, reference
         _metrics={"eval": defaultdict(list)},
         _get_per_token_logps_and_entropies=lambda *_, **__: (padded(model), mask, None),
     )
+    if settings.mask_cut_off:
+        mask = mask * torch.tensor([[ids[-1] == 2] for _, ids in pairs])
     inputs = dict.fromkeys(["prompt_ids", "prompt_mask", "completion_ids", "completion_mask"], mask) | {
         "advantages": trl_advantages(as_tensor(rewards).double(), settings.advantage).float().flatten(),
         "num_items_in_batch": mask.sum(),
@@ -167,8 +167,9 @@ def trl_loss(settings, model, prompts, completions, rewards, old=None, reference
         {"clip_high": 0.28, "advantage": "leave_one_out"},
         {"beta": 0.3},
         {"ratio": "sequence", "clip": 0.1, "clip_high": 0.15, "beta": 0.3},
+        {"mask_cut_off": True, "beta": 0.3},
     ],
-    ids=["one update", "one update with kl", "asymmetric", "kl", "sequence"],
+    ids=["one update", "one update with kl", "asymmetric", "kl", "sequence", "masked"],
 )
 def test_grpo_loss_and_gradient_equal_trl(loss, options):
     given = {"loss": loss, "group_size": 4, "max_new_tokens": 7, "temperature": 0.7, "updates_per_rollout": 2}
@@ -181,7 +182,7 @@ def test_grpo_loss_and_gradient_equal_trl(loss, options):
     found = means(objective, batch, forward_of(model))
     expected, metrics = trl_loss(settings, model, PROMPTS, COMPLETIONS, REWARDS, old, reference)
 
-    assert len(batch.items) == (12 if settings.beta else 7)
+    assert len(batch.items) == (10 if settings.mask_cut_off else 12 if settings.beta else 7)
     assert found["loss"].item() == pytest.approx(expected.item(), rel=1e-5, abs=1e-6)
     assert relative_gap(gradient(found["loss"], model), gradient(expected, model)) < 1e-5
     assert (found["clipped"] > 0) == (old is not None)
@@ -212,7 +213,7 @@ def test_the_metrics_of_a_rollout():
     batch = prepared(objective, Script([[1.0, 0.0, None, 2.0], [None] * 4], COMPLETIONS[:2]))
     metrics = {name: total / batch.counts[name] for name, total in batch.precomputed.items()}
     expected = {"reward": 1, "reward_spread": 1, "no_reward": 5 / 8, "completion_length": 27 / 8, "cut_off": 2 / 8}
-    assert metrics == expected
+    assert metrics == expected | {"tied": 1 / 2, "entropy": 0.5}
 
 
 def table_forward(table):

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 from tunefork._cli.commands import COMMANDS
 from tunefork._cli.parsing import parse
-from tunefork._config.functions import has_imported_foreign_code
 from tunefork._core.errors import RunStoppedError, TuneforkError, refusing_unusable_paths
 from tunefork._core.process import begin_command, skip_teardown
 from tunefork._core.streams import discard_output, forgiving
 from tunefork._core.terminal import say, stdout
+from tunefork._core.user_files import has_imported_foreign_code
 from tunefork._distributed.launch import is_first_rank
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141

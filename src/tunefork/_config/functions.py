@@ -2,32 +2,27 @@
 
 import inspect
 import re
-import sys
-import traceback
 from collections.abc import Callable
-from contextvars import ContextVar
 from functools import partial
-from itertools import count, takewhile
+from itertools import count
 from numbers import Number
 from pathlib import Path
-from types import CodeType, ModuleType
 from typing import Any
 from zlib import crc32
 
 from tunefork._config.rewards import IN_THIS_PROCESS
-from tunefork._core.errors import RefusedError, did_you_mean, first_line
+from tunefork._core.errors import RefusedError
+from tunefork._core.user_files import code_of, describe_error, function_in, import_file, is_importing, source_of
 
 _MAIN_GUARD = re.compile(rb"""^if\b.*__name__\s*==\s*["']__main__["']""", re.MULTILINE)
-_MODULE_PREFIX = "tunefork_reward_"
 
 # The functions that this process was given, by the names that they got.
 _given: dict[str, Callable[..., Any]] = {}
-_is_importing = ContextVar("is_importing", default=False)
 
 
 def name_functions(value: Any) -> Any:
     """An argument such as `reward=`, with a name in the place of each callable."""
-    if _is_importing.get():
+    if is_importing.get():
         raise RefusedError('it starts a run when it is imported. Put that under `if __name__ == "__main__":`')
     if isinstance(value, list | tuple):
         return [name_functions(each) for each in value]
@@ -60,6 +55,10 @@ def describe_failure(what: str, name: str, error: BaseException) -> str:
     return f"The {what} {own_name} failed: {describe_error(error, source)}."
 
 
+def is_given(name: str) -> bool:
+    return name in _given or name.startswith(IN_THIS_PROCESS)
+
+
 def given_function(name: str, option: str = "reward") -> Callable[..., Any] | None:
     if name.startswith(IN_THIS_PROCESS) and name not in _given:
         raise RefusedError(
@@ -68,72 +67,6 @@ def given_function(name: str, option: str = "reward") -> Callable[..., Any] | No
             f"Define it at the top level of a file, and give that function, or --{option} FILE.py:FUNCTION."
         )
     return _given.get(name)
-
-
-def import_file(file: str, option: str = "reward") -> ModuleType:
-    """Run the file anew, so that a mended one is seen. It can import the modules beside it, and its package."""
-    path, script = Path(file), sys.modules["__main__"]
-    if not path.is_file():
-        raise RefusedError(f"The {option}'s file {path} does not exist. Give its place in --{option} FILE.py:FUNCTION.")
-    if Path(getattr(script, "__file__", "")).resolve() == path.resolve():
-        return script
-    module = ModuleType(_MODULE_PREFIX + path.stem)
-    module.__file__ = file
-    sys.modules[module.__name__] = module
-    packages = list(takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents))
-    module.__package__ = ".".join(folder.name for folder in reversed(packages))
-    for folder in map(str, (path.parents[len(packages)], path.parent)):
-        if folder not in sys.path:
-            sys.path.append(folder)
-    token = _is_importing.set(True)
-    try:
-        exec(compile(path.read_bytes(), file, "exec"), vars(module))
-    except (Exception, SystemExit) as error:  # noqa: BLE001 (a user's code may raise anything)
-        raise RefusedError(f"Cannot import the {option}'s file {path}: {describe_error(error, file)}.") from None
-    finally:
-        _is_importing.reset(token)
-    return module
-
-
-def has_imported_foreign_code() -> bool:
-    """A user's file, or a model's own code under --trust-remote-code."""
-    return any(name.startswith((_MODULE_PREFIX, "transformers_modules")) for name in list(sys.modules))
-
-
-class Importer:
-    """Imports each of a job's files once, so that its tools and its rewards share their state."""
-
-    def __init__(self) -> None:
-        self._modules: dict[str, ModuleType] = {}
-
-    def __call__(self, file: str, option: str = "reward") -> ModuleType:
-        if file not in self._modules:
-            self._modules[file] = import_file(file, option)
-        return self._modules[file]
-
-
-def function_in(module: ModuleType, name: str) -> Callable[..., Any]:
-    functions = {key: value for key, value in vars(module).items() if callable(value)}
-    if name not in functions:
-        raise RefusedError(f"{module.__file__} has no function {name}.{did_you_mean(name, functions)}")
-    return functions[name]
-
-
-def source_of(function: Any) -> tuple[str | None, int | None]:
-    """The file and the line that define a callable, where it has them."""
-    code = _code_of(function)
-    return (code.co_filename, code.co_firstlineno) if code else (None, None)
-
-
-def _code_of(function: Any) -> CodeType | None:
-    inner = inspect.unwrap(function.func if isinstance(function, partial) else function)
-    return getattr(inner, "__code__", None) or getattr(type(inner).__call__, "__code__", None)
-
-
-def describe_error(error: BaseException, file: str | None) -> str:
-    """With the last line of the user's `file` that it came through."""
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-    return f"{type(error).__name__}: {first_line(error)}" + (f" ({file}, line {lines[-1]})" if lines else "")
 
 
 def _importable_name(function: Any) -> str | None:
@@ -150,7 +83,7 @@ def _importable_name(function: Any) -> str | None:
 def _unused_name(function: Any) -> str:
     inner = function.func if isinstance(function, partial) else function
     # With a digest of its code, so that another process's function of the same name is not taken for it.
-    code = _code_of(function)
+    code = code_of(function)
     parts = code and (code.co_code, code.co_names, [each for each in code.co_consts if isinstance(each, str | Number)])
     stem = f"{IN_THIS_PROCESS}{crc32(repr(parts).encode()):08x}:" + getattr(
         inner, "__name__", type(inner).__name__

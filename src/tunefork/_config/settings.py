@@ -93,7 +93,10 @@ class ToolSettings(Settings):
     max_turns: int = Field(8, ge=1)
     """The most replies in an episode with tools. The last one's calls are not run."""
     tool_timeout: float = Field(30, gt=0, le=86400)
-    """Seconds after which a call is answered with an error. Native code is not interrupted before it returns."""
+    """Seconds after which a call is ended, and answered with an error."""
+    workers: int | None = Field(None, ge=0, le=1024)
+    """The most processes that run tools on a host. With 0, tools and reward functions run in tunefork's own process.
+    Default: 64, or fewer where the tools' file is costly to import."""
 
     @property
     def tool_functions(self) -> list[str]:
@@ -398,6 +401,10 @@ class TrainSettings(
     @property
     def teacher_model(self) -> TeacherModel | None:
         return None
+
+    @property
+    def lags_rollouts(self) -> bool:
+        return False
 
     @property
     def steps_per_batch(self) -> int:

@@ -1,6 +1,6 @@
 """Tokenised records: what the data layer hands to training."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -126,6 +126,12 @@ class Example:
     margin: float = 0
     """Of a pair: by how much a reward model should prefer the chosen side."""
 
+    @property
+    def asked(self) -> Question:
+        """The question, where the method is known to have one."""
+        assert self.question is not None
+        return self.question
+
 
 @dataclass(frozen=True, eq=False)
 class Transcript:
@@ -144,7 +150,7 @@ class Transcript:
     counts: Mapping[str, int]
     """Its `turns`, `tool_calls` and `failed_calls`."""
     environment: Any = None
-    """On rank 0, the instance of the user's class that holds the tools' state."""
+    """The instance of the user's class that holds the tools' state. Only the rank that ran the tools has it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,3 +182,7 @@ class Score:
     by_reward: Mapping[str, float | None]
     """Each reward is followed by its parts, as `NAME/PART`. Only the completion's own part repeats the score."""
     response: Response | None = None
+
+
+# Prompts, and for each its completions and their scores.
+ScoredGroups = tuple[Sequence[Example], Sequence[Sequence[Completion]], Sequence[Sequence[Score]]]

@@ -111,6 +111,9 @@ def interruptible() -> Iterator[None]:
     """
     if _request.signal_number:
         raise Interrupted(_request.signal_number, had_begun=False)
+    if threading.current_thread() is not threading.main_thread():  # Signals reach no other thread.
+        yield
+        return
     tracer = sys.gettrace()
     try:
         _request.may_interrupt = True

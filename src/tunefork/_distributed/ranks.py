@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -21,7 +22,7 @@ T = TypeVar("T")
 
 # The others wait this long for rank 0 to read a model or to write a checkpoint.
 _PATIENCE = timedelta(hours=2)
-# Rank 0 calls the tools of all episodes one after another, and each call may take its whole time-out.
+# A host may have to call the tools of its episodes one after another, and each call may take its whole time-out.
 _SLOW_CALLS_IN_A_ROW = 1024
 
 
@@ -39,6 +40,11 @@ class Ranks:
     @property
     def is_first(self) -> bool:
         return self.rank == 0
+
+    @cached_property
+    def first_on_hosts(self) -> list[int]:
+        """Each host's first rank. All ranks must first ask for it together."""
+        return [rank for rank, local in enumerate(self.all_gather_object(local_rank())) if not (rank and local)]
 
     def all_reduce_sum(self, tensor: Tensor) -> Tensor:
         """In place, on the device."""
@@ -113,7 +119,8 @@ def patience_under(settings: Settings) -> timedelta:
     """How long a rank waits on the host for the others."""
     call = settings.tool_timeout if isinstance(settings, ToolSettings) and settings.tool_functions else 0
     server = getattr(settings, "sampler_timeout", 0) if getattr(settings, "sampler", None) else 0
-    return _PATIENCE + timedelta(seconds=_SLOW_CALLS_IN_A_ROW * call + server)
+    reward = getattr(settings, "reward_timeout", None) or 0
+    return _PATIENCE + timedelta(seconds=_SLOW_CALLS_IN_A_ROW * call + server + reward)
 
 
 def _interface(device: Device) -> dict[str, str]:

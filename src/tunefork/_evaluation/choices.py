@@ -14,7 +14,7 @@ from tunefork._core.sequences import Completion, Example, Question, Score, Token
 from tunefork._objectives.base import BatchItem, StepContext
 
 if TYPE_CHECKING:
-    from tunefork._generation.first_rank import Peers
+    from tunefork._generation.hosts import Peers
     from tunefork._generation.rewards import RewardSet
 
 _MOST_CHOICES = 1000

@@ -9,7 +9,6 @@ from itertools import islice, tee
 from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit
 
-from tunefork._config.functions import Importer
 from tunefork._core.errors import PreparationError, RunFailedError
 from tunefork._core.files import json_digest
 from tunefork._core.phases import phase
@@ -22,6 +21,7 @@ from tunefork._evaluation.predict_settings import PredictSettings
 from tunefork._evaluation.prompt_rows import Answer, Row, Sample, answer_of
 from tunefork._generation.endpoint import Endpoint, Reply
 from tunefork._generation.rewards import RewardSet, open_rewards
+from tunefork._generation.rewards.functions import FunctionOpener
 from tunefork._generation.toolbox import read_schemas
 from tunefork._job.inputs import Inputs, of_model, of_named_files, of_records, of_served_model
 from tunefork._job.job import Job, open_judge, scoring_encoder
@@ -54,7 +54,7 @@ class ServedJob(Job[PredictSettings]):
 
 @phase("opening the data")
 def open_served_job(settings: PredictSettings) -> ServedJob:
-    metrics = open_rewards(settings.metric or [], None, Importer(), "--metric")
+    metrics = open_rewards(settings.metric or [], None, FunctionOpener(settings), "--metric")
     prompt_format = PromptFormat(system=settings.system or None, tools=read_schemas(settings) or None)
     sources = open_sources(settings, "prompts", prompt_format)
     for each in sources:

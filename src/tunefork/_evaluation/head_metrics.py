@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tunefork._core.heads import Head
-from tunefork._core.sequences import Example, Question
+from tunefork._core.sequences import Example
 from tunefork._evaluation.labels import Indices, label_metrics, probability_metrics
 from tunefork._objectives.rerank import relevance_of
 from tunefork._runs.intervals import Floats, Observation, Statistic, means_of
@@ -34,14 +34,9 @@ def _log_shares(head: Head, outputs: Floats) -> Floats:
     return -np.logaddexp(0, -outputs)
 
 
-def _question(example: Example) -> Question:
-    assert example.question
-    return example.question
-
-
 def classifier_metrics(head: Head, examples: Sequence[Example], outputs: Floats) -> dict[str, Any]:
     rows = np.array([each.row for each in examples])
-    targets = np.stack([head.target_of(_question(each).columns["label"]) for each in examples])
+    targets = np.stack([head.target_of(each.asked.columns["label"]) for each in examples])
     if head.kind == "label":
         answers, replies = ([head.labels[index] for index in each] for each in (targets, outputs.argmax(1)))
         found = probability_metrics(rows.tolist(), targets, _log_shares(head, outputs))
@@ -99,7 +94,7 @@ def retrieval_metrics(examples: Sequence[Example], vectors: Sequence[Floats]) ->
     queries: dict[int, tuple[int, Floats]] = {}
     positives: defaultdict[int, set[int]] = defaultdict(set)
     for example, own in zip(examples, vectors, strict=True):
-        query, *keys = _question(example).columns["keys"]
+        query, *keys = example.asked.columns["keys"]
         queries.setdefault(query, (example.row, own[0]))
         positives[query].add(keys[0])
         documents |= dict(zip(keys, own[1:], strict=True))
@@ -126,7 +121,7 @@ def reranking_metrics(examples: Sequence[Example], logits: Sequence[Floats]) -> 
     rows: dict[int, int] = {}
     observations: list[Observation] = []
     for example, own in zip(examples, logits, strict=True):
-        (query, *keys), gains = _question(example).columns["keys"], relevance_of(example)
+        (query, *keys), gains = example.asked.columns["keys"], relevance_of(example)
         rows.setdefault(query, example.row)
         candidates[query] |= dict(zip(keys, zip(own, gains, strict=True), strict=True))
         observations.append(("loss", rows[query], float((np.logaddexp(0, own) - gains * own).sum()), len(own)))

@@ -17,6 +17,15 @@ class LagSettings(TrainSettings):
     """With 1, a rollout is drawn before the update on the one before it. Tools, rewards and --sampler then work during
     that update."""
 
+    @property
+    def lags_rollouts(self) -> bool:
+        return self.rollout_lag > 0
+
+    @property
+    def spare_batches(self) -> int:
+        """The most batches that a step may draw beyond its own."""
+        return 0
+
 
 class RolloutSettings(TrainSettings):
     """Sampling and rewards"""

@@ -1,4 +1,4 @@
-"""Calling users' tools within a time limit.
+"""Calling tools that cannot go to a worker process, within a time limit.
 
 They run in the calling thread, as they would if the user called them: a SQLite connection, a signal handler or a
 thread-local value belongs to the thread that made it.
@@ -84,7 +84,7 @@ def _failed(error: BaseException, seconds: float) -> Result:
 def _reporting_a_hang(seconds: float) -> Iterator[None]:
     message = (
         f"A tool has run past --tool-timeout {seconds:g} in code that cannot be interrupted, and the run waits for it. "
-        "Give the tool a time limit of its own."
+        "Give the tool a time limit of its own, or name its file, so that it runs in a worker process."
     )
     timer = threading.Timer(seconds + _SECONDS_TO_REPORT, warn, [message])
     timer.daemon = True

@@ -2,23 +2,28 @@
 
 import inspect
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from tunefork._config.functions import Importer, describe_error, function_in, given_function, source_of
+from tunefork._config.functions import given_function
 from tunefork._config.rewards import is_schema_file
 from tunefork._config.settings import ToolSettings
+from tunefork._core.background import already, in_background
 from tunefork._core.errors import PreparationError, RefusedError, first_line
 from tunefork._core.sequences import Question
 from tunefork._core.terminal import warn
+from tunefork._core.user_files import Importer, describe_error, function_in, source_of
 from tunefork._data.problems import BadRecordError
 from tunefork._data.schema.messages import read_tools
 from tunefork._data.templates.arguments import allowed_types, fits
-from tunefork._generation.timed_calls import Result, call_all
+from tunefork._generation.timed_calls import Result
+from tunefork._generation.tool_callers import Call, InThisProcess, InWorkers, Tool
+from tunefork._generation.workers.pool import OverdueError, file_of, why_in_this_process
 
 _NO_TOOLS = ("reset", "get_reward")
 # So many failures in a row show that the tools are broken. Tools that have worked before get more time to recover.
@@ -57,18 +62,18 @@ def read_schemas(settings: ToolSettings) -> list[dict[str, Any]]:
     return schemas
 
 
-def _named(name: str, module_of: Callable[[str], ModuleType]) -> Iterator[Any]:
+def _named(name: str, module_of: Callable[[str], ModuleType]) -> Iterator[Tool]:
+    file, own = file_of(name), name.rpartition(":")[2]
     if (given := given_function(name, "tools")) is not None:
-        yield given
+        yield Tool(given, file, own)
     elif not name.endswith(".py"):
-        file, _, own = name.rpartition(":")
-        yield function_in(module_of(file), own)
+        yield Tool(function_in(module_of(file), own), file, own)
     else:
         module = module_of(name)
         for key, value in vars(module).items():
             is_own = getattr(value, "__module__", None) == module.__name__ and not key.startswith("_")
             if key in vars(module).get("__all__", [key] * is_own) and _could_be_tool(value):
-                yield value
+                yield Tool(value, file, key)
 
 
 def _could_be_tool(value: Any) -> bool:
@@ -79,18 +84,19 @@ def _could_be_tool(value: Any) -> bool:
 
 
 class Toolbox:
-    def __init__(self, tools: Sequence[Any], settings: ToolSettings) -> None:
-        self.max_turns, self._timeout = settings.max_turns, settings.tool_timeout
-        classes = [each for each in tools if inspect.isclass(each)]
-        if len(classes) > 1 or not all(hasattr(each, "reset") for each in classes):
+    def __init__(self, tools: Sequence[Tool], settings: ToolSettings) -> None:
+        self.max_turns = settings.max_turns
+        classes = [each for each in tools if inspect.isclass(each.code)]
+        if len(classes) > 1 or not all(hasattr(each.code, "reset") for each in classes):
             raise RefusedError("--tools takes at most one class, which needs a `reset`. Name it, as in FILE.py:NAME.")
-        self._class: Any = classes[0] if classes else None
+        self._class: Any = classes[0].code if classes else None
         if hasattr(self._class, "get_reward"):
             warn("`get_reward` is no tool, and no reward by itself. Call it from a --reward that takes `environments`.")
         methods = inspect.getmembers(self._class, inspect.isroutine) if classes else []
         methods = [(name, each) for name, each in methods if not name.startswith("_") and name not in _NO_TOOLS]
-        functions = [(getattr(each, "__name__", repr(each)), each) for each in tools if each not in classes]
-        self._functions, self._names = dict(functions), [name for name, _ in functions + methods]
+        plain = [(getattr(each.code, "__name__", repr(each.code)), each) for each in tools if each not in classes]
+        functions = [(name, each.code) for name, each in plain]
+        self._code, self._names = dict(functions + methods), [name for name, _ in functions + methods]
         if not self._names:
             raise RefusedError(f"--tools {', '.join(settings.tools or ())} has no public function.")
         if twice := [name for name in self._names if self._names.count(name) > 1]:
@@ -98,59 +104,57 @@ class Toolbox:
         self.schemas = [_schema(*each) for each in functions + methods]
         self._has_ever_worked = self._has_just_worked = False
         self._failures, self._last_failure = 0, ""
+        reasons = (why_in_this_process(name, settings.workers) for name in settings.tool_functions)
+        self.why_in_this_process = next(filter(None, reasons), None)
+        own = dict(plain), classes[0] if classes else None, settings.tool_timeout
+        self.caller = InThisProcess(*own) if self.why_in_this_process else InWorkers(*own, settings.workers)
 
     def begin(self, questions: Sequence[Question]) -> tuple[list[Any], list[str]]:
         """A new instance of the class for each episode, and what its `reset` adds to the prompt."""
         if self._class is None:
             return [None] * len(questions), [""] * len(questions)
-        instances = self._begun([self._class] * len(questions), questions)
-        said = self._begun(list(map(_reset_of, instances, questions)), questions)
-        return instances, ["" if each is None else _as_text(each) for each in said]
-
-    def _begun(self, functions: Sequence[Callable[[], Any]], questions: Sequence[Question]) -> list[Any]:
-        results = call_all(functions, self._timeout)
+        results = self.caller.begin([_row_for(self._class.reset, each) for each in questions])
         for (_, error), question in zip(results, questions, strict=True):
             if error is not None:
                 problem = describe_error(error, source_of(self._class.reset)[0])
                 raise PreparationError(
                     f"{self._class.__name__} could not begin {question.place}: {problem}."
                 ) from error
-        return [value for value, _ in results]
+        return [value[0] for value, _ in results], [value[1] for value, _ in results]
 
-    def run(self, turns: Sequence[tuple[Any, Sequence[Mapping[str, Any]]]]) -> list[list[Outcome]]:
+    def submit(self, turns: Sequence[tuple[Any, Sequence[Call]]]) -> list[Future[list[Outcome]]]:
         """For each episode's instance and calls. An episode's call starts only when its call before has ended."""
-        outcomes: list[list[Outcome]] = [[] for _ in turns]
-        for position in range(max((len(calls) for _, calls in turns), default=0)):
-            due = []
-            for own, (instance, calls) in zip(outcomes, turns, strict=True):
-                if position >= len(calls):
-                    continue
-                if (name := calls[position]["name"]) in self._names:
-                    function = self._functions.get(name) or getattr(instance, name)
-                    due.append((own, calls[position], partial(function, **deepcopy(calls[position]["arguments"]))))
-                else:
-                    own.append(failure(f"there is no tool {name!r:.80}. The tools are {', '.join(self._names)}."))
-            for (own, call, function), result in zip(due, call_all([d[2] for d in due], self._timeout), strict=True):
-                own.append(self._outcome(call, function.func, result))
-        return outcomes
+        known = [(instance, [each for each in calls if each["name"] in self._names]) for instance, calls in turns]
+        if isinstance(caller := self.caller, InThisProcess):
+            return [already(self._outcomes(calls, own)) for (_, calls), own in zip(turns, caller(known), strict=True)]
 
-    def _outcome(self, call: Mapping[str, Any], function: Callable[..., Any], result: Result) -> Outcome:
-        value, error = result
+        def answer(calls: Sequence[Call], instance: Any, own: Sequence[Call]) -> list[Outcome]:
+            return self._outcomes(calls, caller(instance, own))
+
+        return [in_background(partial(answer, calls, *own)) for (_, calls), own in zip(turns, known, strict=True)]
+
+    def _outcomes(self, calls: Sequence[Call], results: Sequence[Result]) -> list[Outcome]:
+        """`results` are for the calls of tools that exist."""
+        remaining = iter(results)
+        return [
+            self._outcome(call, *next(remaining))
+            if call["name"] in self._names
+            else failure(f"there is no tool {call['name']!r:.80}. The tools are {', '.join(self._names)}.")
+            for call in calls
+        ]
+
+    def _outcome(self, call: Call, text: str, error: BaseException | None) -> Outcome:
         if error is None:
-            try:
-                text = _as_text(value)
-            except (TypeError, ValueError, RecursionError) as unfit:
-                error = unfit
-            else:
-                self._has_just_worked = True
-                return Outcome(text)
+            self._has_just_worked = True
+            return Outcome(text)
         if self._follows_schema(call):
             self._failures += 1
-            problem = describe_error(error, source_of(function)[0])
+            problem = describe_error(error, source_of(self._code[call["name"]])[0])
             self._last_failure = f"{call['name']} with {call['arguments']!r:.200}: {problem}"
-        return failure(f"{type(error).__name__}: {first_line(error)}")
+        kind = TimeoutError if isinstance(error, OverdueError) else type(error)
+        return failure(f"{kind.__name__}: {first_line(error)}")
 
-    def _follows_schema(self, call: Mapping[str, Any]) -> bool:
+    def _follows_schema(self, call: Call) -> bool:
         """A call that does not is the model's mistake, and says nothing of the tool."""
         name, arguments = call["name"], call["arguments"]
         parameters = self.schemas[self._names.index(name)]["function"]["parameters"]
@@ -170,17 +174,11 @@ class Toolbox:
             )
 
 
-def _reset_of(instance: Any, question: Question) -> Callable[[], Any]:
+def _row_for(reset: Callable[..., Any], question: Question) -> dict[str, Any]:
     row = deepcopy({"prompt": question.prompt, **question.columns})
-    taken = inspect.signature(instance.reset).parameters
-    if not any(each.kind is each.VAR_KEYWORD for each in taken.values()):
-        row = {name: value for name, value in row.items() if name in taken}
-    return partial(instance.reset, **row)
-
-
-def _as_text(result: Any) -> str:
-    text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-    return text.encode(errors="replace").decode()
+    taken = inspect.signature(reset).parameters
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in taken.values())
+    return {name: value for name, value in row.items() if takes_all or name in taken}
 
 
 def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:

@@ -46,6 +46,7 @@ from tunefork._models.reference import Reference
 from tunefork._models.source import ModelSource
 from tunefork._training.metrics import ThroughputMeter
 from tunefork._training.micro_batching import MicroBatchRunner, TokenBudget
+from tunefork._training.rollouts import Rollouts
 from tunefork._training.step_context import PolicyStepContext
 
 
@@ -151,7 +152,8 @@ def frozen_context(
     """For reading a model that does not train. Its micro-batches shrink if memory runs out."""
     budget = TokenBudget(policy, parallel.ranks, micro_tokens)
     meter = ThroughputMeter(policy, parallel.ranks, peak_flops=math.inf)  # No utilisation is reported.
-    return PolicyStepContext(MicroBatchRunner(parallel, budget, meter), Reference([], on_host=False), generator)
+    rollouts = Rollouts(generator, meter) if generator else None
+    return PolicyStepContext(MicroBatchRunner(parallel, budget, meter), Reference([], on_host=False), rollouts)
 
 
 @phase("loading the model")

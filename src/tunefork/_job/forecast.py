@@ -230,6 +230,8 @@ class Forecaster:
         frozen = self._frozen(precision)
         frozen_bytes = sum(each.whole for each in frozen) // (mesh.shards or 1)
         frozen_bytes += _Frozen.of(*self._judge, precision).whole if self._judge else 0  # It is never sharded.
+        if settings.lags_rollouts and self._device.is_host:
+            frozen_bytes += state.gradients  # The weights of the rollout in flight.
         gathered = max((each.gathered for each in frozen if mesh.is_sharded), default=0)
         teacher = TeacherCost.of(self._teacher, policy) if self._teacher else None
 

@@ -8,20 +8,22 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from tunefork._config import flag
-from tunefork._config.functions import Importer
 from tunefork._config.settings import JudgeSettings, PromptSettings, RecordSettings
 from tunefork._core.errors import RefusedError
 from tunefork._core.phases import phase
 from tunefork._core.process import import_transformers_without_torch, importing
 from tunefork._core.sequences import TEXT_TAKES, Question, Takes
 from tunefork._core.terminal import say
+from tunefork._core.user_files import Importer
 from tunefork._data.sources import DataSource
 from tunefork._data.templates.encoding import PairEncoder, ScoringEncoder
 from tunefork._data.templates.tool_turns import ToolTurns
 from tunefork._generation.rewards import RewardSet, open_rewards
 from tunefork._generation.rewards.built_in import refuse_unreadable_calls
+from tunefork._generation.rewards.functions import FunctionOpener
 from tunefork._generation.rewards.judge import JudgeModel, ServedJudge
 from tunefork._generation.toolbox import Toolbox, open_toolbox, read_schemas
+from tunefork._generation.workers.pool import Worker
 from tunefork._job.heads import refuse_unfit_model
 from tunefork._job.inputs import Input, Inputs, of_model, of_named_files, of_records, of_served_model
 from tunefork._job.prompt_format import PromptFormat
@@ -53,6 +55,15 @@ class Job(Generic[S]):
     reward_models: Mapping[str, "ModelSource"]
     # --judge, unless a server runs it.
     local_judge: "LocalJudge | None" = field(default=None, kw_only=True)
+    # Runs the reward functions that come from files.
+    reward_worker: Worker | None = field(default=None, kw_only=True)
+
+    def end_workers(self) -> None:
+        """Otherwise they end when the job is collected, which a call that hangs would prevent."""
+        if self.toolbox:
+            self.toolbox.caller.close()
+        if self.reward_worker:
+            self.reward_worker.close()
 
     @phase("reading the input files")
     def inputs(self) -> Inputs:
@@ -114,11 +125,13 @@ def open_job(
     A resumed run gives its `stored` format, and inherits nothing more. `option` is the flag that named the rewards.
     A caller that has the model's `location` spares the hub a second round of requests.
     """
-    importer = Importer()  # One for all, so that tools and rewards from the same file share their state.
+    importer = Importer()
     toolbox = open_toolbox(settings, importer)
+    # Rewards stay with tools that run in this process, whose state and instances they may read.
+    functions = FunctionOpener(settings, importer, toolbox.why_in_this_process if toolbox else None)
     names = getattr(settings, "reward", None) or getattr(settings, "metric", None) or []
-    rewards = open_rewards(names, getattr(settings, "reward_weights", None), importer, option)
-    eval_metrics = open_rewards(getattr(settings, "eval_metric", None) or [], None, importer, "--eval-metric")
+    rewards = open_rewards(names, getattr(settings, "reward_weights", None), functions, option)
+    eval_metrics = open_rewards(getattr(settings, "eval_metric", None) or [], None, functions, "--eval-metric")
 
     location = location or locate_model(settings)
     trained = stored or PromptFormat.saved_with(location)
@@ -161,7 +174,16 @@ def open_job(
             reward_models[name] = open_reward_model(name, scorers.option, settings.trust_remote_code)
     judge = open_judge(settings, [rewards, eval_metrics], settings.trust_remote_code)
     return Job(
-        settings, source, prompt_format, data_sources, toolbox, rewards, eval_metrics, reward_models, local_judge=judge
+        settings,
+        source,
+        prompt_format,
+        data_sources,
+        toolbox,
+        rewards,
+        eval_metrics,
+        reward_models,
+        local_judge=judge,
+        reward_worker=functions.worker,
     )
 
 

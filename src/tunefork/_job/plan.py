@@ -143,13 +143,15 @@ class Planner:
             if decoding and self._parallel.mesh.is_sharded:
                 decoding = replace(decoding, gathers_once=choose_gathering(policy, self._parallel, settings))
             on_host = place_reference(policy, settings, ranks) if needs_reference else None
-            takes_room = on_host and (policy.device.is_host or not on_host.value)
+            # The reference, and the weights of a lagged rollout, are each a copy of the weights that train.
+            copies = int(bool(on_host and (policy.device.is_host or not on_host.value)))
+            copies += settings.lags_rollouts and policy.device.is_host
             memory = plan_memory(
                 policy,
                 settings.model_copy(update=budget),
                 workload.demand(policy),
                 ranks,
-                sum(local_part(weight).nbytes for weight in policy.trainable().values()) if takes_room else 0,
+                copies * sum(local_part(weight).nbytes for weight in policy.trainable().values()),
                 TeacherCost.of(teacher.language_model, policy) if teacher else None,
                 self._cache.verdict,
             )

@@ -72,7 +72,16 @@ class ExtensionSettings(Settings):
     """Passes over the data in all. The old model is kept, in earlier_models/."""
 
 
-class ResumeSettings(ExtensionSettings, MovedFiles, ParallelSettings, HardwareSettings):
+class UserCodeLimits(Settings):
+    """Limits on tools and rewards"""
+
+    workers: int | None = None
+    """The most processes that run tools on a host."""
+    reward_timeout: float | None = None
+    """How long to wait for a reward function."""
+
+
+class ResumeSettings(ExtensionSettings, UserCodeLimits, MovedFiles, ParallelSettings, HardwareSettings):
     """Those of a run's settings that may change when it is resumed."""
 
 

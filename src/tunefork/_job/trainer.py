@@ -51,6 +51,7 @@ from tunefork._training.loop import Loop
 from tunefork._training.metrics import ThroughputMeter
 from tunefork._training.micro_batching import MicroBatchRunner, TrainingTokenBudget
 from tunefork._training.optimizer import Optimizer
+from tunefork._training.rollouts import EarlierWeights, TrainingRollouts
 from tunefork._training.router_loss import RouterLoss
 from tunefork._training.run_logger import Callbacks, logging_run
 from tunefork._training.schedule import Schedule
@@ -75,6 +76,7 @@ def train(
     workload = Workload(job.data, settings, method.takes_under(settings))
     trials = _try_kernels(job, workload, resumption)
     with take_hardware(settings, job.source) as hardware, ExitStack() as stack:
+        stack.callback(job.end_workers)
         device, precision, ranks = hardware.device, hardware.precision, hardware.ranks
         refuse_absent_optimizer(settings, device, ranks.size)
         refuse_absent_kernels(settings, device, precision)
@@ -116,6 +118,7 @@ def train(
         choices = {**defaults, **plan.choices()}
         reference = generator = task_metrics = None
         samples_completions = settings.new_tokens > 0
+        earlier = EarlierWeights(policy.trainable()) if settings.lags_rollouts else None
         if teacher:
             objective.teacher = Teacher(teacher, policy)
         if plan.reference_on_host is not None:  # None for a method that has no reference.
@@ -147,7 +150,7 @@ def train(
         )
         prompt_format = job.prompt_format.model_dump(mode="json")
         checkpoints = CheckpointManager(
-            writer.run, schedule, objective, optimizer, parallel, budget, prompt_format, history.extension
+            writer.run, schedule, objective, optimizer, parallel, budget, prompt_format, history.extension, earlier
         )
         if history.checkpoint:
             checkpoints.restore(history.checkpoint, device)
@@ -161,9 +164,12 @@ def train(
 
         # Train. Each step begins with `objective.prepare`, which samples, scores and reads through the context.
         runner = MicroBatchRunner(parallel, budget, ThroughputMeter(policy, ranks, planner.peak_flops().value))
+        rollouts = TrainingRollouts(generator, runner.meter, schedule, job.data, earlier) if generator else None
+        if rollouts:
+            stack.callback(rollouts.close)
         last_step = Loop(
             objective=objective,
-            context=PolicyStepContext(runner, reference, generator),
+            context=PolicyStepContext(runner, reference, rollouts),
             runner=runner,
             optimizer=optimizer,
             schedule=schedule,
@@ -174,6 +180,7 @@ def train(
             task_metrics=task_metrics,
             callbacks=callbacks,
             router_loss=RouterLoss(runner, router_weight) if router_weight else None,
+            rollouts=rollouts,
         ).run(history.steps_done)
 
         if (model_step := checkpoints.finish(last_step, device)) is not None:

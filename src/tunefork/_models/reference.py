@@ -14,7 +14,11 @@ class Reference:
     def __init__(self, weights: Iterable[Tensor], on_host: bool) -> None:
         self._weights = list(weights)
         parts = map(local_part, self._weights)
-        self._others = [part.to("cpu" if on_host else part.device, copy=True) for part in parts]
+        self.parts = [part.to("cpu" if on_host else part.device, copy=True) for part in parts]
+
+    def take_present_values(self) -> None:
+        for weight, part in zip(self._weights, self.parts, strict=True):
+            part.copy_(local_part(weight))
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
@@ -26,10 +30,10 @@ class Reference:
 
     def _swap(self) -> None:
         for index, weight in enumerate(self._weights):
-            part, other = local_part(weight), self._others[index]
+            part, other = local_part(weight), self.parts[index]
             # FSDP keeps views of its weights' memory, so theirs must stay where it is.
             if type(weight) is nn.Parameter and part.device == other.device:
-                self._others[index], weight.data = part, other
+                self.parts[index], weight.data = part, other
             else:
-                self._others[index] = part.to(other.device, copy=True)
+                self.parts[index] = part.to(other.device, copy=True)
                 part.copy_(other)

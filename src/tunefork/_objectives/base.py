@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from tunefork._config import TrainSettings
 from tunefork._core.lazy import torch
-from tunefork._core.sequences import Completion, Example, OutputKind, Score, Takes, TokenSequence
+from tunefork._core.sequences import Example, OutputKind, ScoredGroups, Takes, TokenSequence
 
 if TYPE_CHECKING:
     import numpy as np
@@ -84,11 +84,11 @@ class StepContext(Protocol):
     def fits_one_micro_batch(self, items: Sequence[BatchItem]) -> bool:
         """Whether a training pass over the items would be a single forward on a single rank."""
 
-    def sample(self, examples: Sequence[Example], step: int) -> list[list[Completion]]:
-        """Each prompt's completions. With the seed, `step` decides the noise."""
+    def rollout(self, examples: Sequence[Example], step: int) -> ScoredGroups:
+        """Each prompt's completions, and what the rewards make of them. With the seed, `step` decides the noise."""
 
-    def score(self, examples: Sequence[Example], completions: Sequence[Sequence[Completion]]) -> list[list[Score]]:
-        """What the run's rewards make of each completion."""
+    def spare_rollout(self, step: int, attempt: int) -> ScoredGroups:
+        """The same for another batch of training prompts. `attempt` counts from 1."""
 
 
 class Objective(ABC, Generic[S, Item]):

@@ -68,7 +68,9 @@ class DistillSettings(ServerSettings):
             raise ValueError("--jsd-beta needs --loss jsd")
         if self.on_policy and self.ce_share:
             raise ValueError("--ce-share needs the data's replies, and --on-policy learns on the student's own")
-        for name in () if self.on_policy else filter(is_set, ("group_size", "max_new_tokens", "sampler")):
+        for name in (
+            () if self.on_policy else filter(is_set, ("group_size", "max_new_tokens", "sampler", "rollout_lag"))
+        ):
             raise ValueError(f"{flag(name)} is for the student's own replies: add --on-policy")
         return self
 
@@ -90,7 +92,7 @@ class Distillation(Objective[DistillSettings, Episode]):
             return Batch(items, self._counts(items, "nll"))
         rollout = Rollout.generate(examples, context, step)
         items = make_episodes(rollout.items(), {"sampled_logprobs": rollout.sampled_logprobs()})
-        others = ("sampler_gap", "sampler_truncated") if self.settings.sampler else ("sampler_gap",)
+        others = ("sampler_gap", "sampler_truncated") if self.settings.is_off_policy else ("sampler_gap",)
         return rollout.batch(items, self._counts(items, *others), {})
 
     @staticmethod
@@ -105,8 +107,8 @@ class Distillation(Objective[DistillSettings, Episode]):
             return {"distillation": losses.sum(), **sums, "nll": -logprobs.sum()}
         gaps = logprobs - per_token_on(logprobs.device, items)["sampled_logprobs"]
         sums["sampler_gap"] = gaps.abs().sum()
-        if self.settings.sampler:
-            # The divergence is exact at each position, so only the tokens before it were drawn from the wrong engine.
+        if self.settings.is_off_policy:
+            # The divergence is exact at each position, so only the tokens before it were drawn off policy.
             earlier = torch.cat([own.cumsum(0) - own for own in gaps.split([each.target_count for each in items])])
             weights, sums["sampler_truncated"] = truncated_weights(earlier)
             losses = losses * weights

@@ -47,6 +47,12 @@ class GrpoSettings(ServerSettings, RolloutSettings):
     """Another bound for probabilities that rise, as in 0.28. Default: --clip."""
     beta: float = Field(0, ge=0)
     """Weight of the KL divergence from the starting model. With 0, that model is never run."""
+    resample: int = Field(0, ge=0, le=100)
+    """Draw up to this many more batches of prompts in a step, to replace the groups whose rewards all tie (DAPO)."""
+
+    @property
+    def spare_batches(self) -> int:
+        return self.resample
 
     @field_validator("group_size")
     @classmethod
@@ -75,19 +81,32 @@ class Grpo(RolloutObjective[GrpoSettings]):
 
     def prepare(self, examples: Sequence[Example], context: StepContext, step: int) -> Batch[Episode]:
         settings = self.settings
-        rollout = Rollout.generate(examples, context, step)
+        # The metrics are those of the first draw, since a choice among groups would flatter the reward.
+        first = rollout = Rollout.generate(examples, context, step)
+        spare = 0
+        while spare < settings.resample and any(rollout.tied()):
+            spare += 1
+            rollout = rollout.with_ties_replaced(Rollout(*context.spare_rollout(step, spare)))
         items = rollout.items()  # One for each completion.
         advantages = group_advantages(rollout.rewards(), settings.advantage).flatten().tolist()
+        masked = [settings.mask_cut_off and each for each in rollout.cut_off()]
+        advantages = [0.0 if is_masked else each for each, is_masked in zip(advantages, masked, strict=True)]
         self.note_signal(any(advantages))
         all_lengths = [item.target_count for item in items]
-        divisors = {"grpo": len(items), "dr_grpo": len(items) * settings.max_new_tokens, "dapo": sum(all_lengths)}
-        counts = {"policy_loss": divisors[settings.loss], "clipped": sum(all_lengths)}
+        tokens = sum(length for length, is_masked in zip(all_lengths, masked, strict=True) if not is_masked)
+        divisors = {"grpo": len(items), "dr_grpo": len(items) * settings.max_new_tokens, "dapo": tokens}
+        counts = {"policy_loss": divisors[settings.loss], "clipped": tokens, "tied": len(examples)}
+        known = {"tied": float(sum(first.tied()))}
+        if settings.resample:
+            counts |= {"still_tied": len(examples), "spare_batches": 1}
+            known |= {"still_tied": sum(rollout.tied()), "spare_batches": spare}
 
         # Without a KL term, an advantage of 0 adds nothing to any sum. A step still needs one micro-batch.
-        kept = [number for number, advantage in enumerate(advantages) if advantage or self.needs_reference] or [0]
+        has_kl = self.needs_reference and tokens > 0
+        kept = [number for number, each in enumerate(advantages) if each or (has_kl and not masked[number])] or [0]
         items, sampled = [items[number] for number in kept], rollout.sampled_logprobs()
         counts["sampler_gap"] = sum(all_lengths[number] for number in kept)
-        if settings.sampler:
+        if settings.is_off_policy:
             counts["sampler_truncated"] = counts["sampler_gap"]
         per_token = {
             "sampled_logprobs": [sampled[number] for number in kept],
@@ -97,11 +116,10 @@ class Grpo(RolloutObjective[GrpoSettings]):
         if settings.updates_per_rollout > 1:
             # Not the sampler's: its cache rounds in another way, and the first ratios would not be 1.
             per_token["old_logprobs"] = by_item(items, context.forward_no_grad(items, settings.temperature))
-        if self.needs_reference:
+        if has_kl:
             per_token["ref_logprobs"] = by_item(items, context.reference_forward(items, settings.temperature))
-            counts["kl"] = sum(all_lengths)
-        episodes = make_episodes(items, per_token)
-        return rollout.batch(episodes, counts, {})
+            counts["kl"] = tokens
+        return first.batch(make_episodes(items, per_token), counts, known)
 
     def loss_sums(self, forward: Forward, items: Sequence[Episode]) -> Mapping[str, Tensor]:
         settings = self.settings
@@ -118,10 +136,10 @@ class Grpo(RolloutObjective[GrpoSettings]):
         )
         gaps = old_logprobs - per_token["sampled_logprobs"]
         sums = {"clipped": is_clipped.sum(dtype=torch.float32), "sampler_gap": gaps.abs().sum()}
-        if settings.sampler:
+        if settings.is_off_policy:
             weights, sums["sampler_truncated"] = truncated_weights(gaps)
             losses = losses * weights
-        if self.needs_reference:
+        if "ref_logprobs" in per_token:
             divergences = kl_estimate(logprobs, per_token["ref_logprobs"], token_log_ratios)
             losses = losses + settings.beta * divergences
             sums["kl"] = divergences.detach().sum()

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from tunefork._core.lazy import torch
 from tunefork._core.sequences import Example, OutputKind
-from tunefork._generation.settings import RolloutSettings
+from tunefork._generation.settings import RolloutSettings, ServerSettings
 from tunefork._objectives.base import REWARD_MEASURE, Batch, Forward, Method, StepContext, sequences_of
 from tunefork._objectives.rollout import (
     Episode,
@@ -21,13 +21,14 @@ from tunefork._objectives.rollout import (
     clipped_surrogate,
     make_episodes,
     per_token_on,
+    truncated_weights,
 )
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-class PpoSettings(RolloutSettings):
+class PpoSettings(ServerSettings, RolloutSettings):
     """PPO"""
 
     default_lrs: ClassVar[tuple[float, float]] = 3e-5, 3e-6
@@ -61,6 +62,8 @@ class Ppo(RolloutObjective[PpoSettings]):
         settings = self.settings
         rollout = Rollout.generate(examples, context, step)
         scores = rollout.rewards().flatten()
+        if settings.mask_cut_off:
+            scores[torch.tensor(rollout.cut_off())] = torch.nan
         # A completion without a reward has no return to learn from, so it is left out. A step still needs one
         # micro-batch: where none has a reward, the first stays, with a weight of 0.
         scored = (~scores.isnan()).nonzero()[:, 0].tolist()
@@ -72,7 +75,11 @@ class Ppo(RolloutObjective[PpoSettings]):
         logprobs, values = [each[:, 0] for each in readings], [each[:, 1] for each in readings]
         rewards = [torch.zeros(len(each)) for each in readings]
         sampled = rollout.sampled_logprobs()
-        known = {"sampler_gap": float((torch.cat(logprobs) - torch.cat([sampled[each] for each in kept])).abs().sum())}
+        gaps = torch.cat(logprobs) - torch.cat([sampled[each] for each in kept])
+        known, importance = {"sampler_gap": float(gaps.abs().sum())}, torch.ones_like(gaps)
+        if settings.is_off_policy:
+            importance, truncated = truncated_weights(gaps)
+            known["sampler_truncated"] = float(truncated)
         if self.needs_reference:
             references = context.reference_forward(items, settings.temperature)
             divergences = [own - reference[:, 0] for own, reference in zip(logprobs, references, strict=True)]
@@ -88,6 +95,7 @@ class Ppo(RolloutObjective[PpoSettings]):
             "advantage": whiten(advantages),
             "return": [advantage + value for advantage, value in zip(advantages, values, strict=True)],
             "weight": [torch.full_like(each, bool(scored)) for each in values],
+            "importance": importance.split([len(each) for each in values]),
         }
         episodes = make_episodes(items, per_token)
         return rollout.batch(
@@ -101,6 +109,7 @@ class Ppo(RolloutObjective[PpoSettings]):
         policy_losses, is_clipped = clipped_surrogate(
             logprobs - per_token["old_logprobs"], per_token["advantage"], settings.clip, settings.clip
         )
+        policy_losses = policy_losses * per_token["importance"]
         value_losses = clipped_value_loss(values, per_token["old_value"], per_token["return"], settings.value_clip)
         sums = (torch.stack([policy_losses, value_losses, is_clipped.float()]) * per_token["weight"]).sum(1)
         return dict(zip(("policy_loss", "value_loss", "clipped"), sums, strict=True))

@@ -57,8 +57,26 @@ class Rollout:
 
     @classmethod
     def generate(cls, examples: Sequence[Example], context: StepContext, step: int) -> Self:
-        completions = context.sample(examples, step)
-        return cls(examples, completions, context.score(examples, completions))
+        return cls(*context.rollout(examples, step))
+
+    def tied(self) -> list[bool]:
+        """For each group, whether its rewards prefer no completion to another."""
+        return [len({each.reward for each in row} - {None}) < 2 for row in self.scores]
+
+    def with_ties_replaced(self, spare: Rollout) -> Rollout:
+        """By those of the `spare` groups that do not tie, as far as they go."""
+        useful = (group for group, is_tied in zip(spare._groups(), spare.tied(), strict=True) if not is_tied)
+        groups = [
+            next(useful, own) if is_tied else own for own, is_tied in zip(self._groups(), self.tied(), strict=True)
+        ]
+        return Rollout(*zip(*groups, strict=True))
+
+    def _groups(self) -> Iterator[tuple[Example, Sequence[Completion], Sequence[Score]]]:
+        return zip(self.examples, self.completions, self.scores, strict=True)
+
+    def cut_off(self) -> list[bool]:
+        """For each of `items`."""
+        return [not each.has_stopped for completions in self.completions for each in completions]
 
     def items(self) -> list[BatchItem]:
         """One for each completion, prompt after prompt."""
@@ -81,6 +99,14 @@ class Rollout:
         self, episodes: Sequence[Episode], counts: Mapping[str, float], known: Mapping[str, float]
     ) -> Batch[Episode]:
         """A method's own items and sums, with the rollout's metrics and samples."""
+        # The tokens were drawn from the whole distribution, so their mean surprise estimates its entropy.
+        logprobs = torch.cat(self.sampled_logprobs())
+        counts, known = {"entropy": len(logprobs), **counts}, {"entropy": -float(logprobs.sum()), **known}
+        return self._with_metrics(episodes, counts, known)
+
+    def _with_metrics(
+        self, episodes: Sequence[Episode], counts: Mapping[str, float], known: Mapping[str, float]
+    ) -> Batch[Episode]:
         metrics: dict[str, list[float]] = defaultdict(list)
         for _, name, value in self.metrics():
             if value is not None:
@@ -95,11 +121,13 @@ class Rollout:
     def as_evaluation(self) -> Batch[Episode]:
         rewards = [each.reward for row in self.scores for each in row if each.reward is not None]
         observations = [(name, row, value, 1) for row, name, value in self.metrics() if value is not None]
-        return replace(self.batch([], {"loss": len(rewards)}, {"loss": 0.0 - sum(rewards)}), observations=observations)
+        return replace(
+            self._with_metrics([], {"loss": len(rewards)}, {"loss": 0.0 - sum(rewards)}), observations=observations
+        )
 
     def metrics(self) -> Iterator[tuple[int, str, float | None]]:
         """Each value after its record's row and its name."""
-        for example, completions, scores in zip(self.examples, self.completions, self.scores, strict=True):
+        for example, completions, scores in self._groups():
             yield from ((example.row, *each) for each in _metrics_of(completions, scores))
 
     def _samples(self) -> Iterator[dict[str, Any]]:
@@ -165,7 +193,7 @@ def clipped_surrogate(log_ratios: Tensor, advantages: Tensor, low: float, high: 
 
 
 def truncated_weights(log_ratios: Tensor) -> tuple[Tensor, Tensor]:
-    """Importance weights for tokens that another engine drew, and how many were truncated (Ionides 2008)."""
+    """Importance weights for tokens that were drawn off policy, and how many were truncated (Ionides 2008)."""
     ratios = log_ratios.detach().exp()
     return ratios.clamp(max=_LARGEST_WEIGHT), (ratios > _LARGEST_WEIGHT).sum(dtype=torch.float32)
 

@@ -17,7 +17,7 @@ _IDLE_WHEN_OFF = re.compile(
     r"|use_(weighting|adaptive_entropy|transformers_.*|galore|apollo|badam|adam_mini|llama_pro|swanlab|comet|ray)"
     r"|prediction_loss_only|batch_eval_metrics|predict_with_generate|compute_accuracy|enable_jit_checkpoint"
     r"|ignore_data_skip|restore_callback_states_from_checkpoint|full_determinism|ignore_bias_buffers|debug"
-    r"|cast_lm_head_to_fp32|mask_truncated_completions|entropy_coef|pissa_init|create_new_adapter|shift_attn"
+    r"|cast_lm_head_to_fp32|entropy_coef|pissa_init|create_new_adapter|shift_attn"
     r"|upcast_layernorm|gptq|lora_bias"
 )
 _NAMED_AS_MIXTURE = re.compile(r"moe|mixtral|gpt-oss|\dx\d+b|-a\d+(\.\d+)?[bm]|deepseek-v[2-9]|llama-4", re.IGNORECASE)

@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Any, NamedTuple, NoReturn
 
 import torch
+from torch import Tensor, nn
 
 from tunefork._core.errors import PreparationError, RunFailedError, RunStoppedError
 from tunefork._core.stopping import asked_to_stop
@@ -22,6 +23,7 @@ from tunefork._training.checkpoints import Checkpoint, verified
 from tunefork._training.metrics import Metrics
 from tunefork._training.micro_batching import TrainingTokenBudget
 from tunefork._training.optimizer import Counters, Optimizer
+from tunefork._training.rollouts import EarlierWeights
 from tunefork._training.schedule import Schedule
 
 _OBJECTIVE, _OPTIMIZER = "objective.", "optimizer."
@@ -49,7 +51,9 @@ class CheckpointManager:
         budget: TrainingTokenBudget,
         prompt_format: Mapping[str, Any],
         extension: Extension,
+        earlier: EarlierWeights | None = None,
     ) -> None:
+        self._earlier = earlier
         self._prompt_format, self._extension = prompt_format, extension
         self._budget = budget
         self._run = run
@@ -73,9 +77,12 @@ class CheckpointManager:
             state = {name.removeprefix(prefix): checkpoint.read(name) for name in names}
             owner.restore(self._ranks.broadcast_object(state))
 
+    def _tensors(self) -> list[tuple[str, nn.Parameter, Tensor]]:
+        return [*self._optimizer.tensors(), *(self._earlier.tensors() if self._earlier else ())]
+
     def _read_tensors(self, checkpoint: Checkpoint, device: Device) -> None:
         is_shared = share_a_folder(self._run, self._ranks)
-        for name, weight, part in self._optimizer.tensors():
+        for name, weight, part in self._tensors():
             own = self._parallel.part_of(weight)
             if is_shared:
                 part.copy_(checkpoint.read(name, own))
@@ -163,7 +170,9 @@ class CheckpointManager:
     def _has_room(self) -> bool:
         """Whether the disk can hold a final checkpoint beside the model, which matters more and is written next."""
         weights = (each for name, each, _ in self._optimizer.tensors() if name.startswith("weight."))
-        size = sum(12 * math.prod(self._parallel.part_of(each).whole_shape) for each in weights)
+        size = sum(
+            (16 if self._earlier else 12) * math.prod(self._parallel.part_of(each).whole_shape) for each in weights
+        )
         if not (has_room := shutil.disk_usage(self._run.path).free > 2 * size):
             warn("The disk has no room for a final checkpoint, so `resume --epochs` would repeat some steps.")
         return has_room
@@ -194,7 +203,7 @@ class CheckpointManager:
         if self._ranks.is_first:
             states = {_OBJECTIVE: self._objective.state(), _OPTIMIZER: self._optimizer.rule.state()}
             remembered = {prefix + name: each for prefix, own in states.items() for name, each in own.items()}
-        tensors, best_step = list(self._optimizer.tensors()), self._best["step"] if self._best else None
+        tensors, best_step = self._tensors(), self._best["step"] if self._best else None
         save = Save(step, under, tensors, remembered, state, self._settings.keep_last, best_step)
         self._writer.write(save, may_overlap)
         self._saved_at, self._saved_step = monotonic(), step

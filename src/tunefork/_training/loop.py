@@ -18,6 +18,7 @@ from tunefork._training.evaluation import evaluate
 from tunefork._training.metrics import MetricAccumulator, Metrics, Purpose, mean_metrics
 from tunefork._training.micro_batching import MicroBatch, MicroBatchRunner
 from tunefork._training.optimizer import Optimizer
+from tunefork._training.rollouts import TrainingRollouts
 from tunefork._training.router_loss import ROUTER_TERM, RouterLoss
 from tunefork._training.run_logger import Callbacks
 from tunefork._training.schedule import Schedule
@@ -39,6 +40,7 @@ class Loop:
     task_metrics: Callable[[], Metrics] | None = None
     callbacks: Callbacks = field(default_factory=lambda: Callbacks([], ALONE))
     router_loss: RouterLoss | None = None
+    rollouts: TrainingRollouts | None = None
     _batch: Batch[BatchItem] | None = field(init=False, default=None)
     _steps_done: int = field(init=False)
 
@@ -50,6 +52,8 @@ class Loop:
                 self.checkpoint_manager.note_evaluation(steps_done, self._evaluate_if_due(steps_done))
             while not self._has_ended():
                 self._step(self._steps_done + 1)
+            if self.rollouts:
+                self.rollouts.warn_of_waiting()
             # A run that a callback has ended is evaluated as one that took all its steps.
             if self.eval_data and not self.checkpoint_manager.has_evaluated(step := self._steps_done):
                 self.checkpoint_manager.note_evaluation(step, self._evaluate(step, self.eval_data))
@@ -74,6 +78,8 @@ class Loop:
                 examples = [self.data[row] for row in self.schedule.rows(step)]
             with torch.no_grad():
                 self._batch = self.objective.prepare(examples, self.context, step)
+                if self.rollouts:
+                    self.rollouts.before_update(step)
         batch, weights = self._batch, dict(self.objective.loss_weights)
         counts = dict(batch.counts)
         if self.router_loss:
@@ -153,6 +159,8 @@ class Loop:
 
     def _evaluate(self, step: int, data: Dataset) -> Metrics:
         self.runner.meter.restart()
+        if self.rollouts:
+            self.rollouts.before_evaluation()
         metrics = evaluate(self.objective, self.context, self.runner, data)
         self._raise_if_loss_failed()
         if self.task_metrics:

@@ -50,6 +50,17 @@ class Schedule:
             return range(self.records)[place * size : (place + 1) * size]
         return _shuffled(self.records, self.settings.seed, epoch)[place * size : (place + 1) * size].tolist()
 
+    def spare_rows(self, step: int, attempt: int) -> Sequence[int]:
+        """A further batch, from 1, for a step that needs more. The step's own records come last."""
+        order = np.random.RandomState([self.settings.seed, step, 1]).permutation(self.records)
+        order = order[np.argsort(np.isin(order, self.rows(step)), kind="stable")]
+        size = self.settings.batch_size
+        return order.take(range((attempt - 1) * size, attempt * size), mode="wrap").tolist()
+
+    def start_of_next_batch(self, step: int) -> int | None:
+        following = math.ceil(step / self.settings.steps_per_batch) * self.settings.steps_per_batch + 1
+        return following if following <= self.steps else None
+
     def ends_batch(self, step: int) -> bool:
         """Only between batches does a run evaluate, save or stop."""
         return step % self.settings.steps_per_batch == 0 or step == self.steps

@@ -7,19 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tunefork._core.sequences import Completion, Example, Score, TokenSequence
-from tunefork._generation.rollout_generator import RolloutGenerator
+from tunefork._core.sequences import Example, ScoredGroups, TokenSequence
 from tunefork._models.reference import Reference
 from tunefork._objectives.base import BatchItem, sequences_of
 from tunefork._training.metrics import Purpose
 from tunefork._training.micro_batching import MicroBatch, MicroBatchRunner
+from tunefork._training.rollouts import Rollouts, TrainingRollouts
 
 
 @dataclass(frozen=True)
 class PolicyStepContext:
     runner: MicroBatchRunner
     reference: Reference | None = None
-    generator: RolloutGenerator | None = None
+    rollouts: Rollouts | None = None
 
     def training_targets(self, sequences: Sequence[TokenSequence]) -> tuple[Sequence[TokenSequence], int]:
         return self.runner.policy.training_targets(sequences)
@@ -37,22 +37,13 @@ class PolicyStepContext:
         first, *others = self.runner.budget.cut(items)
         return len(first) == 1 and not others
 
-    def sample(self, examples: Sequence[Example], step: int) -> list[list[Completion]]:
-        assert self.generator is not None
-        with self.runner.meter.phase("sampling"):
-            completions = self.generator.sample(examples, step)
-        prompts = [example.sequences[0].ids for example in examples]
-        sampled = [
-            [part for each in group for part in each.sequences_after(ids)]
-            for ids, group in zip(prompts, completions, strict=True)
-        ]
-        self.runner.meter.count(sampled, Purpose.SAMPLING)
-        return completions
+    def rollout(self, examples: Sequence[Example], step: int) -> ScoredGroups:
+        assert self.rollouts is not None
+        return self.rollouts.take(examples, step)
 
-    def score(self, examples: Sequence[Example], completions: Sequence[Sequence[Completion]]) -> list[list[Score]]:
-        assert self.generator is not None
-        with self.runner.meter.phase("rewards"):
-            return self.generator.score(examples, completions)
+    def spare_rollout(self, step: int, attempt: int) -> ScoredGroups:
+        assert isinstance(self.rollouts, TrainingRollouts)
+        return self.rollouts.spare(step, attempt)
 
     def _forward(self, items: Sequence[BatchItem], temperature: float) -> list[Tensor]:
         if not items:

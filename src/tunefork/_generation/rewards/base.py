@@ -47,7 +47,7 @@ class Reward(ABC):
 
     @property
     def needs_all_ranks(self) -> bool:
-        """Whether every rank must call `scores`, to get through its collectives. Otherwise rank 0 does alone."""
+        """Whether every rank must call `scores`, to get through its collectives. Otherwise each host scores a share."""
         return False
 
     def sees(self, question: Question) -> bool:

@@ -3,28 +3,75 @@
 import inspect
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from itertools import groupby
-from typing import Any
+from itertools import compress, groupby
+from typing import Any, Self
 
-from tunefork._config.functions import describe_error, source_of
+from tunefork._config.functions import given_function
 from tunefork._core.errors import PreparationError, RefusedError, did_you_mean
 from tunefork._core.sequences import Question
 from tunefork._core.stopping import is_stop
+from tunefork._core.user_files import Importer, Outline, describe_error, function_in, outline
 from tunefork._generation.event_loop import awaited
 from tunefork._generation.rewards.base import Reward, Sample, checked_scores
+from tunefork._generation.workers.channel import is_lost
+from tunefork._generation.workers.pool import OverdueError, Worker, why_in_this_process
 
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "parsed", "environments")
 
 
+class FunctionOpener:
+    """Opens a job's reward functions. Those from files share one worker process, and so each file's state."""
+
+    def __init__(self, settings: object = None, importer: Importer | None = None, why_here: str | None = None) -> None:
+        """With a reason in `why_here`, all run in this process."""
+        self._importer, self._why_here = importer or Importer(), why_here
+        self._workers, self._seconds = getattr(settings, "workers", None), getattr(settings, "reward_timeout", None)
+        self.worker = Worker()
+
+    def __call__(self, name: str, option: str) -> "Function":
+        file, _, own = name.rpartition(":")
+        if not (reason := self._why_here or why_in_this_process(name, self._workers)):
+            self.worker.add(file, option)
+            return Function.in_worker(name, self.worker, self._seconds if option == "reward" else None)
+        if self._seconds and option == "reward":
+            raise RefusedError(f"--reward-timeout cannot end a function in tunefork's own process, and {reason}.")
+        given = given_function(name, option)
+        return Function.in_this_process(
+            name, function_in(self._importer(file, option), own) if given is None else given
+        )
+
+
 class Function(Reward):
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+    def __init__(self, name: str, known: Outline, function: Callable[[dict[str, Any]], Any]) -> None:
         super().__init__(name, name.rpartition(":")[2])
         self._function = function
-        self._parameters = inspect.signature(function).parameters.values()
-        self._file, line = source_of(function)
+        self._parameters, self._file, line = known
         self._who = f"The reward {self.label}" + (f" ({self._file}, line {line})" if self._file else "")
         # A step is given every column of the data, also those that its own records lack.
         self._columns: set[str] = set()
+
+    @classmethod
+    def in_this_process(cls, name: str, function: Callable[..., Any]) -> Self:
+        def call(given: dict[str, Any]) -> Any:
+            result = function(**given)
+            return awaited(result) if inspect.isawaitable(result) else result
+
+        return cls(name, outline(function), call)
+
+    @classmethod
+    def in_worker(cls, name: str, worker: Worker, seconds: float | None) -> Self:
+        """The `worker` has been given the function's file."""
+        file, _, own = name.rpartition(":")
+
+        def call(given: dict[str, Any]) -> Any:
+            try:
+                return worker.call("numbers", file, own, given, seconds=seconds)
+            except OverdueError:
+                raise PreparationError(
+                    f"The reward {own} gave no answer within --reward-timeout {seconds:g}."
+                ) from None
+
+        return cls(name, worker.call("outline", file, own), call)
 
     def check(self, questions: Sequence[Question]) -> None:
         columns = {name for question in questions for name in question.columns}
@@ -46,10 +93,16 @@ class Function(Reward):
         return any(each.name == name or each.kind is each.VAR_KEYWORD for each in self._parameters)
 
     def scores(self, samples: Sequence[Sample]) -> list[float | None]:
+        """An environment that was lost with its worker cannot be read, so its completion gets no score."""
+        kept = [not (self.reads_column("environments") and is_lost(_environment(each))) for each in samples]
+        scores = iter(self._scores(list(compress(samples, kept))) if any(kept) else ())
+        return [next(scores) if is_kept else None for is_kept in kept]
+
+    def _scores(self, samples: Sequence[Sample]) -> list[float | None]:
         try:
             result = self._call(samples)
         except BaseException as error:
-            if is_stop(error):
+            if is_stop(error) or isinstance(error, PreparationError):
                 raise
             raise PreparationError(self._explain(error, samples)) from None
         return checked_scores(result, samples, self._who)
@@ -72,12 +125,11 @@ class Function(Reward):
             given = {each.name: given[each.name] for each in self._parameters if each.name in given}
         # Copies, so that what a function does to them reaches no other completion, reward or step.
         given = {name: list(map(deepcopy, values)) for name, values in given.items()}
-        environments = [sample.transcript and sample.transcript.environment for sample in samples]
+        environments = list(map(_environment, samples))
         is_named = any(each.name == "environments" for each in self._parameters)
         if is_named or (self.reads_column("environments") and any(each is not None for each in environments)):
             given.setdefault("environments", environments)
-        result = self._function(**given)
-        return awaited(result) if inspect.isawaitable(result) else result
+        return self._function(given)
 
     def _explain(self, error: BaseException, samples: Sequence[Sample]) -> str:
         """An error does not say which record it is about, so each is tried alone."""
@@ -87,12 +139,16 @@ class Function(Reward):
             except BaseException as again:
                 if is_stop(again):
                     raise
-                if type(again) is type(error):
+                if type(again).__name__ == type(error).__name__:
                     return f"The reward {self.label} failed on {place}: {describe_error(again, self._file)}."
         return (
             f"The reward {self.label} failed on the records that begin with {samples[0].question.place}, "
             f"though on none of them alone: {describe_error(error, self._file)}."
         )
+
+
+def _environment(sample: Sample) -> Any:
+    return sample.transcript and sample.transcript.environment
 
 
 def _completion(sample: Sample) -> str | list[dict[str, Any]]:

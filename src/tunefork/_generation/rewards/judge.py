@@ -15,7 +15,7 @@ from tunefork._core.phases import phase
 from tunefork._core.sequences import Question
 from tunefork._core.terminal import say, warn
 from tunefork._generation.endpoint import KEY_VARIABLE, Endpoint
-from tunefork._generation.first_rank import Peers
+from tunefork._generation.hosts import Peers
 from tunefork._generation.rewards.base import Reward, Sample
 from tunefork._generation.rewards.verdicts import Request, Verdict, request_for, score_in, shown_reply
 
@@ -30,7 +30,7 @@ class JudgeModel(ABC):
     """The model of --judge. It serves every rubric."""
 
     ranks: Peers | None = None
-    """Those that must all ask it together. With None, rank 0 asks alone."""
+    """Those that must all ask it together. With None, each host asks for its own share."""
 
     @abstractmethod
     def identity(self) -> object:

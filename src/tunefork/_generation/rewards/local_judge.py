@@ -16,7 +16,7 @@ from tunefork._data.schema.messages import Message
 from tunefork._data.schema.records import Conversation
 from tunefork._data.templates.encoding import Encoder
 from tunefork._data.templates.turns import Turn, TurnWriter
-from tunefork._generation.first_rank import Peers
+from tunefork._generation.hosts import Peers
 from tunefork._generation.rewards.judge import JudgeModel
 from tunefork._generation.rewards.verdicts import Request, Verdict
 from tunefork._generation.sampling import Sampler, SamplingRequest

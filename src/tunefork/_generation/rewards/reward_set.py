@@ -5,18 +5,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tunefork._config.functions import Importer, function_in, given_function
+from tunefork._config.functions import is_given
 from tunefork._config.rewards import BUILT_IN_REWARDS, BUILT_IN_USAGE, FUNCTION_IN_FILE, rubric_file
 from tunefork._core.errors import RefusedError, did_you_mean
-from tunefork._core.sequences import Question, Response, Score, Transcript
-from tunefork._generation.first_rank import Peers, as_first_rank_has_it, on_first_rank
+from tunefork._core.sequences import Question, Response, Score
+from tunefork._generation.hosts import Peers, as_first_rank_has_it, on_first_rank
 from tunefork._generation.rewards.base import Reward, Sample, checked_scores
 from tunefork._generation.rewards.built_in import open_built_in
-from tunefork._generation.rewards.functions import Function
+from tunefork._generation.rewards.functions import FunctionOpener
 from tunefork._generation.rewards.judge import Judge, JudgeModel
 
 # A reward model's score of each text as the reply to its question. Every rank must call it.
 Scorer = Callable[[Sequence[Question], Sequence[str]], list[float]]
+# By a reward's label, its score of each sample.
+Columns = dict[str, list[float | None]]
 
 
 class Model(Reward):
@@ -75,13 +77,29 @@ class RewardSet:
         responses: Sequence[Response],
         ids: Sequence[Any],
         ranks: Peers,
-        transcripts: Sequence[Transcript | None] = (),
     ) -> list[Score]:
-        """One entry for each completion of the step. All ranks call this, and all return or raise the same."""
-        samples = [
-            Sample(*each) for each in zip(questions, responses, ids, transcripts or [None] * len(ids), strict=True)
-        ]
-        columns = {label: _shared_scores(reward, samples, ranks) for label, reward in self._rewards.items()}
+        """With rank 0 as the only host. All ranks call this, and all return or raise the same."""
+        samples = [Sample(*each) for each in zip(questions, responses, ids, strict=True)]
+        return self.combine(samples, [on_first_rank(ranks, partial(self.on_host, samples), self.if_stopped)], ranks)
+
+    @property
+    def if_stopped(self) -> str:
+        """What to say of a stop signal during `on_host`."""
+        labels = [reward.label for reward in self._rewards.values() if not reward.needs_all_ranks]
+        return f"The reward {' or '.join(labels)} had not answered." if labels else ""
+
+    def on_host(self, samples: Sequence[Sample]) -> Columns:
+        """The scores that need neither the device nor other ranks. Any thread may call it."""
+        return {label: _column(each, samples) for label, each in self._rewards.items() if not each.needs_all_ranks}
+
+    def combine(self, samples: Sequence[Sample], by_host: Sequence[Columns], ranks: Peers) -> list[Score]:
+        """Adds the other scores to what `on_host` gave for consecutive parts of the samples. All ranks call it."""
+        columns = {
+            label: as_first_rank_has_it(ranks, partial(_column, reward, samples))
+            if reward.needs_all_ranks
+            else [score for part in by_host for score in part[label]]
+            for label, reward in self._rewards.items()
+        }
         return [
             self._weigh(sample, {label: column[number] for label, column in columns.items()})
             for number, sample in enumerate(samples)
@@ -101,23 +119,21 @@ class RewardSet:
 def open_rewards(
     names: Sequence[str],
     weights: Sequence[float] | None = None,
-    importer: Importer | None = None,
+    functions: FunctionOpener | None = None,
     option: str = "--reward",
 ) -> RewardSet:
     """Imports users' files, each once. A reward model waits for `load_models`, and a rubric for `use_judge`."""
-    module_of = importer or Importer()
-    return RewardSet([_open(name, module_of, option) for name in names], weights or [1.0] * len(names), option)
+    functions = functions or FunctionOpener()
+    return RewardSet([_open(name, functions, option) for name in names], weights or [1.0] * len(names), option)
 
 
-def _open(name: str, module_of: Importer, option: str) -> Reward:
+def _open(name: str, functions: FunctionOpener, option: str) -> Reward:
     if rubric := rubric_file(name):
         return Judge(name, rubric, option)
     if name.partition(":")[0] in BUILT_IN_REWARDS:
         return open_built_in(name, option)
-    if (function := given_function(name, option[2:])) is not None:
-        return Function(name, function)
-    if match := FUNCTION_IN_FILE.fullmatch(name):
-        return Function(name, function_in(module_of(match["file"], option[2:]), match["function"]))
+    if is_given(name) or FUNCTION_IN_FILE.fullmatch(name):
+        return functions(name, option[2:])
     if name.endswith((".py", ".py:")):
         raise RefusedError(f"{option} {name} names no function. Write {name.removesuffix(':')}:FUNCTION.")
     path = Path(name)
@@ -131,14 +147,7 @@ def _open(name: str, module_of: Importer, option: str) -> Reward:
     )
 
 
-def _shared_scores(reward: Reward, samples: Sequence[Sample], ranks: Peers) -> list[float | None]:
-    """A function sees the whole step once, so its answer does not depend on the number of ranks."""
+def _column(reward: Reward, samples: Sequence[Sample]) -> list[float | None]:
     seen = [sample for sample in samples if reward.sees(sample.question)]
-    if not seen:
-        return [None] * len(samples)
-    if reward.needs_all_ranks:
-        scores = as_first_rank_has_it(ranks, partial(reward.scores, seen))
-    else:
-        scores = on_first_rank(ranks, partial(reward.scores, seen), f"The reward {reward.label} had not answered.")
-    remaining = iter(scores)
-    return [next(remaining) if reward.sees(sample.question) else None for sample in samples]
+    scores = iter(reward.scores(seen) if seen else ())
+    return [next(scores) if reward.sees(sample.question) else None for sample in samples]

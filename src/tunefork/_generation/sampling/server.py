@@ -22,7 +22,7 @@ from tunefork._core.sequences import Completion
 from tunefork._core.terminal import warn
 from tunefork._distributed.parallel import Parallel
 from tunefork._distributed.ranks import local_part
-from tunefork._generation.first_rank import on_first_rank
+from tunefork._generation.hosts import on_first_rank
 from tunefork._generation.sampling.batching import SamplingRequest
 from tunefork._generation.sampling.gumbel import seed_of
 from tunefork._generation.settings import ServerSettings

@@ -1,0 +1,1 @@
+"""Users' tools and rewards in processes of their own, where they overlap training and can be ended."""

@@ -1,0 +1,82 @@
+"""A worker process. This file is run as a script, with the descriptors of its three pipes."""
+
+import fcntl
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from inspect import isawaitable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+
+class _Overdue(BaseException):
+    """Not an `Exception`, so that a tool's own retries do not swallow it."""
+
+
+def _end_with_parent(lifeline: int) -> None:
+    """The pipe closes when the parent dies, and the kernel then signals this process and its children."""
+    # On Linux the default action kills, even in native code. Other systems ignore the signal.
+    signal.signal(signal.SIGIO, signal.SIG_DFL if sys.platform == "linux" else lambda *_: os.killpg(0, signal.SIGKILL))
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _serve(requests: int, answers: int) -> None:
+    # A bare package stands in for tunefork, whose own import would take ten times as long as the rest of the start.
+    sys.modules["tunefork"] = bare = ModuleType("tunefork")
+    bare.__path__ = [str(Path(__file__).parents[2])]
+    from tunefork._core.user_files import Importer, as_text, function_in, outline
+    from tunefork._generation.event_loop import awaited
+    from tunefork._generation.workers.channel import Channel, Kept, ProcessEndedError
+
+    del sys.modules["tunefork"]
+    importer, is_calling = Importer(), False
+
+    def interrupt(*_: object) -> None:
+        if is_calling:
+            raise _Overdue
+
+    def call(function: Callable[..., Any], keywords: dict[str, Any]) -> Any:
+        nonlocal is_calling
+        try:
+            is_calling = True
+            result = function(**keywords)
+            return awaited(result) if isawaitable(result) else result
+        finally:
+            is_calling = False
+
+    def find(place: Any, name: str) -> Callable[..., Any]:
+        """A function in a file, or a method of an instance."""
+        return function_in(importer(place), name) if type(place) is str else getattr(place, name)
+
+    def load(paths: list[str], file: str, option: str, source: bytes) -> None:
+        sys.path += [path for path in paths if path not in sys.path]
+        importer(file, option, source)
+
+    def numbers(value: Any) -> Any:
+        """A tensor on a device could not be copied."""
+        value = value.tolist() if hasattr(value, "tolist") else value
+        return list(map(numbers, value)) if isinstance(value, list | tuple) else value
+
+    operations: dict[str, Callable[..., Any]] = {
+        "load": load,
+        "outline": lambda place, name: outline(find(place, name)),
+        "instance": lambda place, name: Kept(call(find(place, name), {})),
+        "text": lambda place, name, keywords, *if_none: as_text(call(find(place, name), keywords), *if_none),
+        "numbers": lambda place, name, keywords: numbers(call(find(place, name), keywords)),
+        "await": awaited,
+    }
+    signal.signal(signal.SIGUSR2, interrupt)
+    with open(requests, "rb") as reader, suppress(ProcessEndedError, BrokenPipeError), open(answers, "wb") as writer:
+        Channel(reader, writer, operations).serve()
+
+
+if __name__ == "__main__":
+    _requests, _answers, _lifeline = map(int, sys.argv[1:])
+    for _each in (_requests, _answers, _lifeline):
+        os.set_inheritable(_each, False)
+    _end_with_parent(_lifeline)
+    _serve(_requests, _answers)
