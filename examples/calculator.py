@@ -80,7 +80,7 @@ def demonstration(question: str, expression: str) -> dict[str, object]:
     }
 
 
-def main(seed: int, out: Path) -> None:
+def main(seed: int, out: Path, rollout_lag: int, resample: int) -> None:
     chance = random.Random(0)
     stories = [
         {"prompt": question, "answer": calculate(sum_)}
@@ -120,6 +120,8 @@ def main(seed: int, out: Path) -> None:
         steps=10,
         lr=5e-5,
         schedule="constant",
+        rollout_lag=rollout_lag,
+        resample=resample,
         seed=seed,
         out=out / "grpo",
     )
@@ -129,5 +131,7 @@ def main(seed: int, out: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--rollout-lag", type=int, default=0)
+    parser.add_argument("--resample", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("runs/calculator"))
     main(**vars(parser.parse_args()))

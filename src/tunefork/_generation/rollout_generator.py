@@ -142,7 +142,7 @@ class RolloutGenerator:
         samples = self._samples(examples, groups)
         on_host = list(chain(*samples[self.hosts.share(len(samples))]))
         work = own.result if own else partial(self._rewards.on_host, on_host)
-        by_host = self.hosts.each(work, self._rewards.if_stopped)
+        by_host = self.hosts.each(work, self._rewards.if_stopped) if self._rewards.any_on_host else []
         scores = iter(self._rewards.combine(list(chain(*samples)), by_host, self._ranks))
         return [list(islice(scores, len(group))) for group in groups]
 

@@ -80,13 +80,18 @@ class RewardSet:
     ) -> list[Score]:
         """With rank 0 as the only host. All ranks call this, and all return or raise the same."""
         samples = [Sample(*each) for each in zip(questions, responses, ids, strict=True)]
-        return self.combine(samples, [on_first_rank(ranks, partial(self.on_host, samples), self.if_stopped)], ranks)
+        work = partial(self.on_host, samples)
+        return self.combine(samples, [on_first_rank(ranks, work, self.if_stopped)] if self.any_on_host else [], ranks)
+
+    @property
+    def any_on_host(self) -> bool:
+        return not all(reward.needs_all_ranks for reward in self._rewards.values())
 
     @property
     def if_stopped(self) -> str:
         """What to say of a stop signal during `on_host`."""
         labels = [reward.label for reward in self._rewards.values() if not reward.needs_all_ranks]
-        return f"The reward {' or '.join(labels)} had not answered." if labels else ""
+        return f"The reward {' or '.join(labels)} had not answered."
 
     def on_host(self, samples: Sequence[Sample]) -> Columns:
         """The scores that need neither the device nor other ranks. Any thread may call it."""
