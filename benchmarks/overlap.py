@@ -50,6 +50,11 @@ def look_up(episode: int, turn: int) -> str:
     time.sleep(2 * (episode % 10 == turn))
     return "found"
 '''
+_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{% for c in m.tool_calls or [] %}"
+    "<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 _EPISODES, _TURNS = 32, 3
 
 
@@ -80,16 +85,15 @@ def _slow_reward(options: argparse.Namespace, folder: Path) -> None:
     weights = [load_file(run.model_path / "adapter_model.safetensors") for run in (instant, lagged)]
     is_same = all(torch.equal(each, weights[1][name]) for name, each in weights[0].items())
     print(f"With an instant reward, {options.steps} steps take {seconds:.1f} s. An update takes {update:.2f} s.")
-    print(
-        f"With a reward that sleeps as long: {with_lag / seconds:.2f} times that, and {without_lag / seconds:.2f} without lag."
-    )
+    ratios = f"{with_lag / seconds:.2f} times that, and {without_lag / seconds:.2f} without lag"
+    print(f"With a reward that sleeps as long: {ratios}.")
     print(f"The lagged runs' weights are {'the same' if is_same else 'DIFFERENT'}.")
 
 
 def _slow_tools(options: argparse.Namespace, folder: Path) -> None:
     (file := folder / "tools.py").write_text(_TOOL)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    tokenizer.chat_template = (Path(__file__).parents[1] / "examples" / "chatml.jinja").read_text()
+    tokenizer.chat_template = _TEMPLATE
 
     def reply(request: SamplingRequest) -> list[Completion]:
         arguments = {"episode": request.key[0], "turn": request.key[-1] if len(request.key) > 1 else 1}
