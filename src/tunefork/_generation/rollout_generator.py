@@ -116,8 +116,9 @@ class RolloutGenerator:
         ]
 
         def begin_episodes(part: slice) -> Episodes | None:
-            questions = [each.asked for each in examples[part]] if self.episodes else []
-            return self.episodes and self.episodes.begin(requests[part], questions, settings.max_new_tokens)
+            if not self.episodes:
+                return None
+            return self.episodes.begin(requests[part], [each.asked for each in examples[part]], settings.max_new_tokens)
 
         if self._server:
             return ServedDrawing(self._server, self.hosts, requests, begin_episodes)

@@ -204,7 +204,7 @@ class Remote:
     def __del__(self) -> None:
         self._channel.released.append(self._number)
 
-    @property  # type: ignore[misc]
+    @property
     def __class__(self) -> type:
         """For `isinstance`."""
         return self._forward("getattr", "__class__")  # type: ignore[no-any-return]
