@@ -1,73 +1,39 @@
-"""`--sampler` against a local stand-in for vLLM, which samples with transformers and peft."""
+"""`--sampler` against local stand-ins for vLLM. A sample from other weights would show in `sampler_gap`."""
 
-import json
+import os
+import socket
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from contextlib import closing
 
+import numpy as np
 import pytest
 import torch
 from calling import TOOLS, save_calling_model
 from oracles import column
-from peft import PeftModel
 from tiny import save_tiny_model
-from transformers import AutoModelForCausalLM
+from vllm_stand_in import StandIn
 
 import tunefork
+from tunefork._core.errors import PreparationError
+from tunefork._generation.sampling import SamplingRequest
+from tunefork._generation.sampling.server import ServerSampler
+from tunefork._models.merged_copy import rounded_without_bias
 from tunefork._objectives.rollout import truncated_weights
 
 PROMPTS = [{"prompt": f"What is {number}?"} for number in range(4)]
 
 
-class StandIn(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.answer(200, {"data": [{"id": "base", "max_model_len": self.server.context}]})
-
-    def do_POST(self):
-        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        route = self.path.removeprefix("/v1/")
-        if fault := server.fault(route):
-            return None if fault == "silence" else self.answer(*fault)
-        if route == "load_lora_adapter":
-            base = AutoModelForCausalLM.from_pretrained(server.base)
-            server.adapters[body["lora_name"]] = PeftModel.from_pretrained(base, body["lora_path"]).eval()
-            return self.answer(200, "loaded")
-        if route == "unload_lora_adapter":
-            return self.answer(200 if server.adapters.pop(body["lora_name"], None) else 404, "")
-        if body["model"] not in server.adapters:
-            return self.answer(404, "no such model")
-        generator = torch.Generator().manual_seed(body["seed"])
-        return self.answer(200, {"choices": [self.choice(body, index, generator) for index in range(body["n"])]})
-
-    @torch.no_grad()
-    def choice(self, body, index, generator):
-        ids, logprobs = [], []
-        while len(ids) < body["max_tokens"] and not {*ids[-1:]} & {*body["stop_token_ids"]}:
-            logits = self.server.adapters[body["model"]](torch.tensor([body["prompt"] + ids])).logits[0, -1]
-            every = (logits / body["temperature"]).log_softmax(0)
-            ids.append(int(torch.multinomial(every.exp(), 1, generator=generator)))
-            logprobs.append(float(every[ids[-1]]) + self.server.shift)
-        reason = "stop" if ids[-1] in body["stop_token_ids"] else "length"
-        return {"index": index, "token_ids": ids, "logprobs": {"token_logprobs": logprobs}, "finish_reason": reason}
-
-    def answer(self, status, content):
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(json.dumps(content).encode())
-
-    def log_message(self, *_):
-        pass
+@pytest.fixture
+def server(llama):
+    with closing(StandIn(llama)) as own:
+        yield own
 
 
 @pytest.fixture
-def server(llama):
-    own = HTTPServer(("127.0.0.1", 0), StandIn)
-    vars(own).update(base=llama, adapters={}, shift=0, context=4096, fault=lambda _: None)
-    own.url = f"http://127.0.0.1:{own.server_port}"
-    threading.Thread(target=own.serve_forever, args=(0.01,), daemon=True).start()
-    yield own
-    own.shutdown()
-    own.server_close()
+def second(llama):
+    with closing(StandIn(llama)) as own:
+        yield own
 
 
 def low_ids(completion_ids):
@@ -128,30 +94,182 @@ def test_episodes_with_tools_run_on_the_server(grpo, server, tmp_path):
     ("change", "words"),
     [
         ({"base": "other"}, "must serve the base"),
+        ({"label": "step-7"}, "replaced its base's weights"),
         ({"context": 8}, "--max-model-len"),
-        ({"fault": lambda _: (404, "Not Found")}, "VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
+        (
+            {"fault": lambda route: route == "load_lora_adapter" and (404, "")},
+            "LORA_UPDATING=1 .* --max-lora-rank 8 --api-server-count 1",
+        ),
         ({"fault": lambda route: route == "completions" and (200, {"choices": [{"index": 0}]})}, "token_ids"),
     ],
 )
-def test_a_server_that_is_set_up_wrongly_is_refused(grpo, server, tmp_path, change, words):
-    vars(server).update({"base": save_tiny_model(tmp_path, initializer_range=0.2)} if "base" in change else change)
-    with pytest.raises(tunefork.RefusedError, match=words):
-        grpo()
+def test_a_server_that_is_set_up_wrongly_is_refused(grpo, server, second, tmp_path, change, words):
+    vars(second).update({"base": save_tiny_model(tmp_path, initializer_range=0.2)} if "base" in change else change)
+    with pytest.raises(tunefork.RefusedError, match=f"{second.url} .*{words}"):
+        grpo(sampler=[server.url, second.url], rank=3)
 
 
-def test_an_absent_server_is_refused(grpo, server):
-    server.shutdown()
-    server.server_close()
-    with pytest.raises(tunefork.RefusedError, match="No vLLM server answers"):
-        grpo()
+def test_an_absent_server_is_refused(grpo, server, second):
+    second.close()
+    with pytest.raises(tunefork.RefusedError, match=f"No vLLM server answers at --sampler {second.url}"):
+        grpo(sampler=[server.url, second.url])
 
 
 @pytest.mark.parametrize(
-    "option", [{"adapter": "dora"}, {"adapter": "none"}, {"quantize": "nf4"}, {"modules_to_save": "norm"}]
+    ("options", "words"),
+    [
+        ({"temperature": 2.5}, "--temperature of at most 2"),
+        ({"sampler": ["http://127.0.0.1:1", "http://127.0.0.1:1/v1/"]}, "given twice"),
+        ({"modules_to_save": "lm_head"}, "no longer tied"),
+    ],
 )
-def test_all_but_lora_is_refused_by_name(grpo, option):
-    with pytest.raises(tunefork.RefusedError, match=f"plain LoRA.*--{next(iter(option)).replace('_', '-')}"):
-        grpo(**option)
+def test_what_a_server_cannot_do_is_refused_and_leaves_it_alone(grpo, server, options, words):
+    with pytest.raises(tunefork.RefusedError, match=words):
+        grpo(**options)
+    assert server.label == "default"
+
+
+def longer(*values):
+    return pytest.param(*values, marks=[pytest.mark.slow, pytest.mark.exhaustive])
+
+
+FSDP = {"nproc": 2, "parallel": "fsdp"}
+
+
+@pytest.mark.usefixtures("warm_ranks")
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_moe", {"quantize": "nf4"}),
+        ("llama", {"adapter": "dora", "train_tokens": "<|im_start|>", "modules_to_save": "norm"}),
+        longer("llama", {"rank_pattern": "q_proj=2"}),
+        longer("llama", {"adapter": "eva"}),
+        longer("qwen2", {"modules_to_save": "lm_head", "train_tokens": "<|im_start|>"}),
+        longer("qwen3_moe", {}),
+        longer("qwen3_moe", {"adapter": "none"}),
+        longer("gpt2", {"adapter": "dora", "quantize": "nf4"}),
+        longer("llama", {"adapter": "none", **FSDP}),
+        longer("llama", {"adapter": "dora", "quantize": "nf4", "train_tokens": "<|im_start|>", **FSDP}),
+        longer("qwen3_moe", {"quantize": "nf4", "expert_parallel": 2, **FSDP}),
+        longer("llama", {"adapter": "dora", "nproc": 2, "parallel": "ddp"}),
+    ],
+)
+def test_what_is_no_plain_lora_reaches_the_server_whole(grpo, server, tmp_path, family, options):
+    server.base = save_tiny_model(tmp_path / "model", family)
+    (folder := tmp_path / "shared").mkdir()
+    run = grpo(model=server.base, sampler_folder=folder, **options)
+    assert max(column(run, "sampler_gap")) < 1e-5
+    assert (run.info["update_norm"] > 0.1, server.reloads, list(folder.iterdir())) == (True, 3, [])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_update_too_small_for_half_precision_survives_on_average(dtype):
+    base = torch.randn(1100, 1000, generator=torch.Generator().manual_seed(1)).to(dtype)
+    merged = base.float() * (1 + 5e-5)
+    kept = (rounded_without_bias(merged, dtype).double() - base.double()) * base.sign()
+    assert float(kept.sum() / base.double().abs().sum()) == pytest.approx(5e-5, rel=0.05)
+    assert (merged.to(dtype).equal(base), rounded_without_bias(base.float(), dtype).equal(base)) == (True, True)
+
+
+@pytest.mark.parametrize("adapter", ["lora", "none"])
+def test_no_rollout_is_lost_or_stale_when_one_of_two_servers_is_killed_and_restarted(grpo, server, second, adapter):
+    answered = []
+
+    def die_in_a_request(route):
+        if route == "completions":
+            second.fault = lambda _: None
+            second.close()
+            return "silence"
+        return None
+
+    def after(line):
+        answered.append(len(second.prompts))
+        if line["step"] == 1:
+            second.fault = die_in_a_request
+        if line["step"] == 3:
+            second.start()
+            # The rollout lasts until the restarted server has been given the weights.
+            server.fault = lambda route: route == "completions" and not second.has_loaded.wait(20)
+
+    options = {"adapter": adapter, "steps": 5, "batch_size": 4}
+    run = grpo(sampler=[server.url, second.url], callbacks=after, **options)
+    # One request is the start-up check's, and a step has four.
+    assert (answered[:3], answered[4] - answered[3]) == ([3, 3, 3], 2)
+    assert max(column(run, "sampler_gap")) < 1e-5
+    assert column(run, "grad_norm") == column(grpo(**options), "grad_norm")
+
+
+@pytest.mark.parametrize("moment", ["completions", "final label", longer("collective_rpc"), longer("resume")])
+def test_a_restart_that_drops_no_connection_gives_no_stale_rollout(grpo, server, moment):
+    restarts = []
+
+    def fault(route):
+        is_final = route == "update_weight_version" and server.label.endswith("loading")
+        if not restarts and moment == ("final label" if is_final else route):
+            restarts.append(server.forget())
+
+    run = grpo(adapter="none", callbacks=after_step(1, lambda: vars(server).update(fault=fault)))
+    assert (len(restarts), max(column(run, "sampler_gap")) < 1e-5) == (1, True)
+
+
+def test_a_server_that_another_run_takes_is_left_to_it(grpo, server, second, capfd):
+    def take(route):
+        if route == "completions":
+            second.forget()
+            second.label = "tunefork-elsewhere"
+
+    callback = after_step(1, lambda: vars(second).update(fault=take))
+    run = grpo(adapter="none", steps=3, sampler=[server.url, second.url], callbacks=callback)
+    assert (max(column(run, "sampler_gap")) < 1e-5, second.label) == (True, "tunefork-elsewhere")
+    said = " ".join(capfd.readouterr().err.split())
+    assert ("start them again before any other use" in said, f"{second.url} is left out" in said) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"label": f"tunefork-{socket.gethostname()}-{os.getppid()}-{'a' * 32}-4"}, f"process {os.getppid()} is using"),
+        ({"label": "step-7"}, "another trainer"),
+        ({"fault": lambda route: route == "weight_info" and (404, "")}, "VLLM_SERVER_DEV_MODE=1"),
+    ],
+)
+def test_a_server_whose_weights_are_not_ours_to_replace_is_refused(grpo, server, change, words):
+    vars(server).update(change)
+    with pytest.raises(tunefork.RefusedError, match=words):
+        grpo(adapter="none")
+    assert server.reloads == 0
+
+
+@pytest.mark.parametrize("adapter", ["none", longer("lora")])
+def test_a_block_keeps_its_weights_and_groups_and_is_left_at_once(grpo, server, second, monkeypatch, adapter):
+    def request(group, *turn):
+        return SamplingRequest(np.array([group + 5, 7], np.int32), (0, 0, group, 0, *turn), 2)
+
+    def logprobs(future):
+        return [each.logprobs.tolist() for each in future.result(30)]
+
+    def in_place_of_training(sampler, text_ids):
+        check(sampler, text_ids)
+        held = threading.Event()
+        with sampler.with_one_policy():
+            futures = [sampler.submit(request(group, turn)) for group in range(2) for turn in range(3)]
+            first, *_ = map(logprobs, futures)
+            assert sorted(each.prompts[1:] for each in (server, second)) == [[[5, 7]] * 3, [[6, 7]] * 3]
+            for weight in sampler._policy.trainable().values():
+                weight.data.add_(1)
+            server.forget()
+            second.forget()
+            assert logprobs(sampler.submit(request(0, 0))) == first
+            server.fault = second.fault = lambda route: route == "completions" and held.wait(30) and "silence"
+            abandoned = sampler.submit(request(3))
+        held.set()
+        assert {type(each.exception(0)) for each in (abandoned, sampler.submit(request(4)))} == {PreparationError}
+        raise tunefork.RefusedError("That is all.")
+
+    check = ServerSampler.check
+    monkeypatch.setattr(ServerSampler, "check", in_place_of_training)
+    with pytest.raises(tunefork.RefusedError, match="That is all"):
+        grpo(adapter=adapter, sampler=[server.url, second.url])
 
 
 def test_a_server_that_starts_again_gets_the_adapter_again(grpo, server):

@@ -15,6 +15,7 @@ from tunefork._data.templates.responses import ResponseParser
 from tunefork._data.templates.tool_turns import ToolTurns
 from tunefork._distributed.parallel import Parallel
 from tunefork._generation.episodes import EpisodeRunner
+from tunefork._generation.first_rank import on_first_rank
 from tunefork._generation.rewards import RewardSet
 from tunefork._generation.sampling import Sampler, SamplingRequest
 from tunefork._generation.sampling.sampler import DecodingPlan
@@ -68,7 +69,7 @@ class RolloutGenerator:
         if isinstance(settings, ServerSettings) and settings.sampler:
             if options := vllm_context_options(source):
                 say(f"For the extended context, the server needs: {shlex.join(options)}")
-            self._server = ServerSampler(policy, parallel, stops, settings.temperature, settings)
+            self._server = ServerSampler(policy, parallel, stops, settings.temperature, settings, source)
         # A method that trains on its samples needs them from the whole distribution.
         top_p = settings.top_p if isinstance(settings, SamplingOptions) else 1
         self.sampler = Sampler(policy, parallel, stops, settings.max_new_tokens, settings.temperature, decoding, top_p)
@@ -89,6 +90,11 @@ class RolloutGenerator:
         ]
         sampler = self._server or self.sampler
         with sampler.with_one_policy():
+            if server := self._server:
+
+                def sampler(asked):
+                    return on_first_rank(self._ranks, lambda: [f.result() for f in list(map(server.submit, asked))], "")
+
             if not self.episodes:
                 return sampler(requests)
             return self.episodes(sampler, requests, list(map(_question, examples)), self._settings.max_new_tokens)

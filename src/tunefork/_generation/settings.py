@@ -1,13 +1,16 @@
 """The settings of sampling and of rewards, which several methods and `eval` share."""
 
+from collections import Counter
 from typing import Annotated, Self
 from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
 from tunefork._config import TrainSettings, flag
 from tunefork._config.rewards import BUILT_IN_USAGE, RewardNames
-from tunefork._config.types import AbsolutePath, comma_separated
+from tunefork._config.types import AbsolutePath, as_list, comma_separated, plain_if_single
+
+_HOTTEST_IN_VLLM = 2
 
 
 class LagSettings(TrainSettings):
@@ -65,13 +68,37 @@ class RolloutSettings(TrainSettings):
         return self
 
 
-class ServerSettings(LagSettings):
-    """Sampling on a vLLM server"""
+def _plain_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("expected a URL, as in http://localhost:8000")
+    if parts.username or parts.password:
+        raise ValueError("config.yaml would keep the URL's password: give the server's key in VLLM_API_KEY")
+    return url.rstrip("/").removesuffix("/v1")
 
-    sampler: str | None = None
-    """The URL of a vLLM server that draws the rollouts, as in http://localhost:8000. Default: this process does."""
+
+def _each_once(urls: list[str]) -> list[str]:
+    if twice := [url for url, count in Counter(map(str.lower, urls)).items() if count > 1]:
+        raise ValueError(f"{twice[0]} is given twice")
+    return urls
+
+
+ServerUrls = Annotated[
+    list[Annotated[str, AfterValidator(_plain_url)]],
+    Field(min_length=1),
+    BeforeValidator(as_list),
+    AfterValidator(_each_once),
+    PlainSerializer(plain_if_single),
+]
+
+
+class ServerSettings(LagSettings):
+    """Sampling on vLLM servers"""
+
+    sampler: ServerUrls | None = None
+    """The URLs of vLLM servers that draw the rollouts, as in http://localhost:8000. Default: this process does."""
     sampler_folder: AbsolutePath | None = None
-    """Where the adapter is put for the server, which must see it under the same path. Default: a temporary folder."""
+    """Where weights are put for the servers, which must see it under the same path. Default: a temporary folder."""
     sampler_timeout: float = Field(600, gt=0, le=86400)
     """A request is tried again after half of these seconds. With no answer in all of them, the run saves and stops."""
 
@@ -80,23 +107,13 @@ class ServerSettings(LagSettings):
         """Whether another engine or older weights draw the rollouts, so that the loss needs importance weights."""
         return bool(self.sampler or self.rollout_lag)
 
-    @field_validator("sampler")
-    @classmethod
-    def _is_url(cls, url: str | None) -> str | None:
-        parts = urlsplit(url or "")
-        if url is not None and (parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0):
-            raise ValueError("expected a URL, as in http://localhost:8000")
-        if parts.username or parts.password:
-            raise ValueError("config.yaml would keep the URL's password: give the server's key in VLLM_API_KEY")
-        return url and url.rstrip("/").removesuffix("/v1")
-
     @model_validator(mode="after")
-    def _server_can_hold_the_model(self) -> Self:
+    def _suits_the_servers(self) -> Self:
         for name in () if self.sampler else ("sampler_folder", "sampler_timeout"):
             if getattr(self, name) != ServerSettings.model_fields[name].default:
                 raise ValueError(f"{flag(name)} needs --sampler URL")
-        for name in ("adapter", "quantize", "modules_to_save", "rank_pattern", "alpha_pattern") if self.sampler else ():
-            if getattr(self, name) != ServerSettings.model_fields[name].default:
-                value = f" {getattr(self, name)}" if name in ("adapter", "quantize") else ""
-                raise ValueError(f"--sampler serves a plain LoRA on an unquantised base, and not {flag(name)}{value}")
+        if self.sampler and getattr(self, "temperature", 1) > _HOTTEST_IN_VLLM:
+            raise ValueError(
+                f"vLLM takes a --temperature of at most {_HOTTEST_IN_VLLM}: lower it, or leave out --sampler"
+            )
         return self

@@ -5,7 +5,7 @@ only some weights at a time, so a text run never reads a vision tower, and a lar
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import cached_property
@@ -148,11 +148,11 @@ class ModelFiles:
         replace_weights(read, lambda weight: torch.empty_like(weight, device="meta"))
         self.read_layer(layer)
 
-    def read_towers(self, model: Any) -> dict[str, Tensor]:
-        """The weights that `load` left out of `model`."""
+    def read_towers(self, model: Any, held: Iterable[str] = ()) -> dict[str, Tensor]:
+        """The weights that `load` left out of `model`, which also has those that are named in `held`."""
         if not is_multimodal(self._config):
             return {}
-        names = self._outline().state_dict().keys() - model.state_dict().keys()
+        names = self._outline().state_dict().keys() - {*model.state_dict(), *held}
         return {name: each for name, each in self._read(names.__contains__).state_dict().items() if name in names}
 
     @cached_property

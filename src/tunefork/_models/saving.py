@@ -70,7 +70,7 @@ def save_model(
             if not is_reward_model:
                 _name_stop_tokens(model.config, source, stop_ids)
             model.save_pretrained(folder, state_dict={})  # The config, and any remote code.
-            _write_weights(_as_published(model, source, weights or weights_by_layer(model)), folder, file_size)
+            save_weights(model, source, weights or weights_by_layer(model), folder, file_size)
         # sentence-transformers would put every text into a chat template, if there were one.
         _save_tokenizer(source.tokenizer, None if head else prompt_format.served_template(source.tokenizer), folder)
         if head and head.kind == "vector":
@@ -136,14 +136,24 @@ def weights_by_layer(model: Any) -> Iterator[dict[str, Tensor]]:
     yield from parts.values()
 
 
+def save_weights(
+    model: Any, source: ModelSource, weights: Iterable[Mapping[str, Tensor]], folder: Path, file_size: int
+) -> None:
+    """Only the weight files of a whole model. `model` may still have adapter layers, if `weights` are merged."""
+    _write_weights(_as_published(model, source, weights), folder, file_size)
+
+
 def _as_published(
     model: Any, source: ModelSource, weights: Iterable[Mapping[str, Tensor]]
 ) -> Iterator[tuple[str, Tensor]]:
     """Under the names and in the shapes of the base's files, with what those hold beside the trained model."""
     files = ModelFiles(source, model.dtype, Cpu(), has_score_head(model))
+    # Inside an adapter's layers, the model has these under other names. A tied head is in no part.
+    held = {f"{name}.weight" for name, module in model.named_modules() if module is model.get_output_embeddings()}
     for part in weights:
+        held |= part.keys()
         yield from revert_weight_conversion(model, {name: each.detach() for name, each in part.items()}).items()
-    yield from revert_weight_conversion(model, files.read_towers(model)).items()
+    yield from revert_weight_conversion(model, files.read_towers(model, held)).items()
     if not has_score_head(model) and not scheme_of(source.config):
         yield from _draft_layers(source)
 

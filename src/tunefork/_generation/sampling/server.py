@@ -1,110 +1,63 @@
-"""A sampler with another engine: a vLLM server, which is given the adapter before each rollout."""
+"""A sampler with another engine: vLLM servers, which are given the policy's weights before each rollout."""
 
-import os
-import time
+import shlex
+import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from concurrent.futures import Future
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
-from uuid import uuid4
 
-import httpx2
 import numpy as np
 import torch
-from pydantic import BaseModel, FiniteFloat, ValidationError
-from safetensors.torch import save_file
+from safetensors import SafetensorError
 
 from tunefork._core.choices import Choice
-from tunefork._core.errors import PreparationError, RefusedError, first_line
+from tunefork._core.errors import PreparationError, RefusedError
 from tunefork._core.sequences import Completion
 from tunefork._core.terminal import warn
 from tunefork._distributed.parallel import Parallel
-from tunefork._distributed.ranks import local_part
-from tunefork._generation.first_rank import on_first_rank
 from tunefork._generation.sampling.batching import SamplingRequest
 from tunefork._generation.sampling.gumbel import seed_of
+from tunefork._generation.sampling.server_files import LORA_RANKS, Capture, why_no_room, why_whole
+from tunefork._generation.sampling.server_pool import ABANDONED, Member, ServerPool
+from tunefork._generation.sampling.server_versions import AdapterVersion, Version, WholeVersion, new_run_name, why_taken
+from tunefork._generation.sampling.vllm_api import RejectedError, Server, ServerError
 from tunefork._generation.settings import ServerSettings
 from tunefork._models.policy import Policy, nonzero_lora_b
+from tunefork._models.source import ModelSource, vllm_context_options
 
-_REQUESTS_AT_ONCE = 64
-_SECONDS_TO_ANSWER_AT_START, _SECONDS_TO_UNLOAD, _LONGEST_PAUSE = 20, 5, 15
 # The mean gap in log-probability. In bf16 the same model is 0.01 to 0.04 from its fp32 self.
 _LARGEST_GAP = 0.1
 _PROBE_TOKENS = 24
-_HOW_TO_SERVE = (
-    "Start it with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora --max-lora-rank at least --rank, "
-    "--logprobs-mode processed_logprobs --generation-config vllm."
-)
-
-
-class _Logprobs(BaseModel):
-    token_logprobs: list[FiniteFloat]
-
-
-class _Choice(BaseModel):
-    index: int
-    token_ids: list[int]
-    logprobs: _Logprobs
-    finish_reason: str
-
-
-class _Completions(BaseModel):
-    choices: list[_Choice]
-
-
-class _Model(BaseModel):
-    id: str
-    parent: str | None = None
-    max_model_len: int | None = None
-
-
-class _Models(BaseModel):
-    data: list[_Model]
-
-
-class _UnavailableError(Exception):
-    """A failure that may pass."""
+_SAMPLING_FLAGS = "--logprobs-mode processed_logprobs --generation-config vllm"
 
 
 def refuse_absent_server(settings: ServerSettings, longest: int) -> None:
     """Before the weights load. `longest` is the most tokens that a prompt can have with its completion."""
-    try:
-        answer = _call(str(settings.sampler), "models", None, _SECONDS_TO_ANSWER_AT_START)
-        bases = [each for each in _Models.model_validate_json(answer).data if not each.parent]
-    except (_UnavailableError, PreparationError, ValidationError) as error:
-        raise RefusedError(f"No vLLM server answers at --sampler {settings.sampler}: {first_line(error)}") from None
-    if (limit := bases and bases[0].max_model_len) and longest > limit:
-        raise RefusedError(
-            f"The server takes {limit:,} tokens, and a prompt with its completion can have {longest:,}. "
-            "Raise its --max-model-len, or lower --max-length or --max-new-tokens."
-        )
-
-
-def _call(url: str, route: str, body: dict[str, Any] | None, seconds: float) -> bytes:
-    headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("VLLM_API_KEY")) else {}
-    try:
-        answer = httpx2.request(
-            "POST" if body else "GET", f"{url}/v1/{route}", json=body, headers=headers, timeout=seconds
-        )
-    except httpx2.HTTPError as error:
-        raise _UnavailableError(first_line(error)) from None
-    problem = f"/v1/{route} gave {answer.status_code}, {answer.text!r:.300}"
-    # A server that has started again no longer knows the adapter.
-    if (
-        answer.status_code in (408, 429)
-        or answer.is_server_error
-        or (answer.status_code, route) == (404, "completions")
-    ):
-        raise _UnavailableError(problem)
-    if not answer.is_success:
-        raise PreparationError(f"{problem}.")
-    return answer.content
+    for server in map(Server, settings.sampler or ()):
+        try:
+            limit = server.base().max_model_len
+        except ServerError as error:
+            raise RefusedError(f"No vLLM server answers at --sampler {server.url}: {error}") from None
+        if limit and longest > limit:
+            raise RefusedError(
+                f"The server at {server.url} takes {limit:,} tokens, and a prompt with its completion can have "
+                f"{longest:,}. Raise its --max-model-len, or lower --max-length or --max-new-tokens."
+            )
+        # Other runs turn out to need whole weights only once their adapter is built.
+        if settings.adapter in ("none", "dora") or settings.quantize != "none" or settings.modules_to_save:
+            try:
+                reason = why_taken(server)
+            except ServerError as error:
+                reason = f"{error}. Start it with VLLM_SERVER_DEV_MODE=1"
+            if reason:
+                raise RefusedError(f"This run must replace the weights of the server at {server.url}, but {reason}.")
 
 
 class ServerSampler:
-    """All ranks make the same calls, and rank 0 talks to the server."""
+    """Rank 0 gives the servers the weights, and any rank may ask them for samples."""
 
     def __init__(
         self,
@@ -113,148 +66,158 @@ class ServerSampler:
         stop_ids: Collection[int],
         temperature: float,
         settings: ServerSettings,
+        source: ModelSource,
     ) -> None:
-        self._policy, self._parallel, self._settings = policy, parallel, settings
-        self._stop_ids, self._temperature, self._url = sorted(stop_ids), temperature, str(settings.sampler)
-        self._adapter: dict[str, Any] = {}
-        self._is_loaded = self._is_checked = False
-        self._answered_at = 0.0
+        self._policy, self._parallel, self._settings, self._source = policy, parallel, settings, source
+        self._stop_ids, self._temperature = sorted(stop_ids), temperature
+        self._members = [Member(Server(url)) for url in settings.sampler or ()]
+        self._why_whole = why_whole(policy, source)
+        self._vocabulary = range(policy.language_model.config.get_text_config().vocab_size)
+        self._run, self._numbers = new_run_name(), count()
+        self._pool: ServerPool | None = None
 
     def check(self, text_ids: np.ndarray) -> Choice[bool]:
-        """By what it does, since a served name says little: it must score its own samples as our model does."""
-        config = self._policy.model.active_peft_config
-        for name in ("trainable_token_indices", "use_dora", "modules_to_save", "rank_pattern", "alpha_pattern"):
-            if getattr(config, name, None):
-                raise RefusedError(
-                    f"--sampler serves a plain LoRA, and this adapter has {name}. Leave out --sampler, or start a new "
-                    "adapter on an export, with --train-tokens none and --targets that name no experts."
-                )
-        prompt = np.resize(text_ids, _PROBE_TOKENS).astype(np.int32)
-        try:
-            with nonzero_lora_b(self._policy), self.with_one_policy():
-                (drawn,) = self([SamplingRequest(prompt, (0,), 4, min(_PROBE_TOKENS, self._settings.new_tokens))])
-                gap = self._gap(prompt, drawn)
-        except PreparationError as error:
-            raise RefusedError(f"{error} It must also see --sampler-folder. {_HOW_TO_SERVE}") from None
-        if self._parallel.ranks.broadcast_object(gap > _LARGEST_GAP):
+        """By what they do, since a served name says little: each must score its own samples as our model does."""
+        ranks, prompt = self._parallel.ranks, np.resize(text_ids, _PROBE_TOKENS).astype(np.int32)
+        if self._why_whole and (reason := why_no_room(self._policy, self._source)):
             raise RefusedError(
-                f"The server's log-probabilities are {gap:.2f} from this model's, over the limit of {_LARGEST_GAP}. "
-                f"It must serve the base of {self._settings.model}, and apply adapters. {_HOW_TO_SERVE}"
+                f"--sampler needs this model's whole weights, since {self._why_whole}, and a server of the base cannot "
+                f"take them, since {reason}. Leave out --sampler, or train one step without it, export that run, and "
+                "give the export to the servers and to --model."
             )
-        self._is_checked = True
-        return Choice(True, f"its log-probabilities are {gap:.3f} from ours")
+        request = SamplingRequest(prompt, (0,), 4, min(_PROBE_TOKENS, self._settings.new_tokens))
+        gaps = []
+        with nonzero_lora_b(self._policy):
+            answers = ranks.broadcast_object(self._probe_all(request))
+            for member, drawn in zip(self._members, answers, strict=True):
+                at = f"The server at {member.server.url}"
+                if isinstance(drawn, str):
+                    raise RefusedError(f"{at} failed: {drawn}. It must see --sampler-folder. {self._how_to_serve()}")
+                gaps.append(ranks.broadcast_object(self._gap(prompt, drawn)))
+                if not gaps[-1] <= _LARGEST_GAP:
+                    raise RefusedError(
+                        f"{at} has log-probabilities that are {gaps[-1]:.2f} from this model's, over the limit of "
+                        f"{_LARGEST_GAP}. It must serve the base of {self._settings.model}. {self._how_to_serve()}"
+                    )
+        sent = f"whole weights are sent, since {self._why_whole}" if self._why_whole else "the adapter is sent"
+        return Choice(True, f"{sent}, and the log-probabilities are within {max(gaps):.3f} of ours")
+
+    def _probe_all(self, request: SamplingRequest) -> list[list[Completion] | str]:
+        """On rank 0, each server's samples, or what went wrong. A failure now is in how it was set up, so is final."""
+        try:
+            version, remove = self._publish()
+        except PreparationError as error:
+            raise RefusedError(str(error)) from None
+        if not remove:
+            return []
+        if self._why_whole:
+            warn(
+                f"The servers' own weights are replaced, since {self._why_whole}. They keep this run's afterwards, so "
+                "start them again before any other use."
+            )
+        answers: dict[Member, list[Completion] | str] = {}
+
+        def probe(member: Member) -> None:
+            server, seconds = member.server, self._settings.sampler_timeout
+            try:
+                member.root = server.base().root
+                version.load(server, seconds, is_first=True)
+                answers[member] = self._draw(server, version, request, seconds)
+            except ServerError as error:
+                answers[member] = str(error)
+            version.release(server)
+
+        threads = [threading.Thread(target=probe, args=(each,), daemon=True) for each in self._members]
+        try:
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+        finally:
+            remove()
+        return [answers[each] for each in self._members]
+
+    def _how_to_serve(self) -> str:
+        if self._why_whole:
+            dtype = str(self._policy.precision.dtype).removeprefix("torch.")
+            variable, flags = "VLLM_SERVER_DEV_MODE", f"--dtype {dtype}"
+        else:
+            rank = min(each for each in LORA_RANKS if each >= self._policy.model.active_peft_config.r)
+            variable, flags = "VLLM_ALLOW_RUNTIME_LORA_UPDATING", f"--enable-lora --max-lora-rank {rank}"
+        context = "".join(f" {shlex.quote(word)}" for word in vllm_context_options(self._source))
+        return f"Start it with {variable}=1 and {flags} --api-server-count 1 {_SAMPLING_FLAGS}{context}."
 
     @torch.no_grad()
     def _gap(self, prompt: np.ndarray, drawn: Sequence[Completion]) -> float:
-        ours = self._policy([each.after(prompt) for each in drawn], self._temperature).cpu().numpy()
-        return float(np.abs(ours - np.concatenate([each.logprobs for each in drawn])).mean())
+        ours = self._policy([each.after(prompt) for each in drawn], self._temperature)
+        logprobs = ours if ours.ndim == 1 else ours[:, 0]  # Beside PPO's values.
+        return float(np.abs(logprobs.cpu().numpy() - np.concatenate([each.logprobs for each in drawn])).mean())
 
     @contextmanager
     def with_one_policy(self) -> Iterator[None]:
-        """The server has the adapter as it is now, under a new name, since it caches prompts by that."""
-        named = self._policy.trainable().items()
-        weights = {
-            name.replace(".default.", "."): self._parallel.full_tensor(each, local_part(each)) for name, each in named
-        }
-        with ExitStack() as stack:
+        """Inside, samples come from the weights as they were on entering, which all ranks do together.
 
-            def save() -> None:
-                try:
-                    folder = stack.enter_context(
-                        TemporaryDirectory(prefix="tunefork-", dir=self._settings.sampler_folder)
-                    )
-                    self._policy.model.active_peft_config.save_pretrained(folder)
-                    save_file(
-                        {name: each.contiguous() for name, each in weights.items()},
-                        Path(folder, "adapter_model.safetensors"),
-                    )
-                    for path in (Path(folder), *Path(folder).iterdir()):
-                        path.chmod(0o755 if path.is_dir() else 0o644)  # The server may be another user's.
-                except OSError as error:
-                    raise PreparationError(f"Cannot write the adapter for the server: {error}.") from None
-                self._adapter, self._is_loaded = {"lora_name": f"tunefork-{uuid4().hex}", "lora_path": folder}, False
-                stack.callback(self._unload)
-
-            on_first_rank(self._parallel.ranks, save, "")
-            yield
-
-    def __call__(self, requests: Sequence[SamplingRequest]) -> list[list[Completion]]:
-        return on_first_rank(self._parallel.ranks, lambda: self._with_retries(requests), "The server had not answered.")
-
-    def _with_retries(self, requests: Sequence[SamplingRequest]) -> list[list[Completion]]:
-        drawn: dict[int, list[Completion]] = {}
-        timeout, pause = self._settings.sampler_timeout, 0.25
-        self._answered_at = time.monotonic()
-
-        def seconds_left() -> float:
-            return max(self._answered_at + timeout - time.monotonic(), 0.01)
-
-        while True:
-            try:
-                self._attempt(requests, drawn, lambda: min(timeout / 2, seconds_left()))
-                return [drawn[index] for index in range(len(requests))]
-            except _UnavailableError as error:
-                # At the start, a failure is far more likely to be in how the server is set up.
-                if pause >= seconds_left() or not self._is_checked:
-                    raise PreparationError(f"The server at {self._url} did not answer in time: {error}.") from None
-                warn(f"The server at {self._url} failed, and is tried again for {seconds_left():.0f} s: {error}.")
-            self._unload()
-            time.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
-
-    def _attempt(
-        self, requests: Sequence[SamplingRequest], drawn: dict[int, list[Completion]], seconds_left: Callable[[], float]
-    ) -> None:
-        if not self._is_loaded:
-            _call(self._url, "load_lora_adapter", self._adapter, seconds_left())
-            self._is_loaded = True
-
-        def complete(index: int) -> None:
-            drawn[index] = self._complete(requests[index], seconds_left())
-            self._answered_at = time.monotonic()
-
-        pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
+        Rank 0 keeps the servers supplied, so it must stay until every host has its answers.
+        """
+        version, remove = self._publish()
+        self._pool = ServerPool(self._members, version, self._draw, self._settings.sampler_timeout, remove)
         try:
-            list(pool.map(complete, [index for index in range(len(requests)) if index not in drawn]))
+            yield
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+            self._pool.close()
 
-    def _complete(self, request: SamplingRequest, seconds: float) -> list[Completion]:
+    def submit(self, request: SamplingRequest) -> Future[list[Completion]]:
+        """Returns at once, in any thread. A failure is a `PreparationError` in the future."""
+        if self._pool:
+            return self._pool.submit(request)
+        future: Future[list[Completion]] = Future()
+        future.set_exception(PreparationError(ABANDONED))
+        return future
+
+    def _publish(self) -> tuple[Version, Callable[[], None] | None]:
+        """All ranks call it. Rank 0 also gets what removes the folder."""
+        ranks, kind = self._parallel.ranks, WholeVersion if self._why_whole else AdapterVersion
+        capture = Capture(self._policy, self._parallel, self._source, bool(self._why_whole))
+        folder = failure = None
+        if ranks.is_first:
+            try:
+                folder = TemporaryDirectory(prefix="tunefork-", dir=self._settings.sampler_folder)
+                capture.write(Path(folder.name))
+            except (OSError, SafetensorError) as error:
+                failure = f"Cannot write the weights for the servers: {error}. Give another --sampler-folder."
+                if folder:
+                    folder.cleanup()
+        capture.finish()
+        run, path, failure = ranks.broadcast_object((self._run, folder.name if folder else "", failure))
+        if failure:
+            raise PreparationError(failure)
+        return kind(run, next(self._numbers), path), folder.cleanup if folder else None
+
+    def _draw(self, server: Server, version: Version, request: SamplingRequest, seconds: float) -> list[Completion]:
         most = request.most_tokens or self._settings.new_tokens
         body = {
-            **{"model": self._adapter["lora_name"], "prompt": request.prompt.tolist(), "n": request.count},
+            **{"prompt": request.prompt.tolist(), "n": request.count, **version.request_fields},
             **{"max_tokens": most, "temperature": self._temperature, "seed": seed_of(request.key, 0)[0]},
-            **{"logprobs": 0, "return_token_ids": True, "stop_token_ids": self._stop_ids},
+            **{"logprobs": 0, "return_token_ids": True, "return_weight_versions": True},
             # Whatever the model's generation config says.
-            **{"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0},
+            **{"stop_token_ids": self._stop_ids, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0},
         }
-        try:
-            choices = _Completions.model_validate_json(_call(self._url, "completions", body, seconds)).choices
-        except ValidationError as error:
-            place = ".".join(map(str, error.errors()[0]["loc"])) or "JSON"
-            raise PreparationError(f"The server's answer has no usable {place}.") from None
-        if any(each.finish_reason not in ("stop", "length") for each in choices):
-            raise _UnavailableError("it broke off a completion")
-        vocabulary = range(len(self._policy.output_layer.weight))
-        for each in choices:
+        samples = server.complete(body, seconds)
+        if any(each.finish_reason not in ("stop", "length") for each in samples):
+            raise ServerError("it broke off a completion")
+        for each in samples:
+            version.check_labels([span.version for span in each.weight_versions or ()])
             ids = each.token_ids
-            if not 0 < len(ids) == len(each.logprobs.token_logprobs) <= most or not all(
-                map(vocabulary.__contains__, ids)
-            ):
-                raise PreparationError("The server's tokens do not fit the request or the model.")
-        if len(choices) != request.count:
-            raise PreparationError(f"The server gave {len(choices)} completions, and not {request.count}.")
+            is_known = all(token in self._vocabulary for token in ids)
+            if not (is_known and 0 < len(ids) == len(each.logprobs.token_logprobs) <= most):
+                raise RejectedError("its tokens do not fit the request or the model")
+        if len(samples) != request.count:
+            raise RejectedError(f"it gave {len(samples)} completions, and not {request.count}")
         return [
             Completion(
                 np.array(each.token_ids, np.int32),
                 np.array(each.logprobs.token_logprobs, np.float32),
                 each.finish_reason == "stop",
             )
-            for each in sorted(choices, key=lambda each: each.index)
+            for each in sorted(samples, key=lambda each: each.index)
         ]
-
-    def _unload(self) -> None:
-        """A server that has died holds nothing."""
-        self._is_loaded = False
-        with suppress(_UnavailableError, PreparationError):
-            _call(self._url, "unload_lora_adapter", {"lora_name": self._adapter["lora_name"]}, _SECONDS_TO_UNLOAD)
