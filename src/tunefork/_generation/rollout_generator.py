@@ -80,7 +80,7 @@ class RolloutGenerator:
         if isinstance(settings, ServerSettings) and settings.sampler:
             if options := vllm_context_options(source):
                 say(f"For the extended context, the server needs: {shlex.join(options)}")
-            self._server = ServerSampler(policy, parallel, stops, settings.temperature, settings)
+            self._server = ServerSampler(policy, parallel, stops, settings.temperature, settings, source)
         # A method that trains on its samples needs them from the whole distribution.
         top_p = settings.top_p if isinstance(settings, SamplingOptions) else 1
         self.sampler = Sampler(policy, parallel, stops, settings.max_new_tokens, settings.temperature, decoding, top_p)
