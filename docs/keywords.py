@@ -1,4 +1,4 @@
-"""Writes the tables at the end of guides/from-trl.md from the table that `migrate` uses. `make docs` runs it."""
+"""Writes the table at the end of guides/from-trl.md from the table that `migrate` uses. `make docs` runs it."""
 
 from pathlib import Path
 
@@ -16,26 +16,15 @@ def _names(row: Keyword) -> str:
 
 
 def _meaning(row: Keyword) -> str:
-    if row.setting:
-        parts = [f"`{flag(row.setting)}`" + (f", or in Python `{row.python}`" if row.python else ""), row.note]
-    else:
-        reason = row.needless or row.unsupported
-        parts = [reason if reason.startswith("tunefork") else reason[0].upper() + reason[1:]]
-        if row.otherwise:
-            parts.append(f"Any value but `{str(row.off[0]).lower()}` is unsupported")
-    return spelled(". ".join(filter(None, [*parts, row.caution])).removesuffix("."), lambda name: f"`{flag(name)}`")
+    option = f"`{flag(row.setting)}`" + (f", or in Python `{row.python}`" if row.python else "")
+    text = ". ".join(filter(None, [option, row.note, row.caution])).removesuffix(".")
+    return spelled(text, lambda name: f"`{flag(name)}`")
 
 
 def page() -> str:
-    text = GUIDE.read_text().partition(MARK)[0] + MARK
-    for kind, title, heading in [
-        ("setting", "Translated", "Here"),
-        ("needless", "Needless", "Why"),
-        ("unsupported", "Unsupported", "Here"),
-    ]:
-        text += f"\n### {title}\n\n| There | {heading} |\n|---|---|\n"
-        text += "".join(f"| {_names(row)} | {_meaning(row)} |\n" for row in keywords() if getattr(row, kind))
-    return text
+    """The other keywords need no row: an error, or `migrate`, gives the reason to whoever uses one."""
+    rows = "".join(f"| {_names(row)} | {_meaning(row)} |\n" for row in keywords() if row.setting)
+    return f"{GUIDE.read_text().partition(MARK)[0]}{MARK}\n| There | Here |\n|---|---|\n{rows}"
 
 
 if __name__ == "__main__":
