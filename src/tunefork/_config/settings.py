@@ -348,7 +348,7 @@ class JudgeSettings(Settings):
     """The judge of judge:RUBRIC.md"""
 
     judge_endpoint: EndpointUrl = None
-    """The URL of an OpenAI-compatible server that runs --judge. Give any key in OPENAI_API_KEY."""
+    """The URL of an OpenAI-compatible server that runs --judge. Give any key in TUNEFORK_JUDGE_API_KEY."""
     judge: ModelName | None = None
     """The model that scores replies by a rubric: a hub name or a folder, or its name on --judge-endpoint."""
 

@@ -1,7 +1,8 @@
 """Context parallelism: a group of ranks shares one forest, and node `i` lives on rank `i % size`.
 
 Around attention the ranks exchange nodes for heads (Ulysses). Each then has the whole forest for some heads, so every
-kernel works unchanged, and a forest of any shape is balanced.
+kernel works unchanged, and a forest of any shape is balanced. Each rank runs the head on an equal share of the targets,
+and all get all the log-probabilities, so each forms the same loss.
 """
 
 import math

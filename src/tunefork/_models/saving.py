@@ -79,7 +79,8 @@ def save_model(
         record |= {CONFIG_CHANGES: source.config_changes} if is_adapter and source.config_changes else {}
         _write_json(folder / MODEL_RECORD, record | ({"base_digest": source.base_digest()} if is_adapter else {}))
         if is_adapter and source.quantize != "none":
-            _write_json(folder / QUANTISATION_FILE, {"quantize": source.quantize, "unquantised": source.unquantised})
+            rule = {"unquantised": source.unquantised} if source.unquantised else {"version": 2}
+            _write_json(folder / QUANTISATION_FILE, {"quantize": source.quantize, **rule})
         if source.processor:
             source.processor.save(folder)
         for name in PROCESSOR_FILES + (() if is_adapter else CARRIED_FILES):
