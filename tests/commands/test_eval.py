@@ -1,5 +1,6 @@
 """`tunefork eval`, against transformers' forward and the run's own evaluation."""
 
+import hashlib
 import json
 import math
 import shutil
@@ -41,6 +42,13 @@ def test_loss_and_perplexity_are_transformers_and_the_runs_own(llama, tuned, dev
         assert result[side]["loss"] == pytest.approx(loss_of(model, RECORDS), rel=1e-5)
         assert result[side]["perplexity"] == pytest.approx(math.exp(loss_of(model, RECORDS)), rel=1e-4)
     assert column(tuned, "loss", "eval") == both_losses(result)
+
+
+def test_the_data_is_hashed_once_for_both_models_and_the_page(tuned, tmp_path, monkeypatch):
+    data, hashed, digest = write_jsonl(tmp_path / "data.jsonl", RECORDS), [], hashlib.file_digest
+    monkeypatch.setattr(hashlib, "file_digest", lambda file, kind: hashed.append(file.name) or digest(file, kind))
+    tunefork.eval(tuned, data=data, report=tmp_path / "eval.html", **CPU)
+    assert hashed.count(str(data)) == 1
 
 
 def test_the_table_has_a_base_column_only_for_what_has_a_base(llama, tuned, command, tmp_path):

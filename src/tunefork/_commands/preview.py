@@ -29,6 +29,7 @@ from tunefork._generation.settings import RolloutSettings
 from tunefork._job.job import open_job
 from tunefork._job.objects import with_objects_named
 from tunefork._job.tokenised import TokenisedJob, tokenise
+from tunefork._objectives.head_settings import DeclaresHead, Problem, WantedHead
 from tunefork._objectives.methods import METHODS, find_method, training_options
 from tunefork._runs.folder import open_config
 from tunefork._training.schedule import Schedule
@@ -40,7 +41,18 @@ _DEFAULT_ROWS = 5
 _OPEN, _CLOSE = "⟦", "⟧"
 
 
-class PreviewSettings(DataSettings):
+class _LabelSettings(DeclaresHead):
+    """With --method classify"""
+
+    problem: Problem = "auto"
+    """What a record has: one label, several labels or a number."""
+
+    @property
+    def wanted_head(self) -> WantedHead:
+        return WantedHead(problem=self.problem)
+
+
+class PreviewSettings(_LabelSettings, DataSettings):
     """With --method grpo or ppo"""
 
     max_new_tokens: int = Field(RolloutSettings.model_fields["max_new_tokens"].default, ge=1)

@@ -43,6 +43,8 @@ class Account(BaseModel):
     """For `classify`, how many records have each label, as far as `MOST_LABELS` go."""
     label_traits: set[Literal["list", "word", "fraction", "pair", "single", "too_many"]] = set()
     """What some record's label or texts are."""
+    verbatim_hint: str | None = None
+    """The --columns option that says that the labels are meant as they are stored. None if it was given."""
     may_differ_next_time: bool = False
     """A record was skipped for a cause that may pass, so the cache must not serve these records again."""
 

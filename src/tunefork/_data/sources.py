@@ -42,16 +42,22 @@ class DataSource(ABC):
     def __init__(self, name: str, reading: Reading) -> None:
         self.name, self.reading = name, reading
         self.paths: Sequence[Path] = ()
+        self._fingerprint: str | None = None
         self.warnings: list[str] = []
         """What is there but is not read, such as a folder's other files. Complete once the records are read."""
         self.layout: Layout | None = None
         """That of the first record, once it has been read."""
         self.unused_columns: dict[str, None] = {}
         self.margin_columns: dict[str, None] = {}
+        self.label_columns: dict[str, None] = {}
+
+    def fingerprint(self) -> str:
+        """Of the contents when it was first asked for. Taking it reads them all."""
+        self._fingerprint = self._fingerprint or self._digest()
+        return self._fingerprint
 
     @abstractmethod
-    def fingerprint(self) -> str:
-        """Changes with the contents."""
+    def _digest(self) -> str: ...
 
     @abstractmethod
     def _parts(self) -> Iterator[tuple[Path, str, Iterator[Row]]]:
@@ -113,6 +119,7 @@ class DataSource(ABC):
                     record = BadRow(place, str(error), values)
                 yield record
             self.unused_columns |= reader.unused
+            self.label_columns |= dict.fromkeys(reader.label_columns)
         if not row:
             raise RefusedError(f"{self.name} holds no records.")
 
@@ -152,7 +159,7 @@ class _Files(DataSource):
         self._warn(f"{self.name}: {len(held_out):,} left out as held-out data: {names}. A glob reads every file.")
         return [path for path in paths if path not in held_out]
 
-    def fingerprint(self) -> str:
+    def _digest(self) -> str:
         digest = hashlib.sha256()
         for path in self.paths:
             with refusing_unreadable(path), path.open("rb") as file:
@@ -174,10 +181,6 @@ class _Hub(DataSource):
     def _split(self) -> HubSplit:
         return HubSplit(self.name)
 
-    def fingerprint(self) -> str:
-        return self._digest
-
-    @cached_property
     def _digest(self) -> str:
         if (dataset := self._split.dataset) is not None:
             # The library's own fingerprint covers the revision, the subset and the split.

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,8 @@ from tunefork._core.sequences import Example, Question, TokenSequence
 from tunefork._data.account import MOST_LABELS, Account
 from tunefork._data.forms import Options
 from tunefork._data.keys import Wording
-from tunefork._data.problems import Place, refusal_of
 from tunefork._data.schema.texts import Texts, number_in
+from tunefork._data.source_pass import SourcePass
 from tunefork._data.sources import DataSource
 from tunefork._data.store import Entry, StoreWriter
 from tunefork._data.words import clipped
@@ -83,12 +82,12 @@ def _inputs(record: Texts, options: Options) -> list[tuple[str, ...]]:
     return [((query if record.is_query else document) + record.text,), *((document + each,) for each in documents)]
 
 
-class TextPass:
+class TextPass(SourcePass):
     """One pass over a source, as `tokenising.py` makes for conversations."""
 
     def __init__(self, source: DataSource, store: StoreWriter, tokenizer: Any, options: Options) -> None:
-        self._source, self._store, self._tokenizer, self._options = source, store, tokenizer, options
-        self.account = Account(form=options.form, max_length=options.max_length, window=None)
+        super().__init__(source, store, options)
+        self._tokenizer = tokenizer
 
     def run(self) -> None:
         account, already_said, records = self.account, set(self._source.warnings), self._usable()
@@ -106,6 +105,9 @@ class TextPass:
         account.highest_id = max(self._store.used_ids, default=0)
         account.notes += [each for each in self._source.warnings if each not in already_said]
         account.unused_columns = list(self._source.unused_columns)
+        reading = self._source.reading
+        if columns := [name for name in self._source.label_columns if name not in reading.verbatim]:
+            account.verbatim_hint = reading.option_with("verbatim", *columns)
         self._store.finish(account)
 
     def _usable(self) -> Iterator[Texts]:
@@ -113,14 +115,8 @@ class TextPass:
             self.account.rows += 1
             if isinstance(record, Texts):
                 yield record
-            elif self._options.skip_bad_rows:
-                self.account.skipped += 1
-                self._store.skip(f"{self._where(record.place)}: {record.cause}")
             else:
-                raise refusal_of(record)
-
-    def _where(self, place: Place) -> str:
-        return str(place) if place.path.name == Path(self._source.name).name else f"{place.path.name}, {place}"
+                self._reject(record)
 
 
 def _note_label(record: Texts, account: Account) -> None:

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tunefork._core.errors import RefusedError
 from tunefork._core.phases import phase
 from tunefork._core.sequences import TEXT_TAKES
-from tunefork._data.account import Account
 from tunefork._data.cache import cached_store, tokenizer_digest
 from tunefork._data.forms import FORMS, EncoderPairs, Options, Written
 from tunefork._data.images.decoding import ImageSource
 from tunefork._data.images.processor import ImageProcessor, content_id
 from tunefork._data.keys import wording_of
-from tunefork._data.problems import BadRecordError, BadRow, PassingError, Place, refusal_of
+from tunefork._data.problems import BadRecordError, BadRow, PassingError
 from tunefork._data.schema.images import says_something, sources_of
 from tunefork._data.schema.messages import SYSTEM_ROLES
 from tunefork._data.schema.records import Conversation, Document, Record, sides_of
+from tunefork._data.source_pass import SourcePass
 from tunefork._data.sources import DataSource
 from tunefork._data.store import Store, StoreWriter
 from tunefork._data.templates.rendering import ChatTemplateError
@@ -79,7 +79,7 @@ class _Rendered(NamedTuple):
     turns: list[Written]
 
 
-class _Pass:
+class _Pass(SourcePass):
     def __init__(
         self,
         source: DataSource,
@@ -89,13 +89,11 @@ class _Pass:
         options: Options,
         processor: ImageProcessor | None,
     ) -> None:
-        self._source, self._store, self._options = source, store, options
+        super().__init__(source, store, options)
         self._form = (EncoderPairs if options.has_head else FORMS[options.form])(
             tokenizer, stop_ids, options, processor
         )
         self._added_ids = set(tokenizer.added_tokens_decoder)
-        self._file_name = Path(source.name).name
-        self.account = Account(form=options.form, max_length=options.max_length, window=options.window)
 
     def run(self) -> None:
         account = self.account
@@ -150,17 +148,6 @@ class _Pass:
                 if isinstance(side, Conversation) and all(turns):
                     self.account.note_context(_context_of(side))
             yield _Rendered(record, turns)
-
-    def _reject(self, bad: BadRow) -> None:
-        if not self._options.skip_bad_rows:
-            raise refusal_of(bad)
-        self.account.skipped += 1
-        self._store.skip(f"{self._where(bad.place)}: {bad.cause}")
-
-    def _where(self, place: Place) -> str:
-        """Names the file only in a source of several, so that the account still holds for a renamed one."""
-        file = place.path.name
-        return str(place) if file == self._file_name else f"{file}, {place}"
 
 
 def _context_of(side: Conversation) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from tunefork._generation.rewards import RewardSet, open_rewards
 from tunefork._generation.rewards.built_in import refuse_unreadable_calls
 from tunefork._generation.rewards.judge import JudgeModel, ServedJudge
 from tunefork._generation.toolbox import Toolbox, open_toolbox, read_schemas
-from tunefork._job.heads import refuse_unfit_model
+from tunefork._job.heads import refuse_unfit_model, refuse_unknown_encoder
 from tunefork._job.inputs import Input, Inputs, of_model, of_named_files, of_records, of_served_model
 from tunefork._job.prompt_format import PromptFormat
 from tunefork._job.sources import check_first_record, inherited_reading, open_sources
@@ -121,6 +121,7 @@ def open_job(
     eval_metrics = open_rewards(getattr(settings, "eval_metric", None) or [], None, importer, "--eval-metric")
 
     location = location or locate_model(settings)
+    refuse_unfit_model(settings.model, location, takes)
     trained = stored or PromptFormat.saved_with(location)
     if takes in TEXT_TAKES and not trained.head:  # How a language model was prompted says nothing of a head.
         trained = PromptFormat()
@@ -152,7 +153,7 @@ def open_job(
         from tunefork._models.source import open_model_source
 
         source = open_model_source(settings, location)
-    refuse_unfit_model(settings.model, source, takes)
+    refuse_unknown_encoder(settings.model, source, takes)
     reward_models = {}
     for scorers in (rewards, eval_metrics):
         for name in scorers.models:

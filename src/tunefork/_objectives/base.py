@@ -142,7 +142,9 @@ REWARD_MEASURE = {"reward": {"reward", "reward_weights", "temperature", "max_new
 
 @dataclass(frozen=True)
 class Method:
-    """All that other packages know of a method. Its settings say whether it samples, and name any teacher."""
+    """All that other packages know of a method. Its settings say whether it samples, name any teacher, and declare
+    any `wanted_head`.
+    """
 
     summary: str
     settings: type[TrainSettings]

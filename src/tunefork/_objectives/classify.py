@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from tunefork._core.heads import Head
 from tunefork._core.lazy import torch
 from tunefork._core.sequences import Example, OutputKind
 from tunefork._objectives.base import Batch, BatchItem, Forward, Method, Objective, StepContext, sequences_of, upload
-from tunefork._objectives.head_settings import HeadSettings
+from tunefork._objectives.head_settings import HeadSettings, Problem, WantedHead
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,8 +25,12 @@ class ClassifySettings(HeadSettings):
 
     encoder_lrs: ClassVar[tuple[float, float]] = 3e-3, 3e-4
 
-    problem: Literal["auto", "label", "labels", "number"] = "auto"
+    problem: Problem = "auto"
     """What a record has. auto takes lists for several labels, and numbers for a number if any has a fraction."""
+
+    @property
+    def wanted_head(self) -> WantedHead:
+        return WantedHead(problem=self.problem)
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ from tunefork._core.heads import Head
 from tunefork._core.lazy import torch
 from tunefork._core.sequences import Example, OutputKind
 from tunefork._objectives.base import Batch, BatchItem, Forward, Method, Objective, StepContext, sequences_of, upload
-from tunefork._objectives.head_settings import HeadSettings
+from tunefork._objectives.head_settings import HeadSettings, WantedHead
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -43,6 +43,15 @@ class EmbedSettings(HeadSettings):
     """Goes before each query, as in 'query: '. It is saved with the model. Default: the model's own."""
     document_prompt: str | None = None
     """Goes before each document. Default: the model's own."""
+
+    @property
+    def wanted_head(self) -> WantedHead:
+        prompts = {"query": self.query_prompt, "document": self.document_prompt}
+        return WantedHead(
+            pooling=None if self.pooling == "auto" else self.pooling,
+            prompts={role: text for role, text in prompts.items() if text is not None},
+            least_width=max(self.matryoshka or [0]),
+        )
 
     @model_validator(mode="after")
     def _both_passes_agree(self) -> Self:

@@ -11,7 +11,7 @@ from pydantic import Field
 from tunefork._core.sequences import Example, OutputKind
 from tunefork._objectives.base import Batch, Forward, Method, Objective, StepContext, sequences_of, upload
 from tunefork._objectives.classify import Labelled, binary_losses
-from tunefork._objectives.head_settings import HeadSettings
+from tunefork._objectives.head_settings import HeadSettings, WantedHead
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,8 +22,12 @@ class RerankSettings(HeadSettings):
 
     encoder_lrs: ClassVar[tuple[float, float]] = 5e-4, 1e-4
 
-    random_negatives: int = Field(4, ge=1, le=100)
+    random_negatives: int = Field(WantedHead.random_negatives, ge=1, le=100)
     """A record with no negatives and no score gets so many of the other records' positives as negatives."""
+
+    @property
+    def wanted_head(self) -> WantedHead:
+        return WantedHead(random_negatives=self.random_negatives)
 
 
 def relevance_of(example: Example) -> np.ndarray:

@@ -4,7 +4,7 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -53,6 +53,15 @@ class Texts:
     row: dict[str, Any]
 
 
+def takes_with_roles(roles: Collection[str]) -> list[str]:
+    """Those of `TEXT_TAKES` under which --columns can name all of these."""
+    return [
+        takes
+        for takes, by_role in _NAMES.items()
+        if all(any(plain_name(role) in usual for usual in by_role.values()) for role in roles)
+    ]
+
+
 class TextReader:
     """The first record of a file decides which column plays which role."""
 
@@ -61,6 +70,10 @@ class TextReader:
         self._reading, self._names = reading, _NAMES[reading.texts]
         self._columns: dict[str, list[str]] | None = None
         self.unused: dict[str, None] = {}
+
+    @property
+    def label_columns(self) -> list[str]:
+        return (self._columns or {}).get("label", [])[:1]
 
     def record(self, place: Place, values: Values) -> Texts:
         reading = self._reading
