@@ -15,6 +15,8 @@ from tiny import uneven_pairs
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
 import tunefork
+from tunefork._config.reading import ConfigFile, read_settings
+from tunefork._objectives.classify import ClassifySettings
 
 CPU = {"device": "cpu", "precision": "fp32"}
 FAMILIES = [*ENCODERS, "llama", "qwen3_moe", "lfm2"]
@@ -231,6 +233,8 @@ def test_a_table_as_people_save_it_and_texts_that_are_too_long(train, tmp_path, 
     ("method", "data", "settings", "cause"),
     [
         ("sft", [{"text": "a"}], {}, "Train it with classify"),
+        ("sft", TEXTS, {}, "is an encoder"),
+        ("dpo", QUERIES, {}, "is an encoder"),
         ("classify", [{"text": "a", "kind": "b"}], {}, "--columns text=text,label=kind"),
         ("classify", [{"text": "a", "label": "b"}], {}, "two labels or more"),
         ("classify", [{"text": "a", "label": "Yes"}, {"text": "b", "label": "yes"}], {}, "look like one"),
@@ -250,18 +254,64 @@ def test_what_cannot_be_trained_is_refused(train, method, data, settings, cause)
         train(method, "bert", data, **settings)
 
 
+def labelled(*labels):
+    return [{"sentence1": f"q{row}", "sentence2": f"d{row}", "Class": each} for row, each in enumerate(labels)]
+
+
+def test_scores_that_rank_nothing_are_pointed_out(model_of, capsys):
+    tunefork.preview(method="rerank", model=model_of("bert"), data=labelled(1, 1), columns="label=Class")
+    assert "Every pair has the score 1" in " ".join(capsys.readouterr().err.split())
+
+
 @pytest.mark.parametrize(
-    ("method", "labels", "warning"),
+    ("labels", "cause"),
     [
-        ("classify", [-1, 0, 1], "-1 is trained as a label"),
-        ("classify", ["a", "b", "a, b"], "--problem labels"),
-        ("rerank", [1, 1], "Every pair has the score 1"),
+        ([-1, 0, 1], "stands for no label"),
+        ([-1, 1], "stands for no label"),
+        (["-1.0", "cat", "dog"], "stands for no label"),
+        (["a", "a, b", "b"], "--problem labels"),
+        (["a;b", "b;c"], "--problem labels"),
     ],
 )
-def test_labels_that_may_mean_something_else_are_pointed_out(model_of, method, labels, warning, capsys):
-    data = [{"sentence1": f"q{row}", "sentence2": f"d{row}", "label": each} for row, each in enumerate(labels)]
-    tunefork.preview(method=method, model=model_of("bert"), data=data)
-    assert warning in " ".join(capsys.readouterr().err.split())
+def test_a_label_that_may_mean_something_else_is_refused_until_it_is_meant(train, model_of, labels, cause, capsys):
+    with pytest.raises(tunefork.RefusedError, match=f"{cause}.* add --columns verbatim=Class$"):
+        train("classify", "bert", labelled(*labels))
+    tunefork.preview(method="classify", model=model_of("bert"), data=labelled(*labels), columns="verbatim=Class")
+    assert f"labels: {', '.join(repr(str(each)) for each in labels)}." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("labels", "problem", "found"),
+    [
+        (["a, b", "c"], "labels", "3 labels"),
+        (["a, b", "c"], "label", "2 labels"),
+        ([-2, -1, 0, 1], "auto", "4 labels"),
+        ([-1, 0, 1], "number", "3 of 3 records kept"),
+    ],
+)
+def test_the_problem_or_a_scale_says_what_a_label_means(model_of, labels, problem, found, capsys):
+    tunefork.preview(method="classify", model=model_of("bert"), data=labelled(*labels), problem=problem)
+    assert found in " ".join(capsys.readouterr().err.split())
+
+
+def test_a_classifier_that_has_learned_a_doubtful_label_takes_it_from_any_file(train):
+    run = train("classify", "bert", labelled(-1, "a, b"), columns="verbatim=Class")
+    assert list(tunefork.eval(run, data=labelled("a, b", -1), **CPU)["model"]["labels"]) == ["-1", "a, b"]
+
+
+@pytest.mark.parametrize(
+    ("config", "default"),
+    [
+        ({"model_type": "bert", "hidden_size": 32}, 3e-3),
+        ({"model_type": "distilbert", "dim": 768}, 7.5e-4),
+        ({"model_type": "llama", "hidden_size": 768}, 2e-4),
+    ],
+)
+def test_another_adapter_leaves_the_default_rate_behind_and_keeps_a_chosen_one(config, default, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    for lr, expected in ((default, None), (1e-4, 1e-4)):
+        stored = ClassifySettings(model=str(tmp_path), data="d.csv", lr=lr).model_dump(mode="json")
+        assert read_settings(ClassifySettings, {"adapter": "none"}, ConfigFile(tmp_path, stored)).lr == expected
 
 
 def test_a_table_without_a_header_is_refused_with_its_positions(train, tmp_path):
@@ -279,6 +329,18 @@ def test_a_classifier_does_not_chat_or_take_pairs_in_place_of_texts(train):
         tunefork.chat(run, "Hello", **CPU)
     with pytest.raises(tunefork.RefusedError, match="trained on single texts"):
         tunefork.eval(run, data=[each | {"text_pair": "b"} for each in TEXTS], **CPU)
+
+
+@pytest.mark.parametrize("is_runs_better", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_an_embedding_models_base_gets_the_prompts_that_suit_it(train, model_of, is_runs_better, tmp_path):
+    # Each query is its own document, so it is found unless a prompt fills all that the model reads.
+    data, good, bad = [{"query": each["query"], "positive": each["query"]} for each in QUERIES], "q: ", "x" * 70
+    own, runs = (bad, good) if is_runs_better else (good, bad)
+    published = SentenceTransformer(str(model_of("bert")), device="cpu", prompts={"query": own, "document": own})
+    published.save(str(tmp_path))
+    run = train("embed", tmp_path, data, lr=0, query_prompt=runs, document_prompt=runs)
+    result = tunefork.eval(run, data=data, **CPU)
+    assert (result["base"]["recall@1"], result["model"]["recall@1"] == 1) == (1, is_runs_better)
 
 
 def test_a_published_embedding_models_pooling_is_its_own_and_an_input(train, model_of, tmp_path):

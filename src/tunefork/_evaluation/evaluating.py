@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any, cast
 
 from tunefork._config import ModelSettings
 from tunefork._core.errors import RefusedError
+from tunefork._core.heads import Head
 from tunefork._core.kept import KeptAnswers
 from tunefork._core.phases import end_open_phases, phase
 from tunefork._core.terminal import say, warn
 from tunefork._distributed.parallel import Parallel
+from tunefork._evaluation.head_metrics import NDCG
 from tunefork._evaluation.measuring import Findings, Measurer, ReadOnce
 from tunefork._evaluation.page import refuse_unfit_page, write_page
 from tunefork._evaluation.task import EvalTask, Records
@@ -109,6 +111,8 @@ class _Evaluator:
                 return None
             say(f"Evaluating the base, {name}")
             base = self._evaluate(replace(task, name=name), source, measurer, has_base=True)
+            if head and head.kind == "vector":
+                base = self._at_its_best(base, task, source, measurer)
         except RefusedError as error:
             # The advice on how to name a model does not help here, since the run has named this one.
             problem = error.problem if isinstance(error, UnreadableModelError) else error
@@ -119,6 +123,28 @@ class _Evaluator:
         values = {name: each.value for name, each in base.findings.measures.items()}
         say(f"The base has {', '.join(headlines(values)) or 'been measured'}.")
         return base
+
+    def _at_its_best(
+        self, base: Evaluated, task: EvalTask, source: ModelSource, measurer: Measurer | None
+    ) -> Evaluated:
+        """An embedding model's `base` has had the run's prompts, and gets its own too. Either alone could flatter the
+        run: a base may not know the run's prompts, or may need them although its files name none.
+        """
+        own = source.saved_head or Head(kind="vector")
+        assert source.head
+        assert task.records
+        if all(own.prompt_for(role) == source.head.prompt_for(role) for role in ("query", "document")):
+            return base
+        records = task.records.as_read_by(
+            own.model_copy(update={"kind": "vector", "max_length": source.head.max_length})
+        )
+        other = self._evaluate(replace(task, name=base.name, records=records), source, measurer, has_base=True)
+        with_own, with_runs = (each.findings.measures[NDCG].value for each in (other, base))
+        say(
+            f"The base has {NDCG} {with_own:.4f} with {'its own' if own.prompts else 'no'} prompts, and "
+            f"{with_runs:.4f} with the run's. The better one is compared."
+        )
+        return other if with_own >= with_runs else base
 
     def _evaluate(self, task: EvalTask, source: ModelSource, measurer: Measurer | None, has_base: bool) -> Evaluated:
         findings, trained_on, records = Findings(), None, task.records

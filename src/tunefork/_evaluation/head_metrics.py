@@ -13,6 +13,7 @@ from tunefork._objectives.rerank import relevance_of
 from tunefork._runs.intervals import Floats, Observation, Statistic, means_of
 
 _TOP = 10
+NDCG = f"ndcg@{_TOP}"
 _QUERIES_AT_ONCE = 256
 
 
@@ -144,7 +145,7 @@ def _ranking(row: int, scores: Floats, gains: Floats) -> Iterator[Observation]:
     found = gains[top[np.lexsort((gains[top], -scores[top]))]][:_TOP]
     discounts, is_hit = 1 / np.log2(np.arange(len(found)) + 2), found == gains.max()
     values = {
-        f"ndcg@{_TOP}": found @ discounts / (np.sort(gains[gains > 0])[::-1][:_TOP] @ discounts[: (gains > 0).sum()]),
+        NDCG: found @ discounts / (np.sort(gains[gains > 0])[::-1][:_TOP] @ discounts[: (gains > 0).sum()]),
         f"mrr@{_TOP}": is_hit.any() / (is_hit.argmax() + 1),
         **{f"recall@{k}": is_hit[:k].sum() / (gains == gains.max()).sum() for k in (1, _TOP)},
     }

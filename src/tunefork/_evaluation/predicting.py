@@ -1,12 +1,12 @@
 """`predict` on one rank. The data is streamed twice: once to refuse what is wrong with it, and once to answer it."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -39,6 +39,9 @@ from tunefork._models.head_files import saved_head
 from tunefork._models.location import ModelLocation, locate_model
 from tunefork._training.progress import RecordProgress
 
+if TYPE_CHECKING:
+    from tunefork._job.hardware import Hardware
+
 _RECORDS_CHECKED_AT_ONCE = 256
 _PROBE_TOKENS = 320
 
@@ -64,9 +67,7 @@ def predict_rank(request: dict[str, Any]) -> dict[str, Any]:
         return _predict_by_head(asked, head, location)
     job = open_job(asked, "prompts", option="--metric", location=location)
     # Late, since a server's replies need no torch.
-    from tunefork._distributed.ranks import world_size
     from tunefork._evaluation.sampled_replies import ChosenReplies, SampledReplies
-    from tunefork._job.hardware import take_hardware
     from tunefork._job.tokenised import longest_prompt
 
     settings, model = job.settings, job.source
@@ -78,18 +79,13 @@ def predict_rank(request: dict[str, Any]) -> dict[str, Any]:
     survey = _survey(job, reader)
     job.check_tools()
     images = Input(setting="data", kind="images", location=settings.data[0], digest=survey.images.hexdigest())
-    with _writing(out, job, reader, survey, [images] * model.needs_tower):
-        if out.count < survey.records or world_size() > 1:
-            with take_hardware(settings, model) as hardware:
-                done, text = hardware.ranks.broadcast_object(out.count), np.array(survey.text)
-                answering: Answering = (
-                    ChosenReplies(job, hardware, text)
-                    if settings.choices
-                    else SampledReplies(job, hardware, text, _reply_limit(job, survey), reader.form.stop_ids)
-                )
-                _answer(answering, reader, done, survey, out if hardware.ranks.is_first else None)
-    # Only rank 0 has counted the lines, and each host returns its own first rank's result.
-    return out.summary() | {"records": survey.records, "unanswered": survey.unanswerable}
+
+    def load(hardware: "Hardware", text: np.ndarray) -> Answering:
+        if settings.choices:
+            return ChosenReplies(job, hardware, text)
+        return SampledReplies(job, hardware, text, _reply_limit(job, survey), reader.form.stop_ids)
+
+    return _predict_on_ranks(job, reader, survey, out, load, [images] * model.needs_tower)
 
 
 def _predict_by_head(asked: PredictSettings, head: Head, location: ModelLocation) -> dict[str, Any]:
@@ -98,10 +94,8 @@ def _predict_by_head(asked: PredictSettings, head: Head, location: ModelLocation
             raise RefusedError(f"{asked.model} is {head.name}, which writes no text. Leave out {flag(name)}.")
     job = open_job(asked, head.takes, location=location)
     from tunefork._distributed.parallel import Parallel
-    from tunefork._distributed.ranks import world_size
     from tunefork._evaluation.head_outputs import TextRows, answers_by_head, hard_negatives
     from tunefork._job.building import frozen_context, load_frozen_policy
-    from tunefork._job.hardware import take_hardware
 
     # A published classifier does not say whether it takes pairs, so the data does.
     takes_pairs = head.takes_pairs if job.source.record and head.takes == "classes" else None
@@ -112,17 +106,36 @@ def _predict_by_head(asked: PredictSettings, head: Head, location: ModelLocation
     head = head.model_copy(update={"max_length": min(filter(None, limits), default=None)})
     reader = TextRows(job.data_sources, job.source.tokenizer, options_for(head, job.settings), takes_pairs)
     out = Predictions(job.settings.out, ["probabilities", "negative_scores"])
-    survey = _survey(job, reader)
-    with _writing(out, job, reader, survey, []):
+
+    def load(hardware: "Hardware", text: np.ndarray) -> Answering:
+        policy, _ = load_frozen_policy(replace(job.source, head=head), hardware, text)
+        context = frozen_context(Parallel(policy, hardware.ranks), policy, policy.device.saturating_tokens)
+        if asked.hard_negatives:
+            return partial(hard_negatives, asked.hard_negatives, reader, context)
+        return partial(answers_by_head, head, context)
+
+    return _predict_on_ranks(job, reader, _survey(job, reader), out, load, [])
+
+
+def _predict_on_ranks(
+    job: Job[PredictSettings],
+    reader: RowSource,
+    survey: _Survey,
+    out: Predictions,
+    load: Callable[["Hardware", np.ndarray], Answering],
+    more_inputs: list[Input],
+) -> dict[str, Any]:
+    """`load` gets tokens of real data, and is spared where the file already has every answer."""
+    from tunefork._distributed.ranks import world_size
+    from tunefork._job.hardware import take_hardware
+
+    with _writing(out, job, reader, survey, more_inputs):
         if out.count < survey.records or world_size() > 1:
             with take_hardware(job.settings, job.source) as hardware:
-                ranks, done = hardware.ranks, hardware.ranks.broadcast_object(out.count)
-                policy, _ = load_frozen_policy(replace(job.source, head=head), hardware, np.array(survey.text))
-                context = frozen_context(Parallel(policy, ranks), policy, policy.device.saturating_tokens)
-                answering = partial(answers_by_head, head, context)
-                if count := asked.hard_negatives:
-                    answering = partial(hard_negatives, count, reader, context)
-                _answer(answering, reader, done, survey, out if ranks.is_first else None)
+                done = hardware.ranks.broadcast_object(out.count)
+                answering = load(hardware, np.array(survey.text))
+                _answer(answering, reader, done, survey, out if hardware.ranks.is_first else None)
+    # Only rank 0 has counted the lines, and each host returns its own first rank's result.
     return out.summary() | {"records": survey.records, "unanswered": survey.unanswerable}
 
 

@@ -1,7 +1,7 @@
 """What `eval` is to measure, worked out from the data and the model before any weights load."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
@@ -10,9 +10,10 @@ from tunefork._config.inference import CheckpointSettings, InferenceSettings
 from tunefork._config.reading import read_settings
 from tunefork._config.settings import PER_SOURCE_SETTINGS, PromptSettings
 from tunefork._core.errors import RefusedError
+from tunefork._core.heads import Head
 from tunefork._core.sequences import TEXT_TAKES, Question
 from tunefork._core.terminal import warn
-from tunefork._data import Dataset
+from tunefork._data import Dataset, Tokeniser, load_sources
 from tunefork._data.account import counted
 from tunefork._data.problems import BadRow, refusal_of
 from tunefork._data.schema.records import Conversation, Pair
@@ -25,6 +26,7 @@ from tunefork._evaluation.held_out import HeldOut, rows_of, with_rows
 from tunefork._evaluation.settings import EvalSettings
 from tunefork._generation.rewards import open_rewards
 from tunefork._generation.settings import RolloutSettings
+from tunefork._job.heads import options_for
 from tunefork._job.job import Job, open_job
 from tunefork._job.prompt_format import PromptFormat, reply_limit
 from tunefork._job.stored import Training, trained_records, training_of
@@ -77,6 +79,14 @@ class Records:
     trained_on: Dataset | None
     trained_count: int | None
     choices: list[str] | None
+
+    def as_read_by(self, head: Head) -> Self:
+        """The same records, after the prompts of another embedding model."""
+        job = self.job
+        tokeniser = Tokeniser(job.source.tokenizer, job.source.stop_ids, options_for(head, job.settings))
+        every = load_sources(job.data_sources, tokeniser)
+        trained_on = with_rows(every, rows_of(self.trained_on)) if self.trained_on else None
+        return replace(self, data=with_rows(every, rows_of(self.data)), trained_on=trained_on)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The log-likelihoods of continuations, through the prefix forest."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import median_low
 
@@ -12,11 +11,12 @@ from tunefork._core.errors import RunFailedError
 from tunefork._core.forest import count_nodes, shared_lengths
 from tunefork._core.sequences import TokenSequence
 from tunefork._distributed.parallel import Parallel
+from tunefork._job.building import frozen_context
 from tunefork._models.fast.patches import FastPath
 from tunefork._models.policy import Policy
 from tunefork._objectives.base import BatchItem, sequences_of
-from tunefork._training.metrics import Purpose, ThroughputMeter
-from tunefork._training.micro_batching import MicroBatch, MicroBatchRunner, TokenBudget
+from tunefork._training.metrics import Purpose
+from tunefork._training.micro_batching import MicroBatch
 
 # The sum over a sequence's targets, and whether each of them is the likeliest token.
 Likelihood = tuple[float, bool]
@@ -32,10 +32,9 @@ class Likelihoods:
 
     def of(self, sequences: Sequence[TokenSequence]) -> Iterator[dict[TokenSequence, Likelihood]]:
         """A micro-batch at a time."""
-        policy, ranks = self._policy, self._parallel.ranks
-        tokens = self._fixed_tokens or self._busy_tokens(sequences)
-        budget = TokenBudget(policy, ranks, tokens)
-        runner = MicroBatchRunner(self._parallel, budget, ThroughputMeter(policy, ranks, peak_flops=math.inf))
+        policy, tokens = self._policy, self._fixed_tokens or self._busy_tokens(sequences)
+        runner = frozen_context(self._parallel, policy, tokens).runner
+        budget = runner.budget
         for items in budget.cut([BatchItem([each]) for each in sequences])[0]:
             try:
                 for attempt in runner.attempts(items, Purpose.NO_GRAD):
