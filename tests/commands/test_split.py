@@ -197,6 +197,53 @@ def test_labels_are_divided_in_proportion_and_rare_ones_reach_both_sides(split, 
     assert "No test record has the label 'single'" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("text", "label", "columns"),
+    [("text", "label", None), ("text", "intent", None), ("sentence", "class", None), ("a", "b", "text=a,label=b")],
+)
+def test_a_classifiers_labels_are_divided_in_proportion(split, text, label, columns):
+    records = [{text: each["question"], label: int(row < 10)} for row, each in enumerate(problems(50))]
+    result, train, test = split([*records, records[0] | {label: 0}], columns=columns, test_share=0.2)
+    assert (Counter(each[label] for each in test), len(train), result["conflicts"]) == ({0: 8, 1: 2}, 41, 1)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda query, text, n: {"query": query, "positive": text, "negatives": ["no"]},
+        lambda query, text, n: {"question": query, "passage": text},
+        lambda query, text, n: {"anchor": query, "document": text, "score": n / 2},
+        lambda query, text, n: {"sentence1": query, "sentence2": text, "label": n},
+    ],
+    ids=["embed", "question", "rerank", "pairs"],
+)
+def test_a_querys_documents_stay_on_one_side_and_do_not_conflict(split, record):
+    chance = random.Random(0)
+    records = [record(each["question"], sentence(chance, 30), n) for each in problems(20) for n in range(3)]
+    result, train, test = split(records, test_share=0.5)
+    queries = [{next(iter(each.values())) for each in side} for side in (train, test)]
+    assert (list(map(len, queries)), len(test), result["conflicts"]) == ([10, 10], 30, 0)
+    assert sorted(map(json.dumps, train + test)) == sorted(map(json.dumps, records))
+
+
+def test_a_heads_bad_rows_and_misspelled_columns_are_named(split, tmp_path):
+    records = [
+        {"text": each["question"], "label": "ab"[row % 2] if row else None} for row, each in enumerate(problems(9))
+    ]
+    with pytest.raises(tunefork.RefusedError, match="line 1: 'label' is null"):
+        split(records)
+    assert split(records, skip_bad_rows=True)[0]["dropped"]["bad_rows"] == 1
+    assert lines_of(tmp_path / "out/dropped.log")[0]["row"] == records[0]
+    with pytest.raises(tunefork.RefusedError, match="Did you mean label"):
+        split(records, columns="query=text,positive=lable")
+
+
+def test_operators_tell_prompts_apart_and_hyphens_do_not():
+    texts = ["a + b", "a - b", "a*b", "a < b", "a > b", "é + 3", "é - 3", "a-b", "a well-known one", "A well known one"]
+    found = similarity.similar_pairs(Words.of((text, 0) for text in texts))
+    assert set(map(tuple, np.sort(found, axis=0).T.tolist())) == {(1, 7), (8, 9)}
+
+
 def write_parquet(path, rows):
     parquet.write_table(pyarrow.Table.from_pylist(rows), path)
 

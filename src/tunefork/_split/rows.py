@@ -16,14 +16,16 @@ from tunefork._core.errors import RefusedError
 from tunefork._core.files import file_digest
 from tunefork._data.images.decoding import ImageSource, as_png
 from tunefork._data.json_values import encode
+from tunefork._data.keys import Wording, wording_of
 from tunefork._data.problems import BadRecordError, BadRow
-from tunefork._data.schema.columns import IMAGE_NAMES, image_names_in, plain_name
+from tunefork._data.schema.columns import IMAGE_NAMES, KNOWN_NAMES, image_names_in, plain_name
 from tunefork._data.schema.images import WRITTEN_SUFFIX, is_pillow_image, looks_like_images, sources_in, sources_of
 from tunefork._data.schema.messages import parsed_if_json
 from tunefork._data.schema.nesting import Values
 from tunefork._data.schema.reading import Reading
-from tunefork._data.schema.records import Document, Record, sides_of
-from tunefork._data.sources import open_data_source
+from tunefork._data.schema.records import Document, Prompt, Record, sides_of
+from tunefork._data.schema.texts import Texts, takes_with_roles
+from tunefork._data.sources import DataSource, open_data_source
 from tunefork._data.store import short_digest
 
 _RECORDS_TRIED = 100
@@ -41,25 +43,61 @@ def fitting_reading(name: str, given: Reading) -> tuple[Reading, bool]:
             return with_images, is_prompts
         first = _first_records(name, reading, is_prompts)
         if first and not (is_prompts and isinstance(first[0], Document)):
-            return reading, is_prompts
-    return as_replies
+            # What looks like a document or a bare prompt may have a label or a positive beside it.
+            is_bare = isinstance(first[0], Document) or (isinstance(first[0], Prompt) and first[0].answer is None)
+            return (_reading_for_a_head(name, given) if is_bare else None) or (reading, is_prompts)
+    return _reading_for_a_head(name, given) or as_replies
 
 
-def _first_records(name: str, reading: Reading, as_prompts: bool) -> list[Record]:
+def _reading_for_a_head(name: str, given: Reading) -> tuple[Reading, bool] | None:
+    """As `classify`, `rerank` or `embed` reads the data: the one that can use the most of its first records."""
+    roles = {plain_name(role) for role in given.text_columns}
+    # Unlike `embed`, `rerank` reads a pair's score.
+    kinds = sorted(takes_with_roles(roles), key=lambda takes: takes == "queries")
+    readings = [replace(given, texts=takes, needs_answer=True) for takes in kinds]
+    counts = [len(_first_records(name, each, as_prompts=False)) for each in readings]
+    # With roles that no other method has, the refusal should be this reading's too.
+    is_asked_for = roles - KNOWN_NAMES or roles >= {"text", "label"}
+    return (readings[counts.index(max(counts))], False) if any(counts) or (readings and is_asked_for) else None
+
+
+def _first_records(name: str, reading: Reading, as_prompts: bool) -> list[Record | Texts]:
     try:
-        records = list(islice(open_data_source(name, reading).records(as_prompts), _RECORDS_TRIED))
+        rows = list(islice(rows_and_records(open_data_source(name, reading), as_prompts), _RECORDS_TRIED))
     except RefusedError:
         return []  # If no reading fits, the usual one gives the refusal.
-    return [record for record in records if not isinstance(record, BadRow)]
+    return [record for _, record in rows if not isinstance(record, BadRow)]
 
 
-def images_of(record: Record) -> tuple[ImageSource, ...]:
-    return sources_of(getattr(sides_of(record)[0][0], "messages", ()))
+def rows_and_records(source: DataSource, as_prompts: bool) -> Iterator[tuple[Values, Record | Texts | BadRow]]:
+    if not source.reading.texts:
+        yield from source.rows_and_records(as_prompts)
+        return
+    for record in source.texts():
+        row = record.row if isinstance(record, Texts) else record.values
+        yield row if isinstance(row, dict) else {}, record
 
 
-def image_ids(record: Record) -> list[int]:
-    """By their contents. A URL stands for its image, which is not downloaded."""
-    return [short_digest(_digest_of(each).encode()) for each in images_of(record)]
+def wording_in(record: Record | Texts) -> Wording:
+    """Images count by their contents. A URL stands for its image, which is not downloaded."""
+    if not isinstance(record, Texts):
+        return wording_of(record, [short_digest(_digest_of(each).encode()) for each in images_of(record)])
+    first, second = [record.text], [record.pair] if record.pair else []
+    if record.is_query:
+        return Wording(first, first, first, [*second, *record.negatives, *labels_of(record)], [])
+    # Pairs with one first text stay together, since `rerank` would take that for their query.
+    return Wording(first, first + second, first + second, labels_of(record), [])
+
+
+def labels_of(record: Texts) -> list[str]:
+    """One text, or none. The order of a record's labels means nothing."""
+    if isinstance(record.label, list):
+        return [", ".join(sorted(record.label))]
+    return [] if record.label is None else [record.label]
+
+
+def images_of(record: Record | Texts) -> tuple[ImageSource, ...]:
+    return () if isinstance(record, Texts) else sources_of(getattr(sides_of(record)[0][0], "messages", ()))
 
 
 def _digest_of(source: ImageSource) -> str:
@@ -73,7 +111,7 @@ def _digest_of(source: ImageSource) -> str:
         raise BadRecordError(f"the image {source} cannot be read: {error.strerror}.") from None
 
 
-def moved(row: Values, record: Record, reading: Reading, out: Path) -> Values:
+def moved(row: Values, record: Record | Texts, reading: Reading, out: Path) -> Values:
     """The row with its images' relative paths as they are from `out`."""
     if not (paths := {each for each in images_of(record) if isinstance(each, Path)}):
         return row

@@ -13,13 +13,12 @@ from tunefork._core.errors import RefusedError, RunFailedError, first_line
 from tunefork._core.files import recover_from_kill, sole_writer
 from tunefork._core.phases import phase
 from tunefork._core.terminal import warn
-from tunefork._data.keys import wording_of
 from tunefork._data.problems import BadRecordError, BadRow
 from tunefork._data.schema.reading import Reading
 from tunefork._data.sources import DataSource, open_data_source
 from tunefork._runs.outputs import OutputFolder
 from tunefork._split.drawing import draw_test
-from tunefork._split.rows import fitting_reading, image_ids, lines_in
+from tunefork._split.rows import fitting_reading, lines_in, rows_and_records, wording_in
 from tunefork._split.settings import SplitSettings
 from tunefork._split.survey import Survey
 
@@ -108,12 +107,12 @@ def _write_conflicts(kept: Path, survey: Survey, conflicts: list[list[int]]) -> 
 @phase("checking what was written")
 def _check(written: DataSource, as_prompts: bool, survey: Survey, indices: NDArray[np.intp]) -> None:
     """A file's first row decides how the others are read, and its folder where their images are."""
-    records = written.records(as_prompts)
+    records = (record for _, record in rows_and_records(written, as_prompts))
     for index in indices.tolist():
         try:
             if isinstance(record := next(records), BadRow):
                 raise BadRecordError(record.cause)
-            if wording_of(record, image_ids(record)).keys() != survey.facts["keys"][index].item():
+            if wording_in(record).keys() != survey.facts["keys"][index].item():
                 raise BadRecordError("its text or its images would change.")
         except (BadRecordError, RefusedError) as error:
             raise RefusedError(

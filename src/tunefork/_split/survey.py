@@ -9,16 +9,17 @@ from typing import Any, TextIO
 import numpy as np
 
 from tunefork._core.phases import phase
-from tunefork._data.keys import Wording, wording_of
+from tunefork._data.keys import Wording
 from tunefork._data.problems import BadRecordError, BadRow, Place, refusal_of
 from tunefork._data.schema.nesting import Values
 from tunefork._data.schema.records import Conversation, Pair, Record
+from tunefork._data.schema.texts import Texts
 from tunefork._data.similarity import joined, similar_pairs
 from tunefork._data.sources import DataSource
 from tunefork._data.splitting import group_keys
 from tunefork._data.store import KEYS
 from tunefork._data.words import Indices, Words, clipped
-from tunefork._split.rows import identity_of, image_ids, line_of, moved
+from tunefork._split.rows import identity_of, labels_of, line_of, moved, rows_and_records, wording_in
 
 # Answers are labels if they are this few and this short, and most of them recur.
 _MOST_LABELS, _LONGEST_LABEL, _RECORDS_A_LABEL = 1000, 100, 3
@@ -83,20 +84,20 @@ class Survey:
 
     def _texts(self, source: DataSource, as_prompts: bool) -> Iterator[tuple[str, int]]:
         """Two for each kept record: its prompt, and its answers."""
-        for row, record in source.rows_and_records(as_prompts):
+        for row, record in rows_and_records(source, as_prompts):
             self.read += 1
             if isinstance(record, BadRow):
                 self._reject(record, row)
                 continue
             try:
-                wording = wording_of(record, image_ids(record))
+                wording = wording_in(record)
             except BadRecordError as error:
                 self._reject(BadRow(record.place, str(error)), row)
                 continue
             if self._keep(row, record, wording):
                 yield from ((clipped("\n".join(each)), wording.image_key) for each in (wording.prompt, wording.answers))
 
-    def _keep(self, given: Values, record: Record, wording: Wording) -> bool:
+    def _keep(self, given: Values, record: Record | Texts, wording: Wording) -> bool:
         row, place, index = moved(given, record, self._reading, self._out), record.place, len(self)
         if (first := self._firsts.setdefault(identity_of(row, self._reading), index)) != index:
             self.duplicates += 1
@@ -112,7 +113,7 @@ class Survey:
         self._rows.write(line_of(row, self._reading) + "\n")
         return True
 
-    def _label(self, record: Record, answers: list[str]) -> int:
+    def _label(self, record: Record | Texts, answers: list[str]) -> int:
         name = "\n".join(answers).strip()
         if self._labels is None or isinstance(record, Pair) or len(name) > _LONGEST_LABEL:
             self._labels = None
@@ -137,8 +138,13 @@ def _spelled(place: Place) -> str:
     return f"{place.path}, {place}"
 
 
-def _question_and_answer(record: Record, wording: Wording) -> tuple[list[str], list[str]]:
-    """Where replies are judged, a prompt may have many. There the question is how good they are."""
+def _question_and_answer(record: Record | Texts, wording: Wording) -> tuple[list[str], list[str]]:
+    """Where replies are judged, a prompt may have many. There the question is how good they are.
+
+    A query may have many documents in the same way.
+    """
+    if isinstance(record, Texts):
+        return [record.text, record.pair or ""], labels_of(record)
     if isinstance(record, Pair):
         return [*wording.context, *sorted(wording.answers)], wording.answers
     if isinstance(record, Conversation) and record.label is not None:
