@@ -64,6 +64,12 @@ def test_patience_stops_the_run_and_keeps_the_best_model(sft, tmp_path):
     assert [tunefork.export(run, out=tmp_path / name, checkpoint=name)["step"] for name in ("best", "last")] == [2, 4]
 
 
+def test_patience_says_when_its_best_step_is_worse_than_the_start(sft, capsys):
+    run = sft(steps=2, patience=1, eval_metric=scripted(5, 3, 2), **HELD_OUT)
+    assert run.info["model_step"] == 1
+    assert "was better before training than at step 1" in " ".join(capsys.readouterr().err.split())
+
+
 def test_patience_goes_by_the_loss_and_outlives_a_stop(sft, tmp_path):
     learning = {"steps": 12, "lr": 0.1, "schedule": "constant", "eval_share": 0.3, "patience": 2}
     unbroken = sft(**learning)

@@ -14,13 +14,13 @@ from tunefork._config.reading import read_settings
 from tunefork._config.signatures import FilePath, with_keywords_of
 from tunefork._core.sequences import OutputKind
 from tunefork._core.streams import forgiving
-from tunefork._core.terminal import printable, say, stdout
+from tunefork._core.terminal import printable, say, stdout, warn
 from tunefork._distributed.launch import is_first_rank
 from tunefork._job.launching import launch_training
 from tunefork._job.objects import with_objects_named
 from tunefork._job.run_object import Run
 from tunefork._objectives.methods import METHODS, refuse_incompatible
-from tunefork._runs.folder import REPORT, holds_run, model_step, open_config
+from tunefork._runs.folder import REPORT, holds_run, model_step, open_config, selection_metric
 
 _LATEST_SHARE = 0.1
 
@@ -87,6 +87,13 @@ def say_what_changed(run: Run, node_rank: int | None = None) -> Run:
     commands += [f"eval {folder}{' --data FILE' * (not held_out)}"]
     commands += [f"export {folder} --out merged"] if ADAPTERS[run.config["adapter"]].is_mergeable else []
     say("\n".join([*said, f"Open {run.path / REPORT}, or try:", *(f"  tunefork {each}" for each in commands)]))
+    if run.config["patience"] and {0, step} <= held_out.keys():
+        (name, start), (_, kept) = (selection_metric(held_out[each]) for each in (0, step))
+        if start < kept:
+            warn(
+                f"The {kind} {name.removeprefix('metric/')} was better before training than at step {step:,}, the best "
+                "that --patience found. Keep the model that the run began with, or try a lower --lr."
+            )
     return run
 
 
