@@ -16,6 +16,7 @@ from tunefork._devices import Capability, Device, Precision
 from tunefork._distributed.parallel import Parallel
 from tunefork._distributed.ranks import world_size
 from tunefork._kernels.candidates import CANDIDATES, Candidate, Operator, best_known, candidate_named, reference_of
+from tunefork._models.head_files import is_encoder
 from tunefork._models.nf4 import nf4_weights
 from tunefork._models.policy import Policy
 from tunefork._models.structure import layer_configs
@@ -61,7 +62,7 @@ def run_kernel_trials(workload: Workload, config: Any, device: Device, recorded:
 
     to_try: dict[Operator, list[Candidate]] = {}
     untried: dict[Operator, list[Outcome]] = {}
-    for operator in operators_of(widths, is_quantised=settings.quantize == "nf4"):
+    for operator in _operators_used(config, is_quantised=settings.quantize == "nf4"):
         known = best_known(operator, device, precision.name)
         if operator in pins:
             pinned = candidate_named(operator, pins[operator])
@@ -115,6 +116,12 @@ def choose_kernels(
     return plan
 
 
+def _operators_used(config: Any, is_quantised: bool) -> list[Operator]:
+    """Of an encoder, only the linear layers run through a kernel."""
+    operators = operators_of(widths_of(config), is_quantised)
+    return [each for each in operators if each in (Operator.PRODUCT, Operator.NF4) or not is_encoder(config)]
+
+
 class _Options(NamedTuple):
     """What there is to choose from for one operator."""
 
@@ -139,7 +146,7 @@ def _agree_on_options(policy: Policy, parallel: Parallel, trials: Trials) -> dic
         found = (next((each for each in own[operator].outcomes if each.name == name), absent) for own in by_rank)
         return max(found, key=lambda outcome: (outcome.seconds or float("inf"), not outcome.was_skipped))
 
-    operators = operators_of(widths_of(policy.language_model.config), is_quantised=bool(nf4_weights(policy)))
+    operators = _operators_used(policy.language_model.config, is_quantised=bool(nf4_weights(policy)))
     by_rank = parallel.ranks.all_gather_object({operator: on_this_rank(operator) for operator in operators})
     return {
         operator: own._replace(outcomes=[worst(operator, each.name) for each in own.outcomes])

@@ -38,7 +38,7 @@ def read_settings(
             stored.pop(rival, None)
     # A run's config.yaml has every setting, also the defaults that followed from its loss and its adapter.
     if issubclass(kind, TrainSettings) and {"schedule", "keep_last", "save_minutes", "shots"} <= stored.keys():
-        for choice in ("loss", "adapter"):
+        for choice in ("loss", "adapter", "model"):
             if given.get(choice, stored.get(choice)) != stored.get(choice):
                 defaults = kind.defaults_under(stored, choice).items()
                 stored = {name: value for name, value in stored.items() if (name, value) not in defaults}

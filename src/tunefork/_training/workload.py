@@ -1,5 +1,6 @@
 """The shape of a method's micro-batches, as far as it is known before the first step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, median_low
 
@@ -21,6 +22,12 @@ _SAMPLED_RECORDS, _LARGE_RECORDS = 8, 32
 _MAX_COPIES = 8
 # Of the average step's tokens, and of those that keep the device busy.
 _LONG_STEP, _MOST_FOR_ONE_STEP = 1.25, 3
+
+
+def tokens_held_for(nodes: int, policy: Policy, sample: Sequence[TokenSequence]) -> int:
+    """The budget of a micro-batch that is to compute so many `nodes`, of sequences like the `sample`."""
+    copies = policy.held_tokens(sample) / count_nodes(sample) if policy.shares_prefixes else 1
+    return round(nodes * min(_MAX_COPIES, copies))
 
 
 @dataclass(frozen=True)
@@ -54,8 +61,7 @@ class Workload:
         if self.takes == "queries":  # A step that is one micro-batch is embedded only once.
             step = round(_LONG_STEP * self.data.column("tokens").mean() * self.settings.batch_size)
             return Demand(longest, max(busy, min(step, _MOST_FOR_ONE_STEP * busy)))
-        copies = policy.held_tokens(sample) / count_nodes(sample) if policy.shares_prefixes else 1
-        return Demand(longest, round(busy * min(_MAX_COPIES, copies)))
+        return Demand(longest, tokens_held_for(busy, policy, sample))
 
     def rough_flops(self, widths: Widths, layers: int) -> float:
         """Of the whole run, from the model's shape alone. It only tells a long run from a short one."""
