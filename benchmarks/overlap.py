@@ -29,6 +29,7 @@ from tunefork._generation.episodes import EpisodeRunner, at_once
 from tunefork._generation.hosts import Hosts
 from tunefork._generation.sampling import SamplingRequest
 from tunefork._generation.toolbox import open_toolbox
+from tunefork._generation.workers.pool import ending_workers
 
 _REWARD = """
 import time
@@ -90,6 +91,7 @@ def _slow_reward(options: argparse.Namespace, folder: Path) -> None:
     print(f"The lagged runs' weights are {'the same' if is_same else 'DIFFERENT'}.")
 
 
+@ending_workers()
 def _slow_tools(options: argparse.Namespace, folder: Path) -> None:
     (file := folder / "tools.py").write_text(_TOOL)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
@@ -112,7 +114,6 @@ def _slow_tools(options: argparse.Namespace, folder: Path) -> None:
         groups: Any = episodes.advance(at_once(lambda requests: list(map(reply, requests))))
         calls = sum(each.transcript.counts["tool_calls"] - each.transcript.counts["failed_calls"] for (each,) in groups)
         print(f"{calls} calls {name}: {monotonic() - began:.1f} s")
-        toolbox.caller.close()
     print(f"The slowest episode sleeps 2 s, and the turns' slowest calls {2 * _TURNS} s in all.")
 
 

@@ -44,6 +44,7 @@ def _act(how):
         pathlib.Path("child").write_text(str(subprocess.Popen(["sleep", "600"]).pid))
         sum(range(10**15))
     elif how == "exit":
+        os.fork() or time.sleep(600)
         os._exit(1)
     elif how == "raise":
         raise KeyError("no")
@@ -105,20 +106,18 @@ def _in_a_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(pool, "_SECONDS_TO_RETURN", 0.3)
     Path("acting.py").write_text(ACTING)
     Path("game.py").write_text(GAME)
+    with pool.ending_workers():
+        yield
 
 
 @pytest.fixture
 def tools():
-    opened = []
-
     def open_(name, **settings):
-        opened.append(toolbox := open_toolbox(ToolSettings(tools=[name], **settings)))
+        toolbox = open_toolbox(ToolSettings(tools=[name], **settings))
         toolbox.caller.start()
         return toolbox
 
-    yield open_
-    for each in opened:
-        each.caller.close()
+    return open_
 
 
 def results_of(toolbox, *turns, environments=None):
@@ -208,6 +207,23 @@ def test_a_stop_ends_a_reward_that_hangs_in_native_code():
 def test_a_reward_that_dies_is_named_with_its_record():
     with pytest.raises(PreparationError, match="score failed on line 1: ProcessEndedError"):
         scores(rewards_of("acting.py:score"), "exit")
+
+
+def test_a_commands_workers_end_with_it_and_do_not_start_again():
+    with pool.ending_workers():
+        rewards = rewards_of("acting.py:score")
+        (pid,) = scores(rewards, "pid")
+    assert is_gone(int(pid))
+    with pytest.raises(PreparationError, match="has ended"):
+        scores(rewards, "pid")
+
+
+def test_a_worker_finds_the_modules_that_the_program_finds(monkeypatch, tmp_path):
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own" / "yaml.py").write_text("WORTH = 3")
+    Path("reward.py").write_text("import yaml\nscore = lambda: [yaml.WORTH]")
+    monkeypatch.syspath_prepend(tmp_path / "own")
+    assert scores(rewards_of("reward.py:score"), "a") == [3]
 
 
 def test_a_time_limit_is_refused_where_it_could_not_be_kept():

@@ -15,6 +15,7 @@ from tunefork._evaluation.held_out import find_held_out
 from tunefork._evaluation.settings import EvalSettings
 from tunefork._evaluation.task import read_other_task, read_task
 from tunefork._evaluation.verdict import describe_records, figure_names, label_of
+from tunefork._generation.workers.pool import ending_workers
 from tunefork._job.checkpoints import at_checkpoint
 from tunefork._job.objects import with_objects_named
 from tunefork._runs.folder import SWEEP
@@ -24,6 +25,7 @@ _MOST_LABELS_ACROSS = 20
 
 @with_keywords_of(EvalSettings)
 @phase("starting")
+@ending_workers()
 def eval(model: FilePath, **settings: Any) -> dict[str, Any]:
     """Measure a model or a run on `data`, beside its base. Returns what `--json` prints.
 

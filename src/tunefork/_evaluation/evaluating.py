@@ -169,7 +169,7 @@ class _Evaluator:
 
     def _kept_for(self, task: EvalTask, source: ModelSource) -> KeptAnswers:
         # A checkpoint's model is in a new temporary folder each time.
-        settings = task.job.settings.model_dump(mode="json", exclude={"model", "base", "micro_tokens"})
+        settings = task.job.settings.model_dump(mode="json", exclude={"model", "base", "micro_tokens", "workers"})
         inputs = [each.digest for each in task.job.inputs().items]
         weights = source.digest(), source.quantize, self._hardware.precision.name
         kept = KeptAnswers("evaluations", [version("tunefork"), len(self.kept), weights, settings, inputs])

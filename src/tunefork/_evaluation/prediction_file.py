@@ -24,7 +24,7 @@ _OWN_KEYS = ("prediction", "cut_off", "tool_calls", "episode", "scores", "earlie
 # These may differ between two starts of one job. What they name is compared by its content.
 _MAY_CHANGE = {*LaunchSettings.model_fields, *InferenceSettings.model_fields}
 _MAY_CHANGE |= {"model", "base", "checkpoint", "data", "out", "overwrite", "chat_template"}
-_MAY_CHANGE |= {"concurrency", "request_timeout", "judge", "judge_endpoint"}
+_MAY_CHANGE |= {"concurrency", "request_timeout", "judge", "judge_endpoint", "workers"}
 
 
 def line_of(columns: Mapping[str, Any], own: Mapping[str, Any], more_keys: Collection[str] = ()) -> dict[str, Any]:

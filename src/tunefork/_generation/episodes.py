@@ -142,7 +142,7 @@ class Episodes:
     def _wait(self, batch: set[Future[Any]]) -> None:
         """Until anything finishes, and then for all of the `batch` while its answers keep coming.
 
-        So episodes with quick tools always share a decode batch, whose rounding then does not depend on timing.
+        So episodes with quick tools share a decode batch, whose rounding then does not depend on timing.
         """
         deadline = monotonic() + _LONGEST_WAIT_FOR_A_BATCH
         with suppress(Empty):

@@ -8,13 +8,14 @@ from concurrent.futures import Future
 from typing import Any
 
 # By process, since a fork cannot use its parent's. A lock or a client belongs to the first loop that uses it.
-_event_loops: dict[int, asyncio.AbstractEventLoop] = {}
+# Tools and rewards each have their own, since under a lag they run at the same time.
+_event_loops: dict[tuple[int, str], asyncio.AbstractEventLoop] = {}
 
 
-def awaited(awaitable: Awaitable[Any]) -> Any:
-    loop = _event_loops.get(os.getpid())
+def awaited(awaitable: Awaitable[Any], user: str = "") -> Any:
+    loop = _event_loops.get((os.getpid(), user))
     if loop is None or loop.is_running():  # As one does that was left hung in a thread.
-        loop = _event_loops[os.getpid()] = asyncio.new_event_loop()
+        loop = _event_loops[os.getpid(), user] = asyncio.new_event_loop()
     task = asyncio.ensure_future(awaitable, loop=loop)
     outcome: Future[Any] = Future()
 

@@ -70,7 +70,7 @@ def _await_all(awaitables: Sequence[Awaitable[Any]], seconds: float) -> list[Res
         with _alarm(seconds, lambda: monotonic() > deadlines.get(asyncio.current_task(loop), float("inf"))):
             return await asyncio.gather(*map(one, awaitables))
 
-    return awaited(every())
+    return awaited(every(), "tools")
 
 
 def _failed(error: BaseException, seconds: float) -> Result:

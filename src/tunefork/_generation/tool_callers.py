@@ -25,7 +25,7 @@ class Tool(NamedTuple):
 
 
 class InWorkers:
-    """Episodes are independent of each other. An instance stays in the worker that made it."""
+    """An instance stays in the worker that made it. Any other call takes the first worker that is free."""
 
     def __init__(
         self, functions: Mapping[str, Tool], environment: Tool | None, seconds: float, most: int | None
@@ -65,10 +65,6 @@ class InWorkers:
     def abandon_calls(self) -> None:
         self._abandoned += 1
         self._pool.end_calls()
-
-    def close(self) -> None:
-        self.abandon_calls()
-        self._pool.close()
 
 
 def _result_of(work: Callable[..., Any], *arguments: Any) -> Result:
@@ -114,7 +110,6 @@ class InThisProcess:
     # There are no workers to start or to end.
     def start(self) -> None: ...
     def abandon_calls(self) -> None: ...
-    def close(self) -> None: ...
 
 
 def _as_text(result: Result, *if_none: str) -> Result:

@@ -23,7 +23,6 @@ from tunefork._generation.rewards.built_in import refuse_unreadable_calls
 from tunefork._generation.rewards.functions import FunctionOpener
 from tunefork._generation.rewards.judge import JudgeModel, ServedJudge
 from tunefork._generation.toolbox import Toolbox, open_toolbox, read_schemas
-from tunefork._generation.workers.pool import Worker
 from tunefork._job.heads import refuse_unfit_model, refuse_unknown_encoder
 from tunefork._job.inputs import Input, Inputs, of_model, of_named_files, of_records, of_served_model
 from tunefork._job.prompt_format import PromptFormat
@@ -55,15 +54,6 @@ class Job(Generic[S]):
     reward_models: Mapping[str, "ModelSource"]
     # --judge, unless a server runs it.
     local_judge: "LocalJudge | None" = field(default=None, kw_only=True)
-    # Runs the reward functions that come from files.
-    reward_worker: Worker | None = field(default=None, kw_only=True)
-
-    def end_workers(self) -> None:
-        """Otherwise they end when the job is collected, which a call that hangs would prevent."""
-        if self.toolbox:
-            self.toolbox.caller.close()
-        if self.reward_worker:
-            self.reward_worker.close()
 
     @phase("reading the input files")
     def inputs(self) -> Inputs:
@@ -175,16 +165,7 @@ def open_job(
             reward_models[name] = open_reward_model(name, scorers.option, settings.trust_remote_code)
     judge = open_judge(settings, [rewards, eval_metrics], settings.trust_remote_code)
     return Job(
-        settings,
-        source,
-        prompt_format,
-        data_sources,
-        toolbox,
-        rewards,
-        eval_metrics,
-        reward_models,
-        local_judge=judge,
-        reward_worker=functions.worker,
+        settings, source, prompt_format, data_sources, toolbox, rewards, eval_metrics, reward_models, local_judge=judge
     )
 
 

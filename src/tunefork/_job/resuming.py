@@ -57,12 +57,12 @@ class MovedFiles(Settings):
     """Where the judge now is."""
     judge_endpoint: str | None = None
     """Where the judge's server now is."""
-    sampler: str | None = None
-    """Where the vLLM server now is."""
+    sampler: list[str] | None = None
+    """Where the vLLM servers now are."""
     sampler_folder: AbsolutePath | None = None
-    """Where to put the adapter for it."""
+    """Where to put the weights for them."""
     sampler_timeout: float | None = None
-    """How long to wait for it."""
+    """How long to wait for them."""
 
 
 class ExtensionSettings(Settings):

@@ -76,7 +76,6 @@ def train(
     workload = Workload(job.data, settings, method.takes_under(settings))
     trials = _try_kernels(job, workload, resumption)
     with take_hardware(settings, job.source) as hardware, ExitStack() as stack:
-        stack.callback(job.end_workers)
         device, precision, ranks = hardware.device, hardware.precision, hardware.ranks
         refuse_absent_optimizer(settings, device, ranks.size)
         refuse_absent_kernels(settings, device, precision)

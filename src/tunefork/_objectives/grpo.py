@@ -83,23 +83,23 @@ class Grpo(RolloutObjective[GrpoSettings]):
         settings = self.settings
         # The metrics are those of the first draw, since a choice among groups would flatter the reward.
         first = rollout = Rollout.generate(examples, context, step)
-        spare = 0
-        while spare < settings.resample and any(rollout.tied()):
+        spare, masks = 0, settings.mask_cut_off
+        while spare < settings.resample and any(rollout.tied(masks)):
             spare += 1
-            rollout = rollout.with_ties_replaced(Rollout(*context.spare_rollout(step, spare)))
+            rollout = rollout.with_ties_replaced(Rollout(*context.spare_rollout(step, spare)), masks)
         items = rollout.items()  # One for each completion.
         advantages = group_advantages(rollout.rewards(), settings.advantage).flatten().tolist()
-        masked = [settings.mask_cut_off and each for each in rollout.cut_off()]
+        masked = [masks and each for each in rollout.cut_off()]
         advantages = [0.0 if is_masked else each for each, is_masked in zip(advantages, masked, strict=True)]
         self.note_signal(any(advantages))
         all_lengths = [item.target_count for item in items]
         tokens = sum(length for length, is_masked in zip(all_lengths, masked, strict=True) if not is_masked)
         divisors = {"grpo": len(items), "dr_grpo": len(items) * settings.max_new_tokens, "dapo": tokens}
         counts = {"policy_loss": divisors[settings.loss], "clipped": tokens, "tied": len(examples)}
-        known = {"tied": float(sum(first.tied()))}
+        known = {"tied": float(sum(first.tied(masks)))}
         if settings.resample:
             counts |= {"still_tied": len(examples), "spare_batches": 1}
-            known |= {"still_tied": sum(rollout.tied()), "spare_batches": spare}
+            known |= {"still_tied": sum(rollout.tied(masks)), "spare_batches": spare}
 
         # Without a KL term, an advantage of 0 adds nothing to any sum. A step still needs one micro-batch.
         has_kl = self.needs_reference and tokens > 0

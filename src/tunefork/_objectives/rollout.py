@@ -59,15 +59,22 @@ class Rollout:
     def generate(cls, examples: Sequence[Example], context: StepContext, step: int) -> Self:
         return cls(*context.rollout(examples, step))
 
-    def tied(self) -> list[bool]:
-        """For each group, whether its rewards prefer no completion to another."""
-        return [len({each.reward for each in row} - {None}) < 2 for row in self.scores]
+    def tied(self, masks_cut_off: bool) -> list[bool]:
+        """For each group, whether it has nothing to learn from: its rewards are all equal, or all of it is masked."""
+        return [
+            len({each.reward for each in scores} - {None}) < 2
+            or (masks_cut_off and not any(each.has_stopped for each in completions))
+            for _, completions, scores in self._groups()
+        ]
 
-    def with_ties_replaced(self, spare: Rollout) -> Rollout:
+    def with_ties_replaced(self, spare: Rollout, masks_cut_off: bool) -> Rollout:
         """By those of the `spare` groups that do not tie, as far as they go."""
-        useful = (group for group, is_tied in zip(spare._groups(), spare.tied(), strict=True) if not is_tied)
+        useful = (
+            group for group, is_tied in zip(spare._groups(), spare.tied(masks_cut_off), strict=True) if not is_tied
+        )
         groups = [
-            next(useful, own) if is_tied else own for own, is_tied in zip(self._groups(), self.tied(), strict=True)
+            next(useful, own) if is_tied else own
+            for own, is_tied in zip(self._groups(), self.tied(masks_cut_off), strict=True)
         ]
         return Rollout(*zip(*groups, strict=True))
 

@@ -329,4 +329,9 @@ def _circumstances(run: StoredRun) -> dict[str, Any]:
 
 
 def _is_hardware(name: str) -> bool:
-    return name.partition(".")[0] in {*HardwareSettings.model_fields, *ParallelSettings.model_fields, "versions"}
+    return name.partition(".")[0] in {
+        *HardwareSettings.model_fields,
+        *ParallelSettings.model_fields,
+        "versions",
+        "workers",
+    }

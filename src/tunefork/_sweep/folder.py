@@ -16,6 +16,7 @@ from tunefork._core.streams import forgiving
 from tunefork._core.terminal import say, warn
 from tunefork._data.splitting import TooFewRecordsError
 from tunefork._distributed.launch import is_launched_outside
+from tunefork._generation.workers.pool import ending_workers
 from tunefork._job.inputs import Input, Inputs
 from tunefork._job.job import open_job
 from tunefork._job.tokenised import TokenisedJob, tokenise_for_training
@@ -26,7 +27,7 @@ from tunefork._runs.outputs import OutputFolder
 from tunefork._runs.report import write_report
 from tunefork._sweep.points import Grid, best_of, folder_name, measure_of, outcome_of, points_of, read_grid, with_noise
 
-_HARDWARE = {*HardwareSettings.model_fields, *LaunchSettings.model_fields}
+_HARDWARE = {*HardwareSettings.model_fields, *LaunchSettings.model_fields, "workers", "reward_timeout"}
 # Points that differ in none of these read the same files, and hold out the same tokens.
 _DECIDE_INPUTS = {*DataSettings.model_fields, *FUNCTION_SETTINGS, "teacher", "teacher_revision", "max_new_tokens"}
 _DECIDE_INPUTS -= {"batch_size"}
@@ -192,6 +193,7 @@ def _unless_on(inputs: Sequence[Input], point: Path) -> dict[str, Any] | None:
     return None
 
 
+@ending_workers()
 def _open_distinct_jobs(method: str, points: Sequence[TrainSettings]) -> list[TokenisedJob[TrainSettings]]:
     distinct: dict[str, TrainSettings] = {}
     for point in points:

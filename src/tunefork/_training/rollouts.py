@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from time import monotonic
 
+import torch
 from torch import Tensor, nn
 
 from tunefork._core.background import in_background
@@ -97,14 +98,20 @@ class TrainingRollouts(Rollouts):
         if self._taken >= _ROLLOUTS_BEFORE_WARNING:
             self.warn_of_waiting()
         self._began, self._taken = self._began or monotonic(), self._taken + 1
-        before = self._generator.hosts.seconds_waited
-        rollout = self._take_lagged(examples, step) if self._earlier else self._draw_now(examples, step)
-        self._seconds_waited += self._generator.hosts.seconds_waited - before
-        return rollout
+        with self._counting_waits():
+            return self._take_lagged(examples, step) if self._earlier else self._draw_now(examples, step)
 
     def spare(self, step: int, attempt: int) -> ScoredGroups:
         """A further batch of prompts for the step. It is needed at once, so it has no lag."""
-        return self._draw_now([self._data[row] for row in self._schedule.spare_rows(step, attempt)], step, attempt)
+        with self._counting_waits():
+            return self._draw_now([self._data[row] for row in self._schedule.spare_rows(step, attempt)], step, attempt)
+
+    @contextmanager
+    def _counting_waits(self) -> Iterator[None]:
+        """An evaluation's are left out, since no lag would hide them."""
+        before = self._generator.hosts.seconds_waited
+        yield
+        self._seconds_waited += self._generator.hosts.seconds_waited - before
 
     def _take_lagged(self, examples: Sequence[Example], step: int) -> ScoredGroups:
         assert self._earlier
@@ -137,6 +144,7 @@ class TrainingRollouts(Rollouts):
             self._begin([self._data[row] for row in self._schedule.rows(following)], following, earlier_scores)
 
     def _begin(self, examples: Sequence[Example], step: int, earlier_scores: Future[Columns] | None = None) -> None:
+        @torch.no_grad()
         def score() -> Columns:
             own = drawing.own.result()
             if earlier_scores:  # A reward function gets the rollouts one at a time, and in order.

@@ -14,7 +14,7 @@ from tunefork._core.user_files import Importer, Outline, describe_error, functio
 from tunefork._generation.event_loop import awaited
 from tunefork._generation.rewards.base import Reward, Sample, checked_scores
 from tunefork._generation.workers.channel import is_lost
-from tunefork._generation.workers.pool import OverdueError, Worker, why_in_this_process
+from tunefork._generation.workers.pool import OverdueError, Worker, end_with_the_command, why_in_this_process
 
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "parsed", "environments")
 
@@ -26,13 +26,14 @@ class FunctionOpener:
         """With a reason in `why_here`, all run in this process."""
         self._importer, self._why_here = importer or Importer(), why_here
         self._workers, self._seconds = getattr(settings, "workers", None), getattr(settings, "reward_timeout", None)
-        self.worker = Worker()
+        self._worker = Worker()
+        end_with_the_command(self._worker.close)
 
     def __call__(self, name: str, option: str) -> "Function":
         file, _, own = name.rpartition(":")
         if not (reason := self._why_here or why_in_this_process(name, self._workers)):
-            self.worker.add(file, option)
-            return Function.in_worker(name, self.worker, self._seconds if option == "reward" else None)
+            self._worker.add(file, option)
+            return Function.in_worker(name, self._worker, self._seconds if option == "reward" else None)
         if self._seconds and option == "reward":
             raise RefusedError(f"--reward-timeout cannot end a function in tunefork's own process, and {reason}.")
         given = given_function(name, option)
@@ -54,7 +55,7 @@ class Function(Reward):
     def in_this_process(cls, name: str, function: Callable[..., Any]) -> Self:
         def call(given: dict[str, Any]) -> Any:
             result = function(**given)
-            return awaited(result) if inspect.isawaitable(result) else result
+            return awaited(result, "rewards") if inspect.isawaitable(result) else result
 
         return cls(name, outline(function), call)
 
@@ -65,7 +66,7 @@ class Function(Reward):
 
         def call(given: dict[str, Any]) -> Any:
             try:
-                return worker.call("numbers", file, own, given, seconds=seconds)
+                return worker.call("score", file, own, given, seconds=seconds)
             except OverdueError:
                 raise PreparationError(
                     f"The reward {own} gave no answer within --reward-timeout {seconds:g}."

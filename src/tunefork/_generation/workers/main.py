@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from inspect import isawaitable
 from pathlib import Path
 from types import ModuleType
@@ -53,8 +53,13 @@ def _serve(requests: int, answers: int) -> None:
         return function_in(importer(place), name) if type(place) is str else getattr(place, name)
 
     def load(paths: list[str], file: str, option: str, source: bytes) -> None:
-        sys.path += [path for path in paths if path not in sys.path]
+        sys.path[:] = dict.fromkeys([*paths, *sys.path])
         importer(file, option, source)
+
+    def score(place: str, name: str, keywords: dict[str, Any]) -> Any:
+        # As in the process that trains, a reward's model needs no gradients.
+        with sys.modules["torch"].no_grad() if "torch" in sys.modules else nullcontext():
+            return numbers(call(find(place, name), keywords))
 
     def numbers(value: Any) -> Any:
         """A tensor on a device could not be copied."""
@@ -66,10 +71,12 @@ def _serve(requests: int, answers: int) -> None:
         "outline": lambda place, name: outline(find(place, name)),
         "instance": lambda place, name: Kept(call(find(place, name), {})),
         "text": lambda place, name, keywords, *if_none: as_text(call(find(place, name), keywords), *if_none),
-        "numbers": lambda place, name, keywords: numbers(call(find(place, name), keywords)),
+        "score": score,
         "await": awaited,
     }
     signal.signal(signal.SIGUSR2, interrupt)
+    # A fork that kept the pipe open would hide this process's death.
+    os.register_at_fork(after_in_child=lambda: os.dup2(os.open(os.devnull, os.O_WRONLY), answers, inheritable=False))
     with open(requests, "rb") as reader, suppress(ProcessEndedError, BrokenPipeError), open(answers, "wb") as writer:
         Channel(reader, writer, operations).serve()
 

@@ -7,7 +7,9 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -15,6 +17,7 @@ from typing import Any
 import psutil
 
 from tunefork._config.functions import is_given
+from tunefork._core.background import in_background
 from tunefork._core.errors import RefusedError
 from tunefork._core.stopping import is_stop
 from tunefork._core.terminal import warn
@@ -30,6 +33,23 @@ _CORES = os.cpu_count() or 1
 
 class OverdueError(TimeoutError):
     """A call has been ended for taking too long."""
+
+
+# What the innermost block of `ending_workers` closes.
+_opened: ContextVar[ExitStack | None] = ContextVar("opened", default=None)
+
+
+@contextmanager
+def ending_workers() -> Iterator[None]:
+    """Surrounds a command. Its workers would otherwise last until their job is collected."""
+    with ExitStack() as stack:
+        stack.callback(_opened.reset, _opened.set(stack))
+        yield
+
+
+def end_with_the_command(close: Callable[[], None]) -> None:
+    if stack := _opened.get():
+        stack.callback(close)
 
 
 def why_in_this_process(name: str, workers: int | None) -> str | None:
@@ -65,7 +85,8 @@ class _Process:
         _processes.add(self)
 
     def interrupt(self) -> None:
-        self._popen.send_signal(signal.SIGUSR2)
+        with suppress(ProcessLookupError):  # `Popen.send_signal` would reap a dead worker, whose group may live on.
+            os.kill(self.pid, signal.SIGUSR2)
 
     def kill(self) -> None:
         """With any processes that it has started. A call that waits for it then raises."""
@@ -87,6 +108,7 @@ class _Process:
     def close(self) -> None:
         if os.getpid() != self._parent:  # A fork of this process must leave the worker alone.
             return
+        _processes.discard(self)
         self.hang_up()
         with suppress(subprocess.TimeoutExpired):
             self._popen.wait(_SECONDS_TO_EXIT)
@@ -97,7 +119,8 @@ class _Process:
                 each.close()
 
 
-_processes: weakref.WeakSet[_Process] = weakref.WeakSet()
+# Those that have not been closed.
+_processes: set[_Process] = set()
 
 
 def _await_in_its_worker(remote: Remote) -> Any:
@@ -113,7 +136,7 @@ class Worker:
         self._process: _Process | None = None
         self._close: Callable[[], object] = lambda: None
         self._loaded: set[str] = set()
-        self._lock = threading.RLock()
+        self._lock, self._is_closed = threading.RLock(), False
 
     def add(self, file: str, option: str) -> None:
         if file not in self.sources:
@@ -122,6 +145,8 @@ class Worker:
     def start(self) -> _Process:
         """Raises `RefusedError` if a file cannot be imported."""
         with self._lock:
+            if self._is_closed:
+                raise ProcessEndedError
             if not self._process or self._process.channel.has_ended:
                 self._close()
                 self._process, self._loaded = _Process(), set()
@@ -150,10 +175,13 @@ class Worker:
 
     def hang_up(self) -> None:
         """Lets the process begin its exit, so that `close` need not wait for each of many in turn."""
+        self._is_closed = True
         if self._process:
             self._process.hang_up()
 
     def close(self) -> None:
+        """For good."""
+        self.hang_up()
         self._close()
 
 
@@ -170,7 +198,7 @@ def _time_limit(process: _Process, seconds: float | None) -> Iterator[None]:
             process.interrupt()
             if not has_returned.wait(_SECONDS_TO_RETURN):
                 # A reward may be waiting for an environment in another worker.
-                for each in [each for each in _processes if each.channel.waiter == caller]:
+                for each in [each for each in _processes.copy() if each.channel.waiter == caller]:
                     each.kill()
 
     watcher = threading.Thread(target=watch, daemon=True)
@@ -195,8 +223,9 @@ class WorkerPool:
         for file in files:
             self._workers[0].add(file, "tools")
         self._idle: list[Worker] = []
+        end_with_the_command(self.close)
         self._changed, self._starting = threading.Condition(), threading.Semaphore(_CORES)
-        self._being_added = 0
+        self._being_added, self._is_closed = 0, False
         self._seconds_to_start = 0.0
 
     def start(self) -> None:
@@ -244,19 +273,15 @@ class WorkerPool:
 
     @contextmanager
     def borrowed(self) -> Iterator[Worker]:
-        """A call starts a new worker once it has waited for as long as a start takes."""
-        worker = None
-        while not worker:
-            with self._changed:
-                if self._changed.wait_for(lambda: self._idle, self._seconds_to_start):
-                    worker = self._idle.pop()
-                    break
-                if len(self._workers) >= (self._most or 0) or self._being_added >= _CORES:
-                    continue
-                new, self._being_added = self._add(), self._being_added + 1
-            worker = new if self.started(new) is new else None
-            with self._changed:
-                self._being_added -= 1
+        """A call that has waited for as long as a start takes has another worker started, and takes the first free."""
+        with self._changed:
+            while not self._changed.wait_for(lambda: self._idle or self._is_closed, self._seconds_to_start):
+                if len(self._workers) < (self._most or 0) and self._being_added < _CORES:
+                    self._being_added += 1
+                    in_background(partial(self._make_idle, self._add()))
+            if self._is_closed:
+                raise ProcessEndedError
+            worker = self._idle.pop()
         try:
             yield worker
         finally:
@@ -264,7 +289,16 @@ class WorkerPool:
                 self._idle.append(worker)
                 self._changed.notify()
 
+    def _make_idle(self, new: Worker) -> None:
+        has_started = self.started(new) is new
+        with self._changed:
+            self._being_added -= 1
+            self._idle += [new] * has_started
+            self._changed.notify()
+
     def _add(self) -> Worker:
+        if self._is_closed:
+            raise ProcessEndedError
         worker = Worker()
         worker.sources = self._workers[0].sources
         self._workers.append(worker)
@@ -275,6 +309,7 @@ class WorkerPool:
             worker.end_call()
 
     def close(self) -> None:
+        self._is_closed = True
         for step in (Worker.hang_up, Worker.close):
             for worker in list(self._workers):
                 step(worker)

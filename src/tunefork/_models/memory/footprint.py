@@ -217,8 +217,8 @@ class FootprintEstimator:
         return sent
 
     def checkpoint_bytes(self) -> int:
-        """The weights that train and AdamW's two moments, where `model` is the whole one."""
-        return 3 * _FP32 * self.model.weights.trainable
+        """The weights that train, AdamW's two moments and any earlier weights, where `model` is the whole one."""
+        return (3 + self.settings.lags_rollouts) * _FP32 * self.model.weights.trainable
 
     def _moments(self, held: MicroBatchBytes, accumulates: bool) -> list[Footprint]:
         model, whole = self.model, self.state().gradients
