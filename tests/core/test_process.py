@@ -54,7 +54,8 @@ gc.freeze()  # As happens later, when torch has been imported.
 def score(completions):
     return [0] * len(completions)
 """)
-    done = python("-m", "tunefork", "grpo", "--model", llama, "--data", "absent.jsonl", "--reward", f"{reward}:score")
+    options = "--model", llama, "--data", "absent.jsonl", "--reward", f"{reward}:score", "--workers", "0"
+    done = python("-m", "tunefork", "grpo", *options)
     assert (done.returncode, log.read_text()) == (2, "kept")
 
 

@@ -210,10 +210,11 @@ def test_a_reward_that_dies_is_named_with_its_record():
 
 
 def test_a_commands_workers_end_with_it_and_do_not_start_again():
+    Path("acting.py").write_text(ACTING + "log = open('log', 'w'); log.write('kept')")
     with pool.ending_workers():
         rewards = rewards_of("acting.py:score")
         (pid,) = scores(rewards, "pid")
-    assert is_gone(int(pid))
+    assert (is_gone(int(pid)), Path("log").read_text()) == (True, "kept")
     with pytest.raises(PreparationError, match="has ended"):
         scores(rewards, "pid")
 
