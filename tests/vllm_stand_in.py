@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import torch
 from peft import PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 # Loading a model changes globals of torch and transformers.
 _ONE_AT_A_TIME = threading.Lock()
@@ -62,7 +62,9 @@ class StandIn:
         """As in vLLM, the config stays the base's."""
         assert body["method"] == "reload_weights"
         config, path = AutoConfig.from_pretrained(self.base), body["kwargs"]["weights_path"]
-        self._model, report = AutoModelForCausalLM.from_pretrained(path, config=config, output_loading_info=True)
+        self._model, report = AutoModelForCausalLM.from_pretrained(
+            path, config=config, generation_config=GenerationConfig(), output_loading_info=True
+        )
         assert not any(report.values()), report
         self.reloads += 1
         return 200, {"results": [None]}

@@ -33,9 +33,9 @@ def why_taken(server: Server) -> str | None:
     """Why a run that is starting must not replace this server's weights."""
     label = server.label()
     if label != _UNTOUCHED and not label.startswith(_PREFIX):
-        return f"another trainer has given it the weights {label!r:.100}"
+        return f"another trainer has given it the weights {label!r:.100}. Start it again, or use another"
     user = next(filter(_is_running, [label, *(each.id for each in server.models())]), None)
-    return user and f"process {user.split('-')[-3]} is using it for another run"
+    return user and f"process {user.split('-')[-3]} is using it for another run. End that, or use another server"
 
 
 @dataclass(frozen=True)

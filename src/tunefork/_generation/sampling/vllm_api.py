@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, TypeVar
 
 import httpx2
@@ -12,7 +13,9 @@ from tunefork._core.errors import first_line
 T = TypeVar("T", bound=BaseModel)
 
 # For a route that does no work.
-SECONDS_TO_ANSWER = 20
+_SECONDS_TO_ANSWER = 20
+# Reading the certificates takes far longer than a request.
+_trusted = cache(httpx2.create_ssl_context)
 
 
 class ServerError(Exception):
@@ -72,7 +75,7 @@ class Server:
         headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("VLLM_API_KEY")) else {}
         # A kept connection that the server has closed would look like a failure.
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
-        self._client = httpx2.Client(headers=headers, limits=limits)
+        self._client = httpx2.Client(headers=headers, limits=limits, verify=_trusted())
 
     def models(self) -> list[ServedModel]:
         return self._read(_Models, "v1/models").data
@@ -92,7 +95,7 @@ class Server:
     def complete(self, body: Mapping[str, Any], seconds: float) -> list[Sample]:
         return self._read(_Samples, "v1/completions", body, seconds).choices
 
-    def call(self, route: str, body: Mapping[str, Any] | None = None, seconds: float = SECONDS_TO_ANSWER) -> bytes:
+    def call(self, route: str, body: Mapping[str, Any] | None = None, seconds: float = _SECONDS_TO_ANSWER) -> bytes:
         """With a body, even an empty one, it is a POST."""
         method, timeout = "GET" if body is None else "POST", httpx2.Timeout(seconds, connect=min(seconds, 10))
         try:
@@ -106,7 +109,7 @@ class Server:
         raise (ServerError if may_pass else RejectedError)(f"/{route} gave {answer.status_code}, {answer.text!r:.300}")
 
     def _read(
-        self, kind: type[T], route: str, body: Mapping[str, Any] | None = None, seconds: float = SECONDS_TO_ANSWER
+        self, kind: type[T], route: str, body: Mapping[str, Any] | None = None, seconds: float = _SECONDS_TO_ANSWER
     ) -> T:
         try:
             return kind.model_validate_json(self.call(route, body, seconds))
