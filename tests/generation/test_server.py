@@ -180,7 +180,6 @@ def test_no_rollout_is_lost_or_stale_when_one_of_two_servers_is_killed_and_resta
 
     def die_in_a_request(route):
         if route == "completions":
-            second.fault = lambda _: None
             second.close()
             return "silence"
         return None
@@ -190,6 +189,7 @@ def test_no_rollout_is_lost_or_stale_when_one_of_two_servers_is_killed_and_resta
         if line["step"] == 1:
             second.fault = die_in_a_request
         if line["step"] == 3:
+            second.fault = lambda _: None
             second.start()
             # The rollout lasts until the restarted server has been given the weights.
             server.fault = lambda route: route == "completions" and not second.has_loaded.wait(20)
