@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from calling import TOOLS, save_calling_model
+from families import save_family
 from oracles import column
 from tiny import save_tiny_model
 from vllm_stand_in import StandIn
@@ -133,7 +134,7 @@ def test_what_a_server_cannot_do_is_refused_and_leaves_it_alone(grpo, server, op
 
 
 def longer(*values):
-    return pytest.param(*values, marks=[pytest.mark.slow, pytest.mark.exhaustive])
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 FSDP = {"nproc": 2, "parallel": "fsdp"}
@@ -151,6 +152,9 @@ FSDP = {"nproc": 2, "parallel": "fsdp"}
         longer("qwen3_moe", {}),
         longer("qwen3_moe", {"adapter": "none"}),
         longer("gpt2", {"adapter": "dora", "quantize": "nf4"}),
+        longer("gemma3", {"adapter": "dora", "train_tokens": "<|im_start|>"}),
+        *(longer(family, {}) for family in ("mixtral", "deepseek_v3", "gpt_oss", "granitemoehybrid")),
+        longer("gpt_oss", {"quantize": "nf4"}),
         longer("llama", {"adapter": "none", **FSDP}),
         longer("llama", {"adapter": "dora", "quantize": "nf4", "train_tokens": "<|im_start|>", **FSDP}),
         longer("qwen3_moe", {"quantize": "nf4", "expert_parallel": 2, **FSDP}),
@@ -158,7 +162,7 @@ FSDP = {"nproc": 2, "parallel": "fsdp"}
     ],
 )
 def test_what_is_no_plain_lora_reaches_the_server_whole(grpo, server, tmp_path, family, options):
-    server.base = save_tiny_model(tmp_path / "model", family)
+    server.base = save_family(tmp_path / "model", family)
     (folder := tmp_path / "shared").mkdir()
     run = grpo(model=server.base, sampler_folder=folder, **options)
     assert max(column(run, "sampler_gap")) < 1e-5
@@ -215,7 +219,6 @@ def test_a_restart_that_drops_no_connection_gives_no_stale_rollout(grpo, server,
     assert (len(restarts), max(column(run, "sampler_gap")) < 1e-5) == (1, True)
 
 
-@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_a_server_that_another_run_takes_is_left_to_it(grpo, server, second, capfd):
     def take(route):
