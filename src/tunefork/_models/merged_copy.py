@@ -98,7 +98,7 @@ def _replace_modules(module: nn.Module, replacement: Callable[[Any], nn.Module])
 def _dequantised(module: Any) -> nn.Module:
     """A QLoRA adapter has learned to suit the rounded weights, so those are what it is merged into."""
     if isinstance(module, Nf4Linear):
-        plain = nn.Module()
+        plain: Any = nn.Module()
         plain.weight, plain.bias = nn.Parameter(module.weight, requires_grad=False), module.bias
         return plain
     if stacks := dict(module.named_children()).get("nf4_stacks"):
