@@ -145,7 +145,7 @@ FSDP = {"nproc": 2, "parallel": "fsdp"}
     ("family", "options"),
     [
         ("qwen3_moe", {"quantize": "nf4"}),
-        ("llama", {"adapter": "dora", "train_tokens": "<|im_start|>", "modules_to_save": "norm"}),
+        longer("llama", {"adapter": "dora", "train_tokens": "<|im_start|>", "modules_to_save": "norm"}),
         longer("llama", {"rank_pattern": "q_proj=2"}),
         longer("llama", {"adapter": "eva"}),
         longer("qwen2", {"modules_to_save": "lm_head", "train_tokens": "<|im_start|>"}),

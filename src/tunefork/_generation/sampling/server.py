@@ -97,7 +97,8 @@ class ServerSampler:
                 if not gaps[-1] <= _LARGEST_GAP:
                     raise RefusedError(
                         f"{at} has log-probabilities that are {gaps[-1]:.2f} from this model's, over the limit of "
-                        f"{_LARGEST_GAP}. It must serve the base of {self._settings.model}. {self._how_to_serve()}"
+                        f"{_LARGEST_GAP}. It must serve the base of {self._settings.model}, and apply the weights "
+                        f"that it is sent. {self._how_to_serve()}"
                     )
         sent = f"whole weights are sent, since {self._why_whole}" if self._why_whole else "the adapter is sent"
         return Choice(True, f"{sent}, and the log-probabilities are within {max(gaps):.3f} of ours")

@@ -117,7 +117,7 @@ class WholeVersion(Version):
                 "collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": self.folder}}, seconds
             )
         except ServerError as error:
-            raise ServerError(f"{error}. It stays paused, since it may hold only a part of the weights") from None
+            raise ServerError(f"{error}. It is not resumed, since it may hold only a part of the weights") from None
         # A restart forgets the label and the pause. The base's weights must never be left with this version's name.
         if server.label() != loading:
             raise ServerError("it started again, or another run took it, while it loaded the weights")

@@ -101,7 +101,7 @@ class Server:
         try:
             answer = self._client.request(method, f"{self.url}/{route}", json=body, timeout=timeout)
         except httpx2.HTTPError as error:
-            raise ServerError(first_line(error)) from None
+            raise ServerError(first_line(error).rstrip(".")) from None
         if answer.is_success:
             return answer.content
         # A server that has started again no longer knows the adapter, and answers with 404.
