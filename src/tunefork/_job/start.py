@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
@@ -196,7 +197,7 @@ def _describe(method: str, job: TokenisedJob[TrainSettings], start: Start, hardw
             **{name: size for name in ("context_parallel", "expert_parallel") if (size := getattr(settings, name))},
         },
         "precision": hardware.precision.name,
-        "versions": {"python": platform.python_version(), **{library: version(library) for library in _LIBRARIES}},
+        "versions": {"python": platform.python_version(), **_library_versions()},
         "method": method,
         "model": {"name": settings.model, "commit": job.source.commit},
         "inputs": start.inputs.to_json(),
@@ -206,6 +207,11 @@ def _describe(method: str, job: TokenisedJob[TrainSettings], start: Start, hardw
         "is_held_out": job.is_held_out,
         "unused_columns": job.unused_columns,
     }
+
+
+@cache
+def _library_versions() -> dict[str, str]:
+    return {library: version(library) for library in _LIBRARIES}
 
 
 def _describe_data(dataset: Dataset) -> Mapping[str, Any]:

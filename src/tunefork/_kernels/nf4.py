@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -116,9 +117,15 @@ def _through_torch(packed: Packed, dtype: torch.dtype) -> Tensor:
     return blocks
 
 
-def _through_bitsandbytes(packed: Packed, dtype: torch.dtype) -> Tensor:
-    # It is an extra, and takes seconds to import. On a CPU it warns of a missing kernel that is not used here.
+@cache
+def _quieten_bitsandbytes() -> None:
+    """On a CPU it warns of a missing kernel that is not used here. Only once: setting a level visits every logger."""
     logging.getLogger("bitsandbytes.backends.cpu").setLevel(logging.ERROR)
+
+
+def _through_bitsandbytes(packed: Packed, dtype: torch.dtype) -> Tensor:
+    _quieten_bitsandbytes()
+    # It is an extra, and takes seconds to import.
     from bitsandbytes.functional import QuantState, dequantize_4bit
 
     # As rows of one block each, since its AVX-512 kernel takes wrong scales at some widths, such as 32 and 48.
