@@ -23,13 +23,14 @@ compile: setup
 	TORCH_SIM=sim $(BIN)/python -c 'import torch'  # builds the simulator, once
 
 # A process has one kind of accelerator: first any real one, then the simulator.
+# No test of the second pass uses hypothesis, whose plug-in takes seconds to read the source.
 test: compile
 	$(BIN)/python -m pytest $(WORKERS) -m "not exhaustive"
-	TORCH_SIM=sim $(BIN)/python -m pytest $(WORKERS) -m "accelerator and not exhaustive"
+	TORCH_SIM=sim $(BIN)/python -m pytest $(WORKERS) -p no:hypothesispytest -m "accelerator and not exhaustive"
 
 test-full: compile
 	$(BIN)/python -m pytest $(WORKERS)
-	TORCH_SIM=sim $(BIN)/python -m pytest $(WORKERS) -m accelerator
+	TORCH_SIM=sim $(BIN)/python -m pytest $(WORKERS) -p no:hypothesispytest -m accelerator
 
 test-quick: compile
 	$(BIN)/python -m pytest $(WORKERS) -m "not slow and not exhaustive"

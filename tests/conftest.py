@@ -7,20 +7,15 @@ from collections import defaultdict
 
 # Tiny models gain nothing from threads, and threads that spin for a busy core lose a great deal.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# Nearly all that these imports make stays, so collecting garbage meanwhile only takes time.
+# Nearly all that the imports and the collection make stays, so collecting garbage meanwhile only takes time.
 gc.disable()
 
+# The workers wait for xdist's controller, which reads this file too. So what needs transformers is imported late.
 import pytest
+import warm
 from hypothesis import settings
-from shortcuts import take_shortcuts
-from spies import count_fast_paths
-from tiny import save_tiny_model, uneven_records, write_jsonl
-from warm import WithWarmPython
 
 import tunefork
-from tunefork._checks import supervisor
-from tunefork._distributed.launch import agent
-from tunefork._training.loop import Loop
 
 pytest_plugins = ["tunefork.testing", "pytester"]
 
@@ -33,30 +28,36 @@ settings.load_profile("seeded")
 
 # A worker takes a file at a time. These go first, longest first, so that no worker is left alone with one at the end.
 LONG_FILES = [
-    "devices/test_on_simulator.py",
-    "distributed/test_parallel.py",
-    "training/test_stopping.py",
-    "training/test_every_objective.py",
-    "job/test_seams.py",
-    "commands/test_doctor.py",
-    "models/test_images.py",
-    "models/test_families.py",
     "project/test_docs.py",
-    "kernels/test_attention.py",
-    "kernels/test_choice.py",
     "distributed/test_two_hosts.py",
-    "distributed/test_launch.py",
-    "models/test_adapters.py",
-    "training/test_training.py",
-    "models/test_fast_paths.py",
+    "training/test_rollouts.py",
     "commands/test_dry_run.py",
-    "distributed/test_reservations.py",
-    "project/test_packaging.py",
-    "generation/test_sampler.py",
-    "project/test_benchmark.py",
+    "job/test_seams.py",
+    "distributed/test_launch.py",
+    "models/test_images.py",
+    "distributed/test_parallel.py",
+    "training/test_every_objective.py",
+    "models/test_families.py",
+    "objectives/test_heads.py",
+    "training/test_training.py",
+    "commands/test_doctor.py",
+    "training/test_own_objects.py",
+    "commands/test_verdict.py",
+    "objectives/test_distillation.py",
+    "models/test_adapters.py",
     "commands/test_export.py",
-    "training/test_resume.py",
-    "data/test_every_template.py",
+    "generation/test_server.py",
+    "job/test_outputs.py",
+    "training/test_choosing.py",
+    "generation/test_tools.py",
+    "kernels/test_choice.py",
+    "training/test_stopping.py",
+    "devices/test_on_simulator.py",
+    "distributed/test_mesh.py",
+    "models/test_fast_paths.py",
+    "project/test_benchmark.py",
+    "project/test_packaging.py",
+    "kernels/test_attention.py",
 ]
 # Of a test's cases on an accelerator, `make test` runs one in so many.
 ON_AN_ACCELERATOR = 4
@@ -85,9 +86,14 @@ SLOW_FILES = {
 }
 
 
-def pytest_configure():
-    take_shortcuts()
-    gc.enable()
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):  # Only in the controller, which runs no test.
+        warm.share_with_workers()
+        gc.enable()
+    else:
+        from shortcuts import take_shortcuts
+
+        take_shortcuts()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -121,6 +127,7 @@ def mark_exhaustive(items):
 
 def pytest_collection_finish():
     gc.freeze()  # Now with what the test modules have imported.
+    gc.enable()
 
 
 def pytest_unconfigure():
@@ -141,18 +148,22 @@ def _own_cache_and_locks(tmp_path_factory, pytestconfig):
 @pytest.fixture
 def cold_probes(monkeypatch):
     """Probes run in a new interpreter, as a user's do, and not in a fork of `warm`'s server."""
-    monkeypatch.setattr(supervisor, "sys", sys)
+    monkeypatch.setattr("tunefork._checks.supervisor.sys", sys)
 
 
 @pytest.fixture
 def warm_ranks(monkeypatch):
     """`nproc=` forks its ranks from `warm`'s server. For tests of what ranks compute, not of how they start or stop."""
-    monkeypatch.setattr(agent, "sys", WithWarmPython())
+    monkeypatch.setattr("tunefork._distributed.launch.agent.sys", warm.WithWarmPython())
 
 
 @pytest.fixture
 def ran(monkeypatch):
     """The calls of each fast path: in the latest run's loop, or else since the test began or cleared them."""
+    from spies import count_fast_paths
+
+    from tunefork._training.loop import Loop
+
     calls, run = count_fast_paths(monkeypatch), Loop.run
 
     def run_afresh(*arguments):
@@ -166,11 +177,15 @@ def ran(monkeypatch):
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """The folder of a tiny Llama with tied embeddings."""
+    from tiny import save_tiny_model
+
     return save_tiny_model(tmp_path_factory.mktemp("llama"))
 
 
 @pytest.fixture(scope="session")
 def records(tmp_path_factory):
+    from tiny import uneven_records, write_jsonl
+
     return write_jsonl(tmp_path_factory.mktemp("data") / "records.jsonl", uneven_records(13))
 
 

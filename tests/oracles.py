@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 
 from tunefork import RunStoppedError
 from tunefork._core.sequences import TokenSequence
-from tunefork._training.loop import Loop
 
 
 def sequence(ids, first_target=1):
@@ -54,6 +53,8 @@ def assert_same_training(run, other, start, abs=0):
 @contextmanager
 def stopping_after(last, number=signal.SIGTERM, is_signalled=True):
     """Sends this process a signal during step `last`, and expects the run to stop. With None it does nothing."""
+    from tunefork._training.loop import Loop  # It needs transformers, and the scripts that check kernels do not.
+
     step = Loop._step
 
     def signalled_step(loop, current):

@@ -15,6 +15,7 @@ import select
 import signal
 import socket
 import sys
+import time
 from contextlib import suppress
 from itertools import dropwhile
 from pathlib import Path
@@ -24,14 +25,20 @@ _SERVER_IMPORTS = (
     "oracles",
     "table_of_losses",
     "torch._functorch.aot_autograd",
+    "torch.distributed.checkpoint",
     "torch.distributed.fsdp",
     "torch.profiler._memory_profiler",
+    "transformers.models.llama.modeling_llama",
     "tunefork._cli",
     "tunefork._checks.doctor",
     "tunefork._checks.probes.steps",
+    "tunefork._distributed.launch.agent",
     "tunefork._job.trainer",
     "tunefork._runs.report",
 )
+_PROBES = "tunefork._checks.probes.child"
+# Names the file in which xdist's controller leaves the command's path.
+_SHARED = "WARM_PYTHON_FILE"
 _POLL_SECONDS = 0.01
 # The server may start in the middle of a test, whose changes to the environment must not reach later ones.
 _AT_START = dict(os.environ)
@@ -39,11 +46,42 @@ _command = None
 
 
 def python():
-    """The command's path. The first call starts the server, which ends when this process does."""
+    """The command's path. Unless a server is shared, the first call starts one, which ends when this process does."""
     global _command
     if _command is None:
-        _command = _start_server() if sys.platform == "linux" else sys.executable
+        _command = (_shared_command() or _start_server()) if sys.platform == "linux" else sys.executable
     return _command
+
+
+def share_with_workers():
+    """Starts one server, in the background, for all the processes that this one goes on to start."""
+    import atexit
+    from tempfile import TemporaryDirectory
+    from threading import Thread
+
+    folder = TemporaryDirectory(prefix="warm-")
+    atexit.register(folder.cleanup)
+    os.environ[_SHARED] = str(Path(folder.name, "command"))
+
+    def start():
+        partial = Path(folder.name, "partial")
+        partial.touch()
+        try:
+            partial.write_text(_start_server())
+        finally:  # After a failure the file is empty. Each worker then starts a server, and its test shows the error.
+            partial.replace(partial.with_name("command"))
+
+    if sys.platform == "linux":
+        Thread(target=start).start()
+
+
+def _shared_command():
+    if _SHARED not in _AT_START:
+        return None
+    file = Path(_AT_START[_SHARED])
+    while file.parent.exists() and not file.exists():
+        time.sleep(_POLL_SECONDS)
+    return file.read_text()
 
 
 class WithWarmPython:
@@ -93,6 +131,9 @@ def serve(address):
         return
     for name in _SERVER_IMPORTS:
         import_module(name)
+    # Each fork would read all the source again for these.
+    import_module("tunefork._checks.cache")._digest_of_source()
+    import_module("tunefork._data.cache")._code_version()
     import_module("shortcuts").take_shortcuts()
     gc.enable()
     listener, forks = socket.create_server(address, family=socket.AF_UNIX), {}
@@ -145,6 +186,8 @@ def _be_the_command(streams, arguments, environment, folder, parent):
         os.getppid = lambda: parent  # A rank ends when its parent is not the launcher.
         sys.path[:0] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
         _start_afresh()
+        if "TORCH_SIM" in environment or _PROBES in arguments:
+            sys.modules["shortcuts"].multiply_halves_in_fp32()
         _run(*dropwhile({"-P", "-u"}.__contains__, arguments))
         status = 0
     except SystemExit as end:
