@@ -64,5 +64,5 @@ def assert_right(kernel, seed, device, dtype=torch.float32, backward=True):
 if __name__ == "__main__":
     from tunefork._kernels.attention.triton_forest import TritonAttention
 
-    for each in SEEDS:
-        assert_right(TritonAttention, each, Cpu(), getattr(torch, sys.argv[1]))
+    for each in sys.argv[2:]:
+        assert_right(TritonAttention, int(each), Cpu(), getattr(torch, sys.argv[1]))

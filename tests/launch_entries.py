@@ -136,9 +136,9 @@ def idle(request):
     time.sleep(120)
 
 
-def command(function, request, device="cpu", **settings):
+def command(function, request, device="cpu", python=sys.executable, **settings):
     job = {"function": function.__name__, "request": request, "device": device, "settings": settings}
-    return [sys.executable, __file__, json.dumps(job, default=str)]
+    return [python, __file__, json.dumps(job, default=str)]
 
 
 @contextmanager

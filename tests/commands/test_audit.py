@@ -220,6 +220,7 @@ def test_every_portable_form_exists_in_torch():
         resolve_name(name)
 
 
+@pytest.mark.slow
 def test_tunefork_keeps_vendor_code_in_one_place():
     report = audit_paths([PACKAGE])
     files = {Path(finding["file"]) for finding in report["findings"]}
@@ -228,6 +229,7 @@ def test_tunefork_keeps_vendor_code_in_one_place():
     assert [file for file in files if not file.is_relative_to(PACKAGE / "_devices")] == []
 
 
+@pytest.mark.slow
 def test_auditing_needs_no_torch():
     code = "import sys, tunefork._commands.audit as a; a.audit(*sys.argv[1:]); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, __file__], check=True)

@@ -92,6 +92,7 @@ def test_a_reply_stops_at_the_end_of_the_context(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(("name", "ending"), [("prompt", ""), ("instruction", "\n")])
+@pytest.mark.slow
 def test_without_a_template_the_prompt_is_that_of_training(train, tmp_path, scripted, name, ending):
     folder, tokenizer = save_tiny_model(tmp_path), tiny_tokenizer(chat_template=None)
     opening = processors.TemplateProcessing(single="<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)])

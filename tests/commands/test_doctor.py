@@ -57,7 +57,10 @@ def with_status(report, status):
 
 
 @pytest.mark.slow
-def test_the_cpu_passes(cold_probes, capsys):
+@pytest.mark.parametrize("is_cold", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_the_cpu_passes(is_cold, request, capsys):
+    if is_cold:
+        request.getfixturevalue("cold_probes")
     report = run_doctor("cpu")
     assert report["ok"], with_status(report, "failed")
     assert json.loads(json.dumps(report, allow_nan=False)) == report
@@ -422,6 +425,7 @@ def test_a_device_with_no_memory_to_spare_is_inconclusive(monkeypatch, capsys):
     assert capsys.readouterr().out.splitlines()[-1].startswith("Inconclusive")
 
 
+@pytest.mark.slow
 def test_the_doctor_names_a_card_that_torch_cannot_use(monkeypatch, capsys):
     monkeypatch.setattr(command, "all_tasks", list)
     monkeypatch.setattr(command, "unusable_accelerators", lambda: ["Install another build."])

@@ -35,6 +35,7 @@ def both_losses(result):
     return pytest.approx([result["base"]["loss"], result["model"]["loss"]], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_loss_and_perplexity_are_transformers_and_the_runs_own(llama, tuned, device):
     result = tunefork.eval(tuned, data=RECORDS, device=str(device), precision="fp32")
     for side, model in (("base", loaded(llama)), ("model", loaded(llama, tuned))):
@@ -51,6 +52,7 @@ def test_the_table_has_a_base_column_only_for_what_has_a_base(llama, tuned, comm
     assert (status, json.loads(out)["base"], f"{json.loads(out)['model']['loss']:.4f}") == (0, None, before)
 
 
+@pytest.mark.slow
 def test_the_base_may_be_an_earlier_run_or_changed_or_gone(train, tuned, tmp_path, capsys):
     earlier = shutil.copytree(tuned.path, tmp_path / "earlier")
     later = train("dpo", PAIRS, model=earlier, adapter="none", max_length=20)
@@ -82,6 +84,7 @@ def test_other_adapters_are_used_as_they_were_trained(train, settings):
         assert column(run, "loss", "eval") == both_losses(result)
 
 
+@pytest.mark.slow
 def test_preference_accuracy_by_likelihood_and_by_implicit_reward(llama, train):
     run = train("dpo", PAIRS, beta=0.3, loss="hinge")
     pairs = PAIRS + [{**pair, "chosen": pair["rejected"], "rejected": pair["chosen"]} for pair in PAIRS[:2]]
@@ -97,6 +100,7 @@ def test_preference_accuracy_by_likelihood_and_by_implicit_reward(llama, train):
     assert result["model"]["loss"] == pytest.approx(float((1 - margins).relu().mean()), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_labelled_replies(llama, train):
     run = train("kto", LABELLED)
     result, base, model = tunefork.eval(run, data=LABELLED, **CPU), loaded(llama), loaded(llama, run)
@@ -129,6 +133,7 @@ def test_a_reward_model_is_judged_by_its_scores_and_does_not_chat(train):
         tunefork.chat(run, "Hello", **CPU)
 
 
+@pytest.mark.slow
 def test_the_reward_is_that_of_generates_answers(llama, tuned):
     def code_points(completions, **_):
         return [sum(map(ord, text)) for text in completions]
@@ -139,6 +144,7 @@ def test_the_reward_is_that_of_generates_answers(llama, tuned):
         assert result[side]["reward"] == pytest.approx(sum(code_points(answers)) / 3)
 
 
+@pytest.mark.slow
 def test_sampled_rewards_are_the_runs_own(train):
     sampling = {"max_new_tokens": 6, "temperature": 1, "group_size": 3, "seed": 5}
     run = train("grpo", RECORDS[:3], steps=1, reward="pattern:e", **sampling)

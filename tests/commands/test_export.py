@@ -152,6 +152,7 @@ def served(result):
     return adapted(model, words[words.index("--lora-modules") + 1].partition("=")[2])
 
 
+@pytest.mark.slow
 def test_the_printed_command_keeps_the_effect_of_a_short_last_stage(sft, half_llama, tmp_path):
     first = sft(model=half_llama, steps=2, lr=0.02, plain=True)
     cpu = {"device": "cpu", "precision": "fp32", "plain": True}
@@ -172,6 +173,7 @@ def test_a_qlora_adapter_is_served_on_the_rounded_weights(sft, llama, tmp_path):
     assert 1 / 3 < result["gap"] / gap(logits(served(result)), logits(model)) < 3
 
 
+@pytest.mark.slow
 def test_an_adapter_on_another_runs_model_outlives_that_run(sft, tmp_path):
     first = sft(adapter="none", steps=1, lr=0.01, plain=True)
     second = sft(model=first.path, steps=1, lr=0.02, plain=True)
@@ -308,6 +310,7 @@ def is_in_a_file(tensor):
     return False
 
 
+@pytest.mark.slow
 def test_added_tokens_get_their_rows(sft, tmp_path):
     base = save_tiny_model(tmp_path / "base")
     tokenizer = tiny_tokenizer(CHATML.replace("<|im_start|>", "<|turn|>"))

@@ -305,6 +305,7 @@ def test_what_cannot_be_migrated_is_refused(migrate, capsys, config, flags, mess
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_migrating_loads_no_torch():
     example = Path(__file__).parents[2] / "examples/trl/sft.yaml"
     code = f"import sys, tunefork; tunefork.migrate({str(example)!r}); assert 'torch' not in sys.modules"

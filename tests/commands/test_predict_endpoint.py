@@ -31,6 +31,7 @@ def right(body):
     return f"{row_of(body)} is"
 
 
+@pytest.mark.slow
 def test_each_record_is_asked_once_under_its_prompt_and_scored(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "big").mkdir()  # It is no model, and the server's name must not become its path.
@@ -47,6 +48,7 @@ def test_each_record_is_asked_once_under_its_prompt_and_scored(tmp_path, monkeyp
     assert [each["metrics"] for each in results] == [{"exact": 6 / 7}] * 2
 
 
+@pytest.mark.slow
 def test_no_row_is_lost_or_doubled_by_a_server_in_trouble(tmp_path, command, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
     troubles, tries = {0: [429, 429], 1: [500], 2: [3.0], 3: [""], 4: [400, 400], 5: [401]}, Counter()

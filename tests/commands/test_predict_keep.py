@@ -157,6 +157,7 @@ def terse(llama, tmp_path_factory):
 LOCAL = {"data": [{"prompt": f"{row}?"} for row in range(5)], "max_new_tokens": 6, "metric": length, **CPU}
 
 
+@pytest.mark.slow
 def test_the_best_is_the_highest_of_the_samples_and_a_small_top_p_is_greedy(terse, tmp_path):
     runs = {"all": {"samples": 4}, "best": {"samples": 4, "keep": "best"}, "narrow": {"top_p": 1e-6}, "greedy": {}}
     for name, options in runs.items():

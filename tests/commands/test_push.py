@@ -120,6 +120,7 @@ def test_a_second_push_leaves_one_whole_export(hub, push, tmp_path, first, secon
     assert hub.files.keys() == {path.name for path in (tmp_path / "out").glob("[!.]*")}
 
 
+@pytest.mark.slow
 def test_named_chat_templates_are_uploaded(hub, sft, tmp_path):
     base = save_tiny_model(tmp_path / "base")
     tiny_tokenizer({"default": CHATML, "rag": "Documents" + CHATML}).save_pretrained(base)
@@ -127,6 +128,7 @@ def test_named_chat_templates_are_uploaded(hub, sft, tmp_path):
     assert hub.files["additional_chat_templates/rag.jinja"].decode() == "Documents" + CHATML
 
 
+@pytest.mark.slow
 def test_a_public_repository_needs_the_flag_and_loses_only_its_old_weights(hub, push):
     hub.is_private, hub.files = False, dict.fromkeys(["model.safetensors.index.json", "notes.txt"], b"")
     with pytest.raises(tunefork.RefusedError, match="exists and is public"):

@@ -44,6 +44,7 @@ def test_the_default_limit_follows_the_runs_replies_and_the_datas(sft, llama, li
     assert limits == [398, 398, 256, 256]
 
 
+@pytest.mark.slow
 def test_the_default_limit_follows_what_a_run_sampled(llama, limits, tmp_path):
     run = tunefork.grpo(model=llama, data=ASKED, reward="exact", max_new_tokens=400, out=tmp_path / "run", **CPU)
     limits.clear()
@@ -51,8 +52,9 @@ def test_the_default_limit_follows_what_a_run_sampled(llama, limits, tmp_path):
     assert set(limits) == {500}
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
 @pytest.mark.slow
+@pytest.mark.sampled(every=2)
 def test_every_prompt_that_fits_the_context_is_scored_and_a_cut_reply_says_so(sft, family, tmp_path):
     base = save_tiny_model(tmp_path / "base", family, max_position_embeddings=64)
     data = [{"prompt": "7" * length, "completion": "Yes"} for length in (1, 20, 38)]

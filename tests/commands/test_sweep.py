@@ -40,6 +40,7 @@ def test_the_best_point_is_found_and_bad_ones_are_shown(llama, records, sft, tmp
     assert tunefork.chat(out, "Why?", max_new_tokens=3) == tunefork.chat(out / result["best"], "Why?", max_new_tokens=3)
 
 
+@pytest.mark.slow
 def test_a_stopped_sweep_goes_on_and_another_is_refused(llama, records, tmp_path):
     options = {"model": llama, "data": records, "out": tmp_path / "sweep", **LEARNING}
     with stopping_after(2):
@@ -51,6 +52,7 @@ def test_a_stopped_sweep_goes_on_and_another_is_refused(llama, records, tmp_path
         tunefork.sweep("sft", grid="rank=2,4", seed=1, **options)
 
 
+@pytest.mark.slow
 def test_no_run_of_other_data_or_settings_is_ranked_beside_new_ones(llama, records, tmp_path):
     data = shutil.copy(records, tmp_path)
     options = {"model": llama, "data": data, "out": tmp_path / "sweep", **LEARNING}
@@ -75,7 +77,8 @@ def test_a_bad_grid_is_refused_before_any_run(llama, records, tmp_path, grid, me
 @pytest.mark.slow
 def test_each_free_device_takes_a_point(llama, records, tmp_path):
     words = [f"--model={llama}", f"--data={records}", "--steps=1", "--precision=fp32", f"--out={tmp_path}", "--json"]
-    command = [warm.python(), "-m", "tunefork", "sweep", "sft", *words, "--devices=0,1", "--grid", "rank=2,4"]
+    entry = f"import sys; sys.executable = {warm.python()!r}; from tunefork._cli import main; sys.exit(main())"
+    command = [warm.python(), "-c", entry, "sweep", "sft", *words, "--devices=0,1", "--grid", "rank=2,4"]
     done = subprocess.run(command, env=os.environ | {"TORCH_SIM": "sim"}, capture_output=True, text=True)
     assert [point["status"] for point in json.loads(done.stdout)["points"]] == ["finished"] * 2, done.stderr
     assert [f"SIM_VISIBLE_DEVICES={index}" in done.stderr for index in (0, 1)] == [True, True]
@@ -97,6 +100,7 @@ def test_a_grid_whose_points_have_no_common_measure_is_refused(llama, records, t
         tunefork.sweep(method, grid=grid, model=llama, data=records, out=tmp_path, eval_share=0.3, **own)
 
 
+@pytest.mark.slow
 def test_a_sweep_holds_records_out_by_default_and_takes_long_names(llama, records, tmp_path):
     grid = {"system": ["é" * 40 + "a", "é" * 40 + "b"], "prompt_template": ["{prompt}" + "é" * 40]}
     grid |= {"template_args": ["x=" + "é" * 40], "lr": [1e-3]}

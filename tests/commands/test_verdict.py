@@ -39,6 +39,7 @@ def logprobs(model, prompt, reply):
     return eager_logprobs(model, ids, [place >= len(prompt) for place in range(len(ids))])
 
 
+@pytest.mark.slow
 def test_models_are_compared_record_by_record_and_a_copy_never_differs(llama, tuned, command, tmp_path):
     copy, data = shutil.copytree(tuned.path, tmp_path / "copy"), write_jsonl(tmp_path / "data.jsonl", RECORDS)
     status, out, _ = command("eval", tuned.path, "--data", data, "--against", llama, copy, "--json")
@@ -57,6 +58,7 @@ def test_models_are_compared_record_by_record_and_a_copy_never_differs(llama, tu
     assert "the model is better than the base, beyond noise" in command("eval", tuned.path, "--data", data)[1]
 
 
+@pytest.mark.slow
 def test_a_plain_model_is_asked_as_the_run_is_and_another_run_as_it_was_trained(llama, train):
     data = [{"q": each["prompt"], "a": each["completion"]} for each in RECORDS]
     first, second = (train("sft", data, columns="completion=a", prompt_template=f"{word} {{q}}") for word in "AB")
@@ -92,6 +94,7 @@ def test_losses_on_other_tokens_are_not_compared(tuned, tmp_path):
     assert (result["against"][0]["versus"], result["verdicts"][1]["outcome"]) == ({}, "unknown")
 
 
+@pytest.mark.slow
 def test_a_run_alone_is_evaluated_on_what_it_held_out(llama, train, tuned, tmp_path):
     data = write_jsonl(tmp_path / "data.jsonl", uneven_records(13))
     run = train("sft", data, eval_data=None, eval_share=0.3, weights=[0.5], save_every=1)
@@ -128,6 +131,7 @@ def test_a_runs_scores_by_record_add_up_to_its_held_out_figure(llama, train, met
     assert (scores.rows.tolist(), scores.value) == ([*range(7)], pytest.approx(column(run, name, "eval")[-1], rel=1e-4))
 
 
+@pytest.mark.slow
 def test_a_run_that_learned_from_rewards_is_judged_by_those_but_runs_no_code_unasked(train):
     sampling = {"steps": 1, "group_size": 2, "max_new_tokens": 2}
     assert "metric/pattern" in tunefork.eval(train("grpo", RECORDS[:1], reward="pattern:e", **sampling), **CPU)["model"]
@@ -135,6 +139,7 @@ def test_a_run_that_learned_from_rewards_is_judged_by_those_but_runs_no_code_una
         tunefork.eval(train("grpo", RECORDS[:1], reward=length, **sampling), **CPU)
 
 
+@pytest.mark.slow
 def test_a_sweep_says_which_points_are_within_noise_of_its_winner(llama, tmp_path, capsys):
     same = [{"prompt": each["prompt"], "completion": "yes"} for each in uneven_records(24)]
     result = tunefork.sweep(
@@ -146,6 +151,7 @@ def test_a_sweep_says_which_points_are_within_noise_of_its_winner(llama, tmp_pat
     assert result["points"][0]["versus"]["interval"][1] < 0
 
 
+@pytest.mark.slow
 def test_choices_are_scored_with_their_stop_token_as_transformers_scores_them(llama, tuned):
     result = tunefork.eval(tuned, data=ASKED, choices=CHOICES, metric="exact", **CPU)
     for side, model in (("base", loaded(llama)), ("model", loaded(llama, tuned))):
@@ -177,6 +183,7 @@ def test_predict_gives_each_choices_share(llama, tmp_path, nproc, warm_ranks):
     assert (len(lines), empty["prediction"]) == (7, None)
 
 
+@pytest.mark.slow
 def test_a_stopped_eval_goes_on_and_leaves_nothing_behind(tuned, monkeypatch):
     sample, calls = RolloutGenerator.sample, []
 

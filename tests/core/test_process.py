@@ -18,6 +18,7 @@ def python(*words):
     return subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_quick_exit_waits_for_threads_and_runs_every_handler():
     done = python(
         "-c",
@@ -39,6 +40,7 @@ sys.exit(status)
     assert (done.returncode, done.stdout) == (2, "thread\nhandler\n")
 
 
+@pytest.mark.slow
 def test_a_file_that_a_users_code_left_open_is_flushed(llama, tmp_path):
     reward, log = tmp_path / "reward.py", tmp_path / "log"
     reward.write_text(f"""

@@ -110,6 +110,7 @@ def test_a_long_pass_shows_progress(load, monkeypatch):
     assert lines[0].startswith("tokenising data.jsonl, record 256 (")
 
 
+@pytest.mark.slow
 def test_a_bad_first_record_is_refused_before_torch_is_imported(tmp_path):
     path = write_jsonl(tmp_path / "bad.jsonl", [{"prompt": "Q", "completion": {}}])
     script = "import sys; from tunefork._cli import main; print(main(sys.argv[1:]), 'torch' in sys.modules)"

@@ -64,6 +64,7 @@ def chat(content, **others):
     return {"messages": [{"role": "user", "content": content, **others}, ANSWER]}
 
 
+@pytest.mark.slow
 def test_every_way_of_giving_an_image_gives_the_same_record(seen, tmp_path):
     (expected,) = seen([ASKED | {"image": "a.png"}])
     text = base64.b64encode((tmp_path / "a.png").read_bytes()).decode()
@@ -106,6 +107,7 @@ def test_folders_with_the_same_metadata_have_their_own_images(seen, tmp_path, ca
     assert "left out" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_python_gives_pixels_bytes_and_paths_from_where_it_runs(seen, model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     image, expected = Image.open("a.png"), {"width": 70, "height": 40, "tokens": 2}

@@ -36,7 +36,10 @@ def test_every_file_is_listed():
     assert {file.name for file in FOLDER.iterdir()} == {*ROWS, LISTING.name}
 
 
-@pytest.mark.parametrize("name", ROWS)
+# The longest file takes as long as all the others that run by default.
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name == "banking77_train.csv")) for name in ROWS]
+)
 @pytest.mark.sampled(every=2)
 def test_preview_reads_every_row(model, capsys, name):
     columns = ["--columns", COLUMNS[name]] if name in COLUMNS else []

@@ -324,6 +324,7 @@ def test_a_long_conversation_has_the_tokens_of_its_replies_one_by_one(name):
     ]
 
 
+@pytest.mark.slow
 def test_template_arguments_reach_training_sampling_and_chat(llama, shown, sft):
     qwen, closed = {"chat_template": FOLDER / "qwen3.jinja"}, "<think>\n\n</think>\n\n"
     record, off = {"prompt": "Why?", "completion": "So."}, {"chat_template_kwargs": {"enable_thinking": False}}
@@ -337,6 +338,7 @@ def test_template_arguments_reach_training_sampling_and_chat(llama, shown, sft):
     assert tunefork.eval(run, data=[record], **CPU)["data"]["trained_tokens"] == run.info["data"]["trained_tokens"]
 
 
+@pytest.mark.slow
 def test_a_runs_way_of_reading_serves_eval_chat_and_the_next_run(sft, shown, tmp_path):
     for name, encoding in (("train", "cp1252"), ("test", "utf-8")):
         (tmp_path / f"{name}.csv").write_text("text,label\nCafé {ok},good\n", encoding=encoding)

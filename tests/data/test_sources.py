@@ -227,6 +227,7 @@ def test_a_gzip_bomb_is_refused(tmp_path):
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="the public data sets in ../shared/data are absent")
+@pytest.mark.slow
 def test_public_data_sets_lose_no_record():
     counts = dict(re.findall(r"^\| `(\S+)` \| (\d+) ", (SHARED / "SOURCES.md").read_text(), re.MULTILINE))
     assert counts.keys() == {path.name for path in SHARED.iterdir()} - {"SOURCES.md"}

@@ -36,6 +36,7 @@ def respelled(text, chance):
 
 @pytest.mark.parametrize("takes", ["pairs", "whole_pairs", "labels", "prompts"])
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.sampled(every=3)
 def test_records_with_one_prompt_stay_on_one_side_in_any_spelling_and_source(split, takes, seed):
     chance = random.Random(seed)
     prompts = [number for number in range(16) for _ in range(4)]
@@ -84,6 +85,7 @@ def test_a_system_message_tells_prompts_apart_if_it_is_a_document(split, text, h
     assert len(split(records, eval_share=0.1)[1]) == held
 
 
+@pytest.mark.slow
 def test_a_later_stage_is_evaluated_on_what_no_stage_trained(sft, capsys):
     records = uneven_records(8)
     later = {"model": sft(data=records[:6], steps=1).path, "steps": 1}
@@ -131,6 +133,7 @@ def test_eval_reports_records_that_any_stage_trained_on_separately(sft, tmp_path
             assert found == pytest.approx((new[side]["loss"], old[side]["loss"]), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_stopped_run_of_format_1_keeps_its_held_out_records(sft, tmp_path, monkeypatch):
     records = [each | {"completion": f"Reply {n}"} for each in uneven_records(5) for n in range(4)]
     data, out = write_jsonl(tmp_path / "data.jsonl", records), tmp_path / "run"

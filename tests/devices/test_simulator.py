@@ -14,9 +14,9 @@ CHECKS = Path(__file__).parents[2] / "simulator" / "checks"
 
 
 @contextmanager
-def started(*arguments, python=sys.executable, **variables):
+def started(*arguments, python=None, **variables):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("TORCH_SIM", "SIM_"))}
-    command = [python, *map(str, arguments)]
+    command = [python or warm.python(), *map(str, arguments)]
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, env=inherited | variables, **output) as child:
         try:
@@ -33,13 +33,19 @@ def expect(child, status=0):
 
 def test_it_is_inert_unless_asked_for():
     script = "import sys, torch; print([name for name in sys.modules if name.startswith('torch_sim')])"
-    with started("-c", script) as child:
+    with started("-c", script, python=sys.executable) as child:
         assert expect(child).strip() == "['torch_sim']"
 
 
 def test_it_behaves_like_a_device_and_has_faults_on_request():
     with started(
-        "-m", "pytest", "-q", CHECKS / "behaviour.py", CHECKS / "faults.py", python=warm.python(), TORCH_SIM="1"
+        "-m",
+        "pytest",
+        "-q",
+        CHECKS / "behaviour.py",
+        CHECKS / "faults.py",
+        TORCH_SIM="1",
+        PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
     ) as child:
         expect(child)
 
@@ -77,9 +83,6 @@ def test_the_mask_orders_devices_and_an_event_can_hang():
 
 def test_two_ranks_train_with_ddp_and_fsdp(tmp_path):
     with ExitStack() as stack:
-        ranks = [
-            started(CHECKS / "ranks.py", rank, tmp_path / "store", python=warm.python(), TORCH_SIM="sim")
-            for rank in range(2)
-        ]
+        ranks = [started(CHECKS / "ranks.py", rank, tmp_path / "store", TORCH_SIM="sim") for rank in range(2)]
         for child in [stack.enter_context(rank) for rank in ranks]:
             expect(child)

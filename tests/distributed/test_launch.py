@@ -8,7 +8,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import psutil
 import pytest
+import warm
 from launch_entries import (
     announced,
     command,
@@ -144,11 +146,13 @@ def test_a_signal_reaches_each_rank_once_and_they_get_time_to_save(number, secon
 
 
 def test_a_second_ctrl_c_ends_the_ranks_now(tmp_path):
-    with running(command(save_on_signal, {"folder": tmp_path, "seconds": 100}, nproc=2)) as process:
+    request = {"folder": tmp_path, "seconds": 100}
+    with running(command(save_on_signal, request, python=warm.python(), nproc=2)) as process:
         wait_for(lambda: len(announced(tmp_path)) == 2)
-        process.send_signal(signal.SIGINT)
+        launcher = psutil.Process(announced(tmp_path)[0]).parent()  # The fork: the command passes no signal on.
+        launcher.send_signal(signal.SIGINT)
         wait_for((tmp_path / "0.saving").exists)
-        process.send_signal(signal.SIGINT)
+        launcher.send_signal(signal.SIGINT)
         assert finish(process) == (130, "", "RunStoppedError: Stopped at once by SIGINT, without saving.\n")
     assert not survivors(tmp_path)
     assert not (tmp_path / "0.saved").exists()
@@ -174,7 +178,7 @@ def test_a_device_without_collectives_is_refused(monkeypatch):
 
 
 def test_under_torchrun_only_the_first_rank_prints():
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
+    torchrun = [warm.python(), "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
     done = subprocess.run(
         [*torchrun, *command(describe, {}, nproc=2)[1:]], capture_output=True, text=True, timeout=120, check=True
     )
@@ -237,7 +241,8 @@ def test_every_host_ends_with_the_failed_ranks_error(tmp_path):
     request = {"folder": str(tmp_path), "how": "refuse"}
     job = {"nodes": 3, "rendezvous": f"127.0.0.1:{free_port()}"}
     with ExitStack() as stack:
-        others = [stack.enter_context(running(command(fail, request, node_rank=host, **job))) for host in (1, 2)]
+        commands = [command(fail, request, python=warm.python(), node_rank=host, **job) for host in (1, 2)]
+        others = [stack.enter_context(running(each)) for each in commands]
         with pytest.raises(RefusedError, match="Rank one objects"):
             run(fail, request, node_rank=0, **job)
         for status, _, err in map(finish, others):

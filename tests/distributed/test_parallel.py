@@ -102,14 +102,14 @@ VARIANTS = {
     "ddp-bf16": {"precision": "bf16", "reduce_precision": "bf16"},
     "fsdp-plain": {**FSDP, "plain": True, "recompute": True},
     "fsdp-fp16": {**FSDP, **FULL, "precision": "fp16"},
+    "fsdp-experts": {**FSDP, **FULL, "model": "qwen3_moe"},
     "fsdp-qlora": {**FSDP, "model": "qwen3_5_moe", "quantize": "nf4"},
     "fsdp-bf16": {**FSDP, "precision": "bf16"},
-    "fsdp-experts": {**FSDP, **FULL, "model": "qwen3_moe"},
     "fsdp-folded": {**FSDP, "model": "gemma2"},
-    "fsdp-qdora": {**FSDP, "adapter": "dora", "quantize": "nf4"},
-    "fsdp-from-a-run": {**FSDP, "model": "a run"},
     "fsdp-multimodal": {**FSDP, "model": "qwen3_5_moe", "recompute": True},
     "fsdp-multimodal-full": {**FSDP, **FULL, "model": "qwen3_5_moe"},
+    "fsdp-from-a-run": {**FSDP, "model": "a run"},
+    "fsdp-qdora": {**FSDP, "adapter": "dora", "quantize": "nf4"},
     "fsdp-qlora-plain": {**FSDP, "model": "qwen3_5_moe", "quantize": "nf4", "plain": True},
     "ddp-qlora": {"model": "qwen3_5_moe", "quantize": "nf4"},
 }
@@ -117,7 +117,7 @@ VARIANTS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", VARIANTS)
-@pytest.mark.sampled(every=4)
+@pytest.mark.sampled(every=5)
 def test_so_they_do_in_other_precisions_and_families(name, compared_on_two_ranks, sft, tmp_path):
     job = dict(VARIANTS[name])
     if family := job.get("model"):

@@ -3,6 +3,7 @@ import stat
 from types import SimpleNamespace
 
 import pytest
+import warm
 from launch_entries import add_ranks, announced, command, describe, finish, idle, running, survivors, wait_for
 
 from tunefork._config import LaunchSettings
@@ -135,7 +136,7 @@ def test_two_jobs_get_different_devices_until_one_is_killed(kind, mask, physical
     pretend(3, kind)
     with running(command(idle, {"folder": tmp_path}, "auto", nproc=1), TORCH_SIM=kind) as first:
         wait_for(lambda: announced(tmp_path) or first.poll() is not None)
-        with running(command(add_ranks, {}, "auto", nproc=2), TORCH_SIM=kind) as second:
+        with running(command(add_ranks, {}, "auto", warm.python(), nproc=2), TORCH_SIM=kind) as second:
             status, out, err = finish(second)
         assert status == 0, err
         assert json.loads(out) == {"sum": 3, "physical": physical, "listening": ["127.0.0.1"]}

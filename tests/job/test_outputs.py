@@ -31,6 +31,7 @@ def test_a_run_cannot_replace_the_run_under_its_adapter(sft):
     lora.load_model()
 
 
+@pytest.mark.slow
 def test_an_overwritten_run_stays_until_the_new_one_has_a_model(sft):
     old = sft(steps=1)
     weights = flat(saved_weights(old))
@@ -65,6 +66,7 @@ def sweep(llama, records, tmp_path):
     return lambda **settings: tunefork.sweep("sft", grid={"lr": [1e-3, 1e-2]}, **job | settings)
 
 
+@pytest.mark.slow
 def test_a_sweep_that_cannot_start_replaces_nothing(sweep, tmp_path):
     best = sweep()["best"]
     before = contents(tmp_path / "sweep")
@@ -109,6 +111,7 @@ def test_a_file_that_appears_in_out_during_an_export_stays(sft, tmp_path, monkey
     assert contents(out) == {out / "notes.txt": b"mine"}
 
 
+@pytest.mark.slow
 def test_old_predictions_stay_until_the_new_ones_are_whole(llama, tmp_path):
     job = {"data": uneven_records(300), "out": tmp_path / "out.jsonl", "max_new_tokens": 1, "precision": "fp32"}
     tunefork.predict(llama, **job, device="cpu")
@@ -185,6 +188,7 @@ def test_the_cache_lets_nobody_else_read_records(sft, cache):
     assert [path for path in paths if stat.S_IMODE(path.stat().st_mode) & 0o077 and path.suffix != ".lock"] == []
 
 
+@pytest.mark.slow
 def test_records_from_python_are_dropped_unless_an_unfinished_run_needs_them(sft, llama, cache, tmp_path, monkeypatch):
     monkeypatch.setenv("TUNEFORK_CACHE_LIMIT", "1B")
     with stopping_after(1):
@@ -220,6 +224,7 @@ def test_a_file_of_a_folder_or_a_glob_that_was_trained_is_not_replaced(source, s
         tunefork.predict(run, **job, overwrite=True)
 
 
+@pytest.mark.slow
 def test_an_export_that_gave_a_run_its_tokenizer_is_not_replaced(sft, tmp_path):
     tunefork.export(sft(steps=1), out=tmp_path, device="cpu")
     with pytest.raises(RefusedError, match="was made from"):

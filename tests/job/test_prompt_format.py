@@ -23,6 +23,7 @@ def ids_of(model, **settings):
     return tunefork.preview(model=model, data=ASKED, **settings)[0]["ids"]
 
 
+@pytest.mark.slow
 def test_an_export_that_transformers_has_saved_again_keeps_its_defaults(sft, tmp_path):
     run = sft(system="Be red.", steps=1)
     tunefork.export(run, out=tmp_path / "export", device="cpu")
@@ -54,6 +55,7 @@ def test_an_empty_system_message_that_all_records_have_is_a_default(sft, llama, 
     assert run.load_tokenizer().apply_chat_template(messages[1:])["input_ids"][: len(trained)] == trained
 
 
+@pytest.mark.slow
 def test_held_out_records_get_the_defaults_in_training_as_in_eval_and_after_a_resume(sft):
     run = sft(data=[each | {"system": "Be red."} for each in uneven_records(3)], eval_data=ASKED, lr=0)
     tunefork.resume(run, epochs=2)

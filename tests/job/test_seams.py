@@ -211,6 +211,7 @@ def uses_of(name):
 @pytest.mark.parametrize(
     ("name", "use"), [(name, use) for name in READS_CHATS for use in uses_of(name) | AS_A_LATER_STAGE]
 )
+@pytest.mark.sampled(every=2)
 def test_a_command_sees_the_trained_prompt(name, use, trained, tmp_path):
     assert_has_the_trained_prompt((uses_of(name) | AS_A_LATER_STAGE)[use](trained(name), tmp_path, PAIR))
 
@@ -316,6 +317,7 @@ def test_resume_notices_each_changed_input(name, trained, world, capsys):
 
 
 @pytest.mark.parametrize("name", MOST_METHODS)
+@pytest.mark.sampled(every=2)
 def test_a_continued_sweep_notices_each_changed_input(name, world, tmp_path):
     settings = settings_of(name, world) | {"out": tmp_path / "sweep"}
     best = tunefork.sweep(name, grid={"lr": [1e-4]}, **settings)["best"]
@@ -428,6 +430,7 @@ def test_no_output_harms_an_input_or_what_that_was_made_from(name, trained, worl
 
 
 @pytest.mark.parametrize("name", MOST_METHODS)
+@pytest.mark.sampled(every=2)
 def test_no_output_harms_a_file_that_tunefork_did_not_write(name, trained, world, tmp_path):
     for file in ("run.json", "sweep.json", "model/net.py", "tokenizer.py", "README.md"):
         (tmp_path / "other" / file).parent.mkdir(exist_ok=True)

@@ -88,11 +88,13 @@ def test_flexattention_has_the_right_mask_and_skips_no_tile_in_use(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float16"])  # The interpreter's bf16 is not sound.
-@pytest.mark.sampled(every=2)
-def test_the_triton_kernels_are_right_in_the_interpreter(dtype):
+# The first four seeds have every shape of heads and every window.
+@pytest.mark.parametrize("seeds", [forest_attention.SEEDS[:4], forest_attention.SEEDS[4:]], ids=str)
+@pytest.mark.sampled(every=4)
+def test_the_triton_kernels_are_right_in_the_interpreter(dtype, seeds):
     pytest.importorskip("triton", reason=NO_TRITON)
-    command, environment = [sys.executable, forest_attention.__file__, dtype], os.environ | {"TRITON_INTERPRET": "1"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    command = [sys.executable, forest_attention.__file__, dtype, *map(str, seeds)]
+    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 

@@ -113,6 +113,7 @@ def test_an_adapter_goes_on_as_it_was_with_the_gradient_that_peft_gives(name, sf
     assert again.config["adapter"] == ("dora" if name == "dora" else "lora")
 
 
+@pytest.mark.slow
 def test_targets_choose_the_layers(sft):
     run = sft(targets="q_proj,layers.1.mlp", steps=1)
     adapted = {re.search(r"layers\.(.*)\.lora", name)[1] for name in saved_weights(run)}
@@ -167,6 +168,7 @@ def test_the_manuals_table_is_what_is_refused_before_anything_is_read():
         tunefork.dpo(model="no such model", data="no such file", adapter="cpt")
 
 
+@pytest.mark.slow
 def test_a_reward_model_begins_from_an_adapter_with_rows_of_an_untied_head(sft, tmp_path):
     first = sft(model=save_tiny_model(tmp_path / "untied", "qwen2"), **ADAPTERS["tokens"], steps=1)
     run = tunefork.reward(model=first.path, data=uneven_pairs(3), out=tmp_path / "judge", lr=0, device="cpu")
@@ -184,6 +186,7 @@ def test_a_checkpoint_of_eva_exports_with_its_ranks(sft, tmp_path):
     assert (found - expected).abs().max() < 1e-5
 
 
+@pytest.mark.slow
 def test_a_run_with_new_tokens_is_evaluated_beside_its_base_and_needs_that_base_unchanged(sft, records, tmp_path):
     base, template = save_tiny_model(tmp_path / "base"), tmp_path / "new.jinja"
     template.write_text(CHATML.replace("<|im_start|>", "<|turn|>"))

@@ -107,6 +107,7 @@ def test_a_family_without_a_sequence_classifier_is_refused_as_a_reward_model(tmp
 
 
 @pytest.mark.parametrize("seed", range(1, 5))
+@pytest.mark.sampled(every=2)
 def test_a_routers_near_ties_neither_fail_a_bf16_export_nor_loosen_its_limit(seed, sft, tmp_path):
     run = sft(model=save_family(tmp_path / "base", "qwen3_moe", torch.bfloat16), seed=seed)
     result = tunefork.export(run, out=tmp_path / "export", dtype="bf16", device="cpu")

@@ -99,9 +99,10 @@ def test_so_they_are_on_other_paths(case, family, options, tmp_path):
     assert_is_transformers_step(tunefork.sft(**case(family).step, **options, device="cpu", out=tmp_path), case(family))
 
 
+@pytest.mark.parametrize("families", [["qwen3_5"], pytest.param(MAIN, marks=pytest.mark.exhaustive)], ids="+".join)
 @pytest.mark.sampled(every=2)
-def test_so_they_are_on_two_ranks(case, device, tmp_path):
-    cases = {family: case(family) for family in MAIN} | {"sharded": case("qwen3_vl", "text,projector,tower")}
+def test_so_they_are_on_two_ranks(case, families, device, tmp_path):
+    cases = {family: case(family) for family in families} | {"sharded": case("qwen3_vl", "text,projector,tower")}
     cases["a rank with text alone"] = case("mistral3", "projector")
     jobs = {name: each.step | {"device": device.type, "out": tmp_path / name} for name, each in cases.items()}
     jobs["sharded"] |= {"parallel": "fsdp", "optimizer": "adamw"}

@@ -114,6 +114,7 @@ def test_any_other_scheme_is_refused_by_name_without_its_weights(scheme, name, t
         tunefork.sft(model=tmp_path, data=uneven_records(3), out=tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_new_score_layer_is_not_packed(tmp_path):
     family, pack, scheme = SCHEMES["bitsandbytes"]
     models = save_both(tmp_path, family, pack, scheme | {"llm_int8_skip_modules": ["lm_head"]})

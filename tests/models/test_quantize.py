@@ -178,6 +178,7 @@ def test_experts_are_packed_too():
     assert [name for name, weight in model.model.layers.named_parameters() if weight.ndim == 3] == []
 
 
+@pytest.mark.slow
 def test_dora_on_layers_that_are_read_late_equals_dora_on_the_rounded_weights(sft, rounded_llama, device):
     settings = {"adapter": "dora", "steps": 2, "lr": 1e-2}
     found = sft(quantize="nf4", device=str(device), **settings)

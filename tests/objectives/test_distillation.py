@@ -54,6 +54,7 @@ def at_targets(model, lines):
     ],
 )
 @pytest.mark.parametrize("is_reversed", [False, True])
+@pytest.mark.sampled(every=2)
 def test_each_divergence_and_its_gradient_are_trls_on_full_logits(
     distill, llama, teacher, records, options, beta, is_reversed, monkeypatch
 ):
@@ -108,6 +109,7 @@ def test_a_teacher_equal_to_the_student_gives_nothing_to_learn(distill, sft, opt
 
 
 @pytest.mark.parametrize(("student", "other"), [("qwen3_5", "qwen3_moe"), ("qwen3_moe", "lfm2"), ("gemma3", "qwen3_5")])
+@pytest.mark.sampled(every=2)
 def test_hybrids_experts_and_multimodal_checkpoints_teach_and_learn(distill, tmp_path, student, other):
     models = {"model": save_family(tmp_path / "student", student), "teacher": save_family(tmp_path / "teacher", other)}
     expected = column(distill(**models, plain=True), "loss")

@@ -85,6 +85,7 @@ def test_the_new_objective_resumes_with_its_setting(focal, tmp_path):
     assert torch.equal(flat(saved_weights(stopped)), flat(saved_weights(unbroken)))
 
 
+@pytest.mark.slow
 def test_the_new_objectives_help_loads_no_torch(follow, tmp_path):
     *imports, line = follow("Adding an objective").splitlines()
     script = f"""

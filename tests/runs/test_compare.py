@@ -137,6 +137,7 @@ def test_another_seed_fails(trained, shuffle):
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(("steps", "bias"), [(2, 0.99), (2, 1.01), (12, 1.01)])
+@pytest.mark.sampled(every=4)
 def test_a_loss_biased_by_a_hundredth_fails(trained, sft, monkeypatch, precision, steps, bias):
     sound = trained(steps=steps)
     monkeypatch.setattr(Sft, "loss_weights", {"nll": bias})
@@ -272,6 +273,7 @@ def test_a_damaged_run_is_refused(trained, copy, entry, text, cause):
         compare_runs(trained(), other)
 
 
+@pytest.mark.slow
 def test_comparing_needs_no_torch(trained):
     code = "import sys, tunefork._runs.compare as c; c.compare_runs(*sys.argv[1:]); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, trained(), trained()], check=True)

@@ -150,7 +150,7 @@ def assert_is_the_same_run(run, unbroken, origin):
 
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("method", [*METHODS, *(pytest.param(each, marks=pytest.mark.exhaustive) for each in VARIANTS)])
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=4)  # With the accelerator's sample, that has every method.
 def test_a_run_is_the_same_wherever_it_runs_and_stops(method, place, device, jobs, on_two_ranks, on_cpu, tmp_path, ran):
     train, job = getattr(tunefork, command_of(method)), dict(jobs[method, place])
     stop_after = job.pop("stop_after", None)

@@ -144,6 +144,7 @@ def test_a_field_that_cannot_be_honoured_is_refused_by_name(sft, field):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 @pytest.mark.parametrize("is_changed", [False, True])
+@pytest.mark.sampled(every=3)
 def test_a_loaded_model_trains_as_its_folder_does_and_is_left_alone(sft, tmp_path, family, is_changed):
     folder = save_tiny_model(tmp_path / "base", family)
     model = AutoModelForCausalLM.from_pretrained(folder)

@@ -37,6 +37,7 @@ def test_the_loss_and_its_gradient_are_those_of_transformers(sft, records, tmp_p
     assert found == pytest.approx(with_transformers(model, records, 2), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_models_own_weight_applies_only_where_routers_train(sft, records, tmp_path):
     model = save_tiny_model(tmp_path, "qwen3_moe", router_aux_loss_coef=0.02)
     assert column(sft(model=model, **FULL), "loss")[0] == pytest.approx(

@@ -38,7 +38,10 @@ def until(condition):
 
 @pytest.fixture
 def start(llama, records, tmp_path):
-    """Starts a command that trains into tmp_path/run. Its reward, if any, has `body` as its third call."""
+    """Starts a command that trains into tmp_path/run. Its reward, if any, has `body` as its third call.
+
+    That call first writes the id of the process that trains, which is its worker's parent, into tmp_path/reached.
+    """
     processes = []
 
     def begin(*words, body=None, **streams):
@@ -46,7 +49,7 @@ def start(llama, records, tmp_path):
         if body:
             (tmp_path / "judge.py").write_text(
                 "import os, sys, time\ncalls = []\ndef slow(completions):\n    calls.append(1)\n"
-                f"    if len(calls) == 3:\n        open({str(tmp_path / 'reached')!r}, 'w').write(str(os.getpid()))\n"
+                f"    if len(calls) == 3:\n        open({str(tmp_path / 'reached')!r}, 'w').write(str(os.getppid()))\n"
                 f"        {body}\n    return [len(each) for each in completions]\n"
             )
             method = ["grpo", f"--reward={tmp_path}/judge.py:slow", "--group-size=2", "--max-new-tokens=3"]

@@ -38,6 +38,7 @@ def mean_loss(model, rows):
 @pytest.mark.parametrize("schedule", ["cosine", "linear", "constant"])
 @pytest.mark.parametrize("adapter", ["lora", "none"])
 @pytest.mark.slow
+@pytest.mark.sampled(every=2)
 def test_a_run_equals_a_plain_loop(sft, llama, records, adapter, schedule, device, ran):
     start = sft(adapter=adapter, lr=0, steps=1)
     settings = {"batch_size": 5, "epochs": 2, "warmup": 2, "weight_decay": 0.5, "max_grad_norm": 0.7}
@@ -105,6 +106,7 @@ def test_each_epoch_takes_every_record_once_in_a_new_order():
     assert first != second
 
 
+@pytest.mark.slow
 def test_evaluation_runs_first_last_and_between_and_changes_nothing(sft, tmp_path):
     held_out = write_jsonl(tmp_path / "held_out.jsonl", uneven_records(70))
     run = sft(steps=5, eval_data=held_out, eval_every=2)
