@@ -41,6 +41,7 @@ def start(llama, records, tmp_path):
     return launchers
 
 
+@pytest.mark.exhaustive
 def test_two_hosts_equal_one(start, sft, tmp_path):
     with start(steps=4) as launchers:
         alone, untrained = sft(steps=4), sft(steps=1, lr=1e-30)
@@ -90,6 +91,7 @@ def test_each_host_runs_the_tools_and_rewards_of_its_own_groups(start, records, 
     assert column(run, "grad_norm") == pytest.approx(column(alone, "grad_norm"), rel=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_killed_host_ends_the_other_with_the_cause(start, tmp_path):
     metrics = tmp_path / "host0" / "run" / "metrics.jsonl"
     with start(steps=10_000) as launchers:

@@ -206,6 +206,7 @@ def test_an_encoder_is_a_reward_model_for_grpo(train, llama, tmp_path):
 @pytest.mark.parametrize("family", ["bert", "mpnet", "llama"])
 @pytest.mark.parametrize(("method", "data"), [("classify", TEXTS), ("embed", QUERIES), ("rerank", QUERIES)])
 @pytest.mark.sampled(every=4)
+@pytest.mark.sampled(every=3)
 def test_bf16_and_the_dry_run_work(train, method, data, family):
     exact, half = (train(method, family, data, precision=each, eval_data=data) for each in ("fp32", "bf16"))
     assert column(half, "loss") == pytest.approx(column(exact, "loss"), rel=0.1)

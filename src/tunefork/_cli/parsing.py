@@ -15,7 +15,7 @@ from tunefork._config.settings import PER_SOURCE_SETTINGS, REWARD_SETTINGS, SOUR
 from tunefork._core.errors import RefusedError, did_you_mean
 
 _TAKE_SEVERAL = {*SOURCE_SETTINGS, *REWARD_SETTINGS, "callbacks", "tools", "template_args"}
-_TAKE_SEVERAL |= {"against", "benchmark", "choices"}
+_TAKE_SEVERAL |= {"against", "benchmark", "choices", "sampler"}
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from tunefork._core.errors import RefusedError
 from tunefork._core.streams import forgiving
 from tunefork._core.terminal import say
 from tunefork._distributed.launch import is_first_rank, is_launched_outside
+from tunefork._generation.settings import ServerUrls
 from tunefork._job.launching import launch_training
 from tunefork._job.recovery import complete, has_its_model, resumption_of
 from tunefork._job.stored import stored_settings
@@ -57,7 +58,7 @@ class MovedFiles(Settings):
     """Where the judge now is."""
     judge_endpoint: str | None = None
     """Where the judge's server now is."""
-    sampler: list[str] | None = None
+    sampler: ServerUrls | None = None
     """Where the vLLM servers now are."""
     sampler_folder: AbsolutePath | None = None
     """Where to put the weights for them."""
