@@ -49,7 +49,7 @@ def grpo(llama, server, tmp_path_factory):
     def run(method=tunefork.grpo, **settings):
         defaults = {"model": llama, "data": PROMPTS, "sampler": server.url, "steps": 2, "batch_size": 2, "lr": 0.02}
         defaults |= {"group_size": 4, "max_new_tokens": 4, "device": "cpu", "precision": "fp32", "train_tokens": "none"}
-        defaults |= {"reward": f"{__file__}:low_ids"} if method is tunefork.grpo else {}
+        defaults |= {} if method is tunefork.distill else {"reward": low_ids, "workers": 0}
         return method(**{**defaults, "out": tmp_path_factory.mktemp("run"), **settings})
 
     return run
@@ -66,6 +66,26 @@ def after_step(number, action):
 def test_the_server_samples_from_each_steps_adapter_and_keeps_none(grpo, server, options):
     run = grpo(steps=3, **options)
     assert (max(column(run, "sampler_gap")) < 1e-5, run.info["update_norm"] > 0.1, server.adapters) == (True, True, {})
+
+
+@pytest.mark.parametrize(
+    ("method", "adapter"),
+    [("grpo", "none"), ("ppo", "lora"), pytest.param("grpo", "lora", marks=pytest.mark.exhaustive)],
+)
+def test_with_a_lag_the_servers_draw_from_the_weights_before_the_update(grpo, server, second, method, adapter):
+    """So the second rollout is that of a run whose weights never change."""
+    asked, settings = [], {"method": getattr(tunefork, method), "adapter": adapter, "updates_per_rollout": 1}
+    settings |= {"sampler": [server.url, second.url], "schedule": "constant", "warmup": 0, "lr": 5e-3}
+
+    def noting(completion_ids):
+        asked.append(completion_ids)
+        return low_ids(completion_ids)
+
+    lagged = grpo(reward=noting, rollout_lag=1, steps=3, **settings)
+    grpo(reward=noting, steps=2, **settings | {"lr": 0})
+    first, *later = column(lagged, "sampler_gap")
+    assert asked[:2] == asked[3:]
+    assert first < 1e-5 < 1e-3 < min(later)
 
 
 def test_a_gap_between_the_engines_is_logged_and_weighs_the_gradient(grpo, server):
@@ -87,11 +107,13 @@ def test_distill_weighs_a_position_by_the_tokens_before_it(grpo, server, tmp_pat
     assert (losses[2] / losses[0], losses[3] / losses[1]) == (pytest.approx(1), pytest.approx(0.93, abs=0.02))
 
 
-def test_episodes_with_tools_run_on_the_server(grpo, server, tmp_path):
+@pytest.mark.parametrize("lag", [1, pytest.param(0, marks=pytest.mark.exhaustive)])
+def test_episodes_with_tools_run_on_the_server(grpo, server, tmp_path, lag):
     server.base = save_calling_model(tmp_path / "model")
     (tmp_path / "tools.py").write_text(TOOLS)
-    (line,) = grpo(model=server.base, tools=tmp_path / "tools.py", max_new_tokens=300, max_turns=3, steps=1).metrics
-    assert (line["turns"] > 1, line["sampler_gap"] < 1e-5) == (True, True)
+    episodes = {"tools": tmp_path / "tools.py", "max_new_tokens": 300, "max_turns": 3, "workers": None}
+    run = grpo(model=server.base, **episodes, steps=1 + lag, rollout_lag=lag, lr=0)
+    assert (min(column(run, "turns")) > 1, max(column(run, "sampler_gap")) < 1e-5) == (True, True)
 
 
 @pytest.mark.parametrize(

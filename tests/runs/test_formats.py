@@ -1,4 +1,4 @@
-"""Folders that tunefork wrote in format 1 must open and resume for good. See fixtures/make_format_1.py."""
+"""Folders that a release wrote must open and resume for good. The scripts in fixtures/ say how they were made."""
 
 import json
 import re
@@ -19,6 +19,7 @@ from tunefork._generation.sampling import Sampler
 
 FROZEN = Path(__file__).parents[1] / "fixtures" / "format-1"
 KINDS = FROZEN.with_name("format-1-kinds")
+FORMAT_2 = FROZEN.with_name("format-2")
 RELEASE_2 = FROZEN.with_name("release-2")
 METRICS = json.loads((FROZEN / "figures.json").read_text())
 
@@ -41,7 +42,9 @@ def held_out_loss(model):
         return -float(torch.cat([eager_logprobs(model, row["ids"], row["trained"]) for row in rows]).mean())
 
 
-@pytest.mark.parametrize(("folder", "most"), [(FROZEN, 300_000), (KINDS, 800_000), (RELEASE_2, 100_000)])
+@pytest.mark.parametrize(
+    ("folder", "most"), [(FROZEN, 300_000), (KINDS, 800_000), (RELEASE_2, 100_000), (FORMAT_2, 1_500_000)]
+)
 def test_the_fixtures_are_small_and_name_no_machines_path(folder, most):
     files = [path for path in folder.rglob("*") if path.is_file()]
     assert sum(path.stat().st_size for path in files) < most
@@ -95,12 +98,49 @@ def test_a_stopped_run_resumes_to_the_unbroken_runs_metrics(copy, ranks):
     assert relative_gap(found, expected) * float(expected.norm()) < 1e-3 * METRICS["dpo_update_norm"]
 
 
-@pytest.fixture
-def kinds(tmp_path):
-    copy = shutil.copytree(KINDS, tmp_path / "kinds")
+def placed(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "kinds")
     for path in (*copy.rglob("*.json"), *copy.rglob("*.yaml")):
         path.write_bytes(path.read_bytes().replace(b"@HERE@", bytes(copy)))
     return copy
+
+
+@pytest.fixture
+def kinds(tmp_path):
+    return placed(KINDS, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def second(tmp_path_factory):
+    """Each test has its own runs in this copy of format 2."""
+    return placed(FORMAT_2, tmp_path_factory.mktemp("second"))
+
+
+@pytest.mark.parametrize(
+    "method", ["sft", "dpo", "kto", "reward", "grpo", "ppo", "distill", "classify", "embed", "rerank"]
+)
+@pytest.mark.slow
+def test_each_methods_run_of_format_2_opens_exports_and_resumes(second, method):
+    finished, recorded = tunefork.Run(second / f"finished-{method}"), json.loads((second / "figures.json").read_text())
+    resumed = tunefork.resume(second / f"stopped-{method}")
+    assert [stretch["until_step"] for stretch in resumed.info["earlier_stretches"]] == [2]
+    for key, values in recorded[method].items():
+        assert column(finished, key) == values
+        assert column(resumed, key) == pytest.approx(values, rel=1e-4, abs=1e-6), key
+    assert tunefork.compare(finished, resumed)["agree"]
+    assert tunefork.export(finished, out=second / f"merged-{method}", device="cpu")["step"] == 4
+
+
+@pytest.mark.slow
+def test_a_sweep_and_a_checkpoint_in_shards_of_format_2_go_on(second):
+    tunefork.resume(second / "stopped-sweep")
+    points = json.loads((second / "stopped-sweep" / "sweep.json").read_text())["points"]
+    assert [each["status"] for each in points] == ["finished"] * 2
+    assert list((second / "finished-in-shards").glob("final_checkpoint/*/shard-*"))
+    extended = tunefork.resume(second / "finished-in-shards", epochs=2, nproc=1, parallel="ddp")
+    recorded = json.loads((second / "figures.json").read_text())["in shards"]
+    assert [stretch["until_step"] for stretch in extended.info["earlier_stretches"]] == [2]
+    assert column(extended, "loss") == pytest.approx(recorded, rel=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["distill", "tools", "images"])

@@ -174,7 +174,7 @@ def test_a_run_that_is_killed_with_a_rollout_in_flight_resumes(train, llama, tmp
 @pytest.mark.usefixtures("warm_ranks")
 @pytest.mark.parametrize("parallel", ["fsdp", pytest.param("ddp", marks=pytest.mark.exhaustive)])
 def test_two_ranks_equal_one(train, parallel):
-    settings = {"resample": 1, "lr": 1e-3}
+    settings = {"resample": 1, "lr": 1e-3, "workers": 0}
     two, one = train(nproc=2, parallel=parallel, **settings), train(**settings)
     assert_same_training(two, one, saved_weights(train(lr=0, steps=1)), abs=1e-6)
 
