@@ -22,6 +22,7 @@ from transformers import AutoTokenizer
 import tunefork
 from benchmarks.records import generated_records
 from tunefork._config.settings import ToolSettings
+from tunefork._core.cleanup import cleaning_up
 from tunefork._core.sequences import Completion, Question
 from tunefork._data.templates.tool_turns import ToolTurns
 from tunefork._distributed.ranks import ALONE
@@ -29,7 +30,6 @@ from tunefork._generation.episodes import EpisodeRunner, at_once
 from tunefork._generation.hosts import Hosts
 from tunefork._generation.sampling import SamplingRequest
 from tunefork._generation.toolbox import open_toolbox
-from tunefork._generation.workers.pool import ending_workers
 
 _REWARD = """
 import time
@@ -91,7 +91,7 @@ def _slow_reward(options: argparse.Namespace, folder: Path) -> None:
     print(f"The lagged runs' weights are {'the same' if is_same else 'DIFFERENT'}.")
 
 
-@ending_workers()
+@cleaning_up()
 def _slow_tools(options: argparse.Namespace, folder: Path) -> None:
     (file := folder / "tools.py").write_text(_TOOL)
     tokenizer = AutoTokenizer.from_pretrained(options.model)

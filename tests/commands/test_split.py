@@ -239,7 +239,18 @@ def test_a_heads_bad_rows_and_misspelled_columns_are_named(split, tmp_path):
 
 
 def test_operators_tell_prompts_apart_and_hyphens_do_not():
-    texts = ["a + b", "a - b", "a*b", "a < b", "a > b", "é + 3", "é - 3", "a-b", "a well-known one", "A well known one"]
+    texts = [
+        "a + b",
+        "a - b",
+        "a*b",
+        "a < b",
+        "a > b",
+        "é + 3",
+        "é - 3",
+        "a-b",
+        "a well-known one",
+        "A **well** known *one*",
+    ]
     found = similarity.similar_pairs(Words.of((text, 0) for text in texts))
     assert set(map(tuple, np.sort(found, axis=0).T.tolist())) == {(1, 7), (8, 9)}
 

@@ -58,7 +58,7 @@ def test_it_can_be_an_npu_that_lacks_features():
 
 
 def test_an_unknown_word_is_an_error():
-    with started("-c", "import torch", TORCH_SIM="sim", TORCH_SIM_LACKS="bf16,wheels") as child:
+    with started("-c", "import torch", python=sys.executable, TORCH_SIM="sim", TORCH_SIM_LACKS="bf16,wheels") as child:
         assert "TORCH_SIM_LACKS has unknown words: wheels" in expect(child, status=1)
 
 

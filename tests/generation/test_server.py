@@ -1,10 +1,12 @@
 """`--sampler` against local stand-ins for vLLM. A sample from other weights would show in `sampler_gap`."""
 
 import os
+import shutil
 import socket
 import threading
 import time
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -260,14 +262,26 @@ def test_a_server_that_another_run_takes_is_left_to_it(grpo, server, second, cap
     [
         ({"label": f"tunefork-{socket.gethostname()}-{os.getppid()}-{'a' * 32}-4"}, f"process {os.getppid()} is using"),
         ({"label": "step-7"}, "another trainer"),
+        ({"base": "other"}, "would replace those weights"),
         ({"fault": lambda route: route == "weight_info" and (404, "")}, "VLLM_SERVER_DEV_MODE=1"),
     ],
 )
-def test_a_server_whose_weights_are_not_ours_to_replace_is_refused(grpo, server, change, words):
-    vars(server).update(change)
+def test_a_server_whose_weights_are_not_ours_to_replace_is_refused(grpo, server, tmp_path, change, words):
+    vars(server).update({"base": save_tiny_model(tmp_path, initializer_range=0.2)} if "base" in change else change)
     with pytest.raises(tunefork.RefusedError, match=words):
         grpo(adapter="none")
     assert server.reloads == 0
+
+
+def test_whole_weights_are_private_and_the_server_is_given_back(grpo, server, llama, tmp_path, monkeypatch):
+    modes, reload = [], server.collective_rpc
+    server.base = shutil.copytree(llama, tmp_path / "under another name")
+    server.collective_rpc = lambda body: (
+        modes.append(Path(body["kwargs"]["weights_path"]).stat().st_mode) or reload(body)
+    )
+    monkeypatch.setenv("VLLM_API_KEY", "key\n")
+    grpo(adapter="none", steps=1)
+    assert ({mode & 0o077 for mode in modes}, server.label) == ({0}, "tunefork-finished")
 
 
 @pytest.mark.parametrize("adapter", ["none", longer("lora")])

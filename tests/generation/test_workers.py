@@ -15,6 +15,7 @@ from sampling import TEXT
 from tiny import tiny_tokenizer
 
 from tunefork._config.settings import ToolSettings
+from tunefork._core.cleanup import cleaning_up
 from tunefork._core.errors import PreparationError, RefusedError
 from tunefork._core.sequences import Completion, Question, Transcript
 from tunefork._core.stopping import listening_for_stop
@@ -106,7 +107,7 @@ def _in_a_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(pool, "_SECONDS_TO_RETURN", 0.3)
     Path("acting.py").write_text(ACTING)
     Path("game.py").write_text(GAME)
-    with pool.ending_workers():
+    with cleaning_up():
         yield
 
 
@@ -211,7 +212,7 @@ def test_a_reward_that_dies_is_named_with_its_record():
 
 def test_a_commands_workers_end_with_it_and_do_not_start_again():
     Path("acting.py").write_text(ACTING + "log = open('log', 'w'); log.write('kept')")
-    with pool.ending_workers():
+    with cleaning_up():
         rewards = rewards_of("acting.py:score")
         (pid,) = scores(rewards, "pid")
     assert (is_gone(int(pid)), Path("log").read_text()) == (True, "kept")

@@ -6,16 +6,16 @@ from typing import Any
 
 from tunefork._config.reading import read_settings
 from tunefork._config.signatures import FilePath, with_keywords_of
+from tunefork._core.cleanup import cleaning_up
 from tunefork._core.phases import phase
 from tunefork._core.process import importing
 from tunefork._evaluation.settings import ChatSettings
-from tunefork._generation.workers.pool import ending_workers
 from tunefork._job.checkpoints import at_checkpoint
 from tunefork._job.objects import with_objects_named
 
 
 @with_keywords_of(ChatSettings)
-@ending_workers()
+@cleaning_up()
 def chat(model: FilePath, prompt: str | Sequence[dict[str, Any]], **settings: Any) -> str:
     """A model's or a run's reply to a text or to a list of messages. Takes the options of `tunefork chat`."""
     parsed = read_settings(ChatSettings, with_objects_named({**settings, "model": model}))

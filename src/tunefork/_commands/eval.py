@@ -8,6 +8,7 @@ from typing import Any
 from tunefork._config.inference import CheckpointSettings
 from tunefork._config.reading import read_settings
 from tunefork._config.signatures import FilePath, with_keywords_of
+from tunefork._core.cleanup import cleaning_up
 from tunefork._core.phases import phase
 from tunefork._core.process import importing
 from tunefork._core.terminal import say, show, write, write_table
@@ -15,7 +16,6 @@ from tunefork._evaluation.held_out import find_held_out
 from tunefork._evaluation.settings import EvalSettings
 from tunefork._evaluation.task import read_other_task, read_task
 from tunefork._evaluation.verdict import describe_records, figure_names, label_of
-from tunefork._generation.workers.pool import ending_workers
 from tunefork._job.checkpoints import at_checkpoint
 from tunefork._job.objects import with_objects_named
 from tunefork._runs.folder import SWEEP
@@ -25,7 +25,7 @@ _MOST_LABELS_ACROSS = 20
 
 @with_keywords_of(EvalSettings)
 @phase("starting")
-@ending_workers()
+@cleaning_up()
 def eval(model: FilePath, **settings: Any) -> dict[str, Any]:
     """Measure a model or a run on `data`, beside its base. Returns what `--json` prints.
 

@@ -4,19 +4,19 @@ from typing import Any
 
 from tunefork._config.reading import read_settings
 from tunefork._config.signatures import FilePath, with_keywords_of
+from tunefork._core.cleanup import cleaning_up
 from tunefork._core.phases import phase
 from tunefork._core.process import importing
 from tunefork._core.terminal import printable, say, show, stdout
 from tunefork._distributed.launch import launch
 from tunefork._evaluation.predict_settings import PredictSettings
-from tunefork._generation.workers.pool import ending_workers
 from tunefork._job.checkpoints import at_checkpoint
 from tunefork._job.objects import with_objects_named
 
 
 @with_keywords_of(PredictSettings)
 @phase("starting")
-@ending_workers()
+@cleaning_up()
 def predict(model: FilePath, **settings: Any) -> dict[str, Any]:
     """Write a model's or a run's reply to each record of `data` into the file `out`. Returns what `--json` prints."""
     parsed = read_settings(PredictSettings, with_objects_named({**settings, "model": model}))

@@ -19,12 +19,11 @@ Indices = NDArray[np.int64]
 # Characters that are compared at each end of a long text.
 _END = 4000
 _TEXTS_AT_ONCE, _WORDS_AT_ONCE = 512, 1 << 17
-# These count as words, since "a + b" and "a - b" are different questions.
-_OPERATORS = "-+*/=<>^%&|"
-_OPERATOR = re.compile(f"([{_OPERATORS}]+)")
+# It counts as a word, since "a + b" and "a - b" are different questions. Markdown's stars are not spaced like one.
+_OPERATOR = re.compile(r"(?<=[\w)])( ?)([-+*/=<>^%]{1,2})\1(?=[\w(])")
 # Beside two letters, as in "well-known", it is no minus.
 _HYPHEN = re.compile(r"-(?:(?<=[^\W\d]{2}-)|(?=[^\W\d]{2}))")
-_WITHOUT_PUNCTUATION = str.maketrans(dict.fromkeys({*string.punctuation} - {*_OPERATORS}, " "))
+_WITHOUT_PUNCTUATION = str.maketrans(dict.fromkeys(string.punctuation, " "))
 # Chinese and Japanese put no spaces between words, so each character counts as one.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(f"[{_UNSPACED}]|[^{_UNSPACED}\\s\u00a1\u00ab\u00bb\u00bf\u2000-\u206f\u3000-\u303f]+")
@@ -171,6 +170,8 @@ def _covered(is_common: NDArray[np.bool_], positions: Indices, reach: Indices) -
 def _words_in(text: str) -> list[str]:
     is_ascii = text.isascii()
     folded = text.lower() if is_ascii else unicodedata.normalize("NFKC", text).casefold()
-    spaced = " ".join(_OPERATOR.split(_HYPHEN.sub(" ", folded))).translate(_WITHOUT_PUNCTUATION)
+    # In hexadecimal, an operator outlasts the removal of punctuation.
+    named = _OPERATOR.sub(lambda found: f" operator{found[2].encode().hex()} ", _HYPHEN.sub(" ", folded))
+    spaced = named.translate(_WITHOUT_PUNCTUATION)
     words = spaced.split() if is_ascii else _WORD.findall(spaced)
     return words or text.split()  # It may consist of symbols.

@@ -11,12 +11,12 @@ from typing import Any
 
 from tunefork._config import TrainSettings
 from tunefork._core.choices import Choice
+from tunefork._core.cleanup import cleaning_up
 from tunefork._core.phases import phase
 from tunefork._core.process import importing
 from tunefork._core.streams import forgiving
 from tunefork._core.terminal import warn
 from tunefork._distributed.launch import is_first_rank, launch
-from tunefork._generation.workers.pool import ending_workers
 from tunefork._job.job import open_job
 from tunefork._job.prompt_format import reply_limit
 from tunefork._job.recovery import Recovery, complete, refuse_a_restart_by_torchrun, resumption_of
@@ -44,7 +44,7 @@ def launch_training(method: str, settings: TrainSettings, resumption: Resumption
 
 @forgiving("stdout", "stderr")
 @phase("starting")
-@ending_workers()
+@cleaning_up()
 def train_rank(request: dict[str, Any], restart: dict[str, Any] | None = None) -> Path:
     """Returns the run's folder. `restart` is what `Recovery` has decided."""
     method, restart = request["method"], restart or {}

@@ -10,13 +10,13 @@ import numpy as np
 from tunefork._config import DataSettings, HardwareSettings, LaunchSettings, TrainSettings, flag
 from tunefork._config.reading import ConfigFile, read_settings, refuse_unknown
 from tunefork._config.settings import FUNCTION_SETTINGS
+from tunefork._core.cleanup import cleaning_up
 from tunefork._core.errors import RefusedError
 from tunefork._core.files import sole_writer
 from tunefork._core.streams import forgiving
 from tunefork._core.terminal import say, warn
 from tunefork._data.splitting import TooFewRecordsError
 from tunefork._distributed.launch import is_launched_outside
-from tunefork._generation.workers.pool import ending_workers
 from tunefork._job.inputs import Input, Inputs
 from tunefork._job.job import open_job
 from tunefork._job.tokenised import TokenisedJob, tokenise_for_training
@@ -193,7 +193,7 @@ def _unless_on(inputs: Sequence[Input], point: Path) -> dict[str, Any] | None:
     return None
 
 
-@ending_workers()
+@cleaning_up()
 def _open_distinct_jobs(method: str, points: Sequence[TrainSettings]) -> list[TokenisedJob[TrainSettings]]:
     distinct: dict[str, TrainSettings] = {}
     for point in points:

@@ -7,6 +7,7 @@ from itertools import compress, groupby
 from typing import Any, Self
 
 from tunefork._config.functions import given_function
+from tunefork._core.cleanup import at_end_of_command
 from tunefork._core.errors import PreparationError, RefusedError, did_you_mean
 from tunefork._core.sequences import Question
 from tunefork._core.stopping import is_stop
@@ -14,7 +15,7 @@ from tunefork._core.user_files import Importer, Outline, describe_error, functio
 from tunefork._generation.event_loop import awaited
 from tunefork._generation.rewards.base import Reward, Sample, checked_scores
 from tunefork._generation.workers.channel import is_lost
-from tunefork._generation.workers.pool import OverdueError, Worker, end_with_the_command, why_in_this_process
+from tunefork._generation.workers.pool import OverdueError, Worker, why_in_this_process
 
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "parsed", "environments")
 
@@ -27,7 +28,7 @@ class FunctionOpener:
         self._importer, self._why_here = importer or Importer(), why_here
         self._workers, self._seconds = getattr(settings, "workers", None), getattr(settings, "reward_timeout", None)
         self._worker = Worker()
-        end_with_the_command(self._worker.close)
+        at_end_of_command(self._worker.close)
 
     def __call__(self, name: str, option: str) -> "Function":
         file, _, own = name.rpartition(":")

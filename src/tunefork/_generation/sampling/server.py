@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,6 +15,7 @@ import torch
 from safetensors import SafetensorError
 
 from tunefork._core.choices import Choice
+from tunefork._core.cleanup import at_end_of_command
 from tunefork._core.errors import PreparationError, RefusedError
 from tunefork._core.sequences import Completion
 from tunefork._core.terminal import warn
@@ -22,7 +24,15 @@ from tunefork._generation.sampling.batching import SamplingRequest
 from tunefork._generation.sampling.gumbel import seed_of
 from tunefork._generation.sampling.server_files import LORA_RANKS, Capture, why_no_room, why_whole
 from tunefork._generation.sampling.server_pool import ABANDONED, Member, ServerPool
-from tunefork._generation.sampling.server_versions import AdapterVersion, Version, WholeVersion, new_run_name, why_taken
+from tunefork._generation.sampling.server_versions import (
+    AdapterVersion,
+    Version,
+    WholeVersion,
+    give_back,
+    is_untouched,
+    new_run_name,
+    why_taken,
+)
 from tunefork._generation.sampling.vllm_api import RejectedError, Server, ServerError
 from tunefork._generation.settings import ServerSettings
 from tunefork._models.policy import Policy, nonzero_lora_b
@@ -86,6 +96,10 @@ class ServerSampler:
                 "give the export to the servers and to --model."
             )
         request = SamplingRequest(prompt, (0,), 4, min(_PROBE_TOKENS, self._settings.new_tokens))
+        for member in self._members if self._why_whole else ():
+            self._refuse_another_model(member.server, request)
+            if ranks.is_first:
+                at_end_of_command(partial(give_back, member.server, self._run))
         gaps = []
         with nonzero_lora_b(self._policy):
             answers = ranks.broadcast_object(self._probe_all(request))
@@ -102,6 +116,24 @@ class ServerSampler:
                     )
         sent = f"whole weights are sent, since {self._why_whole}" if self._why_whole else "the adapter is sent"
         return Choice(True, f"{sent}, and the log-probabilities are within {max(gaps):.3f} of ours")
+
+    def _refuse_another_model(self, server: Server, request: SamplingRequest) -> None:
+        """Before its weights are replaced: it must have the model's name, or else sample as the model does."""
+        ranks, names = self._parallel.ranks, {Path(self._settings.model).name, Path(self._source.files.name).name}
+        root, drawn, failure = "", None, None
+        try:
+            if ranks.is_first and is_untouched(server) and Path(root := server.base().root or "").name not in names:
+                drawn = self._draw(server, None, request, self._settings.sampler_timeout)
+        except ServerError as error:
+            failure = f"The server at {server.url} failed: {error}. {self._how_to_serve()}"
+        root, drawn, failure = ranks.broadcast_object((root, drawn, failure))
+        if failure:
+            raise RefusedError(failure)
+        if drawn and not ranks.broadcast_object(self._gap(request.prompt, drawn)) <= _LARGEST_GAP:
+            raise RefusedError(
+                f"The server at {server.url} serves {root!r:.200}, and this run would replace those weights. "
+                f"Start it on {self._source.files.name}, or use another."
+            )
 
     def _probe_all(self, request: SamplingRequest) -> list[list[Completion] | str]:
         """On rank 0, each server's samples, or what went wrong. A failure now is in how it was set up, so is final."""
@@ -183,7 +215,8 @@ class ServerSampler:
         if ranks.is_first:
             try:
                 folder = TemporaryDirectory(prefix="tunefork-", dir=self._settings.sampler_folder)
-                capture.write(Path(folder.name))
+                # The server may be another user's. But a whole model is shown to all only in a folder chosen for that.
+                capture.write(Path(folder.name), bool(self._settings.sampler_folder) or not self._why_whole)
             except (OSError, SafetensorError) as error:
                 failure = f"Cannot write the weights for the servers: {error}. Give another --sampler-folder."
                 if folder:
@@ -194,10 +227,13 @@ class ServerSampler:
             raise PreparationError(failure)
         return kind(run, next(self._numbers), path), folder.cleanup if folder else None
 
-    def _draw(self, server: Server, version: Version, request: SamplingRequest, seconds: float) -> list[Completion]:
+    def _draw(
+        self, server: Server, version: Version | None, request: SamplingRequest, seconds: float
+    ) -> list[Completion]:
+        """With no version, from the weights that the server has."""
         most = request.most_tokens or self._settings.new_tokens
         body = {
-            **{"prompt": request.prompt.tolist(), "n": request.count, **version.request_fields},
+            **{"prompt": request.prompt.tolist(), "n": request.count, **(version.request_fields if version else {})},
             **{"max_tokens": most, "temperature": self._temperature, "seed": seed_of(request.key, 0)[0]},
             **{"logprobs": 0, "return_token_ids": True, "return_weight_versions": True},
             # Whatever the model's generation config says.
@@ -207,7 +243,8 @@ class ServerSampler:
         if any(each.finish_reason not in ("stop", "length") for each in samples):
             raise ServerError("it broke off a completion")
         for each in samples:
-            version.check_labels([span.version for span in each.weight_versions or ()])
+            if version:
+                version.check_labels([span.version for span in each.weight_versions or ()])
             ids = each.token_ids
             is_known = all(token in self._vocabulary for token in ids)
             if not (is_known and 0 < len(ids) == len(each.logprobs.token_logprobs) <= most):

@@ -69,7 +69,7 @@ class Capture:
         self._parts: Iterator[GatheredPart] = gathered_parts(policy.language_model, self._gathered)
         self._adapter = ((name, self._gathered(each)) for name, each in _trained(policy).items())
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, is_for_all_users: bool) -> None:
         policy = self._policy
         if self._is_whole:
             weights = (merged_weights(part, policy.precision.dtype, policy.device) for part in self._parts)
@@ -78,8 +78,8 @@ class Capture:
             policy.model.active_peft_config.save_pretrained(folder)
             adapter = {name.replace(".default.", "."): each.contiguous() for name, each in self._adapter}
             save_file(adapter, folder / "adapter_model.safetensors")
-        for path in (folder, *folder.iterdir()):
-            path.chmod(0o755 if path.is_dir() else 0o644)  # The server may be another user's.
+        for path in (folder, *folder.iterdir()) if is_for_all_users else ():
+            path.chmod(0o755 if path.is_dir() else 0o644)
 
     def finish(self) -> None:
         """Under FSDP every rank goes through all the weights, even after rank 0 has failed to write."""

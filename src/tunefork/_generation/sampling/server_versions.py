@@ -12,6 +12,7 @@ from uuid import uuid4
 
 import psutil
 
+from tunefork._core.terminal import warn
 from tunefork._generation.sampling.vllm_api import RejectedError, Server, ServerError
 
 _PREFIX, _UNTOUCHED = "tunefork-", "default"
@@ -36,6 +37,20 @@ def why_taken(server: Server) -> str | None:
         return f"another trainer has given it the weights {label!r:.100}. Start it again, or use another"
     user = next(filter(_is_running, [label, *(each.id for each in server.models())]), None)
     return user and f"process {user.split('-')[-3]} is using it for another run. End that, or use another server"
+
+
+def is_untouched(server: Server) -> bool:
+    return server.label() == _UNTOUCHED
+
+
+def give_back(server: Server, run: str) -> None:
+    """After a run that replaced its weights, whose process may live on."""
+    with suppress(ServerError):  # A server that has died belongs to no run.
+        label = server.label(_SECONDS_TO_UNLOAD)
+        if label == f"{run}-loading":
+            warn(f"The server at {server.url} had not finished loading weights, and may stay paused. Start it again.")
+        elif label.startswith(run):
+            _set_label(server, f"{_PREFIX}finished")
 
 
 @dataclass(frozen=True)

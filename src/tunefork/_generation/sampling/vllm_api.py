@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import httpx2
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
-from tunefork._core.errors import first_line
+from tunefork._core.errors import RefusedError, first_line
 
 T = TypeVar("T", bound=BaseModel)
 
@@ -72,7 +72,10 @@ class Server:
 
     def __init__(self, url: str) -> None:
         self.url = url
-        headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("VLLM_API_KEY")) else {}
+        key = os.environ.get("VLLM_API_KEY", "").strip()
+        if not (key.isascii() and key.isprintable()):  # The HTTP library's own error would quote the key.
+            raise RefusedError("VLLM_API_KEY has a character that no key can have. Set it again.")
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
         # A kept connection that the server has closed would look like a failure.
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
         self._client = httpx2.Client(headers=headers, limits=limits, verify=_trusted())
@@ -85,9 +88,9 @@ class Server:
             raise RejectedError("it serves no model")
         return bases[0]
 
-    def label(self) -> str:
+    def label(self, seconds: float = _SECONDS_TO_ANSWER) -> str:
         """vLLM's weight version, which is "default" after a start."""
-        return self._read(_WeightInfo, "weight_info").weight_version
+        return self._read(_WeightInfo, "weight_info", None, seconds).weight_version
 
     def is_paused(self) -> bool:
         return self._read(_Pause, "is_paused").is_paused

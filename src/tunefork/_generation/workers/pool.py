@@ -7,8 +7,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from time import monotonic
@@ -18,6 +17,7 @@ import psutil
 
 from tunefork._config.functions import is_given
 from tunefork._core.background import in_background
+from tunefork._core.cleanup import at_end_of_command
 from tunefork._core.errors import RefusedError
 from tunefork._core.stopping import is_stop
 from tunefork._core.terminal import warn
@@ -33,23 +33,6 @@ _CORES = os.cpu_count() or 1
 
 class OverdueError(TimeoutError):
     """A call has been ended for taking too long."""
-
-
-# What the innermost block of `ending_workers` closes.
-_opened: ContextVar[ExitStack | None] = ContextVar("opened", default=None)
-
-
-@contextmanager
-def ending_workers() -> Iterator[None]:
-    """Surrounds a command. Its workers would otherwise last until their job is collected."""
-    with ExitStack() as stack:
-        stack.callback(_opened.reset, _opened.set(stack))
-        yield
-
-
-def end_with_the_command(close: Callable[[], None]) -> None:
-    if stack := _opened.get():
-        stack.callback(close)
 
 
 def why_in_this_process(name: str, workers: int | None) -> str | None:
@@ -223,7 +206,7 @@ class WorkerPool:
         for file in files:
             self._workers[0].add(file, "tools")
         self._idle: list[Worker] = []
-        end_with_the_command(self.close)
+        at_end_of_command(self.close)
         self._changed, self._starting = threading.Condition(), threading.Semaphore(_CORES)
         self._being_added, self._is_closed = 0, False
         self._seconds_to_start = 0.0
