@@ -149,7 +149,7 @@ LATE = "Error: TimeoutError: there was no answer within 0.5 s"
 def test_a_call_that_hangs_or_dies_is_ended_with_its_children_and_spoils_no_other(tools):
     toolbox = tools("acting.py", tool_timeout=0.5)
     found = results_of(toolbox, ["child", "ask"], ["sleep", "ask"], ["exit", "ask"], ["raise", "ask"])
-    ended = "Error: ProcessEndedError: its worker process has ended"
+    ended = "Error: ProcessEndedError: its worker process has ended with the status 1"
     assert found == [[first, "[1]"] for first in (LATE, LATE, ended, "Error: KeyError: 'no'")]
     wait_for(lambda: is_gone(int(Path("child").read_text())), 10)
 
@@ -159,6 +159,28 @@ def test_tools_and_rewards_run_in_this_process_only_when_asked(tools, workers):
     ((tool,),) = results_of(tools("acting.py", workers=workers), ["pid"])
     (reward,) = scores(rewards_of("acting.py:score", workers=workers), "pid")
     assert [int(each) == os.getpid() for each in (tool, reward)] == [workers == 0] * 2
+
+
+@pytest.mark.parametrize(
+    ("code", "variable"),
+    [
+        ("seen.append(1)", "seen"),
+        ("table['a']['b'] += 1", "table"),
+        ("global count; count = 1", "count"),
+        ("del seen[0]", "seen"),
+        ("seen = []; seen.append(table.get('a')); os.environ['A'] = 'a'", None),
+    ],
+)
+def test_tools_that_change_a_global_stay_in_one_process_unless_workers_are_asked_for(code, variable):
+    Path("stateful.py").write_text(f"{ACTING}\nseen, table = [], {{}}\ndef _helper():\n    {code}")
+    by_default, asked = (open_toolbox(ToolSettings(tools=["stateful.py"], workers=each)) for each in (None, 2))
+    assert f"variable {variable}," in by_default.why_in_this_process if variable else not by_default.why_in_this_process
+    assert asked.why_in_this_process is None
+
+
+def test_a_reward_of_the_environments_alone_is_no_tool():
+    Path("game.py").write_text(GAME.replace("completions, environments", "environments"))
+    assert [each["function"]["name"] for each in open_toolbox(ToolSettings(tools=["game.py"])).schemas] == ["act"]
 
 
 def test_later_workers_run_the_file_as_it_was(tools):

@@ -96,7 +96,7 @@ class ToolSettings(Settings):
     """Seconds after which a call is ended, and answered with an error."""
     workers: int | None = Field(None, ge=0, le=1024)
     """The most processes that run tools on a host. With 0, tools and reward functions run in tunefork's own process.
-    Default: 64, or fewer where the tools' file is costly to import."""
+    Default: 64, fewer where the tools' file is costly to import, and 0 where its functions change a global variable."""
 
     @property
     def tool_functions(self) -> list[str]:

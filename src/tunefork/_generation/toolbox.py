@@ -24,6 +24,7 @@ from tunefork._data.templates.arguments import allowed_types, fits
 from tunefork._generation.timed_calls import Result
 from tunefork._generation.tool_callers import Call, InThisProcess, InWorkers, Tool
 from tunefork._generation.workers.pool import OverdueError, file_of, why_in_this_process
+from tunefork._generation.workers.shared_state import changed_global
 
 _NO_TOOLS = ("reset", "get_reward")
 # So many failures in a row show that the tools are broken. Tools that have worked before get more time to recover.
@@ -43,7 +44,15 @@ def open_toolbox(settings: ToolSettings, importer: Importer | None = None) -> "T
     """None unless --tools names functions."""
     module_of = partial(importer or Importer(), option="tools")
     found = [each for name in settings.tool_functions for each in _named(name, module_of)]
-    return Toolbox(found, settings) if settings.tool_functions else None
+    reasons = (_why_in_this_process(name, settings.workers, module_of) for name in settings.tool_functions)
+    return Toolbox(found, settings, next(filter(None, reasons), None)) if settings.tool_functions else None
+
+
+def _why_in_this_process(name: str, workers: int | None, module_of: Callable[[str], ModuleType]) -> str | None:
+    if (reason := why_in_this_process(name, workers)) or workers:
+        return reason
+    variable = changed_global(module_of(file_of(name)))
+    return variable and f"their file changes its global variable {variable}, and --workers is not given"
 
 
 def read_schemas(settings: ToolSettings) -> list[dict[str, Any]]:
@@ -70,22 +79,24 @@ def _named(name: str, module_of: Callable[[str], ModuleType]) -> Iterator[Tool]:
         yield Tool(function_in(module_of(file), own), file, own)
     else:
         module = module_of(name)
+        has_class = any(inspect.isclass(each) and hasattr(each, "reset") for each in vars(module).values())
         for key, value in vars(module).items():
             is_own = getattr(value, "__module__", None) == module.__name__ and not key.startswith("_")
-            if key in vars(module).get("__all__", [key] * is_own) and _could_be_tool(value):
+            if key in vars(module).get("__all__", [key] * is_own) and _could_be_tool(value, has_class):
                 yield Tool(value, file, key)
 
 
-def _could_be_tool(value: Any) -> bool:
-    """A function of `completions` is a reward."""
+def _could_be_tool(value: Any, has_class: bool) -> bool:
+    """A function of the completions, or of the instances of the file's class, is a reward."""
     if inspect.isclass(value):
         return hasattr(value, "reset")
-    return inspect.isfunction(inspect.unwrap(value)) and "completions" not in inspect.signature(value).parameters
+    of_rewards = {"completions", "completion_ids", *["environments"] * has_class}
+    return inspect.isfunction(inspect.unwrap(value)) and not of_rewards & inspect.signature(value).parameters.keys()
 
 
 class Toolbox:
-    def __init__(self, tools: Sequence[Tool], settings: ToolSettings) -> None:
-        self.max_turns = settings.max_turns
+    def __init__(self, tools: Sequence[Tool], settings: ToolSettings, why_in_this_process: str | None) -> None:
+        self.max_turns, self.why_in_this_process = settings.max_turns, why_in_this_process
         classes = [each for each in tools if inspect.isclass(each.code)]
         if len(classes) > 1 or not all(hasattr(each.code, "reset") for each in classes):
             raise RefusedError("--tools takes at most one class, which needs a `reset`. Name it, as in FILE.py:NAME.")
@@ -104,8 +115,6 @@ class Toolbox:
         self.schemas = [_schema(*each) for each in functions + methods]
         self._has_ever_worked = self._has_just_worked = False
         self._failures, self._last_failure = 0, ""
-        reasons = (why_in_this_process(name, settings.workers) for name in settings.tool_functions)
-        self.why_in_this_process = next(filter(None, reasons), None)
         own = dict(plain), classes[0] if classes else None, settings.tool_timeout
         self.caller = InThisProcess(*own) if self.why_in_this_process else InWorkers(*own, settings.workers)
 

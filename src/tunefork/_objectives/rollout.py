@@ -155,9 +155,10 @@ class RolloutObjective(Objective[S, Episode]):
         self._rollouts += 1
         self._has_had_signal |= has_signal
         if self._rollouts == _ROLLOUTS_BEFORE_WARNING and not self._has_had_signal:
+            masked = ", or --mask-cut-off left the completions out" * self.settings.mask_cut_off
             warn(
-                f"{self._rollouts} rollouts in a row gave nothing to learn from: the rewards were equal or None. "
-                "Read samples.jsonl, and try a reward that the model can earn, or more --max-new-tokens."
+                f"{self._rollouts} rollouts in a row gave nothing to learn from: the rewards were equal or None"
+                f"{masked}. Read samples.jsonl, and try a reward that the model can earn, or more --max-new-tokens."
             )
 
     def prepare_evaluation(self, examples: Sequence[Example], context: StepContext) -> Batch[Episode]:

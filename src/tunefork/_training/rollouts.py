@@ -97,7 +97,9 @@ class TrainingRollouts(Rollouts):
             return self._draw_now(examples, step)
         if self._taken >= _ROLLOUTS_BEFORE_WARNING:
             self.warn_of_waiting()
-        self._began, self._taken = self._began or monotonic(), self._taken + 1
+        if self._taken < 2:  # The first rollout also starts the workers, so it counts only if it is the only one.
+            self._began, self._seconds_waited = monotonic(), 0
+        self._taken += 1
         with self._counting_waits():
             return self._take_lagged(examples, step) if self._earlier else self._draw_now(examples, step)
 

@@ -11,6 +11,7 @@ from tunefork._core.cleanup import at_end_of_command
 from tunefork._core.errors import PreparationError, RefusedError, did_you_mean
 from tunefork._core.sequences import Question
 from tunefork._core.stopping import is_stop
+from tunefork._core.terminal import warn
 from tunefork._core.user_files import Importer, Outline, describe_error, function_in, outline
 from tunefork._generation.event_loop import awaited
 from tunefork._generation.rewards.base import Reward, Sample, checked_scores
@@ -97,6 +98,10 @@ class Function(Reward):
     def scores(self, samples: Sequence[Sample]) -> list[float | None]:
         """An environment that was lost with its worker cannot be read, so its completion gets no score."""
         kept = [not (self.reads_column("environments") and is_lost(_environment(each))) for each in samples]
+        if not all(kept):
+            warn(
+                f"{kept.count(False):,} episodes lost their environment with its worker, and get no {self.label} score."
+            )
         scores = iter(self._scores(list(compress(samples, kept))) if any(kept) else ())
         return [next(scores) if is_kept else None for is_kept in kept]
 

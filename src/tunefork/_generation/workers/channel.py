@@ -37,7 +37,7 @@ class ProcessEndedError(Exception):
     """The process on the other side has died, or has been ended."""
 
     def __str__(self) -> str:
-        return "its worker process has ended"
+        return " ".join(["its worker process has ended", *self.args])
 
 
 class Kept:

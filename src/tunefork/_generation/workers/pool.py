@@ -78,6 +78,10 @@ class _Process:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
 
+    def cause_of_end(self) -> str:
+        status = self._popen.wait()
+        return f"by {signal.Signals(-status).name}" if status < 0 else f"with the status {status}"
+
     def end_call(self) -> None:
         if self.channel.waiter:
             self.kill()
@@ -146,8 +150,11 @@ class Worker:
         """One of the operations of `main.py`. After `seconds` the call is interrupted, and failing that killed."""
         with self._lock:
             process = self.start()
-            with process.channel.lock, _time_limit(process, seconds):
-                return process.channel.request(operation, *arguments)
+            try:
+                with process.channel.lock, _time_limit(process, seconds):
+                    return process.channel.request(operation, *arguments)
+            except ProcessEndedError:
+                raise ProcessEndedError(process.cause_of_end()) from None
 
     def holds(self, remote: Remote) -> bool:
         return bool(self._process and self._process.channel is channel_of(remote) and not channel_of(remote).has_ended)
