@@ -222,6 +222,14 @@ def test_eval_shows_the_score_and_the_unread_share(llama):
 
 
 @pytest.mark.slow
+def test_a_served_judge_scores_lagged_rollouts(llama, records):
+    given = {"reward": RUBRIC, "judge": "big", "steps": 3, "batch_size": 1, "group_size": 2, "max_new_tokens": 4}
+    with endpoint(lambda _: "Score: 0.25") as server:
+        run = tunefork.grpo(model=llama, data=records, judge_endpoint=server.url, rollout_lag=1, **given, **CPU)
+    assert ([line["reward"] for line in run.metrics], len(server.requests)) == ([0.25] * 3, 6)
+
+
+@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_a_run_saves_when_its_server_fails_and_resumes_with_another(llama, records, capsys):
     given = {"reward": RUBRIC, "judge": "big", "steps": 2, "batch_size": 1, "group_size": 2, "max_new_tokens": 4}

@@ -101,8 +101,8 @@ def plain_loop(model, lag, steps=4):
     return get_peft_model_state_dict(model)
 
 
-def test_a_lagged_run_equals_a_plain_loop(train, llama):
-    start, run = train(lr=0, steps=1), train()
+def test_a_lagged_run_equals_a_plain_loop(train, llama, device):
+    start, run = train(lr=0, steps=1), train(device=str(device))
 
     def gap_to_plain(lag):
         base = AutoModelForCausalLM.from_pretrained(llama)

@@ -248,8 +248,8 @@ class WorkerPool:
         try:
             with self._starting:
                 worker.start()
-        except (RefusedError, OSError) as error:
-            if worker is self._workers[0]:
+        except (RefusedError, OSError, ProcessEndedError) as error:
+            if worker is self._workers[0] or self._is_closed:
                 raise
             with self._changed:
                 if worker in self._workers:
