@@ -103,8 +103,12 @@ def _slow_tools(options: argparse.Namespace, folder: Path) -> None:
         ids = np.array([*tokenizer.encode(call), tokenizer.eos_token_id], np.int32)
         return [Completion(ids, np.zeros(len(ids), np.float32), has_stopped=True)]
 
-    for workers, name in ((None, "in workers"), (0, "in this process")):
-        toolbox: Any = open_toolbox(ToolSettings(tools=[str(file)], max_turns=_TURNS + 1, workers=workers))
+    with_workers, without = (
+        open_toolbox(ToolSettings(tools=[str(file)], max_turns=_TURNS + 1, workers=each)) for each in (None, 0)
+    )
+    cases = {"as workers start": with_workers, "in running workers": with_workers, "in this process": without}
+    for name, toolbox in cases.items():
+        assert toolbox
         toolbox.caller.start()
         runner = EpisodeRunner(toolbox, ToolTurns(tokenizer, []), Hosts(ALONE))
         question = Question("", [{"role": "user", "content": "Look."}], None, {}, "", toolbox.schemas)

@@ -204,10 +204,10 @@ class Remote:
     def __del__(self) -> None:
         self._channel.released.append(self._number)
 
-    @property
+    @property  # type: ignore[misc]
     def __class__(self) -> type:
         """For `isinstance`."""
-        return self._forward("getattr", "__class__")  # type: ignore[no-any-return]
+        return self._forward("getattr", "__class__")
 
     def __await__(self) -> Generator[None, None, Any]:
         yield

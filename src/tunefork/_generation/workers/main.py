@@ -28,6 +28,7 @@ def _serve(requests: int, answers: int) -> None:
     # A bare package stands in for tunefork, whose own import would take ten times as long as the rest of the start.
     sys.modules["tunefork"] = bare = ModuleType("tunefork")
     bare.__path__ = [str(Path(__file__).parents[2])]
+    from tunefork._core.streams import forgiving
     from tunefork._core.user_files import Importer, as_text, function_in, outline
     from tunefork._generation.event_loop import awaited
     from tunefork._generation.workers.channel import Channel, Kept, ProcessEndedError
@@ -78,7 +79,9 @@ def _serve(requests: int, answers: int) -> None:
     # A fork that kept the pipe open would hide this process's death.
     os.register_at_fork(after_in_child=lambda: os.dup2(os.open(os.devnull, os.O_WRONLY), answers, inheritable=False))
     with open(requests, "rb") as reader, suppress(ProcessEndedError, BrokenPipeError), open(answers, "wb") as writer:
-        Channel(reader, writer, operations).serve()
+        channel = Channel(reader, writer, operations)
+        with forgiving("stdout", "stderr"):  # A lost terminal must not fail a reward that prints.
+            channel.serve()
 
 
 if __name__ == "__main__":
