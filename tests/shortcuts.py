@@ -6,6 +6,7 @@ import re
 import warnings
 from contextlib import suppress
 from functools import cache, lru_cache, partial
+from pathlib import Path
 
 import jinja2
 import torch
@@ -15,6 +16,7 @@ from warm import WithWarmPython
 from tunefork._checks import supervisor
 from tunefork._data import cache as data_cache
 from tunefork._devices import Cpu
+from tunefork._generation.workers import pool
 
 # Short, without escapes or tabs, and not deeply nested: libyaml and PyYAML's own parser read such a text alike.
 _SIMPLE_YAML = re.compile(rb"(?:(?!\[\[)[\n -\[\]-~]){,4000}")
@@ -29,6 +31,9 @@ def take_shortcuts():
     jinja2.Template.__new__ = staticmethod(lru_cache(new))
     rate = lru_cache(Cpu().measured_flops)
     Cpu.measured_flops = lambda _, dtype: rate(dtype)
+    # A worker that imported a test's own module would import torch too.
+    is_script, tests = pool.is_running_script, Path(__file__).parent
+    pool.is_running_script = lambda file: is_script(file) or Path(file).is_relative_to(tests)
     os.fsync = lambda _: None  # It guards against a power cut, which no test simulates.
     yaml.safe_load = partial(_load_yaml, yaml.safe_load)
     # Each command measures every entry that the earlier tests have left. Only a test that sets a limit can reach one.

@@ -187,11 +187,11 @@ def test_predict_gives_each_choices_share(llama, tmp_path, nproc, warm_ranks):
 def test_a_stopped_eval_goes_on_and_leaves_nothing_behind(tuned, monkeypatch):
     sample, calls = RolloutGenerator.sample, []
 
-    def stopping(generator, examples, step):
+    def stopping(generator, examples, *rest):
         calls.append(len(examples))
         if len(calls) == 4:
             raise KeyboardInterrupt
-        return sample(generator, examples, step)
+        return sample(generator, examples, *rest)
 
     data = [{"prompt": f"New {row}"} for row in range(70)]
     asked = {"data": data, "metric": length, "max_new_tokens": 2, "temperature": 1, **CPU}

@@ -242,6 +242,11 @@ def test_a_commands_workers_end_with_it_and_do_not_start_again():
         scores(rewards, "pid")
 
 
+def test_a_worker_does_not_wait_for_tunefork_to_be_imported():
+    Path("reward.py").write_text("import sys\nscore = lambda completions: ['tunefork' in sys.modules]")
+    assert scores(rewards_of("reward.py:score"), "a") == [0]
+
+
 def test_a_worker_finds_the_modules_that_the_program_finds(monkeypatch, tmp_path):
     (tmp_path / "own").mkdir()
     (tmp_path / "own" / "yaml.py").write_text("WORTH = 3")

@@ -42,7 +42,7 @@ FOREIGN_FLAGS = {
     *("--exclusive", "--time", "--signal", "--pty"),
     "--logdir",
     *("--temp", "--ctx-size", "--jinja"),
-    *("--enable-lora", "--max-lora-rank", "--logprobs-mode", "--generation-config"),
+    *("--enable-lora", "--max-lora-rank", "--api-server-count", "--logprobs-mode", "--generation-config"),
     "--no-enable-chunked-prefill",
 }
 

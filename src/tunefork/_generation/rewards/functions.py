@@ -74,7 +74,7 @@ class Function(Reward):
                     f"The reward {own} gave no answer within --reward-timeout {seconds:g}."
                 ) from None
 
-        return cls(name, worker.call("outline", file, own), call)
+        return cls(name, Outline(*worker.call("outline", file, own)), call)
 
     def check(self, questions: Sequence[Question]) -> None:
         columns = {name for question in questions for name in question.columns}

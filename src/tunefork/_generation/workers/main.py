@@ -69,7 +69,8 @@ def _serve(requests: int, answers: int) -> None:
 
     operations: dict[str, Callable[..., Any]] = {
         "load": load,
-        "outline": lambda place, name: outline(find(place, name)),
+        # Pickling one of tunefork's own classes would import the whole package.
+        "outline": lambda place, name: tuple(outline(find(place, name))),
         "instance": lambda place, name: Kept(call(find(place, name), {})),
         "text": lambda place, name, keywords, *if_none: as_text(call(find(place, name), keywords), *if_none),
         "score": score,
