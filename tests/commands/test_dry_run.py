@@ -133,6 +133,7 @@ def peak_of(simulator, train, settings):
     ],
     ids=str,
 )
+@pytest.mark.exhaustive
 def test_quantised_experts_train_within_the_memory_that_the_dry_run_gave(
     sft, device, simulator, tmp_path, monkeypatch, settings, fullest
 ):
@@ -150,6 +151,7 @@ def test_quantised_experts_train_within_the_memory_that_the_dry_run_gave(
         assert simulator.max_memory_allocated() > 0.8 * plan["memory_bytes"]["total"]
 
 
+@pytest.mark.exhaustive
 def test_the_kv_cache_holds_each_prompt_once_and_shrinks_to_fit(tmp_path, monkeypatch):
     model = save_tiny_model(tmp_path, num_hidden_layers=24)
     settings = {"model": model, "data": [{"prompt": letter * 100, "answer": "1"} for letter in "xz"], "reward": "exact"}
@@ -176,6 +178,7 @@ def test_a_cpu_holds_a_whole_layer_while_it_quantises(sft):
     assert plan["phase_bytes"]["loading"] - plan["memory_bytes"]["weights"] == 4 * 32 * (2 * 32 + 2 * 16 + 3 * 48)
 
 
+@pytest.mark.exhaustive
 def test_a_run_that_follows_the_advice_fits(sft, models, long_records, device, simulator):
     settings = {"model": models["large"], "data": long_records, "device": device.type, "steps": 1, "adapter": "none"}
     with free_memory(simulator, 50_000_000):
@@ -255,6 +258,7 @@ def test_a_full_size_config_is_planned_for_a_card_that_is_not_here(config, billi
     assert plan["fits"] or "nf4" in [option["settings"].get("quantize") for option in plan["advice"]]
 
 
+@pytest.mark.exhaustive
 def test_the_budget_of_a_hybrid_counts_its_linear_attention(tmp_path):
     """The mixer pads to chunks of 64 tokens, so a short trial would not see its cost grow."""
     letters = np.random.default_rng(0).choice(list("abcdefgh "), (32, 128))

@@ -130,6 +130,7 @@ def test_a_mask_that_does_not_confine_is_refused(pretend, monkeypatch):
     ("kind", "mask", "physical"), [("sim", {SIM: "3,2,1"}, [2, 1]), ("npu", {RT: "1,2,3"}, [2, 3])]
 )
 @pytest.mark.sampled(every=2)
+@pytest.mark.exhaustive
 def test_two_jobs_get_different_devices_until_one_is_killed(kind, mask, physical, tmp_path, pretend, monkeypatch):
     for name, value in mask.items():
         monkeypatch.setenv(name, value)

@@ -324,6 +324,7 @@ def test_another_host_waits_for_a_server_that_has_the_weights_and_loads_none(ser
         assert ([each.result(10) for each in futures], server.reloads) == ([second.url] * 2, 0)
 
 
+@pytest.mark.exhaustive
 def test_a_server_that_starts_again_gets_the_adapter_again(grpo, server):
     faults = []
 

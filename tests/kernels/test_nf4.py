@@ -59,6 +59,7 @@ def test_the_native_kernels_are_right(dtype, threads, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_triton_kernels_are_right_in_the_interpreter():
     pytest.importorskip("triton", reason=NO_TRITON)
     command = [sys.executable, nf4_kernels.__file__, "float32", "float16"]  # The interpreter's bf16 is not sound.

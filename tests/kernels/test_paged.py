@@ -33,6 +33,7 @@ def test_a_groups_prompt_is_gathered_once():
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float16"])  # The interpreter's bf16 is not sound.
 @pytest.mark.sampled(every=2)
+@pytest.mark.exhaustive
 def test_the_triton_kernel_is_right_in_the_interpreter(dtype):
     pytest.importorskip("triton", reason=NO_TRITON)
     command, environment = [sys.executable, paged_attention.__file__, dtype], os.environ | {"TRITON_INTERPRET": "1"}

@@ -54,6 +54,7 @@ def opened(folder, length):
 @pytest.mark.slow
 @pytest.mark.parametrize("adapter", ["lora", "none"])
 @pytest.mark.sampled(every=2)
+@pytest.mark.exhaustive
 def test_the_run_and_all_that_follows_it_have_the_longer_context(adapter, sft, short, long, tmp_path):
     cpu = {"device": "cpu", "precision": "fp32"}
     oracle = AutoModelForCausalLM.from_pretrained(short, **EXTENDED)

@@ -127,6 +127,7 @@ def test_a_device_needs_no_svd_to_find_what_the_cpu_finds(request_for, device, m
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_ranks_find_what_one_finds(llama, tmp_path):
     # The last batch has one pair or one record, so a rank goes without.
     common = {**EVA, "model": llama, "device": "cpu", "precision": "fp32", "steps": 1, "eva_batches": 5}

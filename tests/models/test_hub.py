@@ -126,6 +126,7 @@ def test_a_cached_model_serves_without_the_hub(hub, monkeypatch, trouble):
         assert hub.asked == []
 
 
+@pytest.mark.exhaustive
 def test_a_run_keeps_to_the_commit_that_it_began_with(hub, sft, tmp_path):
     unbroken = sft(model=hub.commits[OLD], steps=2)
     with stopping_after(1):

@@ -101,6 +101,7 @@ def test_so_they_are_on_other_paths(case, family, options, tmp_path):
 
 @pytest.mark.parametrize("families", [["qwen3_5"], pytest.param(MAIN, marks=pytest.mark.exhaustive)], ids="+".join)
 @pytest.mark.sampled(every=2)
+@pytest.mark.exhaustive
 def test_so_they_are_on_two_ranks(case, families, device, tmp_path):
     cases = {family: case(family) for family in families} | {"sharded": case("qwen3_vl", "text,projector,tower")}
     cases["a rank with text alone"] = case("mistral3", "projector")
@@ -119,6 +120,7 @@ def test_so_they_are_on_two_ranks(case, families, device, tmp_path):
         ("mistral3", "projector", {"multi_modal_projector"}),
     ],
 )
+@pytest.mark.exhaustive
 def test_the_tower_and_the_projector_train_when_named_and_are_merged(case, family, targets, parts, tmp_path):
     case = case(family, targets)
     assert_is_transformers_step(tunefork.sft(**case.step, device="cpu", out=tmp_path / "run"), case)
@@ -271,6 +273,7 @@ def test_the_image_size_is_saved_and_serves_chat_eval_and_the_export(case, famil
     assert capsys.readouterr().out == printable(expected) + "\n"
 
 
+@pytest.mark.exhaustive
 def test_a_dry_run_counts_the_tower(case):
     case = case("gemma3")
     text = [{"prompt": "What?", "completion": "Red"}]

@@ -244,6 +244,7 @@ def test_a_saved_adapter_tells_how_its_base_was_held(sft):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_dry_run_counts_the_packed_bytes(sft):
     plans = [sft(dry_run=True, precision="bf16", quantize=quantize, steps=1) for quantize in ("none", "nf4")]
     count = 2 * 32 * (32 + 16 + 16 + 32 + 3 * 48)

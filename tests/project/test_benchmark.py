@@ -136,6 +136,7 @@ def test_both_trainers_learn_from_as_many_completions(benchmark_here):
     assert theirs.each("grad_norm") == pytest.approx(ours.each("grad_norm"), rel=0.5)
 
 
+@pytest.mark.exhaustive
 def test_the_search_runs_on_a_random_model_and_generated_records(benchmark_here, monkeypatch):
     monkeypatch.setitem(SHAPES, "tiny", {"model_type": "llama", **FAMILIES["llama"], "vocab_size": 400})
     results = benchmark_here("dpo --model random:tiny --length 40 --rows 16 --adapter none --search-only")

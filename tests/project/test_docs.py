@@ -268,6 +268,7 @@ def test_the_type_stub_is_current():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_notebook_runs_and_shows_its_progress_in_place_and_its_report(stand_ins, tmp_path):
     shutil.copytree(stand_ins / "HuggingFaceTB", tmp_path / "HuggingFaceTB")
     shutil.copy(ROOT / "examples" / "lighthouse.jsonl", tmp_path)

@@ -146,6 +146,7 @@ def test_a_metric_that_cannot_be_had_is_refused(llama, records, method, options,
         getattr(tunefork, method)(**{"model": llama, "data": records, **options})
 
 
+@pytest.mark.exhaustive
 def test_mlflow_gets_one_run_across_a_resume(sft, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
