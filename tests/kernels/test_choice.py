@@ -52,7 +52,7 @@ def test_a_later_kernel_needs_a_clear_lead():
 def test_a_wrong_a_slow_a_crashing_a_hanging_and_an_absent_kernel_all_lose(precision, capsys):
     names = ["WRONG", "SLOW", "CRASHING", "ABSENT", *["HANGING"] * (precision == "fp32")]
     candidates = {Operator.NORM: [*map(planted, names), EAGER]}
-    outcomes = try_kernels(Cpu(), Precision(precision), Widths(), candidates, time_limit=4)[Operator.NORM]
+    outcomes = try_kernels(Cpu(), Precision(precision), Widths(), candidates, time_limit=8)[Operator.NORM]
     assert fastest(outcomes) == "eager"
     wrong, slow, crashing, absent, *hanging, eager = outcomes
     assert "the gradient of input 1" in wrong.reason

@@ -36,7 +36,11 @@ class Outcome:
     was_skipped: bool = False
 
     def __str__(self) -> str:
-        return f"{self.name} {self.seconds * 1e3:.3g} ms" if self.seconds else f"{self.name} is out: {self.reason}"
+        return (
+            f"{self.name} {float(f'{self.seconds * 1e3:.3g}'):g} ms"
+            if self.seconds
+            else f"{self.name} is out: {self.reason}"
+        )
 
 
 def operators_of(widths: Widths, is_quantised: bool = False) -> list[Operator]:
