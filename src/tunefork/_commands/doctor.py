@@ -107,7 +107,7 @@ def _kernel_table(kernels: dict[str, Any]) -> Table:
             outcome = Text(printable(f"out: {each['reason']}"), "dim")
             if each["seconds"]:
                 is_fastest = each["name"] == own["fastest"]
-                words = f"{float(f'{each['seconds'] * 1e3:.3g}'):g} ms, gap {each['gap']:.0e}{', chosen' * is_fastest}"
+                words = f"{each['seconds'] * 1e3:.3g} ms, gap {each['gap']:.0e}{', chosen' * is_fastest}"
                 outcome = Text(words, "green" if is_fastest else "")
             table.add_row(operator, each["name"], outcome)
     return table
